@@ -1,0 +1,62 @@
+"""Putting files into the kernel's page cache or out of it, and seeing whether that worked."""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+CAN_EVICT = hasattr(os, "posix_fadvise")
+_CHECKED_FILES = 200
+_REMOTE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "fuse", "weka", "9p")
+
+
+def preload(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        while file.read(1 << 22):
+            pass
+
+
+def evict(path: Path) -> None:
+    """Advise the kernel to drop the file's pages. It may not: see `resident_share`."""
+    with path.open("rb", buffering=0) as file:
+        if _resident_pages(path)[0]:
+            os.fdatasync(file.fileno())  # pages not yet written out would stay
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def resident_share(paths: Sequence[Path]) -> float | None:
+    """The share of the data in the page cache, from an even sample of files; None if unknown."""
+    sample = paths[:: -(-len(paths) // _CHECKED_FILES)]
+    if sys.platform != "linux" or not all(map(_may_inspect, sample)):
+        return None
+    resident, pages = np.sum([_resident_pages(path) for path in sample], axis=0)
+    return float(resident / pages) if pages else None
+
+
+def is_remote(path: Path) -> bool:
+    """Whether a server, with a cache of its own, holds this file."""
+    real = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype.startswith(_REMOTE_SYSTEMS)
+
+
+def _may_inspect(path: Path) -> bool:
+    # To anyone who neither owns a file nor may write to it, mincore says that all is resident.
+    return os.geteuid() in (0, path.stat().st_uid) or os.access(path, os.W_OK)
+
+
+def _resident_pages(path: Path) -> tuple[int, int]:
+    try:
+        mapped = np.memmap(path, mode="r")
+    except (OSError, ValueError):
+        return 0, 0
+    flags = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    if ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), flags.ctypes):
+        return 0, 0
+    return int((flags & 1).sum()), len(flags)

@@ -1,0 +1,1 @@
+"""What this machine and the launcher give a process: cores, GPUs, memory, a rank."""

@@ -1,0 +1,31 @@
+"""This process's place among the ranks of a job."""
+
+import os
+from dataclasses import dataclass
+
+from harness.system.cores import usable_cores
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int
+    world_size: int
+    local_rank: int
+    cores: int  # this rank's share
+
+
+def launcher_placement() -> Placement:
+    """What torchrun or srun gave this process; a lone rank under neither."""
+    env, cores = os.environ, usable_cores()
+    if "RANK" in env and "WORLD_SIZE" in env:
+        share = max(1, cores // int(env.get("LOCAL_WORLD_SIZE", 1)))
+        rank = int(env["RANK"])
+        return Placement(rank, int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), share)
+    # A batch script has SLURM_NTASKS too, but is one process: only a step has these.
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
+        world_size = int(env["SLURM_STEP_NUM_TASKS"])
+        neighbours = -(-world_size // int(env.get("SLURM_STEP_NUM_NODES", 1)))
+        even_share = int(env.get("SLURM_CPUS_ON_NODE", cores)) // neighbours
+        share = max(1, min(cores, int(env.get("SLURM_CPUS_PER_TASK", even_share))))
+        return Placement(int(env["SLURM_PROCID"]), world_size, int(env["SLURM_LOCALID"]), share)
+    return Placement(0, 1, 0, cores)

@@ -1,0 +1,58 @@
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from harness.system.gpus import gpu_names
+from tests.support.videos import write_video
+
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    OMP_NUM_THREADS="1",
+)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_names():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("dali") and not (
+        sys.platform == "linux" and find_spec("nvidia.dali")
+    ):
+        pytest.skip("needs DALI")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["HARNESS_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def _drives(folder, codec, extension):
+    """Four videos, one for each rotation, with 12 + 17 + 23 + 10 = 62 clips."""
+    names = ["a", "b 街道", "deep/c", "deep/er/D"]
+    for tag, (name, frames) in enumerate(zip(names, (50, 70, 95, 41), strict=True)):
+        suffix = extension.upper() if tag == 3 else extension
+        write_video(folder / f"{name}{suffix}", frames, tag=tag, codec=codec, rotation=90 * tag)
+    for clutter in (".DS_Store", "._a.mov", "README"):
+        (folder / clutter).write_text("not a video")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def h264(tmp_path_factory):
+    return _drives(tmp_path_factory.mktemp("h264") / "数据 date=2024,#1", "libx264", ".mov")
+
+
+@pytest.fixture(scope="session")
+def vp9(tmp_path_factory):
+    return _drives(tmp_path_factory.mktemp("vp9") / "with space", "libvpx-vp9", ".mp4")
+
+
+@pytest.fixture
+def real_samples():
+    if "HARNESS_SAMPLES" not in os.environ:
+        pytest.skip("HARNESS_SAMPLES names no folder of real files")
+    return Path(os.environ["HARNESS_SAMPLES"])

@@ -1,0 +1,105 @@
+"""Running the real command, and seeing that it leaves no process behind."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+
+QUICK = ("data.size=32", "batch_size=8", "backend.workers=1", "measure.repeats=1")
+ONE_EPOCH = (*QUICK, "measure.epochs=1")
+ENDLESS = (*QUICK, "measure.seconds=600", "measure.step_ms=5")
+
+
+class Command:
+    def __init__(self, folder, *arguments, env=None, launcher=(sys.executable, "-m", "harness")):
+        self.folder, self.mark = folder / "out", uuid.uuid4().hex
+        folder.mkdir(parents=True, exist_ok=True)
+        outputs = [f"hydra.run.dir={self.folder}", f"hydra.sweep.dir={self.folder}"]
+        self.log = folder / f"{self.mark}.txt"
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*map(str, launcher), *map(str, arguments), *outputs],
+                cwd=folder,
+                env=os.environ | {"TEST_MARK": self.mark} | (env or {}),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def processes(self):
+        """Every live process that the command started, wherever it has been re-parented."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self.mark:
+                    found.append(process)
+        return found
+
+    def rank(self, number=0):
+        """That rank's process and its workers, once they are reading."""
+
+        def find():
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    env = process.environ()
+                    if (
+                        "harness.runner.rank" in process.cmdline()
+                        and int(env.get("RANK", env.get("SLURM_PROCID", 0))) == number
+                        and (workers := process.children())
+                        and sum(workers[-1].cpu_times()[:2]) > 0.2
+                    ):
+                        return process, workers
+            assert self.process.poll() is None, self.output
+            return None
+
+        return wait_for(find)
+
+    def finish(self, timeout=240):
+        try:
+            self.code = self.process.wait(timeout)
+            wait_for(lambda: not self.processes(), timeout=10)
+        finally:
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    process.kill()
+        return self
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def result(self):
+        return json.loads((self.folder / "result.json").read_text())
+
+    @property
+    def results(self):
+        paths = sorted(self.folder.glob("*/result.json"))
+        return [json.loads(path.read_text()) for path in paths]
+
+
+def run(folder, *arguments, expect=0, **options):
+    command = Command(folder, *arguments, **options).finish()
+    assert command.code == expect, command.output
+    assert "Traceback" not in command.output, command.output
+    return command
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return found
+
+
+def with_startup_code(folder, code):
+    """An environment in which every Python process first runs `code`: a way to plant faults."""
+    (folder / "startup").mkdir(parents=True)
+    (folder / "startup" / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": str(folder / "startup")}

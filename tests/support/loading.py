@@ -1,0 +1,19 @@
+import pytest
+
+from harness import open_loader
+
+CPU_BACKENDS = ["torch_loader", pytest.param("dali_cpu", marks=pytest.mark.dali)]
+
+
+def small_loader(path, *overrides, **ranks):
+    defaults = ["data.size=32", "batch_size=8", "backend.workers=2"]
+    device = [] if "backend=dali_gpu" in overrides else ["device=cpu"]
+    return open_loader(f"data.path={path}", *defaults, *device, *overrides, **ranks)
+
+
+def ids_of(batches):
+    return [batch["sample_id"].tolist() for batch in batches]
+
+
+def real_ids(batches):
+    return [id_ for ids in ids_of(batches) for id_ in ids if id_ >= 0]
