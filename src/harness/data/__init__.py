@@ -1,0 +1,1 @@
+"""Workloads: each knows its samples and how to turn ids into tensors."""

@@ -1,0 +1,176 @@
+"""The frame index of a folder of videos: one Arrow file in the cache, a row for each video."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from multiprocessing import TimeoutError as PoolTimeout
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from harness.contracts.errors import InputError
+from harness.contracts.plan import Ids
+from harness.contracts.shuffle import order_of, uniform
+from harness.contracts.workload import Preparation
+from harness.media.video_decode import VideoError
+from harness.media.video_probe import probe_video
+from harness.storage.atomic import replacing
+from harness.storage.cache import building
+from harness.storage.listing import list_files
+from harness.system.cores import usable_cores
+
+EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
+_VERSION = 1
+_SAVE_EVERY_S = 15
+_STALL_S = 600
+_ESTIMATE_AFTER_S = 3
+_LONG_S = 60
+
+INFO_FIELDS = {
+    "frames": pa.int64(),
+    "stream": pa.int32(),
+    "codec": pa.string(),
+    "orientation": pa.int8(),
+    "reorder_depth": pa.int8(),
+    "key_numbers": pa.list_(pa.int32()),
+    "key_stamps": pa.list_(pa.int64()),
+    "stamps": pa.string(),
+    "variable_rate": pa.bool_(),
+    "plain_colour": pa.bool_(),
+    "plain_layout": pa.bool_(),
+}
+# A file that is listed but not probed has its name alone. Names are bytes: not all are UTF-8.
+_FILE_FIELDS = {"name": pa.binary(), "size": pa.int64(), "mtime": pa.int64(), "error": pa.string()}
+_SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS)
+
+
+def index_videos(path: Path, limit: int | None, prep: Preparation) -> tuple[Path, pa.Table, int]:
+    """The folder, the rows of the chosen videos under it, and how many videos it holds."""
+    digest = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
+    entry = prep.cache_dir / "bdd_video" / f"index-v{_VERSION}-{digest}.arrow"
+    known = _load(entry)
+    if not prep.refresh and len(known):
+        rows = _take(known, _choose(len(known), limit, prep.seed))
+        if not rows["size"].null_count:
+            return path.parent if path.is_file() else path, rows, len(known)
+
+    prep.progress.update("Listing videos", 0, None)
+    root, listed = list_files(path, EXTENSIONS)
+    names = pa.array([os.fsencode(name) for name in listed], pa.binary())
+    chosen = _choose(len(names), limit, prep.seed)
+    versions = np.array([_version(f"{root}/{listed[i]}") for i in chosen.tolist()])
+    table = _align(known, names)
+    if table is not known or len(_stale(table, chosen, versions)):
+        with building(entry, prep.progress):
+            table = _align(_load(entry), names)  # whoever held the lock may have done the work
+            stale = _stale(table, chosen, versions)
+            table = _update(entry, table, root, [listed[i] for i in stale], prep)
+    return root, _take(table, chosen), len(names)
+
+
+def _choose(count: int, limit: int | None, seed: int) -> Ids:
+    rows = np.arange(count)
+    return rows if limit is None else np.sort(order_of(uniform(rows, "limit", seed))[:limit])
+
+
+def _take(table: pa.Table, rows: Ids) -> pa.Table:
+    return table if len(rows) == len(table) else table.take(rows)
+
+
+def _version(path: str) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0, 0  # probing says why
+    return status.st_size, status.st_mtime_ns
+
+
+def _stale(table: pa.Table, chosen: Ids, versions: Ids) -> Ids:
+    """Rows to probe. Bad files are among them: a permission or a mount may have been fixed."""
+    known = np.stack([table[key].fill_null(-1).to_numpy() for key in ("size", "mtime")], axis=1)
+    changed = (known[chosen] != versions).any(axis=1)
+    stale: Ids = chosen[changed | table["error"].is_valid().to_numpy()[chosen]]
+    return stale
+
+
+def _align(table: pa.Table, names: pa.Array) -> pa.Table:
+    """A row for each name: the first that the table has for it, else an empty one."""
+    if table["name"].equals(pa.chunked_array([names])):
+        return table
+    rows = pc.index_in(names, value_set=table["name"].combine_chunks())
+    return table.take(rows).set_column(0, "name", names).combine_chunks()
+
+
+def _load(entry: Path) -> pa.Table:
+    try:
+        # Read, not mapped: on a shared file system another job may replace the file.
+        table = pa.ipc.open_file(pa.py_buffer(entry.read_bytes())).read_all()
+        table.validate(full=True)
+    except (OSError, pa.ArrowException):
+        return _SCHEMA.empty_table()  # missing or damaged, and rebuilt either way
+    return table if table.schema == _SCHEMA else _SCHEMA.empty_table()
+
+
+def _update(
+    entry: Path, table: pa.Table, root: Path, names: list[str], prep: Preparation
+) -> pa.Table:
+    """Probe these files, saving as we go, so that an interrupted run loses little."""
+    fresh: list[dict[str, Any]] = []
+
+    def save() -> pa.Table:
+        merged = pa.concat_tables([pa.Table.from_pylist(fresh, _SCHEMA), table])
+        merged = _align(merged, table["name"].combine_chunks())
+        with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
+            with pa.ipc.new_file(sink, _SCHEMA) as writer:
+                writer.write_table(merged)
+        fresh.clear()
+        return merged
+
+    began = saved = time.monotonic()
+    warned = False
+    try:
+        for done, row in enumerate(_probe_all(root, names), 1):
+            fresh.append(row)
+            prep.progress.update("Indexing videos", done, len(names))
+            now = time.monotonic()
+            estimate = (now - began) / done * len(names)
+            if not warned and now - began > _ESTIMATE_AFTER_S and estimate > _LONG_S:
+                warned = True
+                prep.progress.note(
+                    f"Indexing {len(names):,} videos will take about {estimate / 60:.0f} min, "
+                    "once. It resumes if interrupted. To try a subset first, pass data.limit=200."
+                )
+            if now - saved > _SAVE_EVERY_S:
+                table, saved = save(), now
+    finally:
+        table = save()
+    return table
+
+
+def _probe_all(root: Path, names: list[str]) -> Iterator[dict[str, Any]]:
+    # Threads, since FFmpeg releases the GIL, and a library can't spawn from an unguarded script.
+    # They outnumber the cores in order to hide a network file system's latency.
+    with ThreadPool(min(32, 2 * usable_cores())) as pool:
+        rows = pool.imap(lambda name: _probe(root, name), names)
+        for name in names:
+            try:
+                yield rows.next(_STALL_S)
+            except PoolTimeout:
+                raise InputError(
+                    f"{root / name}: no answer in {_STALL_S} s while indexing. "
+                    "Check that its storage responds, or remove the file."
+                ) from None
+
+
+def _probe(root: Path, name: str) -> dict[str, Any]:
+    size, mtime = _version(f"{root}/{name}")
+    row = {"name": os.fsencode(name), "size": size, "mtime": mtime}
+    try:
+        return row | vars(probe_video(root / name))
+    except VideoError as error:
+        return row | {"error": str(error)}

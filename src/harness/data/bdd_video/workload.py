@@ -1,0 +1,137 @@
+"""Clips of a folder of videos: their catalog, and reading them with PyAV."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from harness.contracts.errors import InputError
+from harness.contracts.plan import Catalog, Ids
+from harness.contracts.workload import Block, DaliGraphs, Notes, Preparation, Tensors
+from harness.data.bdd_video.config import BddVideoConfig
+from harness.data.bdd_video.dali_graphs import video_graphs
+from harness.data.bdd_video.index import INFO_FIELDS, index_videos
+from harness.data.bdd_video.runs import cut_runs
+from harness.data.bdd_video.samples import sample_videos
+from harness.media.video_decode import VideoError, VideoInfo, read_frames
+from harness.media.video_scale import Scaler
+
+if TYPE_CHECKING:
+    import torch
+
+# A run's cap. It shapes the plan, so changing it would break stored checkpoints.
+_RUN_CLIPS = 64
+_RUN_BYTES = 40_000_000
+
+
+class VideoClips:
+    decoder = "pyav"
+    fields: tuple[str, ...] = ("video",)
+
+    def __init__(self, config: BddVideoConfig, prep: Preparation) -> None:
+        self.config = config
+        path = config.location() or sample_videos(prep)
+        self.root, index, available = index_videos(path, config.limit, prep)
+        bad = index.filter(index["error"].is_valid()).select(["name", "error"]).to_pylist()
+        self.skipped = {str(self.root / os.fsdecode(row["name"])): row["error"] for row in bad}
+        config.tolerate(self.skipped)
+
+        usable = pc.greater_equal(index["frames"], config.span)  # null, so dropped, if bad
+        self.videos: pa.Table = (
+            index if pc.sum(usable).as_py() == len(index) else index.filter(usable)
+        )
+        if not len(self.videos):
+            raise InputError(self._why_no_clips(path, index))
+        clips = (self.videos["frames"].to_numpy() - config.span) // config.clip_step + 1
+        self.first_clips: Ids = np.concatenate([[0], np.cumsum(clips)])
+        self.catalog = self._catalog()
+        self.delivered_bytes = self.catalog.sample_bytes * np.dtype(config.dtype).itemsize
+        self._scaler = Scaler(config.size)
+
+        too_short = len(index) - len(bad) - len(self.videos)
+        self.notes = Notes(
+            {
+                "files": len(self.videos),
+                "files_available": available,
+                "files_too_short": too_short,
+                "data_bytes": pc.sum(self.videos["size"]).as_py(),
+                "sample_unit": "clips",
+                "sample_shape": list(config.clip_shape),
+                "dtype": config.dtype,
+            }
+        )
+        if too_short:
+            self.notes.warnings.append(
+                f"{too_short:,} of {len(index):,} videos give no clip, having fewer than "
+                f"{config.span} frames (data.sequence_length × data.stride)."
+            )
+
+    def _why_no_clips(self, path: Path, index: pa.Table) -> str:
+        if len(self.skipped) == len(index):
+            file, why = next(iter(self.skipped.items()))
+            return f"No video in {path} can be read ({file}: {why}). Check data.path."
+        return (
+            f"No video in {path} has the {self.config.span} frames that a clip needs; the longest "
+            f"has {pc.max(index['frames'])}. Lower data.sequence_length or data.stride."
+        )
+
+    def _catalog(self) -> Catalog:
+        config, keys = self.config, self.videos["key_numbers"]
+        clip_bytes = math.prod(config.clip_shape)
+        longest = max(1, min(_RUN_CLIPS, _RUN_BYTES // clip_bytes))
+        key_files = pc.list_parent_indices(keys).to_numpy()
+        key_numbers = pc.list_flatten(keys).to_numpy().clip(0)
+        bounds, files = cut_runs(
+            self.first_clips, key_files, key_numbers, config.clip_step, longest
+        )
+        # Neither the folder nor modification times: a copy of the data resumes the same run.
+        digest = hashlib.sha256(b"\0".join(self.videos["name"].to_pylist()))
+        clipping = [config.sequence_length, config.stride, config.clip_step, longest]
+        for numbers in (self.videos["size"].to_numpy(), self.first_clips, clipping):
+            digest.update(np.asarray(numbers, "<i8").tobytes())
+        return Catalog(bounds, files, clip_bytes, digest.hexdigest()[:16])
+
+    def path(self, file: int) -> Path:
+        return self.root / os.fsdecode(self.videos["name"][file].as_py())
+
+    def files(self) -> list[Path]:
+        return [self.root / os.fsdecode(name) for name in self.videos["name"].to_pylist()]
+
+    def locate(self, run: Ids) -> tuple[int, Ids]:
+        """The file that holds a run, and the frame numbers of its clips, [clips, length]."""
+        file = int(np.searchsorted(self.first_clips, run[0], side="right")) - 1
+        starts = (run - self.first_clips[file]) * self.config.clip_step
+        return file, starts[:, None] + np.arange(0, self.config.span, self.config.stride)
+
+    def describe(self, sample_id: int) -> dict[str, Any]:
+        file, frames = self.locate(np.array([sample_id]))
+        return {"path": str(self.path(file)), "frames": frames[0].tolist()}
+
+    def read(self, run: Ids) -> Block:
+        file, frames = self.locate(run)
+        info = VideoInfo(**{key: self.videos[key][file].as_py() for key in INFO_FIELDS})
+        try:
+            return Block(run, {"video": read_frames(self.path(file), info, frames, self._scaler)})
+        except VideoError as error:
+            return Block(run, {}, str(error))
+
+    def collate(self, rows: Sequence[Tensors | None], device: torch.device) -> Tensors:
+        import torch  # not at the top: indexing should not wait for it
+
+        shape, dtype = self.config.clip_shape, self.config.dtype
+        blank = torch.zeros((), dtype=torch.uint8, device=device).expand(shape)
+        clips = [blank if row is None else row["video"] for row in rows]
+        if device.type == "cpu":  # NumPy converts as it copies, into huge pages
+            return {"video": torch.from_numpy(np.stack([c.numpy() for c in clips], dtype=dtype))}
+        return {"video": torch.stack(clips).to(getattr(torch, dtype))}
+
+    def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
+        return video_graphs(self, device, sharded)

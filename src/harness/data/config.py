@@ -1,0 +1,54 @@
+"""Settings that every workload has, and what they mean."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.contracts.errors import InputError, require_at_least, require_one_of
+from harness.contracts.part import PartConfig
+from harness.storage.listing import require_path
+
+_NAMED_FILES = 20
+
+
+@dataclass
+class DataConfig(PartConfig):
+    path: str | None
+    limit: int | None
+    on_error: str
+
+    def __post_init__(self) -> None:
+        require_at_least("data.limit", self.limit, 1)
+        require_one_of("data.on_error", self.on_error, ("fail", "skip"))
+        if self.path == "":
+            raise InputError("data.path is empty: give a path, or leave it out to use samples.")
+
+    def location(self) -> Path | None:
+        """Where the user's data is; None for generated samples."""
+        if self.path is None:
+            return None
+        path = Path(self.path).expanduser().absolute()
+        require_path(path)
+        return path
+
+    def tolerate(self, bad_files: dict[str, str]) -> None:
+        """Raise, naming these files, unless the user chose to skip them."""
+        if bad_files and self.on_error == "fail":
+            raise BadFilesError(bad_files)
+
+
+class BadFilesError(InputError):
+    """Names the first files in its message, and all of them in its details."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        super().__init__(files)
+        self.files = files
+        self.details = {"bad_files": files}
+
+    def __str__(self) -> str:
+        count = len(self.files)
+        lines = [f"  {path}: {why}" for path, why in list(self.files.items())[:_NAMED_FILES]]
+        if count > _NAMED_FILES:
+            lines.append(f"  and {count - _NAMED_FILES:,} more (details.bad_files in result.json)")
+        head = f"{count:,} files can't be read:" if count > 1 else "A file can't be read:"
+        remedy = "Repair or remove what is named, or pass data.on_error=skip to go on without it."
+        return "\n".join([head, *lines, remedy])

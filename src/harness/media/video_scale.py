@@ -1,0 +1,85 @@
+"""Scaling decoded frames to square RGB, antialiased and with their colour tags honoured."""
+
+from functools import cache
+
+import av
+import cv2
+import numpy as np
+from av.video.plane import VideoPlane
+from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
+
+from harness.media.orientation import Orientation, upright_image
+
+# Red's and blue's share in luma, by FFmpeg's colour space number. Untagged video is BT.601.
+_BT601 = (0.299, 0.114)
+_LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601}
+FULL_RANGE = 2
+
+
+class Scaler:
+    """Keep one for many frames: setting up its filters costs more than scaling a frame."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._reformatter = VideoReformatter()
+        self._halved: av.VideoFrame | None = None
+        self._halved_planes: list[NDArray[np.uint8]] = []
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return Scaler, (self.size,)
+
+    def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
+        """Write the frame, upright, into `out`."""
+        if frame.format.name not in ("yuv420p", "yuvj420p") or frame.colorspace not in _LUMA_SHARES:
+            out[:] = upright_image(self._resize(frame, "rgb24").to_ndarray(), orientation)
+            return
+        # The usual case. swscale's accurate step to RGB is slow, so OpenCV takes that step.
+        full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
+        width, height = frame.width, frame.height
+        if width % 4 == height % 4 == 0 and min(width, height) >= 3 * self.size:
+            small = self._resize(self._halve(frame), "yuv444p")
+        else:
+            small = self._resize(frame, "yuvj444p" if full_range else "yuv444p")
+        planes = [upright_image(_pixels(plane), orientation) for plane in small.planes]
+        cv2.transform(cv2.merge(planes), _to_rgb(frame.colorspace, full_range), out)
+
+    def _resize(self, frame: av.VideoFrame, pixels: str) -> av.VideoFrame:
+        # swscale widens its bilinear filter as it shrinks, so this is antialiased. Without full
+        # chroma, its RGB would lose colour detail and come out 1.5 levels too dark.
+        flags = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT
+        return self._reformatter.reformat(
+            frame, self.size, self.size, pixels, interpolation=flags, threads=1
+        )
+
+    def _halve(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """Average each 2×2 block, which OpenCV does almost for free.
+
+        That quarters swscale's work, and moves pixels by under one level on average.
+        """
+        shape = frame.width // 2, frame.height // 2
+        if self._halved is None or (self._halved.width, self._halved.height) != shape:
+            self._halved = av.VideoFrame(*shape, "yuv420p")
+            self._halved_planes = [_pixels(plane) for plane in self._halved.planes]
+        for plane, halved in zip(frame.planes, self._halved_planes, strict=True):
+            cv2.resize(_pixels(plane), halved.shape[::-1], halved, interpolation=cv2.INTER_AREA)
+        return self._halved
+
+
+@cache
+def _to_rgb(colorspace: int, full_range: bool) -> NDArray[np.float64]:
+    """The affine map from a Y, Cb, Cr triple."""
+    red, blue = _LUMA_SHARES[colorspace]
+    green = 1 - red - blue
+    from_cb, from_cr = 2 * (1 - blue), 2 * (1 - red)
+    linear = np.array(
+        [[1, 0, from_cr], [1, -from_cb * blue / green, -from_cr * red / green], [1, from_cb, 0]]
+    )
+    if not full_range:
+        linear *= [255 / 219, 255 / 224, 255 / 224]
+    return np.column_stack([linear, -linear @ [0 if full_range else 16, 128, 128]])
+
+
+def _pixels(plane: VideoPlane) -> NDArray[np.uint8]:
+    shape, strides = (plane.height, plane.width), (plane.line_size, 1)
+    return np.ndarray(shape, np.uint8, memoryview(plane), strides=strides)
