@@ -1,0 +1,1 @@
+"""Pure functions from a catalog and a seed to a plan."""

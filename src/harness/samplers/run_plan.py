@@ -1,0 +1,85 @@
+"""A plan that reads whole runs, one after another, and deals their samples out over a window.
+
+The runs, in the order given, form one stream, of which each rank has an equal stretch. A sample
+is delivered near its place in that stream, never further than `_reach` from it. So any step can
+be worked out from its neighbourhood alone: planning costs little for each run and nothing for
+each sample until it is due, and resuming costs the same at any position.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.contracts.plan import PADDING, Catalog, Ids, Share, Step
+from harness.contracts.shuffle import uniform
+
+_GOLDEN = 0.6180339887498949
+_SAMPLES_AT_ONCE = 4096
+
+
+def long_run(catalog: Catalog) -> int:
+    """The length of the run that holds a typical sample."""
+    lengths = np.diff(catalog.run_bounds)
+    return -(-int(lengths @ lengths) // catalog.size)
+
+
+class RunPlan:
+    def __init__(self, catalog: Catalog, share: Share, order: Ids, window: int, epoch: int) -> None:
+        self._share, self._window, self._epoch = share, window, epoch
+        self._steps = share.steps(catalog.size)
+        begin, end = (catalog.size * r // share.world_size for r in (share.rank, share.rank + 1))
+        self._count = min(end - begin, self._steps * share.batch_size)
+
+        lengths = np.diff(catalog.run_bounds)[order]
+        bounds = np.concatenate([[0], np.cumsum(lengths)]) - begin
+        first = int(np.searchsorted(bounds, 0, side="right")) - 1
+        last = int(np.searchsorted(bounds, self._count))
+        # From here on a "place" counts from the start of this rank's stretch.
+        self._bounds = bounds[first : last + 1].clip(0, self._count)
+        self._id_offsets = catalog.run_bounds[order[first:last]] - bounds[first:last]
+        self._reach = window + 2 * int(lengths.max())
+
+    def walk(self, start: int) -> Iterator[Step]:
+        size = self._share.batch_size
+        consumed = self._places(start * size - 3 * self._reach, start * size)
+        upcoming = self._places(start * size, start * size + 3 * self._reach)
+        unread = int(self._run_at(upcoming.min())) if len(upcoming) else 0
+        last_consumed = consumed.max(initial=-1)
+
+        stride = -(-max(_SAMPLES_AT_ONCE, self._reach) // size)
+        for first in range(start, self._steps, stride):
+            places = self._places(first * size, (first + stride) * size)
+            runs = self._run_at(places)
+            ids = np.full(min(stride, self._steps - first) * size, PADDING)
+            ids[: len(places)] = places + self._id_offsets[runs]
+            for at in range(0, len(ids), size):
+                needed = int(runs[at : at + size].max(initial=-1)) + 1
+                reads = []
+                for run in range(unread, needed):
+                    members = np.arange(self._bounds[run], self._bounds[run + 1])
+                    if members[0] <= last_consumed:
+                        members = np.setdiff1d(members, consumed)
+                    if len(members):
+                        reads.append(members + self._id_offsets[run])
+                unread = max(unread, needed)
+                yield Step(ids[at : at + size], reads)
+
+    def _run_at(self, places: Ids) -> Ids:
+        return np.searchsorted(self._bounds, places, side="right") - 1
+
+    def _places(self, begin: int, end: int) -> Ids:
+        """The places of the samples that are delivered from `begin` up to `end`."""
+        begin, end = max(begin, 0), min(end, self._count)
+        if begin >= end:
+            return np.empty(0, np.int64)
+        low = max(0, begin - self._reach)
+        places = np.arange(low, min(end + self._reach, self._count))
+        runs = self._run_at(places)
+        starts, ends = self._bounds[runs], self._bounds[runs + 1]
+        # Steps of the golden ratio scatter a run's samples evenly over the window, out of order.
+        phases = uniform(starts + self._id_offsets[runs], "deal", self._share.seed, self._epoch)
+        scatter = (phases + (places - starts) * _GOLDEN) % 1 - 0.5
+        due = (starts + ends) / 2 + scatter * self._window
+        # Folding at both ends keeps the first and the last batches as mixed as the others.
+        due = self._count - np.abs(self._count - np.abs(due))
+        return places[np.argsort(due, kind="stable")[begin - low : end - low]]
