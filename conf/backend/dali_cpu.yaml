@@ -1,0 +1,11 @@
+defaults:
+  - /hydra/harness_schema/dali@_here_
+  - _self_
+
+_target_: harness.backends.dali.backend.open_dali
+name: dali_cpu
+device: cpu
+workers: null  # null: this rank's share of the usable cores
+prefetch: 3    # runs in flight for each worker; batches under sampler=native
+memory_mb: 4096
+start_method: auto

@@ -1,0 +1,6 @@
+defaults:
+  - dali_cpu
+  - _self_
+
+name: dali_gpu
+device: gpu

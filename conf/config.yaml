@@ -1,0 +1,32 @@
+defaults:
+  - /hydra/harness_schema/config@_here_
+  - _self_
+  - task: bench
+  - data: bdd_video
+  - sampler: chunked
+  - backend: torch_loader
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+batch_size: 32    # for each rank
+drop_last: false  # false pads the last batch
+seed: 0
+device: auto      # where batches end up: auto (a GPU if there is one), cpu or cuda
+cache_dir: null   # null: $HARNESS_CACHE_DIR, else the user's cache folder
+ranks: 1          # processes on each node
+
+measure:
+  seconds: 10      # the shortest timed window
+  epochs: null     # time this many whole epochs in place of the window
+  repeats: 3       # trials, each in fresh processes
+  timeout_s: null  # a trial's deadline; null: only a stall of five minutes ends it
+  step_ms: 0       # the training step to feed; 0 runs flat out
+  cache: warm      # or cold
+
+hydra:
+  job:
+    name: harness
+    chdir: false
+  run:
+    dir: outputs/${harness_run_name:}

@@ -1,0 +1,15 @@
+defaults:
+  - /hydra/harness_schema/bdd_video@_here_
+  - _self_
+
+_target_: harness.data.bdd_video.workload.VideoClips
+name: bdd_video
+path: null      # a folder of videos, or one; null: generated samples
+limit: null     # a seeded subset of this many files
+on_error: fail  # or skip
+sequence_length: 4
+stride: 1       # frames between the frames of a clip
+step: null      # frames between the starts of clips; null: sequence_length × stride
+size: 224
+dtype: uint8    # or float32, also 0–255
+dali_reader: experimental  # or video_resize, with backend=dali_gpu sampler=native

@@ -1,0 +1,45 @@
+"""The Python API."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from harness.config.compose import compose
+from harness.contracts.errors import InputError
+from harness.contracts.progress import Progress
+from harness.loader.assembly import assemble
+from harness.loader.loader import Loader
+from harness.system.placement import Placement, launcher_placement
+
+
+def open_loader(
+    *overrides: str, rank: int | None = None, world_size: int | None = None, group: Any = None
+) -> Loader:
+    """Open the loader that `python -m harness` would measure with these overrides.
+
+    Rank and world size come from the arguments, else from `group` (a process group or a
+    one-dimensional device mesh), else from torch's default group, else from torchrun or srun.
+    It never prints or exits: bad settings and bad data raise `harness.HarnessError`.
+    """
+    config = compose(overrides)
+    config.check()
+    placement = _placement(rank, world_size, group)
+    return assemble(config, config.open_workload(Progress(), refresh=True), placement)
+
+
+def _placement(rank: int | None, world_size: int | None, group: Any) -> Placement:
+    placement = launcher_placement()
+    if hasattr(group, "get_group"):
+        if group.ndim != 1:
+            raise InputError('group= takes the data-parallel part of a mesh, such as mesh["dp"].')
+        group = group.get_group()
+    if group is not None or (dist.is_available() and dist.is_initialized()):
+        placement = replace(
+            placement, rank=dist.get_rank(group), world_size=dist.get_world_size(group)
+        )
+    rank = placement.rank if rank is None else rank
+    world_size = placement.world_size if world_size is None else world_size
+    if not 0 <= rank < world_size:
+        raise InputError(f"rank={rank} is not in a world of {world_size}: ranks count from 0.")
+    return replace(placement, rank=rank, world_size=world_size)

@@ -1,0 +1,1 @@
+"""Ways to carry out a plan: each turns runs into blocks, in order."""

@@ -1,0 +1,1 @@
+"""NVIDIA DALI, on the CPU or the GPU."""

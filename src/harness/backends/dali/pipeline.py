@@ -1,0 +1,46 @@
+"""Building DALI pipelines, and taking their outputs into torch."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from nvidia.dali import Pipeline
+
+from harness.contracts.workload import READER, DaliGraph
+
+
+class MiscountError(RuntimeError):
+    """DALI's reader passed over something. A RuntimeError, like DALI's own errors."""
+
+
+def define_pipeline(define: Callable[[], tuple[Any, ...]], **options: Any) -> Any:
+    # With no device id a CPU graph needs no driver, and a GPU graph takes the current device.
+    pipeline = Pipeline(**{"device_id": None, "exec_dynamic": True} | options)
+    with pipeline:
+        pipeline.set_outputs(*define())
+    return pipeline
+
+
+def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
+    pipeline = define_pipeline(graph.define, device_id=gpu, **options)
+    pipeline.build()
+    if (found := pipeline.reader_meta(READER)["epoch_size"]) != graph.samples:
+        raise MiscountError(f"its reader finds {found:,} samples where there are {graph.samples:,}")
+    return pipeline
+
+
+def next_tensors(pipeline: Any, device: torch.device) -> list[torch.Tensor]:
+    """The next outputs, as copies: DALI reuses its buffers, unaware of torch's streams."""
+    outputs = [output.as_tensor() for output in pipeline.run()]
+    tensors = [torch.from_dlpack(output).to(device, copy=True) for output in outputs]
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return tensors
+
+
+def cause_of(error: Exception) -> str:
+    """DALI's message without its stack traces."""
+    message = str(error).rpartition("encountered:")[2]
+    message = re.split(r"Stacktrace|C\+\+ context|Current pipeline", message)[0]
+    return " ".join(message.split())[:300]

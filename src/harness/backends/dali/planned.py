@@ -1,0 +1,101 @@
+"""DALI's own reader, following our plan.
+
+A reader's list of samples is fixed when its pipeline is built, and building opens every listed
+file. So the plan goes through short-lived pipelines, each built while the one before is read.
+A reader decodes on one thread, or one NVDEC engine, so several pipelines take runs in turn.
+"""
+
+import tempfile
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from harness.backends.config import DaliConfig
+from harness.backends.dali.pipeline import build_reader, cause_of, next_tensors
+from harness.contracts.backend import Resources
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Block, DaliGraphs, Notes
+
+_GPU_LANES = 4  # each holds a decoder's surfaces in GPU memory
+_FIRST_RUNS, _MOST_RUNS = 16, 128  # for one pipeline: few at first, for a prompt first batch
+_SAMPLES_PER_OUTPUT = 4
+
+
+class _Started(NamedTuple):
+    pipeline: Any
+    scratch: "tempfile.TemporaryDirectory[str]"
+
+
+class PlannedReader:
+    def __init__(self, config: DaliConfig, graphs: DaliGraphs, resources: Resources) -> None:
+        self._graphs, self._resources = graphs, resources
+        self._gpu = resources.device.index if config.needs_gpu else None
+        self._lanes = min(resources.workers, _GPU_LANES) if config.needs_gpu else resources.workers
+        self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
+        self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
+
+    def blocks(self, runs: Iterator[Ids]) -> Generator[Block, None, None]:
+        length = _FIRST_RUNS
+        count, lanes = self._segment(runs, length)
+        while count:
+            length = min(2 * length, _MOST_RUNS)
+            upcoming = count, lanes
+            for number in range(count):
+                yield next(lanes[number % len(lanes)])
+                if number == count // 2:
+                    upcoming = self._segment(runs, length)
+            count, lanes = upcoming
+
+    def _segment(self, runs: Iterator[Ids], length: int) -> tuple[int, list[Iterator[Block]]]:
+        """Take the next runs and start to build their pipelines."""
+        taken = list(islice(runs, length * self._lanes))
+        shares = [taken[lane :: self._lanes] for lane in range(min(self._lanes, len(taken)))]
+        return len(taken), [self._read(s, self._builder.submit(self._start, s)) for s in shares]
+
+    def _start(self, runs: list[Ids]) -> _Started:
+        # DALI splits the lines of its lists at spaces.
+        parent = "/tmp" if " " in tempfile.gettempdir() else None
+        scratch = tempfile.TemporaryDirectory(prefix="harness-dali-", dir=parent)
+        samples = min(_SAMPLES_PER_OUTPUT, self._resources.run_samples)
+        pipeline = build_reader(
+            self._graphs.planned(runs, Path(scratch.name)),
+            self._gpu,
+            batch_size=samples,
+            num_threads=1,
+            prefetch_queue_depth=self._resources.prefetch * self._resources.run_samples // samples,
+        )
+        return _Started(pipeline, scratch)
+
+    def _read(self, runs: list[Ids], starting: "Future[_Started]") -> Iterator[Block]:
+        done = 0
+        try:
+            for block in self._regroup(runs, starting.result().pipeline):
+                yield block
+                done += 1
+        except RuntimeError as error:
+            if len(runs) == 1:
+                yield Block(runs[0], {}, f"DALI can't read it: {cause_of(error)}")
+                return
+            # DALI neither names a bad file nor survives it: find it by reading run by run.
+            for run in runs[done:]:
+                yield from self._read([run], self._builder.submit(self._start, [run]))
+
+    def _regroup(self, runs: list[Ids], pipeline: Any) -> Iterator[Block]:
+        held: list[list[torch.Tensor]] = []
+        for run in runs:
+            while sum(len(outputs[0]) for outputs in held) < len(run):
+                held.append(next_tensors(pipeline, self._resources.device))
+            joined = [torch.cat(parts) for parts in zip(*held, strict=True)]
+            held = [[output[len(run) :] for output in joined]]
+            block = self._graphs.block([output[: len(run)] for output in joined])
+            if not np.array_equal(block.ids, run):
+                raise RuntimeError("its reader gave other samples than it was asked for")
+            yield block
+
+    def close(self) -> None:
+        self._builder.shutdown(cancel_futures=True)

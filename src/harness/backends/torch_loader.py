@@ -1,0 +1,107 @@
+"""torch's DataLoader, with a run as its unit of work."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from harness.backends.config import BackendConfig
+from harness.backends.workers import prepare_worker, read_run, require_shared_memory, start_method
+from harness.contracts.backend import Resources
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Block, Notes, Workload
+
+
+class TorchLoader:
+    def __init__(self, config: BackendConfig, workload: Workload, resources: Resources) -> None:
+        require_shared_memory(workload, resources)
+        self.notes = Notes({"decoder": workload.decoder})
+        self._device = resources.device
+        self._orders = _Orders()
+        buffers = (resources.prefetch + 1) * len(workload.fields)
+        # While we hold a worker's buffer, torch need not map it again.
+        self._mapped: deque[torch.Tensor] = deque(maxlen=resources.workers * buffers)
+        pool: dict[str, Any] = {
+            "prefetch_factor": resources.prefetch,
+            "persistent_workers": True,
+            "worker_init_fn": prepare_worker,
+            "multiprocessing_context": start_method(config.start_method),
+        }
+        self._loader = DataLoader(
+            _Runs(workload),
+            batch_size=None,
+            sampler=self._orders,
+            collate_fn=_Outbox(buffers if resources.workers else 0),
+            num_workers=resources.workers,
+            pin_memory=self._device.type == "cuda",
+            generator=torch.Generator(),  # or each epoch would draw from the model's generator
+            **(pool if resources.workers else {}),
+        )
+        # Starts the workers, with nothing to do yet, from the caller's thread.
+        self._pool = iter(self._loader)
+
+    def blocks(self, runs: Iterator[Ids]) -> Generator[Block, None, None]:
+        self._orders.runs = runs
+        for block in self._loader:
+            yield block._replace(arrays={k: self._keep(v) for k, v in block.arrays.items()})
+
+    def _keep(self, array: torch.Tensor) -> torch.Tensor:
+        """A copy: the worker will reuse its buffer, and a block waits a window to be cut."""
+        if self._device.type != "cpu":
+            return array.to(self._device, non_blocking=True)
+        if not array.is_shared():
+            return array
+        self._mapped.append(array)
+        # NumPy asks for huge pages, which makes its copy several times cheaper than torch's.
+        return torch.from_numpy(array.numpy().copy())
+
+    def close(self) -> None:
+        # DataLoader has no public way to stop persistent workers.
+        if shutdown := getattr(self._pool, "_shutdown_workers", None):
+            shutdown()
+        self._mapped.clear()
+
+
+class _Orders:
+    """A sampler whose runs can be replaced while the workers live on."""
+
+    def __init__(self) -> None:
+        self.runs: Iterator[Ids] = iter(())
+
+    def __iter__(self) -> Iterator[Ids]:
+        return self.runs
+
+
+class _Runs(Dataset[Block]):
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+
+    def __getitem__(self, run: Ids) -> Block:
+        return read_run(self._workload, run)
+
+
+class _Outbox:
+    """Puts a worker's arrays into shared buffers that it uses in rotation.
+
+    Fresh shared memory for each run would cost a page fault for every 4 kB, on both sides. A
+    worker is never more than `prefetch` runs ahead of the one being copied out, so one more set
+    of buffers than that is enough.
+    """
+
+    def __init__(self, buffers: int) -> None:
+        self._buffers: deque[torch.Tensor | None] = deque([None] * buffers)
+
+    def __call__(self, block: Any) -> Block:
+        arrays = {name: self._place(torch.from_numpy(a)) for name, a in block.arrays.items()}
+        return Block(block.ids, arrays, block.failure)
+
+    def _place(self, array: torch.Tensor) -> torch.Tensor:
+        if not self._buffers:
+            return array
+        buffer = self._buffers.popleft()
+        if buffer is None or len(buffer) < array.nbytes:
+            buffer = torch.empty(array.nbytes, dtype=torch.uint8).share_memory_()
+        self._buffers.append(buffer)
+        return buffer[: array.nbytes].view(array.dtype).view(array.shape).copy_(array)

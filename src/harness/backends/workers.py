@@ -1,0 +1,59 @@
+"""What the backends' worker processes have in common."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import cv2
+
+from harness.contracts.backend import Resources
+from harness.contracts.errors import HarnessError, UnsupportedError
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Block, Workload
+from harness.system.trace import trace_reading
+
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def prepare_worker(worker: int = 0) -> None:
+    cv2.setNumThreads(0)  # the workers are the parallelism
+
+
+def read_run(workload: Workload, run: Ids) -> Block:
+    trace_reading(workload.describe(int(run[0]))["path"])
+    block = workload.read(run)
+    trace_reading("")
+    return block
+
+
+def start_method(configured: str, may_fork: bool = True) -> str:
+    if configured != "auto":
+        return configured
+    return "fork" if sys.platform == "linux" and may_fork else "spawn"
+
+
+def require_shared_memory(workload: Workload, resources: Resources) -> None:
+    """Blocks cross from workers in shared memory. When that runs out, workers die of SIGBUS."""
+    if not resources.workers or not SHARED_MEMORY.is_dir():
+        return
+    runs = resources.workers * (resources.prefetch + 1)
+    needed = runs * resources.run_samples * workload.catalog.sample_bytes
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    if needed > free:
+        raise UnsupportedError(
+            f"{resources.workers} workers with {resources.prefetch} runs in flight each need "
+            f"{needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which has {free / 1e6:,.0f} MB free. "
+            "Lower backend.workers or backend.prefetch, or enlarge it (Docker: --shm-size)."
+        )
+
+
+def is_worker_death(error: BaseException) -> bool:
+    """torch raises this from a signal handler, so it can surface anywhere in the main thread."""
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker")
+
+
+def worker_died(cause: object) -> HarnessError:
+    return HarnessError(
+        f"A loader worker died ({str(cause).strip().rstrip('.')}). If it ran out of memory, "
+        "lower backend.workers or backend.prefetch."
+    )

@@ -1,0 +1,1 @@
+"""The edge where Hydra composes a config into typed, plain settings."""

@@ -1,0 +1,49 @@
+"""Composing a config from overrides, and turning it into plain dataclasses."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from harness.config.mistakes import explained
+from harness.config.quoting import quote_paths
+from harness.config.schema import Config, register_schemas
+
+
+def shipped_folder(name: str) -> Path:
+    """A top-level folder of the project: inside the package if built, else in the checkout."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parents[1] / name
+
+
+def compose_node(overrides: Sequence[str]) -> DictConfig:
+    # Hydra's public compose() goes through a global that a host program may be using.
+    register_schemas()
+    loader = ConfigLoaderImpl(create_config_search_path(str(shipped_folder("conf"))))
+    with explained():
+        composed = loader.load_configuration(
+            "config", quote_paths(overrides, sweeping=False), RunMode.RUN, from_shell=False
+        )
+    return without_hydra(composed)
+
+
+def compose(overrides: Sequence[str]) -> Config:
+    return to_settings(compose_node(overrides))
+
+
+def without_hydra(composed: DictConfig) -> DictConfig:
+    task_part = copy.deepcopy(composed)
+    with read_write(task_part), open_dict(task_part):
+        del task_part["hydra"]
+    return task_part
+
+
+def to_settings(composed: DictConfig) -> Config:
+    with explained():
+        settings = OmegaConf.to_object(composed)
+    assert isinstance(settings, Config)
+    return settings

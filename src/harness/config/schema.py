@@ -1,0 +1,42 @@
+"""The typed shape of a config, which makes a wrong key or value fail at once."""
+
+from dataclasses import dataclass
+
+from hydra.core.config_store import ConfigStore
+
+from harness.backends.config import BackendConfig, DaliConfig
+from harness.contracts.errors import require_at_least
+from harness.contracts.part import PartConfig
+from harness.data.bdd_video.config import BddVideoConfig
+from harness.loader.config import LoaderConfig
+from harness.measure.config import MeasureConfig
+from harness.samplers.config import ChunkedConfig, NativeConfig, SamplerConfig
+
+
+@dataclass
+class Config(LoaderConfig):
+    task: PartConfig
+    ranks: int
+    measure: MeasureConfig
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least("ranks", self.ranks, 1)
+
+
+_SCHEMAS = {
+    "config": Config,
+    "task": PartConfig,
+    "bdd_video": BddVideoConfig,
+    "sampler": SamplerConfig,
+    "chunked": ChunkedConfig,
+    "native": NativeConfig,
+    "backend": BackendConfig,
+    "dali": DaliConfig,
+}
+
+
+def register_schemas() -> None:
+    # Hydra's store is global. A group of our own keeps these from a host program's groups.
+    for name, schema in _SCHEMAS.items():
+        ConfigStore.instance().store(name, schema, group="hydra/harness_schema", provider="harness")

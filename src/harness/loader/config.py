@@ -1,0 +1,50 @@
+from dataclasses import dataclass
+
+from harness.backends.config import BackendConfig, DaliConfig
+from harness.contracts.errors import InputError, UnsupportedError, require_at_least, require_one_of
+from harness.contracts.progress import Progress
+from harness.contracts.workload import Preparation, Workload
+from harness.data.config import DataConfig
+from harness.samplers.config import NativeConfig, SamplerConfig
+from harness.storage.cache import cache_folder
+
+
+@dataclass
+class LoaderConfig:
+    data: DataConfig
+    sampler: SamplerConfig
+    backend: BackendConfig
+    batch_size: int
+    drop_last: bool
+    seed: int
+    device: str
+    cache_dir: str | None
+
+    def __post_init__(self) -> None:
+        require_at_least("batch_size", self.batch_size, 1)
+        require_at_least("seed", self.seed, 0)
+        require_one_of("device", self.device, ("auto", "cpu", "cuda"))
+
+    def check(self) -> None:
+        """Refuse what can't work, before any work starts."""
+        if isinstance(self.sampler, NativeConfig) and not isinstance(self.backend, DaliConfig):
+            raise UnsupportedError(
+                f"sampler=native needs a reader that shards by itself, and backend="
+                f"{self.backend.name} has none. Use sampler=distributed for torch's own order."
+            )
+        if self.backend.needs_gpu and self.device == "cpu":
+            raise UnsupportedError(
+                f"backend={self.backend.name} delivers on the GPU. Leave device=cpu out."
+            )
+        self.backend.check_machine()
+        data, cache = self.data.location(), cache_folder(self.cache_dir)
+        if data and cache.resolve().is_relative_to(data.resolve()):
+            raise InputError(
+                f"The cache, {cache}, is inside data.path, and data folders are never written to. "
+                "Set cache_dir to a folder elsewhere."
+            )
+
+    def open_workload(self, progress: Progress, refresh: bool) -> Workload:
+        prep = Preparation(cache_folder(self.cache_dir), self.seed, progress, refresh)
+        workload: Workload = self.data.build(prep)
+        return workload
