@@ -1,0 +1,37 @@
+"""--help. Hydra's own takes seconds: it copies its whole store for every group that it lists."""
+
+import re
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from harness.config.compose import compose_node, shipped_folder
+
+_TEMPLATE = """\
+Measures how fast a data loader is, and whether it delivers the right samples.
+
+  python -m harness                                       on generated videos
+  python -m harness data.path=/videos backend=dali_cpu    on your own
+  python -m harness data.path=/videos measure.step_ms=80  can it feed an 80 ms step?
+
+Choose with group=option:
+
+{groups}
+
+Change any of these with key=value, as in backend.workers=4:
+
+{settings}
+Hydra's own flags: --hydra-help"""
+
+
+def help_text(overrides: Sequence[str]) -> str:
+    groups = [
+        f"  {group.name}: {', '.join(sorted(option.stem for option in group.glob('*.yaml')))}"
+        for group in sorted(shipped_folder("conf").iterdir())
+        if group.is_dir()
+    ]
+    settings = re.sub(
+        r"(?m)^ +(_target_|name):.*\n", "", OmegaConf.to_yaml(compose_node(overrides))
+    )
+    settings = re.sub(r"(?m)^(?=.)", "  ", re.sub(r"(?m)^\w+:\n(?! )", "", settings))
+    return _TEMPLATE.format(groups="\n".join(groups), settings=settings)

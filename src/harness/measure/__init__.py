@@ -1,0 +1,1 @@
+"""Timing and checking an iterable of batches."""

@@ -1,0 +1,74 @@
+"""Putting the data into the cache state that was asked for, and saying what state it was in."""
+
+from collections.abc import Sequence
+
+import psutil
+
+from harness.contracts.errors import InputError, UnsupportedError
+from harness.contracts.progress import Progress
+from harness.contracts.workload import Notes, Workload
+from harness.results.record import Trial
+from harness.storage import page_cache
+
+_PRELOAD_BYTES = 8 * 10**9
+_MOSTLY = 0.9
+
+
+class CacheState:
+    def __init__(self, mode: str, workload: Workload) -> None:
+        if mode == "cold" and not page_cache.CAN_EVICT:
+            raise UnsupportedError("measure.cache=cold needs Linux. Use measure.cache=warm.")
+        self._cold, self._files = mode == "cold", workload.files()
+        room = min(_PRELOAD_BYTES, psutil.virtual_memory().available // 4)
+        self.fits_in_memory: bool = workload.notes.details["data_bytes"] <= room
+
+    def establish(self, progress: Progress) -> float | None:
+        """Evict or preload the files, and return the share of them that is now resident."""
+        try:
+            if self._cold:
+                for done, file in enumerate(self._files, 1):
+                    page_cache.evict(file)
+                    progress.update("Emptying the page cache", done, len(self._files))
+            elif self.fits_in_memory:
+                for done, file in enumerate(self._files, 1):
+                    page_cache.preload(file)
+                    progress.update("Warming the page cache", done, len(self._files))
+            return page_cache.resident_share(self._files)
+        except OSError as error:
+            raise InputError(
+                f"{error.filename} can no longer be read ({error.strerror}). Run again."
+            ) from None
+
+    def notes(self, trials: Sequence[Trial], epoch_steps: int) -> Notes:
+        shares = [trial.resident_share for trial in trials if trial.resident_share is not None]
+        resident = sum(shares) / len(shares) if shares else None
+        remote = page_cache.is_remote(self._files[0])
+        warnings = []
+        if self._cold:
+            if resident is None:
+                warnings.append("The system won't say whether the data left the page cache.")
+            elif resident > 1 - _MOSTLY:
+                warnings.append(
+                    f"The cache was not cold: {resident:.0%} of the data stayed in memory. "
+                    "It may be on a RAM disk, or in use by another process."
+                )
+            if any(trial.warmup_steps + trial.steps > epoch_steps for trial in trials):
+                warnings.append(
+                    "The data looped, and only its first epoch was cold. To time storage, use "
+                    "measure.epochs=1 or more data."
+                )
+        elif self.fits_in_memory or (resident or 0) > _MOSTLY:
+            warnings.append(
+                "The data sat in the page cache, so this says nothing about storage. For that, "
+                "use measure.cache=cold."
+            )
+        else:
+            warnings.append("The data is too large to warm, so it was read from storage.")
+        if remote:
+            warnings.append("The data is on a network file system, whose own cache is unverified.")
+        cache = {
+            "mode": "cold" if self._cold else "warm",
+            "resident_share": resident,
+            "verified": resident is not None and not remote,
+        }
+        return Notes({"cache": cache}, warnings)

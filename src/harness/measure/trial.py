@@ -1,0 +1,81 @@
+"""Joining the ranks' readings into one trial's figures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.contracts.errors import InputError
+from harness.measure.meter import Reading
+from harness.results.record import Audit, RankFigures, Timeline, Trial
+
+_SLICES = 40
+
+
+def rank_figures(reading: Reading, **identity: Any) -> RankFigures:
+    return RankFigures(
+        **identity,
+        first_batch_s=reading.first_batch_s,
+        samples=int(reading.column("samples").sum()),
+        seconds=reading.column("end")[-1],
+        wait_s=reading.column("wait_s").sum(),
+        step_s=reading.column("step_s").sum(),
+        meet_s=reading.column("meet_s").sum(),
+        cpu_s=reading.cpu_s,
+    )
+
+
+def join_ranks(
+    repeat: int, readings: Sequence[Reading], ranks: list[RankFigures], depth: int, audit: Audit
+) -> Trial:
+    first = readings[0]
+    # All ranks' samples over the whole span: a sum of their own rates would overstate it.
+    samples, seconds = sum(rank.samples for rank in ranks), max(rank.seconds for rank in ranks)
+    if not samples:
+        raise InputError("No sample in the timed window could be read. Pass data.on_error=fail.")
+    waits = np.stack([reading.column("wait_s") for reading in readings])
+    p50, p99 = 1000 * np.percentile(waits, [50, 99])
+    turnovers = np.max([reading.turnovers_s for reading in readings], axis=0)
+    return Trial(
+        repeat=repeat,
+        samples=samples,
+        seconds=seconds,
+        samples_per_s=samples / seconds,
+        steps=len(first.window),
+        warmup_steps=first.warmup_steps,
+        queue_depth=depth,
+        epochs=first.epochs,
+        turnover_s=turnovers.mean() if len(turnovers) else None,
+        wait_p50_ms=p50,
+        wait_p99_ms=p99,
+        utilization=_utilization(readings),
+        audit=audit,
+        timeline=_timeline(readings, waits.max(axis=0)),
+        ranks=ranks,
+    )
+
+
+def _utilization(readings: Sequence[Reading]) -> float | None:
+    """Step time over total time. The very first step, which waits for start-up, is left out."""
+    first = 0 if readings[0].warmup_steps else 1
+    stepping = sum(reading.column("step_s")[first:].sum() for reading in readings)
+    ends = [reading.column("end") for reading in readings]
+    total = sum(end[-1] - (end[0] if first else 0) for end in ends)
+    return float(stepping / total) if stepping else None
+
+
+def _timeline(readings: Sequence[Reading], waits: Any) -> Timeline:
+    """In slices of equal time, and several steps long, so that a burst shows as no absurd rate."""
+    samples = np.sum([reading.column("samples") for reading in readings], axis=0)
+    ends = np.append(0, readings[0].column("end"))
+    edges = np.linspace(0, ends[-1], max(1, min(_SLICES, len(samples) // 4)) + 1)
+
+    def sliced(by_step: Any) -> Any:
+        totals = np.interp(edges[1:], ends, np.append(0, np.cumsum(by_step)))
+        return np.diff(totals, prepend=0)
+
+    return Timeline(
+        seconds=edges[1:].round(4).tolist(),
+        samples_per_s=(sliced(samples) / np.diff(edges)).round(2).tolist(),
+        wait_ms=(1000 * sliced(waits) / sliced(np.ones(len(samples)))).round(3).tolist(),
+    )

@@ -1,0 +1,1 @@
+"""The result record: its statistics, and reading and writing it."""

@@ -1,0 +1,146 @@
+"""result.json: the one link between measuring and all that shows or judges a measurement."""
+
+import json
+import traceback
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from harness.contracts.errors import EXIT_FAILED, EXIT_INTERRUPTED, HarnessError
+from harness.contracts.workload import Notes
+from harness.storage.atomic import replacing
+
+SCHEMA = 1
+RESULT_FILE = "result.json"
+
+
+class _Record(BaseModel):
+    # Later releases may add keys without a new schema, so unknown ones are kept.
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, populate_by_name=True)
+
+
+class Interval(_Record):
+    """A mean and its 95% interval. One repeat has no interval."""
+
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+class Metrics(_Record):
+    samples_per_s: Interval = Field(default_factory=Interval)  # all ranks, padding excluded
+    init_s: float | None = None  # opening the loader and starting its workers
+    first_batch_s: float | None = None  # from asking for the first batch to having it
+    epoch_s: float | None = None  # null unless whole epochs were timed
+    wait_p50_ms: float | None = None  # the time that the consumer waits for a batch
+    wait_p99_ms: float | None = None
+    cpu_ms_per_sample: float | None = None  # user and system time of ranks and workers
+    peak_pss_mb: float | None = None  # of ranks and workers, shared memory included
+    peak_gpu_mb: float | None = None
+    utilization: float | None = None  # step time over total time; null without a step
+
+
+class Finding(_Record):
+    kind: str
+    message: str
+
+
+class Audit(_Record):
+    """Counts are of samples, in the first epoch."""
+
+    verdict: Literal["pass", "fail", "partial", "unchecked"] = "unchecked"
+    expected: int | None = None
+    delivered: int | None = None
+    missing: int | None = None
+    duplicated: int | None = None
+    padded: int | None = None
+    skipped: int | None = None
+    findings: list[Finding] = []
+
+
+class RankFigures(_Record):
+    """One rank in one trial. Counts and durations are of the timed window."""
+
+    rank: int
+    host: str
+    device: str
+    cores: int
+    init_s: float
+    first_batch_s: float
+    samples: int
+    seconds: float
+    wait_s: float  # for its own batches
+    step_s: float  # in the training step
+    meet_s: float  # for other ranks
+    cpu_s: float
+    peak_pss_mb: float | None = None
+    peak_gpu_mb: float | None = None
+
+
+class Timeline(_Record):
+    """The timed window in slices: when each ends, its rate, and the slowest rank's mean wait."""
+
+    seconds: list[float] = []
+    samples_per_s: list[float] = []
+    wait_ms: list[float] = []
+
+
+class Trial(_Record):
+    repeat: int
+    samples: int
+    seconds: float
+    samples_per_s: float
+    steps: int
+    warmup_steps: int
+    queue_depth: int  # batches that the loader may read ahead
+    epochs: int  # whole epochs' worth of steps in the window; 0 if it is part of one
+    turnover_s: float | None  # the mean wait for a later epoch's first batch
+    wait_p50_ms: float
+    wait_p99_ms: float
+    utilization: float | None
+    resident_share: float | None = None  # of the data in the page cache, before the trial
+    audit: Audit
+    timeline: Timeline
+    ranks: list[RankFigures]
+
+
+class Result(_Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    status: Literal["ok", "failed", "timeout", "unsupported"] = "ok"
+    error: str | None = None
+    exit_code: int = 0
+    started: str = Field(
+        default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds")
+    )
+    overrides: list[str] = []  # the command's arguments
+    config: dict[str, Any] = {}
+    env: dict[str, Any] = {}
+    metrics: Metrics = Field(default_factory=Metrics)
+    trials: list[Trial] = []
+    audit: Audit = Field(default_factory=Audit)
+    warnings: list[str] = []
+    details: dict[str, Any] = {}
+
+    def add(self, notes: Notes) -> None:
+        merged = Notes(self.details, self.warnings) | notes
+        self.details, self.warnings = merged.details, merged.warnings
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, HarnessError):
+            self.status, self.exit_code, self.error = error.status, error.exit_code, str(error)
+            self.details |= error.details
+        elif isinstance(error, KeyboardInterrupt):
+            self.status, self.exit_code = "failed", EXIT_INTERRUPTED
+            self.error = str(error) or "Interrupted by Ctrl-C."
+        else:
+            self.status, self.exit_code = "failed", EXIT_FAILED
+            self.error = f"{type(error).__name__}: {error}"
+            self.details["traceback"] = "".join(traceback.format_exception(error))
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps(self.model_dump(by_alias=True), indent=1, ensure_ascii=False)
+        with replacing(folder / RESULT_FILE) as draft:
+            # A file name that is not UTF-8 holds surrogates, which this turns into JSON escapes.
+            draft.write_text(text + "\n", "utf-8", errors="backslashreplace")

@@ -1,0 +1,49 @@
+"""From the raw figures of repeats to a run's metrics."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from scipy.special import stdtrit
+
+from harness.results.record import Interval, Metrics, Trial
+
+
+def mean_interval(values: Sequence[float]) -> Interval:
+    """A 95% t-interval. It is over repeats, since one repeat's batches are correlated."""
+    mean = statistics.fmean(values)
+    if len(values) < 2:
+        return Interval(mean=mean)
+    margin = stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / len(values) ** 0.5
+    return Interval(mean=mean, low=max(0.0, mean - margin), high=mean + margin)
+
+
+def spread(values: Sequence[float]) -> float:
+    return (max(values) - min(values)) / statistics.fmean(values)
+
+
+def summarise(trials: Sequence[Trial]) -> Metrics:
+    """The mean of the rates, the greatest of the peaks, and the median of all else."""
+    return Metrics(
+        samples_per_s=mean_interval([trial.samples_per_s for trial in trials]),
+        init_s=_median(max(rank.init_s for rank in trial.ranks) for trial in trials),
+        first_batch_s=_median(max(rank.first_batch_s for rank in t.ranks) for t in trials),
+        epoch_s=_median(trial.seconds / trial.epochs for trial in trials if trial.epochs),
+        wait_p50_ms=_median(trial.wait_p50_ms for trial in trials),
+        wait_p99_ms=_median(trial.wait_p99_ms for trial in trials),
+        cpu_ms_per_sample=_median(
+            1000 * sum(rank.cpu_s for rank in trial.ranks) / trial.samples for trial in trials
+        ),
+        peak_pss_mb=_peak([rank.peak_pss_mb for rank in trial.ranks] for trial in trials),
+        peak_gpu_mb=_peak([rank.peak_gpu_mb for rank in trial.ranks] for trial in trials),
+        utilization=_median(trial.utilization for trial in trials),
+    )
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
+
+
+def _peak(by_trial: Iterable[list[float | None]]) -> float | None:
+    totals = [sum(filter(None, ranks)) for ranks in by_trial if None not in ranks]
+    return max(totals, default=None)

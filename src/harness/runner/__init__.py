@@ -1,0 +1,1 @@
+"""Trials: fresh processes, their ranks and their deadlines."""

@@ -1,0 +1,68 @@
+"""Starting a trial's processes, and making sure that none outlives it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from harness.measure.resources import process_tree
+from harness.system.cores import SINGLE_THREADED
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def kill(processes: Collection[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    # Bounded, since a process stuck in a network file system can't die.
+    deadline = time.monotonic() + 5
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+class ProcessGroup:
+    """A module run in a session of its own, so that Ctrl-C reaches only its supervisor."""
+
+    def __init__(self, module: str, arguments: list[str], log: Path) -> None:
+        with log.open("wb") as output:
+            self._root = subprocess.Popen(
+                [sys.executable, "-m", module, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=SINGLE_THREADED | os.environ,
+                start_new_session=True,
+            )
+
+    def wait(self, seconds: float) -> int | None:
+        """The exit code, if the root process ends within this time."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._root.wait(seconds)
+        return None
+
+    def end(self, leaders: Iterable[int]) -> None:
+        """Kill all of it. `leaders` head process groups in it, which may have lost their parent."""
+        processes = process_tree(self._root.pid) if self._root.poll() is None else []
+        if hasattr(os, "killpg"):
+            groups = {self._root.pid, *leaders} - {0}
+            for process in psutil.process_iter():
+                with suppress(OSError):
+                    if os.getpgid(process.pid) in groups:
+                        processes.append(process)
+            for group in groups:  # catches a worker forked since we looked
+                with suppress(OSError):
+                    os.killpg(group, signal.SIGKILL)
+        kill(processes)
+        self.wait(1)

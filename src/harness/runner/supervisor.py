@@ -1,0 +1,115 @@
+"""Runs one trial in fresh processes and watches it from outside, where no hang can reach."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from harness.contracts.progress import Progress
+from harness.contracts.workload import Notes
+from harness.measure.resources import memory_bytes, process_tree
+from harness.results.record import Trial
+from harness.runner.blame import STALL_S, Outcome, blame
+from harness.runner.crew import Crew
+from harness.runner.processes import ProcessGroup
+from harness.runner.protocol import (
+    EXITS_FILE,
+    REPORT_FILE,
+    SPEC_FILE,
+    STAGES,
+    Pulse,
+    TrialSpec,
+    receive,
+    send,
+)
+from harness.system import trace
+from harness.system.gpus import gpu_memory_bytes
+
+_POLL_S = 0.25
+_SAMPLING_SHARE = 0.005  # of one core, at most, goes to sampling memory
+
+
+def run_trial(spec: TrialSpec, crew: Crew, logs: Path, progress: Progress) -> tuple[Trial, Notes]:
+    """The trial's figures, or a HarnessError that names the rank at fault."""
+    logs.mkdir(exist_ok=True)
+    whose = "" if len(crew.ranks) == crew.world_size else f"-rank-{crew.ranks[0]}"
+    log = logs / f"trial-{spec.repeat}{whose}.log"
+    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
+        own = _supervise(spec, crew, Path(scratch), log, progress)
+    outcomes = [outcome for supervised in crew.exchange(own) for outcome in supervised]
+    if error := blame(outcomes, spec.measure.timeout_s):
+        raise error
+    report = outcomes[0].report
+    assert report and report.trial
+    for figures, outcome in zip(report.trial.ranks, outcomes, strict=True):
+        figures.peak_pss_mb = outcome.memory_bytes / 1e6 or None
+        figures.peak_gpu_mb = outcome.gpu_bytes / 1e6 or None
+    return report.trial, report.notes
+
+
+def _supervise(
+    spec: TrialSpec, crew: Crew, folder: Path, log: Path, progress: Progress
+) -> list[Outcome]:
+    send(folder / SPEC_FILE, spec)
+    outcomes = {folder / str(rank): Outcome(rank, log) for rank in crew.ranks}
+    for rank_folder in outcomes:
+        rank_folder.mkdir()
+    if len(outcomes) == 1:
+        group = ProcessGroup("harness.runner.rank", [str(folder)], log)
+    else:
+        group = ProcessGroup("harness.runner.elastic", [str(folder), str(len(outcomes))], log)
+    try:
+        exit_code, late = _watch(spec, crew, group, outcomes, progress)
+        if exit_code != 0:
+            crew.abort_trial()
+        if exit_code is None:
+            for rank_folder, outcome in outcomes.items():
+                trace.request_stacks(rank_folder, process_tree(outcome.beat.pid))
+            time.sleep(_POLL_S)
+        exits = receive(folder / EXITS_FILE)
+        for rank_folder, outcome in outcomes.items():
+            outcome.late = late
+            outcome.exit_code = exits.get(outcome.rank) if exits else exit_code
+            outcome.files = trace.files_being_read(rank_folder)
+            outcome.stacks = trace.dumped_stacks(rank_folder)
+            outcome.report = receive(rank_folder / REPORT_FILE)
+            if outcome.report:
+                outcome.memory_bytes = max(outcome.memory_bytes, outcome.report.memory_bytes or 0)
+    finally:
+        group.end(Pulse.read(rank_folder).pid for rank_folder in outcomes)
+    return list(outcomes.values())
+
+
+def _watch(
+    spec: TrialSpec,
+    crew: Crew,
+    group: ProcessGroup,
+    outcomes: dict[Path, Outcome],
+    progress: Progress,
+) -> tuple[int | None, bool]:
+    """The processes' exit code, or None if they must be ended; and whether time ran out."""
+    began = moved = sample_at = time.monotonic()
+    while True:
+        exit_code = group.wait(_POLL_S)
+        now = time.monotonic()
+        for folder, outcome in outcomes.items():
+            beat = Pulse.read(folder)
+            moved = moved if beat == outcome.beat else now
+            outcome.beat = beat
+        if exit_code is not None or crew.trial_aborted():
+            return exit_code, False
+        timeout_s = spec.measure.timeout_s
+        if now > (began + timeout_s if timeout_s else moved + STALL_S):
+            return None, True
+        beat = min((outcome.beat for outcome in outcomes.values()), key=lambda beat: beat.stage)
+        activity = f"Trial {spec.repeat + 1} of {spec.measure.repeats}: {STAGES[beat.stage]}"
+        progress.update(activity, min(beat.done, 0.99), 1)
+        if now >= sample_at and beat.stage:
+            for outcome in outcomes.values():
+                _sample_memory(outcome)
+            sample_at = now + (time.monotonic() - now) / _SAMPLING_SHARE
+
+
+def _sample_memory(outcome: Outcome) -> None:
+    pids = [process.pid for process in process_tree(outcome.beat.pid)]
+    outcome.memory_bytes = max(outcome.memory_bytes, memory_bytes(pids) or 0)
+    outcome.gpu_bytes = max(outcome.gpu_bytes, gpu_memory_bytes(pids) or 0)

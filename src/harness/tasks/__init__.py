@@ -1,0 +1,1 @@
+"""Short scripts over the other parts, one for each value of `task`."""

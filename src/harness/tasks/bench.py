@@ -1,0 +1,72 @@
+"""`task=bench`: time the loader in repeated trials, and count what it delivers."""
+
+import time
+
+from harness.contracts.errors import EXIT_AUDIT_FAILED
+from harness.contracts.part import PartConfig
+from harness.contracts.workload import Notes
+from harness.measure.cache_state import CacheState
+from harness.measure.caveats import caveats
+from harness.report.figures import counted
+from harness.results.statistics import summarise
+from harness.runner.protocol import TrialSpec
+from harness.runner.supervisor import run_trial
+from harness.tasks.job import Job
+
+
+def bench(task: PartConfig, job: Job) -> None:
+    config, crew, result = job.config, job.crew, job.result
+    crew.together(config.check)
+    # One supervisor checks the index against the files. Other nodes then take its word.
+    cache = crew.together(lambda: _prepare(job, refresh=True) if crew.leads else None)
+    cache = crew.together(lambda: cache or (_prepare(job, False) if crew.leads_node else None))
+    fits_in_memory = crew.exchange(cache and cache.fits_in_memory)[0]
+
+    skipped: dict[str, str] = {}
+    for repeat in range(config.measure.repeats):
+        resident = crew.together(lambda: cache.establish(job.progress) if cache else None)
+        from_start = fits_in_memory or config.measure.epochs
+        start_share = 0 if from_start else repeat / config.measure.repeats / 2
+        spec = TrialSpec(config, config.measure, repeat, start_share, crew.next_store())
+        trial, notes = run_trial(spec, crew, job.folder / "logs", job.progress)
+        trial.resident_share = resident
+        result.trials.append(trial)
+        skipped |= notes.details["skipped_files"]
+        result.add(notes | Notes({"skipped_files": skipped}))
+
+    result.metrics = summarise(result.trials)
+    audits = [trial.audit for trial in result.trials]
+    result.audit = next((audit for audit in audits if audit.verdict == "fail"), audits[0])
+    if result.audit.verdict == "fail":
+        result.exit_code = EXIT_AUDIT_FAILED
+    if skipped:
+        result.warnings.append(f"Skipped {counted(len(skipped), 'bad file')}, whole or in part.")
+    result.add(caveats(result.trials))
+    if cache:
+        result.add(cache.notes(result.trials, result.details["epoch_steps"]))
+
+
+def _prepare(job: Job, refresh: bool) -> CacheState:
+    """Index the data, outside any trial and its deadline, and say in the result what it is."""
+    data = job.config.data
+    began = time.perf_counter()
+    workload = job.config.open_workload(job.progress, refresh)
+    notes = Notes(
+        {
+            "index_s": time.perf_counter() - began,
+            "samples": workload.catalog.size,
+            "data_fingerprint": workload.catalog.fingerprint,
+            "sample_data": data.path is None,
+            "limit": data.limit,
+            "skipped_files": workload.skipped,
+        }
+    )
+    if data.path is None:
+        notes.warnings.append("This is generated sample data. Measure yours with data.path=FOLDER.")
+    if data.limit is not None:
+        available = workload.notes.details["files_available"]
+        notes.warnings.append(
+            f"This is a subset: data.limit={data.limit} of {counted(available, 'file')}."
+        )
+    job.result.add(notes | workload.notes)
+    return CacheState(job.config.measure.cache, workload)

@@ -1,0 +1,29 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from harness.results.record import Result
+from harness.results.statistics import mean_interval
+
+
+def test_the_interval_is_students():
+    rate = mean_interval([9, 10, 11])
+    assert (rate.low, rate.mean, rate.high) == pytest.approx((7.516, 10, 12.484), abs=1e-3)
+
+
+def test_one_repeat_has_no_interval():
+    assert mean_interval([9]).model_dump() == {"mean": 9, "low": None, "high": None}
+
+
+def contains(now, then):
+    if isinstance(then, dict):
+        return all(contains(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(contains, now, then))
+    return now == then
+
+
+def test_a_schema_1_result_opens_whole():
+    stored = json.loads((Path(__file__).parents[1] / "formats/result-v1.json").read_text())
+    assert contains(Result.model_validate(stored).model_dump(by_alias=True), stored)
