@@ -1,0 +1,97 @@
+"""Large collections, and quick answers."""
+
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import av
+import numpy as np
+
+from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
+from harness.config.compose import compose
+from harness.contracts.plan import Catalog, Share
+from harness.contracts.progress import Progress
+from harness.measure.resources import memory_bytes, process_tree
+
+
+def collection(files):
+    """Links to one 40 s video. It is tiny, so that decoding hides nothing."""
+    folder, source = DATA / f"collection-{files}", DATA / "tiny.mov"
+    folder.mkdir(parents=True, exist_ok=True)
+    if not source.exists():
+        with av.open(str(source), "w") as container:
+            stream = container.add_stream("libx264", 30, options={"g": "30", "sc_threshold": "0"})
+            stream.width, stream.height = 128, 72
+            for number in range(1200):
+                image = np.full((72, 128, 3), number % 256, np.uint8)
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
+            container.mux(stream.encode())
+    for number in range(len(os.listdir(folder)), files):
+        os.link(source, folder / f"{number:05}.mov")
+    compose([f"data.path={folder}"]).open_workload(Progress(), refresh=True)
+    return folder
+
+
+def first_batch_s(folder, backend):
+    """From before `open_loader`, so listing and checking every file is included."""
+    import nvidia.dali  # noqa: F401
+
+    from harness import open_loader
+
+    began = time.perf_counter()
+    with open_loader(f"data.path={folder}", f"backend={backend}") as loader:
+        next(iter(loader))
+        return time.perf_counter() - began
+
+
+def memory_growth(folder, backend):
+    """Peak memory while reading the last 500 of 2,000 files, over that of the second 500."""
+    from harness import open_loader
+
+    peaks = [0] * 4
+    with open_loader(f"data.path={folder}", f"backend={backend}", "data.size=64") as loader:
+        steps = 2000 * loader.feed.sampler.footprint.run // 32
+        for step, _ in zip(range(steps), loader, strict=False):
+            if step % 20 == 0:
+                used = memory_bytes(process.pid for process in process_tree(os.getpid()))
+                peaks[4 * step // steps] = max(peaks[4 * step // steps], used)
+    return peaks[3] / peaks[1]
+
+
+def plan_epoch(sampler):
+    """Every step of one of 64 ranks, on 100,000 files of 300 clips. Returns seconds and GB."""
+    bounds = np.arange(0, 30_000_001, 15)
+    catalog = Catalog(bounds, bounds[:-1] // 300, 602_112, "")
+    config = compose([f"sampler={sampler}"]).sampler
+    began = time.perf_counter()
+    for _ in config.build(catalog, Share(32, rank=17, world_size=64)).plan(0).walk(0):
+        pass
+    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def answer_s(argument):
+    command = [sys.executable, "-m", "harness", argument, f"hydra.run.dir={DATA / 'mistake'}"]
+    began = time.perf_counter()
+    subprocess.run(command, capture_output=True)
+    return time.perf_counter() - began
+
+
+def claims():
+    for argument in ("--help", "backend.wrkers=2", "batch_size=0"):
+        seconds = sorted(answer_s(argument) for _ in range(3))[1]
+        yield Claim(f"seconds to answer {argument}", seconds, at_most=2)
+    for sampler in ("chunked", "distributed", "sequential"):
+        seconds, gigabytes = in_fresh_process(plan_epoch, sampler)
+        yield Claim(f"{sampler}: seconds to plan 30 million clips", seconds, at_most=10)
+        yield Claim(f"{sampler}: GB to plan them", gigabytes, at_most=2)
+    few, many = collection(200), collection(20_000)
+    for backend in ("torch_loader", "dali_cpu"):
+        times = alternate(
+            {"200": (first_batch_s, few, backend), "20,000": (first_batch_s, many, backend)}, "s"
+        )
+        what = f"{backend}: first batch from 20,000 files / from 200"
+        yield Claim(what, ratio(times, "20,000", "200"), at_most=2)
+        growth = in_fresh_process(memory_growth, many, backend)
+        yield Claim(f"{backend}: memory after 2,000 files / after 1,000", growth, at_most=1.05)
