@@ -5,7 +5,9 @@ defaults:
   - data: bdd_video
   - sampler: chunked
   - backend: torch_loader
+  - launcher: null
   - experiment: null
+  - override hydra/sweeper: harness
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -15,6 +17,9 @@ seed: 0
 device: auto      # where batches end up: auto (a GPU if there is one), cpu or cuda
 cache_dir: null   # null: $HARNESS_CACHE_DIR, else the user's cache folder
 ranks: 1          # processes on each node
+nodes: 1          # more than one needs a launcher
+resume: false     # a sweep runs only the jobs that its folder has no finished result for
+parallel: 1       # jobs of a sweep that may run at once
 
 measure:
   seconds: 10      # the shortest timed window
@@ -29,4 +34,6 @@ hydra:
     name: harness
     chdir: false
   run:
+    dir: outputs/${harness_run_name:}
+  sweep:
     dir: outputs/${harness_run_name:}

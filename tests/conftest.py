@@ -12,11 +12,14 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
     OMP_NUM_THREADS="1",
 )
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slurm") and "HARNESS_TEST_SLURM" not in os.environ:
+        pytest.skip("needs the private cluster that .ci/run starts")
     if item.get_closest_marker("gpu") and not gpu_names():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("dali") and not (

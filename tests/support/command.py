@@ -10,20 +10,21 @@ from contextlib import suppress
 
 import psutil
 
+HARNESS = (sys.executable, "-m", "harness")
 QUICK = ("data.size=32", "batch_size=8", "backend.workers=1", "measure.repeats=1")
 ONE_EPOCH = (*QUICK, "measure.epochs=1")
 ENDLESS = (*QUICK, "measure.seconds=600", "measure.step_ms=5")
 
 
 class Command:
-    def __init__(self, folder, *arguments, env=None, launcher=(sys.executable, "-m", "harness")):
+    def __init__(self, folder, *arguments, env=None, launcher=HARNESS, default_folder=False):
         self.folder, self.mark = folder / "out", uuid.uuid4().hex
         folder.mkdir(parents=True, exist_ok=True)
         outputs = [f"hydra.run.dir={self.folder}", f"hydra.sweep.dir={self.folder}"]
         self.log = folder / f"{self.mark}.txt"
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*map(str, launcher), *map(str, arguments), *outputs],
+                [*map(str, [*launcher, *arguments]), *([] if default_folder else outputs)],
                 cwd=folder,
                 env=os.environ | {"TEST_MARK": self.mark} | (env or {}),
                 stdout=log,
@@ -62,7 +63,7 @@ class Command:
     def finish(self, timeout=240):
         try:
             self.code = self.process.wait(timeout)
-            wait_for(lambda: not self.processes(), timeout=10)
+            wait_for(lambda: not self.processes(), timeout=20)
         finally:
             for process in self.processes():
                 with suppress(psutil.Error):

@@ -13,6 +13,7 @@ Measures how fast a data loader is, and whether it delivers the right samples.
   python -m harness                                       on generated videos
   python -m harness data.path=/videos backend=dali_cpu    on your own
   python -m harness data.path=/videos measure.step_ms=80  can it feed an 80 ms step?
+  python -m harness --multirun backend.workers=2,4,8      compare settings
 
 Choose with group=option:
 
@@ -25,10 +26,11 @@ Hydra's own flags: --hydra-help"""
 
 
 def help_text(overrides: Sequence[str]) -> str:
+    folders = {path.name: path for path in shipped_folder("conf").iterdir() if path.is_dir()}
     groups = [
-        f"  {group.name}: {', '.join(sorted(option.stem for option in group.glob('*.yaml')))}"
-        for group in sorted(shipped_folder("conf").iterdir())
-        if group.is_dir()
+        f"  {group}: {', '.join(sorted(option.stem for option in folder.glob('*.yaml')))}"
+        for group, folder in sorted((folders | {"launcher": shipped_folder("launchers")}).items())
+        if group != "hydra"
     ]
     settings = re.sub(
         r"(?m)^ +(_target_|name):.*\n", "", OmegaConf.to_yaml(compose_node(overrides))

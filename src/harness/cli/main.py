@@ -10,32 +10,33 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli.help import help_text
-from harness.config.compose import shipped_folder
+from harness.config.compose import register_launchers, shipped_folder
 from harness.config.mistakes import explained
 from harness.config.quoting import quote_paths
 from harness.config.schema import register_schemas
 from harness.contracts.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError
 from harness.report.terminal import print_error
+from harness.system.placement import launcher_placement
+
+_OVERRIDE = re.compile(r"[+~]*[\w./@]+=|~")
 
 
 def main(arguments: list[str]) -> int:
-    exit_codes = [0]
-
-    def task(composed: DictConfig) -> None:
-        from harness.cli.job import run_job  # --help and a mistyped key don't wait for this
-
-        exit_codes.append(run_job(composed))
-
+    # Hydra's parser wants the overrides side by side, with no flag among them.
+    overrides = [argument for argument in arguments if _OVERRIDE.match(argument)]
+    flags = [argument for argument in arguments if not _OVERRIDE.match(argument)]
+    if any(override.startswith("hydra/launcher=submitit") for override in overrides):
+        overrides.append("hydra.mode=MULTIRUN")  # or Hydra would silently run the job here
+    sweeping = bool({"-m", "--multirun"} & set(flags)) or any(
+        re.match(r"launcher=|experiment=|hydra\.mode=MULTIRUN", override) for override in overrides
+    )
     register_schemas()
-    OmegaConf.register_new_resolver("harness_run_name", _run_name, replace=True)
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit 1
-    sys.argv = ["python -m harness", *quote_paths(arguments, sweeping=False)]
+    register_launchers()
     try:
-        if {"--help", "-h"} & set(arguments):
-            print(help_text([argument for argument in arguments if re.match(r"[\w.]+=", argument)]))
-            return 0
-        with explained():
-            hydra.main(str(shipped_folder("conf")), "config", version_base="1.3")(task)()
+        if {"--help", "-h"} & set(flags):
+            print(help_text(overrides))
+        else:
+            _run_hydra([*quote_paths(overrides, sweeping), *flags])
     except HarnessError as error:
         print_error(str(error))
         return error.exit_code
@@ -45,10 +46,30 @@ def main(arguments: list[str]) -> int:
     except KeyboardInterrupt:
         print_error("Interrupted by Ctrl-C.")
         return EXIT_INTERRUPTED
-    return max(exit_codes)
+    return 0
+
+
+def _run_hydra(arguments: list[str]) -> None:
+    OmegaConf.register_new_resolver("harness_run_name", _run_name, replace=True)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit 1
+    sys.argv = ["python -m harness", *arguments]
+    with explained():
+        hydra.main(str(shipped_folder("conf")), "config", version_base="1.3")(_single_run)()
+
+
+def _single_run(composed: DictConfig) -> None:
+    from harness.cli.job import run_job  # --help and a mistyped key don't wait for this
+
+    if exit_code := run_job(composed):
+        raise SystemExit(exit_code)
 
 
 @cache
 def _run_name() -> str:
     """The process id keeps apart runs that start in the same second."""
-    return f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}"
+    name = f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}"
+    if launcher_placement().world_size == 1:
+        return name
+    from harness.runner.store import agreed  # brings in torch
+
+    return agreed("run-name", name)

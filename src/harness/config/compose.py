@@ -3,9 +3,12 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, cast
 
+import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
@@ -18,6 +21,13 @@ def shipped_folder(name: str) -> Path:
     """A top-level folder of the project: inside the package if built, else in the checkout."""
     package = Path(__file__).parents[1]
     return package / name if (package / name).is_dir() else package.parents[1] / name
+
+
+def register_launchers() -> None:
+    """launchers/ stands beside conf/, where Hydra would not find it as the `launcher` group."""
+    for path in shipped_folder("launchers").glob("*.yaml"):
+        node = yaml.safe_load(path.read_text("utf-8"))
+        ConfigStore.instance().store(path.stem, node, group="launcher", package="_global_")
 
 
 def compose_node(overrides: Sequence[str]) -> DictConfig:
@@ -40,6 +50,12 @@ def without_hydra(composed: DictConfig) -> DictConfig:
     with read_write(task_part), open_dict(task_part):
         del task_part["hydra"]
     return task_part
+
+
+def recorded(composed: DictConfig) -> dict[str, Any]:
+    """The config as a result holds it."""
+    with explained():
+        return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
 
 
 def to_settings(composed: DictConfig) -> Config:

@@ -23,10 +23,10 @@ def quote_paths(overrides: Sequence[str], sweeping: bool) -> list[str]:
             several = (
                 sweeping and name in _DATA_PATHS and not os.path.exists(os.path.expanduser(value))
             )
-            value = ",".join(map(_quote, value.split(",") if several else [value]))
+            value = ",".join(map(quote, value.split(",") if several else [value]))
         quoted.append(key + equals + value)
     return quoted
 
 
-def _quote(path: str) -> str:
+def quote(path: str) -> str:
     return path if path == "null" else QuotedString(path, Quote.single).with_quotes()

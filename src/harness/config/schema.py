@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hydra.core.config_store import ConfigStore
 
 from harness.backends.config import BackendConfig, DaliConfig
+from harness.config.launchers import SlurmConfig
 from harness.contracts.errors import require_at_least
 from harness.contracts.part import PartConfig
 from harness.data.bdd_video.config import BddVideoConfig
@@ -17,11 +18,16 @@ from harness.samplers.config import ChunkedConfig, NativeConfig, SamplerConfig
 class Config(LoaderConfig):
     task: PartConfig
     ranks: int
+    nodes: int
+    resume: bool
+    parallel: int
     measure: MeasureConfig
+    slurm: SlurmConfig | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least("ranks", self.ranks, 1)
+        require_at_least("nodes", self.nodes, 1)
 
 
 _SCHEMAS = {

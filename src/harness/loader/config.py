@@ -37,6 +37,10 @@ class LoaderConfig:
                 f"backend={self.backend.name} delivers on the GPU. Leave device=cpu out."
             )
         self.backend.check_machine()
+        self.check_inputs()
+
+    def check_inputs(self) -> None:
+        """The part of `check` that is the same on every machine."""
         data, cache = self.data.location(), cache_folder(self.cache_dir)
         if data and cache.resolve().is_relative_to(data.resolve()):
             raise InputError(

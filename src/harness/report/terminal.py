@@ -2,6 +2,7 @@
 
 import re
 import time
+from multiprocessing import parent_process
 
 from rich import progress as bars
 from rich.console import Console
@@ -35,8 +36,9 @@ def print_error(message: str, label: str = "Error") -> None:
 class TerminalProgress(Progress):
     """A bar on a terminal; in a log, a line every half minute. It has no thread of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
         self._console = console(stderr=True)
+        self._console.quiet = quiet
         self._bar = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(),
@@ -50,7 +52,7 @@ class TerminalProgress(Progress):
 
     def update(self, activity: str, done: float, total: float | None) -> None:
         now = time.monotonic()
-        if not self._console.is_terminal:
+        if not self._console.is_terminal or parent_process():  # parallel jobs share the screen
             if now - self._shown > _LOG_EVERY_S:
                 self._shown = now
                 self.note(f"{activity}, {done / total:.0%}" if total else activity)

@@ -20,7 +20,8 @@ class Outcome:
     log: Path
     beat: Beat = field(default_factory=Beat)
     report: Report | None = None
-    exit_code: int | None = None  # None if we, or torch's launcher, had to end it
+    exit_code: int | None = None  # None if we had to end it
+    exit_order: int = 0  # torch's launcher ends the other ranks after the first
     late: bool = False
     files: list[str] = field(default_factory=list)
     stacks: str = ""
@@ -39,7 +40,7 @@ def blame(outcomes: Sequence[Outcome], timeout_s: float | None) -> HarnessError 
     for outcome, error, lost_peer in errors:
         if not lost_peer:
             return _charge(outcome, error, str(error), several)
-    for outcome in outcomes:
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.exit_order):
         if outcome.report is None and outcome.exit_code is not None:
             message = f"{_ending(outcome.exit_code)} while {STAGES[outcome.beat.stage]}."
             if outcome.exit_code == -getattr(signal, "SIGKILL", 9):

@@ -7,6 +7,8 @@ with one rank, which it starts afresh for every trial.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from harness.contracts.errors import HarnessError
+from harness.results.record import Result
 from harness.runner.protocol import StoreAddress
 
 T = TypeVar("T")
@@ -39,5 +41,10 @@ class Crew:
     def trial_aborted(self) -> bool:
         return False
 
-    def close(self) -> None:
-        pass
+    def explain_interruption(self) -> HarnessError | None:
+        """The failure of another supervisor that a signal to this one was the echo of, if any."""
+        return None
+
+    def part(self, result: Result) -> int:
+        """Leave the job, once the leader has written its result, and return its exit status."""
+        return result.exit_code

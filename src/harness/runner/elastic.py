@@ -3,6 +3,7 @@
 torch's launcher runs in a process of its own, since it installs signal handlers and leaves them.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from harness.runner.protocol import EXITS_FILE, send
 
 
 def main(folder: Path, ranks: int) -> int:
+    if sys.platform == "linux":  # on a laptop, the host's name may resolve to nothing usable
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,

@@ -69,6 +69,7 @@ def _supervise(
         for rank_folder, outcome in outcomes.items():
             outcome.late = late
             outcome.exit_code = exits.get(outcome.rank) if exits else exit_code
+            outcome.exit_order = [*(exits or ()), outcome.rank].index(outcome.rank)
             outcome.files = trace.files_being_read(rank_folder)
             outcome.stacks = trace.dumped_stacks(rank_folder)
             outcome.report = receive(rank_folder / REPORT_FILE)

@@ -41,6 +41,10 @@ def bench(task: PartConfig, job: Job) -> None:
         result.exit_code = EXIT_AUDIT_FAILED
     if skipped:
         result.warnings.append(f"Skipped {counted(len(skipped), 'bad file')}, whole or in part.")
+    if config.parallel > 1:
+        result.warnings.append(
+            f"Under parallel={config.parallel}, other jobs may have competed for cores and storage."
+        )
     result.add(caveats(result.trials))
     if cache:
         result.add(cache.notes(result.trials, result.details["epoch_steps"]))

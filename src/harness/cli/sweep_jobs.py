@@ -1,0 +1,80 @@
+"""The jobs of a sweep: their configs, and the folder that each one writes to."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from harness.config.compose import recorded, without_hydra
+from harness.config.quoting import quote
+from harness.contracts.errors import InputError
+from harness.results.reading import read_results
+from harness.results.record import Result
+from harness.results.settings import measured_settings
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    number: int
+    position: str  # "2 of 6"
+    label: str  # the overrides that set it apart from the others
+    own_overrides: list[str]
+    overrides: list[str]  # those, and its folder
+    composed: DictConfig
+    config: dict[str, Any]
+    folder: Path
+    earlier: Result | None  # what an earlier sweep left there for the same settings
+
+
+def plan_jobs(
+    context: HydraContext, master: DictConfig, arguments: list[str], folder: Path
+) -> list[SweepJob]:
+    """A job never takes the folder of another's result, even if the sweep has grown since."""
+    parsed = OverridesParser.create(context.config_loader).parse_overrides(arguments)
+    (grid,) = BasicSweeper.split_arguments(parsed, None)
+    common = set.intersection(*map(set, grid))
+    earlier = {path.parent: result for path, result in read_results([folder])[0].items()}
+    taken = set(earlier)
+
+    jobs = []
+    for number, overrides in enumerate(grid):
+        composed = context.config_loader.load_sweep_config(master, overrides)
+        composed.hydra.job.num = composed.hydra.job.id = number
+        try:
+            config = recorded(without_hydra(composed))
+        except InputError:
+            config = {}  # the job itself will record why
+        settings = measured_settings(config)
+        same = (path for path, old in earlier.items() if measured_settings(old.config) == settings)
+        own = next(same, None) or _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
+        taken.add(own)
+        # Fixed now, since a job on another node would work out another time and process id.
+        place = [
+            f"hydra.sweep.dir={quote(str(folder))}",
+            f"hydra.sweep.subdir={quote(str(own.relative_to(folder)))}",
+        ]
+        composed.hydra.sweep.dir = str(folder)
+        label = " ".join(override for override in overrides if override not in common)
+        job = SweepJob(
+            number=number,
+            position=f"{number + 1} of {len(grid)}",
+            label=label,
+            own_overrides=[o for o in overrides if not o.lstrip("+").startswith("hydra")],
+            overrides=overrides + place,
+            composed=composed,
+            config=config,
+            folder=own,
+            earlier=earlier.pop(own, None),
+        )
+        jobs.append(job)
+    return jobs
+
+
+def _free_folder(parent: Path, name: str, taken: set[Path]) -> Path:
+    others = (str(n) if name.isdigit() else f"{name}-{n}" for n in itertools.count())
+    return next(parent / n for n in itertools.chain([name], others) if parent / n not in taken)

@@ -1,0 +1,191 @@
+"""Ranking a set of results. The terminal, the CSV file and the page all show this."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.report.figures import counted, figure
+from harness.results.record import Interval, Result
+from harness.results.settings import measured_settings, work_of
+
+_LABELLED_SETTINGS = 4
+
+
+@dataclass
+class Run:
+    name: str  # its folder, below the one that all runs share
+    result: Result
+    settings: dict[str, Any]
+    label: str = ""  # what sets it apart in its group
+    place: int | None = None
+    ties_with_best: bool = False
+    share_of_best: float | None = None
+
+    @property
+    def rate(self) -> Interval:
+        return self.result.metrics.samples_per_s
+
+    @property
+    def outcome(self) -> str:
+        if self.result.status != "ok":
+            return self.result.status
+        if self.place is None:
+            return "failed its audit"
+        return "tie" if self.ties_with_best else "best" if self.place == 1 else "ok"
+
+
+@dataclass
+class Group:
+    """Runs on the same work: the ranked ones first, fastest first."""
+
+    runs: list[Run]
+    title: str = ""
+    answer: str = ""
+
+    @property
+    def ranked(self) -> list[Run]:
+        return [run for run in self.runs if run.place]
+
+    @property
+    def unit(self) -> str:
+        return f"{self.runs[0].result.details.get('sample_unit', 'samples')}/s"
+
+
+@dataclass
+class Comparison:
+    groups: list[Group]
+    unmeasured: list[Run]
+    differing: list[str]  # the settings that are not the same in every run
+    problems: list[str] = field(default_factory=list)  # files that were passed over
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for group in self.groups for run in group.runs] + self.unmeasured
+
+    @property
+    def answers(self) -> list[str]:
+        if len(self.groups) > 1:
+            return [f"{group.title}: {group.answer}" for group in self.groups]
+        return [self.groups[0].answer if self.groups else "No run finished, so none wins."]
+
+
+def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Comparison:
+    paths = [path.parent if path.name == "result.json" else path for path in results]
+    shared = os.path.commonpath([path.absolute().parent for path in paths])
+    runs = [
+        Run(os.path.relpath(path, shared), result, _settings(result))
+        for path, result in zip(paths, results.values(), strict=True)
+    ]
+    by_work: dict[tuple[tuple[str, str], ...], list[Run]] = {}
+    unmeasured = []
+    for run in runs:
+        if run.result.status == "ok" and run.rate.mean:
+            by_work.setdefault(tuple(work_of(run.result).items()), []).append(run)
+        else:
+            unmeasured.append(run)
+    _label(runs)
+    groups = [_rank(members) for members in sorted(by_work.values(), key=len, reverse=True)]
+    _title(groups)
+    return Comparison(groups, unmeasured, differing([run.settings for run in runs]), list(problems))
+
+
+def _settings(result: Result) -> dict[str, Any]:
+    settings = measured_settings(result.config)
+    if "world_size" in result.env and result.env["world_size"] != _configured_ranks(settings):
+        settings["ranks"] = result.env["world_size"]  # torchrun or srun chose it
+    return settings
+
+
+def _configured_ranks(settings: dict[str, Any]) -> int | None:
+    nodes, ranks = settings.get("nodes", 1), settings.get("ranks", 1)
+    return nodes * ranks if isinstance(nodes, int) and isinstance(ranks, int) else None
+
+
+def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """Keys with several values, but for `backend.device`, which only repeats the backend's name."""
+    values: dict[str, set[str]] = {}
+    for own in settings:
+        for key, value in own.items():
+            values.setdefault(key, set()).add(repr(value))
+    return [key for key, seen in values.items() if len(seen) > 1 and key != "backend.device"]
+
+
+def setting_text(value: Any) -> str:
+    """As it would be typed."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _pairs(run: Run, keys: Sequence[str]) -> str:
+    return " ".join(
+        f"{key}={setting_text(run.settings[key])}" for key in keys if key in run.settings
+    )
+
+
+def _label(runs: Sequence[Run]) -> None:
+    keys = differing([run.settings for run in runs])
+    labels = [_pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
+    unique = len(set(labels)) == len(labels)
+    for run, label in zip(runs, labels, strict=True):
+        label = label or _pairs(run, ["backend"])
+        run.label = label if unique and label else f"{label} (run {run.name})".strip()
+
+
+def _title(groups: Sequence[Group]) -> None:
+    works = [work_of(group.runs[0].result) for group in groups]
+    keys = [key for key in differing(works) if key != "files"]
+    if len({_pairs(group.runs[0], keys) for group in groups}) < len(groups):
+        keys.append("data.path")
+    titles = [_pairs(group.runs[0], keys or ["data"]) for group in groups]
+    for group, title, work in zip(groups, titles, works, strict=True):
+        group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
+
+
+def _rank(runs: list[Run]) -> Group:
+    _label(runs)
+    runs.sort(key=lambda run: (run.result.audit.verdict == "fail", -(run.rate.mean or 0)))
+    sound = [run for run in runs if run.result.audit.verdict != "fail"]
+    for place, run in enumerate(sound, 1):
+        run.place, run.share_of_best = place, (run.rate.mean or 0) / (sound[0].rate.mean or 1)
+    tied = [run for run in sound if _overlap(run.rate, sound[0].rate)]
+    for run in tied:
+        run.ties_with_best = len(tied) > 1
+    group = Group(runs)
+    group.answer = _answer(sound, tied, group.unit)
+    if sound and len(sound) < len(runs):
+        group.answer += f" {counted(len(runs) - len(sound), 'run')} failed the audit and can't win."
+    return group
+
+
+def _overlap(slower: Interval, faster: Interval) -> bool:
+    """A run with no interval is a point."""
+    high = slower.mean if slower.high is None else slower.high
+    low = faster.mean if faster.low is None else faster.low
+    return (high or 0) >= (low or 0)
+
+
+def _answer(sound: Sequence[Run], tied: Sequence[Run], unit: str) -> str:
+    if not sound:
+        return "Every run failed its audit, so none wins."
+    best, rate = sound[0], f"{figure(sound[0].rate.mean or 0)} {unit}"
+    if len(sound) == 1:
+        return f"{best.label} delivers {rate}, with no other run to compare."
+    if len(tied) > 1:
+        rival = tied[1]
+        others = f", as do {len(tied) - 2} more" if len(tied) > 2 else ""
+        return (
+            f"It is a tie: {best.label} ({rate}) and {rival.label} "
+            f"({figure(rival.rate.mean or 0)}) overlap within their 95% intervals{others}."
+        )
+    second = sound[1]
+    times = 1 / (second.share_of_best or 1)
+    lead = f"{times:.1f}× the rate of" if times >= 2 else f"{times - 1:.1%} faster than"
+    if best.rate.low is None or second.rate.low is None:
+        return (
+            f"{best.label} leads at {rate}, {lead} {second.label}, but one repeat gives no "
+            "interval, so that may be noise."
+        )
+    return f"{best.label} wins at {rate}, {lead} {second.label}."

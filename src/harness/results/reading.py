@@ -1,0 +1,75 @@
+"""Finding and reading results. A bad one is named and passed over."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from harness.contracts.errors import InputError
+from harness.results.record import RESULT_FILE, SCHEMA, Result
+
+MAX_BYTES = 64 * 10**6
+MAX_DEPTH = 32
+
+
+def read_results(paths: Iterable[Path]) -> tuple[dict[Path, Result], list[str]]:
+    """The results at or below these paths, by file, and what is wrong with those left out."""
+    results, problems, seen = {}, [], set()
+    for file in (file for path in paths for file in _result_files(path)):
+        if (real := file.resolve()) not in seen:
+            seen.add(real)
+            try:
+                results[file] = read_result(file)
+            except InputError as error:
+                problems.append(str(error))
+    return results, problems
+
+
+def _result_files(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for folder, subfolders, files in os.walk(path):
+        # By length first, so that job 10 comes after job 9.
+        subfolders[:] = sorted(subfolders, key=lambda name: (len(name), name))
+        if RESULT_FILE in files:
+            yield Path(folder, RESULT_FILE)
+
+
+def read_result(path: Path) -> Result:
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is not a file.")
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is not a result: it is over {MAX_BYTES // 10**6} MB.")
+        stored = json.loads(path.read_bytes())  # from bytes, json sees a BOM or UTF-16 itself
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}. Run that job again.") from None
+    if not isinstance(stored, dict) or not {"schema", "status"} <= stored.keys():
+        raise InputError(f"{path} is not a result of the harness.")
+    if stored["schema"] != SCHEMA:
+        raise InputError(
+            f"{path} has schema {str(stored['schema'])[:20]}, and this release reads schema "
+            f"{SCHEMA}. Upgrade the harness."
+        )
+    if _too_deep(stored):
+        raise InputError(f"{path} is damaged: it nests more than {MAX_DEPTH} deep.")
+    try:
+        return Result.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(
+            f"{path} is damaged: {where}: {first['msg']}. Run that job again."
+        ) from None
+
+
+def _too_deep(stored: object) -> bool:
+    level = [stored]
+    for _ in range(MAX_DEPTH):
+        inside = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [item for items in inside for item in items if isinstance(item, dict | list)]  # type: ignore[attr-defined]
+    return bool(level)

@@ -1,0 +1,50 @@
+"""Which of a result's settings matter, and whether two results measured the same work."""
+
+import json
+from typing import Any
+
+from harness.results.record import Result
+
+# How a run was started, stored or judged does not change what it measured.
+_INCIDENTAL = (
+    "resume",
+    "parallel",
+    "cache_dir",
+    "wandb",
+    "report",
+    "baseline",
+    "baseline_tolerance",
+)
+_HOW_IT_IS_READ = ("data.path", "data.on_error", "data.dali_reader")
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Settings by the keys that users type: a group's choice is `backend`, not `backend.name`."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        elif key != "_target_":
+            flat[prefix[:-1] if key == "name" and prefix.count(".") == 1 else prefix + key] = value
+    return flat
+
+
+def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
+
+
+def work_of(result: Result) -> dict[str, str]:
+    """Rates can be compared only where this is equal.
+
+    The data is known by its fingerprint, not its path, so that two copies of it on different
+    storage compare.
+    """
+    settings = flatten(result.config)
+    work = {
+        key: value
+        for key, value in settings.items()
+        if key.partition(".")[0] == "data" and key not in _HOW_IT_IS_READ
+    }
+    work["measure.step_ms"] = settings.get("measure.step_ms")  # a step caps the rate
+    work["files"] = result.details.get("data_fingerprint", settings.get("data.path"))
+    return {key: json.dumps(value) for key, value in sorted(work.items())}
