@@ -3,14 +3,20 @@
 import getpass
 import hashlib
 import os
+import re
 import shutil
 import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from omegaconf import DictConfig
 
 from harness.contracts.errors import DeadlineError, HarnessError, InputError, UnsupportedError
 
+# Slurm accepts a job that breaks a limit, and keeps it pending for good with such a reason.
+_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|\w+PerJob(Limit)?")
 TIME_LIMIT = "The job reached Slurm's time limit. Raise slurm.minutes."
 
 
@@ -43,17 +49,51 @@ def prepare_launcher(composed: DictConfig, folder: Path) -> None:
         launcher.setup = [*(launcher.setup or []), export]
 
 
-def cancel(composed: DictConfig) -> None:
-    """End this job's Slurm job, if it has one. The name is unique to the job's folder."""
-    if is_slurm(composed):
-        name, user = composed.hydra.launcher.name, getpass.getuser()
-        subprocess.run(
-            ["scancel", f"--name={name}", f"--user={user}"], capture_output=True, timeout=60
-        )
+@contextmanager
+def attended(composed: DictConfig) -> Iterator[None]:
+    """Around one job's submission: leave no Slurm job behind, and wait for none in vain."""
+    if not is_slurm(composed):
+        yield
+        return
+    # The name is unique to the job's folder.
+    own = f"--name={composed.hydra.launcher.name}", f"--user={getpass.getuser()}"
+    over, hopeless = threading.Event(), []
+
+    def watch() -> None:
+        pause_s = 1
+        while not over.wait(pause_s := min(2 * pause_s, 60)):
+            reason = _ask("squeue", "--noheader", "--states=PENDING", "--format=%r", *own).strip()
+            if _HOPELESS.fullmatch(reason):
+                hopeless.append(reason)
+                _ask("scancel", *own)
+
+    _ask("scancel", *own)  # a sweep that was killed may have left it running
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except Exception:
+        if hopeless:
+            raise InputError(
+                f"Slurm would never start this job ({hopeless[0]}), so it was cancelled. Check "
+                "nodes, slurm.minutes and the other resources against the partition's limits."
+            ) from None
+        raise
+    finally:
+        over.set()
+        _ask("scancel", *own)
+
+
+def _ask(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def lost_job(trouble: Exception | None, folder: Path) -> HarnessError:
     """Why a job ended without a result, from what its launcher raised."""
+    if isinstance(trouble, HarnessError):
+        return trouble
     cause = " ".join(str(trouble).split())[:400] if trouble else "it wrote no result"
     if "TIMEOUT" in cause:
         return DeadlineError(TIME_LIMIT)

@@ -90,16 +90,14 @@ def _run(context: HydraContext, job: SweepJob) -> None:
     submitted = slurm.is_submitted(job.composed)
     where = f" (submitted; logs in {job.folder / '.submitit'})" if submitted else ""
     _say(f"\nJob {job.position}{': ' * bool(job.label)}{job.label}{where}")
-    slurm.cancel(job.composed)  # a sweep that was killed may have left it running
-    (job.folder / RESULT_FILE).unlink(missing_ok=True)
     trouble = None
     try:
-        if _hand_over(context, job) == EXIT_INTERRUPTED and not submitted:
-            raise KeyboardInterrupt
+        with slurm.attended(job.composed):
+            (job.folder / RESULT_FILE).unlink(missing_ok=True)
+            if _hand_over(context, job) == EXIT_INTERRUPTED and not submitted:
+                raise KeyboardInterrupt
     except Exception as error:
         trouble = error
-    finally:
-        slurm.cancel(job.composed)
 
     if results := read_results([job.folder])[0]:
         if submitted:
