@@ -29,7 +29,23 @@ measure:
   step_ms: 0       # the training step to feed; 0 runs flat out
   cache: warm      # or cold
 
+baseline: null            # an earlier result.json: exit 4 if this run is slower
+baseline_tolerance: 0.05  # the share by which it may be slower, beyond the noise
+
+wandb:
+  mode: auto  # online if a key is configured, else offline; or online, offline, disabled
+  project: loader-harness
+  entity: null
+  group: null  # null: the sweep's folder
+
+report:
+  runs: outputs  # for task=report: a folder of results, or a list of them
+  out: null      # null: report.html in the output folder
+
 hydra:
+  callbacks:
+    guard:
+      _target_: harness.cli.secret_guard.SecretGuard
   job:
     name: harness
     chdir: false

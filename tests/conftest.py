@@ -9,7 +9,7 @@ from harness.system.gpus import gpu_names
 from tests.support.videos import write_video
 
 os.environ.update(
-    WANDB_MODE="offline",
+    WANDB_MODE="disabled",
     WANDB_ERROR_REPORTING="false",
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
@@ -18,6 +18,8 @@ os.environ.update(
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("browser") and "HARNESS_TEST_BROWSER" not in os.environ:
+        pytest.skip("needs the Chromium that .ci/run installs")
     if item.get_closest_marker("slurm") and "HARNESS_TEST_SLURM" not in os.environ:
         pytest.skip("needs the private cluster that .ci/run starts")
     if item.get_closest_marker("gpu") and not gpu_names():

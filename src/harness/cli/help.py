@@ -14,6 +14,7 @@ Measures how fast a data loader is, and whether it delivers the right samples.
   python -m harness data.path=/videos backend=dali_cpu    on your own
   python -m harness data.path=/videos measure.step_ms=80  can it feed an 80 ms step?
   python -m harness --multirun backend.workers=2,4,8      compare settings
+  python -m harness task=report report.runs=outputs       compare earlier runs
 
 Choose with group=option:
 

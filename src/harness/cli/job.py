@@ -1,19 +1,22 @@
 """The function that Hydra calls for each job. Whatever happens, the job leaves a result."""
 
 import os
+import re
 import signal
 from contextlib import closing
 from pathlib import Path
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from harness.cli.ending import record, send_to_wandb, sweep_details
 from harness.cli.signals import Terminated, interruptible
 from harness.cli.slurm import TIME_LIMIT
-from harness.config.compose import recorded, to_settings
+from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
 from harness.contracts.errors import DeadlineError, InputError
-from harness.report.summary import print_summary
 from harness.report.terminal import TerminalProgress
 from harness.results.environment import describe_environment
 from harness.results.record import RESULT_FILE, Result
@@ -21,45 +24,70 @@ from harness.runner.crew import Crew
 from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job
 
+_SHOWING_TASKS = ("report", "workspace")  # they measure nothing, so they leave no result
+
 
 def run_job(composed: DictConfig) -> int:
     """Run the task, record and show its result, and return the exit status."""
-    hydra, placement = HydraConfig.get(), launcher_placement()
+    hydra, leads = HydraConfig.get(), launcher_placement().rank == 0
     folder = Path(hydra.runtime.output_dir)
-    result = Result(overrides=list(hydra.overrides.task))
-    crew, terminated = Crew(1), False
+    if composed.task.name in _SHOWING_TASKS:
+        config = to_settings(composed)
+        config.task.build(config, folder)
+        return 0
+
+    result = Result(overrides=_arguments(hydra))
+    sweeping = hydra.mode == RunMode.MULTIRUN
+    if sweeping:
+        result.details["sweep"] = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
+    crew, requeueable, valid = Crew(1), False, False
     with interruptible():
         try:
-            result.config = recorded(composed)
+            result.config = resolved(composed)
             config = to_settings(composed)
-            if placement.rank == 0:  # a requeued job comes back to the same folder
-                (folder / RESULT_FILE).unlink(missing_ok=True)
-                for log in folder.glob("logs/trial-*.log"):
-                    log.unlink()
-            crew = _crew(config, placement)
+            valid = True
+            for key in drop_unknown_keys(config):
+                result.warnings.append(f"{key} is not a setting of the harness, which ignores it.")
+            if leads:
+                _clear(folder)
+            crew = _crew(config, launcher_placement())
             result.env = describe_environment(crew.world_size)
-            with closing(TerminalProgress(quiet=not crew.leads)) as progress:
+            with closing(TerminalProgress(quiet=not leads)) as progress:
                 config.task.build(Job(config, folder, crew, progress, result))
         except KeyboardInterrupt as interruption:
-            terminated = isinstance(interruption, Terminated)
+            requeueable = isinstance(interruption, Terminated) and "SUBMITIT_EXECUTOR" in os.environ
             result.fail(crew.explain_interruption() or interruption)
         except Exception as error:
             # submitit raises this from a signal handler, shortly before the time limit.
             out_of_time = type(error).__name__ == "UncompletedJobError"
             result.fail(DeadlineError(TIME_LIMIT) if out_of_time else error)
-        if placement.rank == 0:
-            conclude(result, folder)
+        if leads:
+            result = record(result, folder)
+            # A mistyped command is no run, but a sweep has a run for each job.
+            if (valid or sweeping) and not requeueable:
+                send_to_wandb(result, folder)
         exit_code = crew.part(result)
-    if terminated and "SUBMITIT_EXECUTOR" in os.environ:
+    if requeueable:
         # Slurm may be about to requeue the job. If we returned, submitit would call it finished.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     return exit_code
 
 
-def conclude(result: Result, folder: Path) -> None:
-    result.write(folder)
-    print_summary(result, folder)
+def _arguments(hydra: HydraConf) -> list[str]:
+    """What it takes to run this job again, elsewhere."""
+    sources = hydra.runtime.config_sources
+    folders = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
+    launcher = [o for o in hydra.overrides.hydra if re.match(r"\+*hydra[./]launcher", o)]
+    return [*folders, *hydra.overrides.task, *launcher]
+
+
+def _clear(folder: Path) -> None:
+    """A job that is requeued or run again comes back to the same folder."""
+    for log in folder.glob("logs/trial-*.log"):
+        log.unlink()
+    if "SLURM_RESTART_COUNT" in os.environ:
+        (folder / RESULT_FILE).unlink(missing_ok=True)
 
 
 def _crew(config: Config, placement: Placement) -> Crew:

@@ -14,6 +14,7 @@ from harness.config.compose import register_launchers, shipped_folder
 from harness.config.mistakes import explained
 from harness.config.quoting import quote_paths
 from harness.config.schema import register_schemas
+from harness.config.secrets import refuse_literal_secrets
 from harness.contracts.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError
 from harness.report.terminal import print_error
 from harness.system.placement import launcher_placement
@@ -33,6 +34,7 @@ def main(arguments: list[str]) -> int:
     register_schemas()
     register_launchers()
     try:
+        refuse_literal_secrets(arguments)  # before any message can repeat one
         if {"--help", "-h"} & set(flags):
             print(help_text(overrides))
         else:

@@ -13,7 +13,8 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from harness.cli import slurm
-from harness.cli.job import conclude, run_job
+from harness.cli.ending import record, send_to_wandb, sweep_details
+from harness.cli.job import run_job
 from harness.cli.signals import interruptible
 from harness.cli.sweep_jobs import SweepJob, plan_jobs
 from harness.config.compose import to_settings, without_hydra
@@ -26,11 +27,11 @@ from harness.contracts.errors import (
 )
 from harness.report.comparison import compare
 from harness.report.summary import print_summary
-from harness.report.table import print_comparison
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
 from harness.results.record import RESULT_FILE, Result
 from harness.system.placement import launcher_placement
+from harness.tasks.report import PAGE_FILE, present
 
 
 def run_sweep(context: HydraContext, master: DictConfig, arguments: list[str]) -> int:
@@ -75,6 +76,10 @@ def _check(jobs: Sequence[SweepJob], parallel: int) -> None:
     if parallel > 1 and (launcher_placement().world_size > 1 or not can_fork):
         raise InputError(f"parallel={parallel} can't work under torchrun, srun or Windows.")
     for job in jobs:
+        if job.composed.task.name != "bench":
+            raise InputError(
+                f"task={job.composed.task.name} can't be swept or submitted. Run it alone."
+            )
         if slurm.is_submitted(job.composed):
             to_settings(without_hydra(job.composed)).check_inputs()
             slurm.prepare_launcher(job.composed, job.folder)
@@ -99,14 +104,17 @@ def _run(context: HydraContext, job: SweepJob) -> None:
     except Exception as error:
         trouble = error
 
-    if results := read_results([job.folder])[0]:
-        if submitted:
-            print_summary(results[job.folder / RESULT_FILE], job.folder)
-    else:
+    result = read_results([job.folder])[0].get(job.folder / RESULT_FILE)
+    if result is None:
         result = Result(overrides=job.own_overrides, config=job.config)
+        result.details["sweep"] = sweep_details(Path(job.composed.hydra.sweep.dir), job.label)
         result.fail(slurm.lost_job(trouble, job.folder))
         job.folder.mkdir(parents=True, exist_ok=True)
-        conclude(result, job.folder)
+        result = record(result, job.folder)
+    elif submitted:
+        print_summary(result, job.folder)
+    if "wandb" not in result.details:  # the job was ended before it got that far
+        send_to_wandb(result, job.folder)
 
 
 def _run_together(context: HydraContext, jobs: Sequence[SweepJob], limit: int) -> None:
@@ -133,7 +141,7 @@ def _run_together(context: HydraContext, jobs: Sequence[SweepJob], limit: int) -
 def _show(jobs: Sequence[SweepJob], folder: Path) -> list[Result]:
     results = read_results([job.folder for job in jobs if job.folder.exists()])[0]
     if results:
-        print_comparison(compare(results))
+        present(compare(results), folder / PAGE_FILE)
     return list(results.values())
 
 

@@ -8,10 +8,11 @@ from typing import Any
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from harness.config.compose import recorded, without_hydra
+from harness.config.compose import resolved, without_hydra
 from harness.config.quoting import quote
+from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.contracts.errors import InputError
 from harness.results.reading import read_results
 from harness.results.record import Result
@@ -24,7 +25,7 @@ class SweepJob:
     position: str  # "2 of 6"
     label: str  # the overrides that set it apart from the others
     own_overrides: list[str]
-    overrides: list[str]  # those, and its folder
+    overrides: list[str]  # those, and its folder and label
     composed: DictConfig
     config: dict[str, Any]
     folder: Path
@@ -45,21 +46,24 @@ def plan_jobs(
     for number, overrides in enumerate(grid):
         composed = context.config_loader.load_sweep_config(master, overrides)
         composed.hydra.job.num = composed.hydra.job.id = number
+        refuse_literal_secrets(OmegaConf.to_container(composed))
         try:
-            config = recorded(without_hydra(composed))
+            config = resolved(without_hydra(composed))
+            config = redact(config, secret_values(config))
         except InputError:
             config = {}  # the job itself will record why
         settings = measured_settings(config)
         same = (path for path, old in earlier.items() if measured_settings(old.config) == settings)
         own = next(same, None) or _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
         taken.add(own)
+        label = " ".join(override for override in overrides if override not in common)
         # Fixed now, since a job on another node would work out another time and process id.
         place = [
             f"hydra.sweep.dir={quote(str(folder))}",
             f"hydra.sweep.subdir={quote(str(own.relative_to(folder)))}",
+            f"hydra.job.name={quote(label)}",
         ]
         composed.hydra.sweep.dir = str(folder)
-        label = " ".join(override for override in overrides if override not in common)
         job = SweepJob(
             number=number,
             position=f"{number + 1} of {len(grid)}",

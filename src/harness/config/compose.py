@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,8 +53,7 @@ def without_hydra(composed: DictConfig) -> DictConfig:
     return task_part
 
 
-def recorded(composed: DictConfig) -> dict[str, Any]:
-    """The config as a result holds it."""
+def resolved(composed: DictConfig) -> dict[str, Any]:
     with explained():
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
 
@@ -63,3 +63,15 @@ def to_settings(composed: DictConfig) -> Config:
         settings = OmegaConf.to_object(composed)
     assert isinstance(settings, Config)
     return settings
+
+
+def drop_unknown_keys(settings: Any, prefix: str = "") -> list[str]:
+    """Remove what `+key=value` added, and name it. Nothing reads it, and it may be a secret."""
+    known, dropped = {field.name for field in fields(settings)}, []
+    for key, value in list(vars(settings).items()):
+        if key not in known:
+            delattr(settings, key)
+            dropped.append(prefix + key)
+        elif is_dataclass(value):
+            dropped += drop_unknown_keys(value, f"{prefix}{key}.")
+    return dropped

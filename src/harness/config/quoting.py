@@ -9,21 +9,27 @@ from collections.abc import Sequence
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-_DATA_PATHS = ("data.path", "cache_dir")
-_OUTPUT_PATHS = ("hydra.run.dir", "hydra.sweep.dir")
+_INPUT_PATHS = ("data.path", "cache_dir", "baseline")
+_OUTPUT_PATHS = ("hydra.run.dir", "hydra.sweep.dir", "report.out")
+_PATH_LISTS = ("report.runs",)
 
 
 def quote_paths(overrides: Sequence[str], sweeping: bool) -> list[str]:
-    """In a sweep, a comma separates paths, unless the whole value is the name of one."""
+    """Where there may be several, a comma separates paths, unless the whole value names one."""
     quoted = []
     for override in overrides:
         key, equals, value = override.partition("=")
         name = key.lstrip("+")
-        if equals and name in _DATA_PATHS + _OUTPUT_PATHS and value[:1] not in ("'", '"'):
-            several = (
-                sweeping and name in _DATA_PATHS and not os.path.exists(os.path.expanduser(value))
-            )
-            value = ",".join(map(quote, value.split(",") if several else [value]))
+        paths = name in _INPUT_PATHS + _OUTPUT_PATHS + _PATH_LISTS
+        if equals and paths and not value.lstrip("[").startswith(("'", '"')):
+            whole = os.path.exists(os.path.expanduser(value))
+            if name in _PATH_LISTS and not whole:
+                items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+                value = f"[{','.join(quote(item.strip()) for item in items.split(','))}]"
+            elif name in _INPUT_PATHS and sweeping and not whole:
+                value = ",".join(map(quote, value.split(",")))
+            else:
+                value = quote(value)
         quoted.append(key + equals + value)
     return quoted
 

@@ -6,11 +6,12 @@ from hydra.core.config_store import ConfigStore
 
 from harness.backends.config import BackendConfig, DaliConfig
 from harness.config.launchers import SlurmConfig
-from harness.contracts.errors import require_at_least
+from harness.contracts.errors import InputError, require_at_least
 from harness.contracts.part import PartConfig
 from harness.data.bdd_video.config import BddVideoConfig
 from harness.loader.config import LoaderConfig
 from harness.measure.config import MeasureConfig
+from harness.report.config import ReportConfig, WandbConfig
 from harness.samplers.config import ChunkedConfig, NativeConfig, SamplerConfig
 
 
@@ -22,12 +23,21 @@ class Config(LoaderConfig):
     resume: bool
     parallel: int
     measure: MeasureConfig
+    baseline: str | None
+    baseline_tolerance: float
+    wandb: WandbConfig
+    report: ReportConfig
     slurm: SlurmConfig | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least("ranks", self.ranks, 1)
         require_at_least("nodes", self.nodes, 1)
+        if not 0 <= self.baseline_tolerance < 1:
+            raise InputError(
+                f"baseline_tolerance={self.baseline_tolerance} is out of range: it is a share, "
+                "such as 0.05 for 5%."
+            )
 
 
 _SCHEMAS = {

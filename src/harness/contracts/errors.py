@@ -7,6 +7,7 @@ from typing import Any, Literal
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_AUDIT_FAILED = 3
+EXIT_SLOWER = 4
 EXIT_INTERRUPTED = 130
 
 

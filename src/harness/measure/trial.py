@@ -34,7 +34,9 @@ def join_ranks(
     if not samples:
         raise InputError("No sample in the timed window could be read. Pass data.on_error=fail.")
     waits = np.stack([reading.column("wait_s") for reading in readings])
-    p50, p99 = 1000 * np.percentile(waits, [50, 99])
+    # With no warm-up the first wait is start-up, which has its own figure.
+    steady = waits if first.warmup_steps or waits.shape[1] == 1 else waits[:, 1:]
+    p50, p99 = 1000 * np.percentile(steady, [50, 99])
     turnovers = np.max([reading.turnovers_s for reading in readings], axis=0)
     return Trial(
         repeat=repeat,

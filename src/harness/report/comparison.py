@@ -8,7 +8,8 @@ from typing import Any
 
 from harness.report.figures import counted, figure
 from harness.results.record import Interval, Result
-from harness.results.settings import measured_settings, work_of
+from harness.results.settings import HARDWARE, launched_ranks, measured_settings, work_of
+from harness.results.statistics import bounds
 
 _LABELLED_SETTINGS = 4
 
@@ -65,6 +66,22 @@ class Comparison:
         return [run for group in self.groups for run in group.runs] + self.unmeasured
 
     @property
+    def caveats(self) -> list[str]:
+        """What qualifies the answer, and is not plain from the table."""
+        measured = [run.result for group in self.groups for run in group.runs]
+        found = []
+        if any(result.details.get("sample_data") for result in measured):
+            found.append("Runs without a data.path measured generated sample data.")
+        if any(result.details.get("limit") for result in measured):
+            found.append("Runs with a data.limit measured a subset of the data.")
+        if len({repr([r.env.get(key) for key in HARDWARE]) for r in measured}) > 1:
+            found.append("These runs did not all have the same CPU, usable cores and GPUs.")
+        tied = [run for group in self.groups for run in group.runs if run.ties_with_best]
+        if any((run.share_of_best or 1) < 0.9 for run in tied):
+            found.append("A tie here hides a gap of over 10%. More measure.repeats may settle it.")
+        return found
+
+    @property
     def answers(self) -> list[str]:
         if len(self.groups) > 1:
             return [f"{group.title}: {group.answer}" for group in self.groups]
@@ -93,14 +110,9 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
 
 def _settings(result: Result) -> dict[str, Any]:
     settings = measured_settings(result.config)
-    if "world_size" in result.env and result.env["world_size"] != _configured_ranks(settings):
-        settings["ranks"] = result.env["world_size"]  # torchrun or srun chose it
+    if ranks := launched_ranks(result):
+        settings["ranks"] = ranks
     return settings
-
-
-def _configured_ranks(settings: dict[str, Any]) -> int | None:
-    nodes, ranks = settings.get("nodes", 1), settings.get("ranks", 1)
-    return nodes * ranks if isinstance(nodes, int) and isinstance(ranks, int) else None
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
@@ -119,7 +131,7 @@ def setting_text(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _pairs(run: Run, keys: Sequence[str]) -> str:
+def pairs(run: Run, keys: Sequence[str]) -> str:
     return " ".join(
         f"{key}={setting_text(run.settings[key])}" for key in keys if key in run.settings
     )
@@ -127,19 +139,19 @@ def _pairs(run: Run, keys: Sequence[str]) -> str:
 
 def _label(runs: Sequence[Run]) -> None:
     keys = differing([run.settings for run in runs])
-    labels = [_pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
+    labels = [pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
     unique = len(set(labels)) == len(labels)
     for run, label in zip(runs, labels, strict=True):
-        label = label or _pairs(run, ["backend"])
+        label = label or pairs(run, ["backend"])
         run.label = label if unique and label else f"{label} (run {run.name})".strip()
 
 
 def _title(groups: Sequence[Group]) -> None:
     works = [work_of(group.runs[0].result) for group in groups]
     keys = [key for key in differing(works) if key != "files"]
-    if len({_pairs(group.runs[0], keys) for group in groups}) < len(groups):
+    if len({pairs(group.runs[0], keys) for group in groups}) < len(groups):
         keys.append("data.path")
-    titles = [_pairs(group.runs[0], keys or ["data"]) for group in groups]
+    titles = [pairs(group.runs[0], keys or ["data"]) for group in groups]
     for group, title, work in zip(groups, titles, works, strict=True):
         group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
 
@@ -150,7 +162,7 @@ def _rank(runs: list[Run]) -> Group:
     sound = [run for run in runs if run.result.audit.verdict != "fail"]
     for place, run in enumerate(sound, 1):
         run.place, run.share_of_best = place, (run.rate.mean or 0) / (sound[0].rate.mean or 1)
-    tied = [run for run in sound if _overlap(run.rate, sound[0].rate)]
+    tied = [run for run in sound if bounds(run.rate)[1] >= bounds(sound[0].rate)[0]]
     for run in tied:
         run.ties_with_best = len(tied) > 1
     group = Group(runs)
@@ -158,13 +170,6 @@ def _rank(runs: list[Run]) -> Group:
     if sound and len(sound) < len(runs):
         group.answer += f" {counted(len(runs) - len(sound), 'run')} failed the audit and can't win."
     return group
-
-
-def _overlap(slower: Interval, faster: Interval) -> bool:
-    """A run with no interval is a point."""
-    high = slower.mean if slower.high is None else slower.high
-    low = faster.mean if faster.low is None else faster.low
-    return (high or 0) >= (low or 0)
 
 
 def _answer(sound: Sequence[Run], tied: Sequence[Run], unit: str) -> str:

@@ -1,6 +1,8 @@
-"""One run, at a glance."""
+"""One run, at a glance. A line whose figures a result lacks is left out."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from harness.report.figures import counted, figure, interval
@@ -16,86 +18,153 @@ def print_summary(result: Result, folder: Path) -> None:
     if result.status == "ok":
         parts = (result.config[part]["name"] for part in ("data", "sampler", "backend"))
         out.print(plain(f"\n{' · '.join(parts)}", "bold"))
-        for label, text in _rows(result):
-            style = "bold" if label == "Rate" else ""
-            style = "bold red" if label == "Audit" and result.audit.verdict == "fail" else style
+        for label, text in summary_rows(result):
+            style = "bold red" if text.startswith("FAIL") else "bold" if label == "Rate" else ""
             out.print(plain(f"  {label:<9}", "dim") + plain(text, style))
-        for warning in result.warnings:
-            out.print(plain("  ! ", "yellow") + plain(warning))
+        print_warnings(result.warnings)
     else:
         print_error(result.error or "", _LABELS[result.status])
     out.print(plain(f"Result: {folder / RESULT_FILE}", "dim"))
+    print_wandb(result)
 
 
-def _rows(result: Result) -> Iterator[tuple[str, str]]:
-    metrics, details, config = result.metrics, result.details, result.config
-    unit, rate = details["sample_unit"], metrics.samples_per_s
+def print_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
+        console().print(plain("  ! ", "yellow") + plain(warning))
+
+
+def print_wandb(result: Result) -> None:
+    run = result.details.get("wandb", {})
+    if run.get("mode") == "online":
+        console().print(plain(f"W&B: {run['url']}", "dim"))
+    elif run.get("mode") == "offline":
+        console().print(
+            plain(f"W&B, offline. To upload: wandb sync {shlex.quote(run['folder'])}", "dim")
+        )
+
+
+def summary_rows(result: Result) -> list[tuple[str, str]]:
+    rows = []
+    for label, describe in _ROWS.items() if result.status == "ok" else ():
+        # `details` is free-form, and a report reads results that other releases wrote.
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            rows += [("" if n else label, line) for n, line in enumerate(describe(result))]
+    return rows
+
+
+def _unit(result: Result) -> str:
+    return str(result.details.get("sample_unit", "samples"))
+
+
+def _rate(result: Result) -> list[str]:
+    rate = result.metrics.samples_per_s
     span = f"95% interval {interval(rate)}, " if interval(rate) else ""
     repeats = counted(len(result.trials), "repeat")
-    yield "Rate", f"{figure(rate.mean or 0)} {unit}/s ({span}{repeats})"
-    if metrics.utilization is not None:
-        step = f"a step of {config['measure']['step_ms']:g} ms"
-        yield "Feeds", f"{step} {metrics.utilization:.1%} of the time"
-    yield "Audit", _audit(result)
-    for finding in result.audit.findings:
-        yield "", finding.message
+    return [f"{figure(rate.mean or 0)} {_unit(result)}/s ({span}{repeats})"]
 
-    def seconds(value: float | None) -> str:
-        return f"{figure(value or 0)} s"
 
-    p50, p99 = figure(metrics.wait_p50_ms or 0), figure(metrics.wait_p99_ms or 0)
-    yield "Wait", f"{p50} ms a batch at the median, {p99} ms at p99"
-    phases = [
-        f"index {seconds(details['index_s'])}",
-        f"open {seconds(metrics.init_s)}",
-        f"first batch {seconds(metrics.first_batch_s)}",
-    ]
-    yield (
-        "Phases",
-        ", ".join(phases + [f"epoch {seconds(metrics.epoch_s)}"] * bool(metrics.epoch_s)),
+def _baseline(result: Result) -> list[str]:
+    baseline = result.details["baseline"]
+    verdict = "FAIL: slower" if baseline["slower"] else "pass: no slower"
+    against = (
+        f"{baseline['ratio']:.0%} of its {figure(baseline['samples_per_s'])} {_unit(result)}/s"
     )
-    costs = [f"{figure(metrics.cpu_ms_per_sample or 0)} ms of CPU a sample"]
-    costs += [f"{metrics.peak_pss_mb or 0:,.0f} MB of memory"] * bool(metrics.peak_pss_mb)
-    costs += [f"{metrics.peak_gpu_mb or 0:,.0f} MB on GPUs"] * bool(metrics.peak_gpu_mb)
-    yield "Cost", ", ".join(costs)
-
-    cores = result.trials[0].ranks[0].cores
-    setup = f"batch {config['batch_size']}, {counted(details['workers'], 'worker')}"
-    setup += (
-        f" on {counted(cores, 'core')}, decoded by {details['decoder']}, to {details['device']}"
-    )
-    yield "Loader", setup + f"; DALI: {details.get('dali_stages')}" * ("dali_stages" in details)
-    if straggler := details.get("straggler"):
-        yield (
-            "Ranks",
-            f"{result.env['world_size']} over {details['collectives']}; the slowest, rank "
-            f"{straggler['rank']} on {straggler['host']}, waits for data "
-            f"{straggler['wait_share']:.0%} of the time, the others "
-            f"{straggler['others_wait_share']:.0%}",
-        )
-    yield "Data", _data(result)
-    skipped = details.get("skipped_files", {})
-    for number, (path, why) in enumerate(list(skipped.items())[:_LISTED]):
-        yield "" if number else "Skipped", f"{path}: {why}"
-    if len(skipped) > _LISTED:
-        yield "", f"and {len(skipped) - _LISTED:,} more (details.skipped_files in {RESULT_FILE})"
+    return [f"{verdict} than noise and tolerance allow, at {against}"]
 
 
-def _audit(result: Result) -> str:
-    audit, unit = result.audit, result.details["sample_unit"]
-    counts = f"{audit.delivered:,} of {audit.expected:,} {unit}"
+def _feeds(result: Result) -> list[str]:
+    if result.metrics.utilization is None:
+        return []
+    step_ms = result.config["measure"]["step_ms"]
+    return [f"a step of {step_ms:g} ms {result.metrics.utilization:.1%} of the time"]
+
+
+def _audit(result: Result) -> list[str]:
+    audit = result.audit
+    findings = [finding.message for finding in audit.findings]
+    if audit.delivered is None:
+        return [audit.verdict, *findings]
+    counts = f"{audit.delivered:,} of {audit.expected:,} {_unit(result)}"
     skipped = f", {audit.skipped:,} skipped" if audit.skipped else ""
-    return {
+    verdicts = {
         "pass": f"pass: {counts}, each once{skipped}",
         "partial": f"partial: no fault in {counts}{skipped}; measure.epochs=1 checks them all",
         "fail": f"FAIL: {counts}, {audit.missing:,} missing, {audit.duplicated:,} repeated",
-    }[audit.verdict]
+    }
+    return [verdicts.get(audit.verdict, audit.verdict), *findings]
 
 
-def _data(result: Result) -> str:
-    details = result.details
-    text = f"{details['samples']:,} {details['sample_unit']} in {counted(details['files'], 'file')}"
-    text += f", {figure(details['data_bytes'] / 1e6)} MB, cache {details['cache']['mode']}"
-    if (resident := details["cache"]["resident_share"]) is not None:
-        text += f" ({resident:.0%} resident)"
-    return text
+def _known(*parts: tuple[str, float | None]) -> list[str]:
+    line = ", ".join(form.format(figure(value)) for form, value in parts if value is not None)
+    return [line] if line else []
+
+
+def _wait(result: Result) -> list[str]:
+    median, p99 = result.metrics.wait_p50_ms, result.metrics.wait_p99_ms
+    return _known(("{} ms a batch at the median", median), ("{} ms at p99", p99))
+
+
+def _phases(result: Result) -> list[str]:
+    return _known(
+        ("index {} s", result.details.get("index_s")),
+        ("open {} s", result.metrics.init_s),
+        ("first batch {} s", result.metrics.first_batch_s),
+        ("epoch {} s", result.metrics.epoch_s),
+    )
+
+
+def _cost(result: Result) -> list[str]:
+    return _known(
+        ("{} ms of CPU a sample", result.metrics.cpu_ms_per_sample),
+        ("{} MB of memory", result.metrics.peak_pss_mb),
+        ("{} MB on GPUs", result.metrics.peak_gpu_mb),
+    )
+
+
+def _loader(result: Result) -> list[str]:
+    details, cores = result.details, result.trials[0].ranks[0].cores
+    line = (
+        f"batch {result.config['batch_size']}, {counted(details['workers'], 'worker')} on "
+        f"{counted(cores, 'core')}, decoded by {details['decoder']}, to {details['device']}"
+    )
+    return [f"{line}; DALI: {details['dali_stages']}" if "dali_stages" in details else line]
+
+
+def _ranks(result: Result) -> list[str]:
+    slowest = result.details["straggler"]
+    return [
+        f"{result.env['world_size']} over {result.details['collectives']}; the slowest, rank "
+        f"{slowest['rank']} on {slowest['host']}, waits for data {slowest['wait_share']:.0%} of "
+        f"the time, the others {slowest['others_wait_share']:.0%}"
+    ]
+
+
+def _data(result: Result) -> list[str]:
+    details, cache = result.details, result.details["cache"]
+    line = (
+        f"{details['samples']:,} {_unit(result)} in {counted(details['files'], 'file')}, "
+        f"{figure(details['data_bytes'] / 1e6)} MB, cache {cache['mode']}"
+    )
+    resident = cache["resident_share"]
+    return [line if resident is None else f"{line} ({resident:.0%} resident)"]
+
+
+def _skipped(result: Result) -> list[str]:
+    lines = [f"{path}: {why}" for path, why in result.details["skipped_files"].items()]
+    rest = [f"and {len(lines) - _LISTED:,} more (details.skipped_files in {RESULT_FILE})"]
+    return lines if len(lines) <= _LISTED else lines[:_LISTED] + rest
+
+
+_ROWS: dict[str, Callable[[Result], list[str]]] = {
+    "Rate": _rate,
+    "Baseline": _baseline,
+    "Feeds": _feeds,
+    "Audit": _audit,
+    "Wait": _wait,
+    "Phases": _phases,
+    "Cost": _cost,
+    "Loader": _loader,
+    "Ranks": _ranks,
+    "Data": _data,
+    "Skipped": _skipped,
+}

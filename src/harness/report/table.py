@@ -76,6 +76,8 @@ def print_comparison(comparison: Comparison) -> None:
         out.print(plain(f"Run {run.name}, {run.outcome}: {reason}", "dim"))
     for problem in comparison.problems:
         out.print(plain(f"Passed over: {problem}", "yellow"))
+    for caveat in comparison.caveats:
+        out.print(plain(caveat, "yellow"))
     several = len(comparison.groups) > 1
     for number, answer in enumerate(comparison.answers, 1):
         out.print(plain(f"Work {number}, {answer}" if several else answer, "bold"))

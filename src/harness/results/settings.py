@@ -5,6 +5,8 @@ from typing import Any
 
 from harness.results.record import Result
 
+HARDWARE = ("cpu", "usable_cores", "gpus")  # of a result's `env`
+
 # How a run was started, stored or judged does not change what it measured.
 _INCIDENTAL = (
     "resume",
@@ -31,6 +33,13 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     return flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
+
+
+def launched_ranks(result: Result) -> int | None:
+    """The world size, if torchrun or srun chose it and the config doesn't show it."""
+    world_size, config = result.env.get("world_size"), result.config
+    configured = config.get("ranks", 1) != 1 or config.get("nodes", 1) != 1
+    return world_size if isinstance(world_size, int) and world_size > 1 and not configured else None
 
 
 def work_of(result: Result) -> dict[str, str]:

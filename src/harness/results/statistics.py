@@ -3,8 +3,6 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from scipy.special import stdtrit
-
 from harness.results.record import Interval, Metrics, Trial
 
 
@@ -13,8 +11,16 @@ def mean_interval(values: Sequence[float]) -> Interval:
     mean = statistics.fmean(values)
     if len(values) < 2:
         return Interval(mean=mean)
+    from scipy.special import stdtrit  # slow to import, and reports never need it
+
     margin = stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / len(values) ** 0.5
     return Interval(mean=mean, low=max(0.0, mean - margin), high=mean + margin)
+
+
+def bounds(rate: Interval) -> tuple[float, float]:
+    """Low and high. Without an interval, both are the mean."""
+    mean = rate.mean or 0
+    return mean if rate.low is None else rate.low, mean if rate.high is None else rate.high
 
 
 def spread(values: Sequence[float]) -> float:

@@ -89,7 +89,7 @@ class JoinedCrew(Crew):
 
     def part(self, result: Result) -> int:
         exit_code = result.exit_code
-        with suppress(dist.DistError):
+        with suppress(dist.DistError, HarnessError):
             self._put(f"farewell/{self._rank}", (result.status, exit_code, result.error))
             self.abort_trial()
             if self.leads:
@@ -97,8 +97,8 @@ class JoinedCrew(Crew):
                 self._await_farewells(self._followers, _SILENT_S, key="gone")
             else:
                 # A launcher ends all tasks when one fails, so wait until the result is written.
-                self._await_farewells([0], _SILENT_S + 10)
-                exit_code = exit_code if self._lost else self._get("farewell/0")[1]
+                if not self._lost:
+                    exit_code = self._collect("farewell", [0])[0][1]
                 self._store.set(f"gone/{self._rank}", "1")
         self._parted.set()
         if self.leads and self._lost:

@@ -1,18 +1,17 @@
-"""Starting a trial's processes, and making sure that none outlives it."""
+"""Starting a group of processes, and making sure that none outlives its job."""
 
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from harness.measure.resources import process_tree
-from harness.system.cores import SINGLE_THREADED
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -35,14 +34,16 @@ def kill(processes: Collection[psutil.Process]) -> None:
 class ProcessGroup:
     """A module run in a session of its own, so that Ctrl-C reaches only its supervisor."""
 
-    def __init__(self, module: str, arguments: list[str], log: Path) -> None:
+    def __init__(
+        self, module: str, arguments: list[str], log: Path, env: Mapping[str, str]
+    ) -> None:
         with log.open("wb") as output:
             self._root = subprocess.Popen(
                 [sys.executable, "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=SINGLE_THREADED | os.environ,
+                env=env,
                 start_new_session=True,
             )
 

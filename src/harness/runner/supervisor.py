@@ -1,5 +1,6 @@
 """Runs one trial in fresh processes and watches it from outside, where no hang can reach."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ from harness.runner.protocol import (
     send,
 )
 from harness.system import trace
+from harness.system.cores import SINGLE_THREADED
 from harness.system.gpus import gpu_memory_bytes
 
 _POLL_S = 0.25
@@ -53,10 +55,11 @@ def _supervise(
     outcomes = {folder / str(rank): Outcome(rank, log) for rank in crew.ranks}
     for rank_folder in outcomes:
         rank_folder.mkdir()
+    env = SINGLE_THREADED | os.environ
     if len(outcomes) == 1:
-        group = ProcessGroup("harness.runner.rank", [str(folder)], log)
+        group = ProcessGroup("harness.runner.rank", [str(folder)], log, env)
     else:
-        group = ProcessGroup("harness.runner.elastic", [str(folder), str(len(outcomes))], log)
+        group = ProcessGroup("harness.runner.elastic", [str(folder), str(len(outcomes))], log, env)
     try:
         exit_code, late = _watch(spec, crew, group, outcomes, progress)
         if exit_code != 0:

@@ -2,12 +2,13 @@
 
 import time
 
-from harness.contracts.errors import EXIT_AUDIT_FAILED
+from harness.contracts.errors import EXIT_AUDIT_FAILED, EXIT_SLOWER
 from harness.contracts.part import PartConfig
 from harness.contracts.workload import Notes
 from harness.measure.cache_state import CacheState
 from harness.measure.caveats import caveats
 from harness.report.figures import counted
+from harness.results.baseline import load_baseline
 from harness.results.statistics import summarise
 from harness.runner.protocol import TrialSpec
 from harness.runner.supervisor import run_trial
@@ -17,9 +18,13 @@ from harness.tasks.job import Job
 def bench(task: PartConfig, job: Job) -> None:
     config, crew, result = job.config, job.crew, job.result
     crew.together(config.check)
+    location = config.baseline if crew.leads else None
+    baseline = crew.together(lambda: load_baseline(location) if location else None)
     # One supervisor checks the index against the files. Other nodes then take its word.
     cache = crew.together(lambda: _prepare(job, refresh=True) if crew.leads else None)
     cache = crew.together(lambda: cache or (_prepare(job, False) if crew.leads_node else None))
+    if baseline:
+        baseline.require_same_work(result)
     fits_in_memory = crew.exchange(cache and cache.fits_in_memory)[0]
 
     skipped: dict[str, str] = {}
@@ -37,6 +42,9 @@ def bench(task: PartConfig, job: Job) -> None:
     result.metrics = summarise(result.trials)
     audits = [trial.audit for trial in result.trials]
     result.audit = next((audit for audit in audits if audit.verdict == "fail"), audits[0])
+    if baseline:
+        result.add(baseline.judge(result, config.baseline_tolerance))
+        result.exit_code = EXIT_SLOWER if result.details["baseline"]["slower"] else 0
     if result.audit.verdict == "fail":
         result.exit_code = EXIT_AUDIT_FAILED
     if skipped:

@@ -1,4 +1,4 @@
-"""What a task is given."""
+"""What a task that measures is given."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,0 +1,79 @@
+"""Keeping secrets out of every file that is written.
+
+Hydra saves the config as it was typed, so a secret may only come from the environment.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from harness.contracts.errors import InputError
+
+REDACTED = "<redacted>"
+
+_SECRET_NAME = re.compile(
+    r"(secrets?|token|passw(or)?d|passphrase|credentials?|authorization|(^|[._])auth"
+    r"|(api|access|secret|private|wandb)[._-]?key(_?id)?)$",
+    re.IGNORECASE,
+)
+_TOKENIZER_NAME = re.compile(r"(^|[._])(pad|eos|bos|unk|sep|cls|mask|image|shift)_token$")
+_ASSIGNMENT = re.compile(r"""([\w.-]+)\s*[=:]\s*(?=['"]?([^\s'"]*))""")
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+# A variable of the environment or the shell, with no default; or another key.
+_REFERENCE = re.compile(r"\$\{oc\.env:\w+(,\s*null)?\}|\$\{[\w.]+\}|^\$[A-Z_]+$")
+
+
+def _is_secret_name(key: str) -> bool:
+    return bool(_SECRET_NAME.search(key)) and not _TOKENIZER_NAME.search(key)
+
+
+def _leaves(node: Any, key: str = "", secret: bool = False) -> Iterator[tuple[str, str, bool]]:
+    """Each value that could be a secret, as text: its key, and whether that marks it as one."""
+    if isinstance(node, dict):
+        for name, value in node.items():
+            inner = f"{key}.{name}" if key else str(name)
+            yield from _leaves(value, inner, secret or _is_secret_name(inner))
+    elif isinstance(node, list):
+        for value in node:
+            yield from _leaves(value, key, secret)
+    elif node is not None and not isinstance(node, bool):
+        yield key, str(node), secret
+
+
+def refuse_literal_secrets(unresolved: Any) -> None:
+    """Check a config, or a list of overrides. The message never repeats the value."""
+    for key, text, secret in _leaves(unresolved):
+        suspects = [(key, text)] if secret else []
+        suspects += [pair for pair in _ASSIGNMENT.findall(text) if _is_secret_name(pair[0])]
+        where = key or text.partition("=")[0]
+        suspects += [(where, password) for password in _URL_PASSWORD.findall(text)]
+        for name, value in suspects:
+            if value.lower() not in ("", "null", "true", "false") and not _REFERENCE.search(value):
+                raise InputError(
+                    f"{name} holds a secret in plain text, which Hydra would save to disk. Put the "
+                    "secret in an environment variable, and write ${oc.env:NAME} in its place, in "
+                    "single quotes on a command line."
+                )
+
+
+def secret_values(resolved: Any) -> list[str]:
+    """Those under secret names, in this config or in the environment; the longest first."""
+    values = {text for _, text, secret in _leaves(resolved) if secret and len(text) >= 6}
+    # A short one there is likely a stand-in such as "testing", which paths may hold too.
+    values |= {text for _, text, secret in _leaves(dict(os.environ)) if secret and len(text) >= 12}
+    return sorted(values, key=len, reverse=True)
+
+
+def redact(node: Any, secrets: list[str], key: str = "") -> Any:
+    """A copy without what stands under a secret's name, or these values anywhere else."""
+    if _is_secret_name(key) and node is not None and not isinstance(node, bool):
+        return REDACTED
+    if isinstance(node, dict):
+        return {redact(k, secrets): redact(v, secrets, f"{key}.{k}") for k, v in node.items()}
+    if isinstance(node, list):
+        return [redact(value, secrets) for value in node]
+    if isinstance(node, str):
+        for secret in secrets:
+            node = node.replace(secret, REDACTED)
+    return node

@@ -1,0 +1,67 @@
+"""What a W&B run holds, all of it taken from result.json."""
+
+from typing import Any
+
+from harness.results.record import RankFigures, Result
+from harness.results.settings import flatten
+
+TIME_AXIS = "timeline/seconds"
+RANKS_TABLE = "ranks"
+_NAME_LENGTH = 120
+
+
+def run_name(result: Result) -> str:
+    settings = flatten(result.config)
+    parts = [str(settings.get(group)) for group in ("data", "sampler", "backend")]
+    swept = result.details.get("sweep", {}).get("label", "").split()
+    rest = [word for word in swept if not word.startswith(("data=", "sampler=", "backend="))]
+    return " ".join(["/".join(parts), *rest])[:_NAME_LENGTH]
+
+
+def summary(result: Result) -> dict[str, Any]:
+    metrics = result.metrics.model_dump()
+    rate = metrics.pop("samples_per_s")
+    values = {
+        "status": result.status,
+        "error": result.error,
+        "exit_code": result.exit_code,
+        "samples_per_s": rate["mean"],
+        "samples_per_s_low": rate["low"],
+        "samples_per_s_high": rate["high"],
+        **metrics,
+        "world_size": result.env.get("world_size"),
+        "workers": result.details.get("workers"),
+        "decoder": result.details.get("decoder"),
+        "sample_data": result.details.get("sample_data"),
+        "warnings": "\n".join(result.warnings),
+        **{f"audit/{k}": v for k, v in result.audit.model_dump(exclude={"findings"}).items()},
+    }
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def history(result: Result) -> list[dict[str, float]]:
+    """The repeats' timed windows, one after the other."""
+    rows, offset = [], 0.0
+    for trial in result.trials:
+        line = trial.timeline
+        for seconds, rate, wait in zip(line.seconds, line.samples_per_s, line.wait_ms, strict=True):
+            rows.append(
+                {
+                    TIME_AXIS: offset + seconds,
+                    "timeline/samples_per_s": rate,
+                    "timeline/wait_ms": wait,
+                    "timeline/repeat": trial.repeat,
+                }
+            )
+        offset += trial.seconds
+    return rows
+
+
+def ranks_table(result: Result) -> tuple[list[str], list[list[Any]]]:
+    columns = list(RankFigures.model_fields)
+    rows = [
+        [trial.repeat, *(getattr(rank, column) for column in columns)]
+        for trial in result.trials
+        for rank in trial.ranks
+    ]
+    return ["repeat", *columns], rows

@@ -1,0 +1,42 @@
+"""Whether there is a W&B server to talk to. W&B's own login would contact it, or prompt."""
+
+import configparser
+import netrc
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies
+
+
+def base_url() -> str:
+    settings = configparser.ConfigParser(interpolation=None)
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR", "~/.config/wandb")).expanduser()
+    with suppress(configparser.Error, UnicodeError):
+        settings.read(folder / "settings")  # where `wandb login --host` keeps it
+    saved = settings.get("default", "base_url", fallback="https://api.wandb.ai")
+    return os.environ.get("WANDB_BASE_URL") or saved
+
+
+def has_key() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    for path in [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]:
+        with suppress(OSError, ValueError, netrc.NetrcParseError):
+            return urlsplit(base_url()).netloc in netrc.netrc(os.path.expanduser(path)).hosts
+    return False
+
+
+def why_offline() -> str | None:
+    """What rules out going online, found in seconds. W&B's client would retry for minutes."""
+    if not has_key():
+        return "no key is configured (run `wandb login`, or set WANDB_API_KEY)"
+    try:
+        url = urlsplit(base_url())
+        if url.scheme not in getproxies():
+            port = url.port or (80 if url.scheme == "http" else 443)
+            socket.create_connection((url.hostname or "", port), timeout=3).close()
+    except (OSError, ValueError) as error:
+        return f"its server can't be reached ({error})"
+    return None

@@ -1,0 +1,68 @@
+"""Judging a run against a stored result."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.contracts.errors import InputError
+from harness.contracts.workload import Notes
+from harness.results.reading import read_result
+from harness.results.record import RESULT_FILE, Result
+from harness.results.settings import HARDWARE, work_of
+from harness.results.statistics import bounds
+
+
+@dataclass(frozen=True)
+class Baseline:
+    path: Path
+    result: Result
+
+    def require_same_work(self, result: Result) -> None:
+        then, now = work_of(self.result), work_of(result)
+        if changed := [
+            f"{k} ({then.get(k)} then, {now[k]} now)" for k in now if then.get(k) != now[k]
+        ]:
+            raise InputError(
+                f"baseline: {self.path} measured other work: {', '.join(changed)}. "
+                "Use its data settings, or record a new baseline."
+            )
+
+    def judge(self, result: Result, tolerance: float) -> Notes:
+        """Slower means that even this run's high end is below the baseline's low end, less the
+        tolerance."""
+        then, now = self.result.metrics.samples_per_s, result.metrics.samples_per_s
+        verdict = {
+            "path": str(self.path),
+            "samples_per_s": then.mean,
+            "ratio": (now.mean or 0) / (then.mean or 1),
+            "slower": bounds(now)[1] < bounds(then)[0] * (1 - tolerance),
+        }
+        notes = Notes({"baseline": verdict})
+        if then.low is None or now.low is None:
+            notes.warnings.append(
+                "One repeat gives no interval, so noise counts against the baseline's tolerance. "
+                "Use measure.repeats=3 or more on both runs."
+            )
+        elif not verdict["slower"] and (now.mean or 0) < (then.mean or 0) * (1 - tolerance):
+            notes.warnings.append(
+                "The mean is below the baseline's, but the runs are too noisy to tell. Raise "
+                "measure.repeats on both."
+            )
+        if any(result.env.get(k) != self.result.env.get(k) for k in HARDWARE):
+            notes.warnings.append("The baseline was measured on other hardware.")
+        return notes
+
+
+def load_baseline(location: str) -> Baseline:
+    path = Path(location).expanduser()
+    path = path / RESULT_FILE if path.is_dir() else path
+    try:
+        result = read_result(path)
+    except InputError as error:
+        raise InputError(f"baseline: {error} Give the result.json of one earlier run.") from None
+    if (
+        result.status != "ok"
+        or result.audit.verdict == "fail"
+        or not result.metrics.samples_per_s.mean
+    ):
+        raise InputError(f"baseline: {path} is of a run that failed. Give one that passed.")
+    return Baseline(path, result)

@@ -1,0 +1,42 @@
+"""`task=report`: compare any set of results, in the terminal, on a page and in a CSV file."""
+
+from pathlib import Path
+
+from harness.config.schema import Config
+from harness.contracts.errors import InputError
+from harness.contracts.part import PartConfig
+from harness.report.comparison import Comparison, compare
+from harness.report.page import write_page
+from harness.report.spreadsheet import write_csv
+from harness.report.table import print_comparison
+from harness.report.terminal import console, plain
+from harness.results.reading import read_results
+
+PAGE_FILE = "report.html"
+
+
+def report(task: PartConfig, config: Config, folder: Path) -> None:
+    runs = config.report.runs
+    paths = [Path(str(run)).expanduser() for run in (runs if isinstance(runs, list) else [runs])]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"report.runs: {path} does not exist. Give a folder of results.")
+    page = Path(config.report.out or folder / PAGE_FILE).expanduser().absolute()
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"report.out={page} must end in .html. The CSV file is written beside it.")
+    results, problems = read_results(paths)
+    if not results:
+        found = f"No result.json can be read under {', '.join(map(str, paths))}. Check report.runs."
+        raise InputError("\n  ".join([found, *problems]))
+    present(compare(results, problems), page)
+
+
+def present(comparison: Comparison, page: Path) -> None:
+    print_comparison(comparison)
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_page(comparison, page)
+        write_csv(comparison, page.with_suffix(".csv"))
+    except OSError as error:
+        raise InputError(f"Can't write {page}: {error.strerror}. Set another report.out.") from None
+    console().print(plain(f"Report: {page}, and {page.with_suffix('.csv').name} beside it", "dim"))

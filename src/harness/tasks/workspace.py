@@ -1,0 +1,22 @@
+"""`task=workspace`: save the W&B workspace for comparing runs."""
+
+from pathlib import Path
+
+from harness.config.schema import Config
+from harness.contracts.errors import HarnessError, InputError
+from harness.contracts.part import PartConfig
+from harness.report.terminal import console, plain
+from harness.report.wandb import child, server
+
+
+def workspace(task: PartConfig, config: Config, folder: Path) -> None:
+    if obstacle := server.why_offline():
+        raise InputError(f"A workspace is saved on W&B's server, but {obstacle}.")
+    try:
+        url = child.call("workspace", vars(config.wandb), {"WANDB_MODE": "online"})
+    except HarnessError as error:
+        raise HarnessError(
+            f"W&B did not save the workspace: {error}. Check wandb.entity, and that "
+            f"wandb.project={config.wandb.project} has a run."
+        ) from None
+    console().print(plain(f"Workspace: {url}"))
