@@ -44,7 +44,7 @@ def test_a_sweep_of_two_node_jobs_delivers_every_clip_once(tmp_path, h264):
 
 def test_nodes_are_swept_and_an_impossible_job_does_not_stop_the_rest(tmp_path, h264):
     sweep = "experiment=scale_nodes", "nodes=3,1,2"
-    command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, *sweep, expect=1)
+    command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, *sweep, expect=2)
     refused, *others = command.results
     assert "would never start" in refused["error"]
     assert [len(set(hosts(result))) for result in others] == [1, 2]

@@ -71,7 +71,8 @@ def attended(composed: DictConfig) -> Iterator[None]:
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield
-    except Exception:
+    except BaseException:
+        _ask("scancel", *own)
         if hopeless:
             raise InputError(
                 f"Slurm would never start this job ({hopeless[0]}), so it was cancelled. Check "
@@ -80,7 +81,6 @@ def attended(composed: DictConfig) -> Iterator[None]:
         raise
     finally:
         over.set()
-        _ask("scancel", *own)
 
 
 def _ask(*command: str) -> str:

@@ -20,8 +20,8 @@ _SECRET_NAME = re.compile(
 _TOKENIZER_NAME = re.compile(r"(^|[._])(pad|eos|bos|unk|sep|cls|mask|image|shift)_token$")
 _ASSIGNMENT = re.compile(r"""([\w.-]+)\s*[=:]\s*(?=['"]?([^\s'"]*))""")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-# A variable of the environment or the shell, with no default; or another key.
-_REFERENCE = re.compile(r"\$\{oc\.env:\w+(,\s*null)?\}|\$\{[\w.]+\}|^\$[A-Z_]+$")
+# A variable of the environment or the shell, with no default; a command; or another key.
+_REFERENCE = re.compile(r"\$\{oc\.env:\w+(,\s*null)?\}|\$\{[\w.]+\}|^\$([A-Z_]+$|\()")
 
 
 def _is_secret_name(key: str) -> bool:
@@ -44,6 +44,7 @@ def _leaves(node: Any, key: str = "", secret: bool = False) -> Iterator[tuple[st
 def refuse_literal_secrets(unresolved: Any) -> None:
     """Check a config, or a list of overrides. The message never repeats the value."""
     for key, text, secret in _leaves(unresolved):
+        text = text.replace("\\", "")  # Hydra escapes the overrides of a sweep's jobs
         suspects = [(key, text)] if secret else []
         suspects += [pair for pair in _ASSIGNMENT.findall(text) if _is_secret_name(pair[0])]
         where = key or text.partition("=")[0]

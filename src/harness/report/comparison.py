@@ -1,6 +1,7 @@
 """Ranking a set of results. The terminal, the CSV file and the page all show this."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -140,10 +141,11 @@ def pairs(run: Run, keys: Sequence[str]) -> str:
 def _label(runs: Sequence[Run]) -> None:
     keys = differing([run.settings for run in runs])
     labels = [pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
-    unique = len(set(labels)) == len(labels)
+    uses = Counter(labels)
     for run, label in zip(runs, labels, strict=True):
-        label = label or pairs(run, ["backend"])
-        run.label = label if unique and label else f"{label} (run {run.name})".strip()
+        run.label = label or pairs(run, ["backend"])
+        if uses[label] > 1 or not run.label:
+            run.label = f"{run.label} (run {run.name})".strip()
 
 
 def _title(groups: Sequence[Group]) -> None:

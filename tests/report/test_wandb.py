@@ -1,0 +1,139 @@
+"""Through W&B's real client, offline or against loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from harness.report.config import WandbConfig
+from harness.report.wandb import child, content, server
+from harness.report.wandb.publish import publish
+from harness.results.reading import read_result
+from tests.support.command import ONE_EPOCH, run
+from tests.support.results import write_result
+
+KEY = "0123456789abcdef" * 2 + "01234567"
+SECRET = "hunter2-0123456789"
+
+
+@pytest.fixture(autouse=True)
+def _a_user_without_a_key(tmp_path, monkeypatch):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "NETRC"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{dead.getsockname()[1]}")
+        yield
+
+
+def records_of(result):
+    """An offline run's records, by type."""
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json"]
+    lines = subprocess.check_output([*command, result["details"]["wandb"]["folder"]]).splitlines()
+    records = {}
+    for record in map(json.loads, lines):
+        records.setdefault(record["type"], []).append(record.get(record["type"]))
+    return records
+
+
+def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path, h264):
+    sweep = "--multirun", f"data.path={h264}", *ONE_EPOCH, "batch_size=4,0,8"
+    secret = "+wandb.api_key=${oc.env:MY_VALUE}", "+note=sent-${wandb.api_key}"
+    command = run(tmp_path, *sweep, *secret, env={"MY_VALUE": SECRET, "WANDB_RUN_ID": "a"}, expect=2)
+    runs = [records_of(result) for result in command.results]
+    headers = [records["run"][0] for records in runs]
+    assert [records["exit"][0]["exit_code"] for records in runs] == [0, 2, 0]
+    assert len({header["run_id"] for header in headers}) == 3
+    assert {header["run_group"] for header in headers} == {f"{tmp_path.name}/out"}
+    assert headers[0]["display_name"] == "bdd_video/chunked/torch_loader batch_size=4"
+    assert [header["config"]["update"]["batch_size"] for header in headers] == [4, 0, 8]
+
+    good, bad = ({k: v for s in r["summary"] for k, v in s["update"].items()} for r in runs[:2])
+    result = command.results[0]
+    assert good["samples_per_s"] == result["metrics"]["samples_per_s"]["mean"]
+    assert (good["audit/verdict"], good["ranks.nrows"]) == ("pass", 1)
+    assert (bad["status"], bad["error"]) == ("failed", command.results[1]["error"])
+    history = [row["item"] for row in runs[0]["history"] if content.TIME_AXIS in row["item"]]
+    timeline = result["trials"][0]["timeline"]
+    assert [row["timeline/samples_per_s"] for row in history] == timeline["samples_per_s"]
+    assert [row["timeline/wait_ms"] for row in history] == timeline["wait_ms"]
+    assert runs[0]["artifact"][-1]["manifest"]["contents"][0]["path"] == "result.json"
+
+    for job in command.results:
+        assert Path(job["details"]["wandb"]["folder"]).is_relative_to(command.folder)
+        assert f"wandb sync {job['details']['wandb']['folder']}" in command.output
+    assert (command.folder / "report.html").exists()
+    assert result["config"]["note"] == "sent-<redacted>"
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+
+
+def test_a_dead_server_costs_a_warning_and_the_run_is_kept_offline(tmp_path, h264):
+    command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, env={"WANDB_API_KEY": KEY})
+    assert (command.result["status"], command.result["details"]["wandb"]["mode"]) == ("ok", "offline")
+    assert "can't be reached" in command.result["warnings"][-1]
+    assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
+
+
+def test_a_client_that_hangs_is_ended(tmp_path, monkeypatch):
+    write_result(tmp_path)
+    monkeypatch.setattr(child, "_DEADLINE_S", 0.05)
+    notes = publish(WandbConfig("offline", "project", None, None), tmp_path)
+    assert notes.details["wandb"]["mode"] == "failed"
+    assert "did not finish" in notes.warnings[0]
+
+
+def test_a_key_is_found_in_netrc_for_the_right_host_only(tmp_path):
+    for host, found in (("example.invalid", False), (server.base_url().partition("//")[2], True)):
+        (tmp_path / "NETRC").write_text(f"machine {host}\n  login user\n  password {KEY}\n")
+        assert server.has_key() is found
+
+
+def test_the_workspace_names_only_metrics_that_we_log(tmp_path):
+    from harness.report.wandb.workspace import comparison_workspace
+
+    result = read_result(write_result(tmp_path, metrics__utilization=0.9))
+    logged = {*content.summary(result), *content.history(result)[0], content.RANKS_TABLE}
+    workspace = comparison_workspace("team", "project")
+    settings = workspace.runset_settings
+    named = [column[8:] for column in settings.pinned_columns if column.startswith("summary:")]
+    named += [order.item for order in settings.order]
+    for panel in (panel for section in workspace.sections for panel in section.panels):
+        own = [getattr(panel, key, None) for key in ("metrics", "x", "y", "table_name")]
+        assert any(own)
+        named += [m for item in own if item for m in (item if isinstance(item, list) else [item])]
+    assert {getattr(metric, "name", metric) for metric in named} <= logged
+
+
+def test_one_command_saves_the_workspace(tmp_path):
+    saved = []
+
+    class StandIn(BaseHTTPRequestHandler):
+        """No W&B server can be installed. This one answers just enough."""
+
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            data = {"viewer": {"id": "1", "entity": "team", "username": "user"}}
+            if "upsertView" in request["query"]:
+                saved.append(request["variables"])
+                data = {"upsertView": {"view": {"id": "1", "name": saved[0]["name"]}}}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": data}).encode())
+
+    assert "no key is configured" in run(tmp_path, "task=workspace", expect=2).output
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as stand_in:
+        threading.Thread(target=stand_in.serve_forever, daemon=True).start()
+        env = {"WANDB_API_KEY": KEY, "WANDB_BASE_URL": f"http://127.0.0.1:{stand_in.server_port}"}
+        output = run(tmp_path, "task=workspace", "wandb.entity=team", env=env).output
+        stand_in.shutdown()
+    assert (saved[0]["entityName"], saved[0]["projectName"]) == ("team", "loader-harness")
+    assert "audit/missing" in saved[0]["spec"]
+    assert "/team/loader-harness" in output
