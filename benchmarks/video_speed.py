@@ -49,6 +49,15 @@ class WithPyav(SeekPerClip):
         return torch.from_numpy(np.stack(frames))
 
 
+class WithPyavReopening(WithPyav):
+    """Opens the file for each clip, as a loader must that has more files than it can keep open."""
+
+    def __getitem__(self, index):
+        clip = super().__getitem__(index)
+        self.open.popitem()[1][0].close()
+        return clip
+
+
 class WithDecord(SeekPerClip):
     def __getitem__(self, index):
         import decord
@@ -107,6 +116,7 @@ def claims():
     rates = alternate(
         {
             "PyAV, seek per clip": (seeking, WithPyav, folder, 3),
+            "PyAV, open and seek per clip": (seeking, WithPyavReopening, folder, 2),
             "decord, seek per clip": (seeking, WithDecord, folder, 1),
             "torch_loader": (built_in, folder, "torch_loader"),
             "decode only": (floor, folder),
@@ -114,8 +124,8 @@ def claims():
         },
         "clips/s",
     )
-    seekers = [ratio(rates, "torch_loader", name) for name in rates if "seek" in name]
-    yield Claim("torch_loader / the faster seeker", min(seekers), at_least=4)
+    for seeker in (name for name in rates if "seek" in name):
+        yield Claim(f"torch_loader / {seeker}", ratio(rates, "torch_loader", seeker), at_least=4)
     yield Claim("torch_loader / decode only", ratio(rates, "torch_loader", "decode only"), 0.7)
     yield Claim("dali_cpu / torch_loader", ratio(rates, "dali_cpu", "torch_loader"), 0.75)
     yield Claim("fewest of 16 files in a batch of 32, over 20 epochs", fewest_files(folder), 8)

@@ -67,7 +67,7 @@ def test_the_site_launcher_in_the_docs(tmp_path, h264):
     small = "ranks=1", "slurm.cpus_per_rank=2", "slurm.memory_gb=1", f"data.path={h264}", *ONE_EPOCH
     command = run(tmp_path, "--config-dir", "site", "launcher=my_site", *here, *small)
     assert command.results[0]["audit"]["verdict"] == "pass"
-    (script,) = command.folder.glob("0/.submitit/*.sh")
+    (script,) = command.folder.glob("0/.submitit/*_submission.sh")
     assert "--exclusive" in script.read_text()
     assert "SRUN_CPUS_PER_TASK=2" in script.read_text()
 
