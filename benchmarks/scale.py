@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
 from harness.config.compose import compose
-from harness.contracts.plan import Catalog, Share
+from harness.contracts.plan import Catalog, Locality, Share
 from harness.contracts.progress import Progress
 from harness.measure.resources import memory_bytes, process_tree
 
@@ -63,7 +63,7 @@ def memory_growth(folder, backend):
 def plan_epoch(sampler):
     """Every step of one of 64 ranks, on 100,000 files of 300 clips. Returns seconds and GB."""
     bounds = np.arange(0, 30_000_001, 15)
-    catalog = Catalog(bounds, bounds[:-1] // 300, 602_112, "")
+    catalog = Catalog(30_000_000, 602_112, "", Locality(bounds, bounds[:-1] // 300))
     config = compose([f"sampler={sampler}"]).sampler
     began = time.perf_counter()
     for _ in config.build(catalog, Share(32, rank=17, world_size=64)).plan(0).walk(0):

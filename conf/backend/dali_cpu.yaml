@@ -7,5 +7,5 @@ name: dali_cpu
 device: cpu
 workers: null  # null: this rank's share of the usable cores
 prefetch: 3    # runs in flight for each worker; batches under sampler=native
-memory_mb: 4096
+memory_mb: 8192
 start_method: auto

@@ -7,7 +7,7 @@ name: bdd_video
 path: null      # a folder of videos, or one; null: generated samples
 limit: null     # a seeded subset of this many files
 on_error: fail  # or skip
-sequence_length: 4
+sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}
 stride: 1       # frames between the frames of a clip
 step: null      # frames between the starts of clips; null: sequence_length × stride
 size: 224

@@ -8,6 +8,7 @@ import pytest
 from harness.config.compose import compose
 from harness.contracts.errors import UnsupportedError
 from harness.contracts.progress import Progress
+from tests.support.mixes import chat, write_lines
 from tests.support.videos import write_video
 
 pytestmark = pytest.mark.dali
@@ -78,3 +79,10 @@ def test_what_dalis_readers_may_get_wrong_is_a_warning(tmp_path):
 def test_the_fused_reader_follows_no_plan(h264):
     with pytest.raises(UnsupportedError, match="sampler=native"):
         graphs_for(h264, "data.dali_reader=video_resize", sharded=False)
+
+
+def test_the_image_graph(tmp_path):
+    config = compose(["data=zoe_mix", f"data.path={write_lines(tmp_path / 'a', [chat('a')])}"])
+    stage = config.open_workload(Progress(), refresh=True).dali_stage("gpu")
+    on_gpu = {(name, "gpu") for name in ("Resize", "Slice", "CropMirrorNormalize")}
+    assert checked_operators(stage.define) >= {("decoders__Image", "mixed"), *on_gpu}

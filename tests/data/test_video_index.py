@@ -81,8 +81,8 @@ def test_a_damaged_cache_is_rebuilt_and_the_data_folder_is_left_alone(folder):
 def test_long_indexing_gives_its_estimate_and_names_the_limit(folder, monkeypatch):
     notes, progress = [], Progress()
     progress.note = notes.append
-    monkeypatch.setattr(index, "_ESTIMATE_AFTER_S", 0)
-    monkeypatch.setattr(index, "_LONG_S", 0)
+    monkeypatch.setattr("harness.contracts.progress._ESTIMATE_AFTER_S", 0)
+    monkeypatch.setattr("harness.contracts.progress._LONG_S", 0)
     frames(folder, progress=progress)
     assert len(notes) == 1
     assert "data.limit" in notes[0]

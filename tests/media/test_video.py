@@ -6,7 +6,8 @@ import pytest
 from av.video.reformatter import Interpolation
 
 from harness.media.orientation import Orientation
-from harness.media.video_decode import VideoError, read_frames
+from harness.media.source import MediaError
+from harness.media.video_decode import read_frames
 from harness.media.video_probe import probe_video
 from harness.media.video_scale import Scaler
 from tests.support.videos import COLOUR, damage_frames, read_marks, write_video
@@ -37,7 +38,7 @@ LAYOUTS = {
 
 
 def numbers_read(path, wanted):
-    frames = read_frames(path, probe_video(path), np.array(wanted), Scaler(32))
+    frames = read_frames(path, probe_video(path), np.array(wanted), Scaler(), (32, 32))
     return [read_marks(frame)[1] for frame in frames]
 
 
@@ -47,11 +48,13 @@ def test_any_frame_equals_decoding_from_the_start(tmp_path, name):
     info = probe_video(path)
     assert info.frames == FRAMES
     assert info.variable_rate == name.startswith("variable")
-    scaler = Scaler(32)
-    everything = read_frames(path, info, np.arange(FRAMES), scaler)
+    scaler = Scaler()
+    everything = read_frames(path, info, np.arange(FRAMES), scaler, (32, 32))
     assert [read_marks(frame)[1] for frame in everything] == list(range(FRAMES))
     for wanted in [[63, 2, 41, 41], *([first] for first in reversed(range(FRAMES)))]:
-        assert np.array_equal(read_frames(path, info, np.array(wanted), scaler), everything[wanted])
+        assert np.array_equal(
+            read_frames(path, info, np.array(wanted), scaler, (32, 32)), everything[wanted]
+        )
 
 
 @pytest.mark.parametrize("hidden", [3, 15])
@@ -87,7 +90,7 @@ def test_frames_are_upright(tmp_path, rotation, mirror):
 def test_colour_tags_are_honoured(tmp_path, colorspace, full_range, size):
     path = write_video(tmp_path / "a.mp4", 2, colorspace=colorspace, full_range=full_range)
     info = probe_video(path)
-    frame = read_frames(path, info, np.array(0), Scaler(size))
+    frame = read_frames(path, info, np.array(0), Scaler(), (size, size))
     assert np.abs(frame[size * 5 // 8, size // 2].astype(int) - COLOUR).max() <= 3
     assert info.plain_colour == (colorspace is None and not full_range)
 
@@ -97,7 +100,7 @@ def test_scaling_is_antialiased(size):
     stripes = np.zeros((360, 644, 3), np.uint8)
     stripes[:, ::2] = 255
     frame = av.VideoFrame.from_ndarray(stripes, "rgb24").reformat(format="yuv420p")
-    Scaler(size).scale(frame, Orientation.UPRIGHT, scaled := np.empty((size, size, 3), np.uint8))
+    Scaler().scale(frame, Orientation.UPRIGHT, scaled := np.empty((size, size, 3), np.uint8))
     assert np.abs(scaled[:, 2:-2].astype(int) - 128).max() < 12
 
 
@@ -108,7 +111,7 @@ def test_scaling_is_within_a_level_and_a_half_of_ffmpegs_best(pixels, size):
     frame = av.VideoFrame.from_ndarray(noise, "rgb24").reformat(1280, 720, pixels)
     best = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
     expected = frame.reformat(size, size, "rgb24", interpolation=best).to_ndarray()
-    Scaler(size).scale(frame, Orientation.UPRIGHT, scaled := np.empty_like(expected))
+    Scaler().scale(frame, Orientation.UPRIGHT, scaled := np.empty_like(expected))
     assert np.abs(scaled.astype(int) - expected).mean() < 1.5
 
 
@@ -124,7 +127,7 @@ def test_scaling_is_within_a_level_and_a_half_of_ffmpegs_best(pixels, size):
 def test_a_truncated_file_is_refused(tmp_path, name, muxer):
     path = write_video(tmp_path / name, 200, muxer=muxer, options={"crf": "1"})
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
-    with pytest.raises(VideoError, match="cut short"):
+    with pytest.raises(MediaError, match="cut short"):
         probe_video(path)
 
 
@@ -132,5 +135,5 @@ def test_a_damaged_frame_is_an_error_and_never_another_frame(tmp_path):
     path = write_video(tmp_path / "a.mp4", 40)
     damage_frames(path, 21, 3)
     assert numbers_read(path, [5, 35]) == [5, 35]
-    with pytest.raises(VideoError):
+    with pytest.raises(MediaError):
         numbers_read(path, list(range(20, 30)))

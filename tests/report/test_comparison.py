@@ -18,7 +18,10 @@ def compared(folder, *runs):
         ([{}, {"rate": 125}], "workers=1 wins at 125 clips/s, 25.0% faster than backend.workers=0"),
         ([{"rate": 300}, {}], "workers=0 wins at 300 clips/s, 3.0× the rate of"),
         ([{}, {"rate": 103}], "It is a tie: backend.workers=1 (103 clips/s) and"),
-        ([{"rate": 200}, {"rate": 190}, {"margin": 1}], "tie: backend.workers=0 (200 clips/s) and backend.workers=2"),
+        (
+            [{"rate": 200}, {"rate": 190}, {"margin": 1}],
+            "tie: backend.workers=0 (200 clips/s) and backend.workers=2",
+        ),
         ([{"margin": None}, {"rate": 150, "margin": None}], "one repeat gives no interval"),
         ([{"status": "failed", "error": "x"}], "No run finished"),
         ([{"audit__verdict": "fail"}], "Every run failed its audit"),

@@ -53,7 +53,10 @@ def test_sorting_filtering_and_charts(tmp_path):
             assert (sizes, blank) == (sorted(sizes, key=float, reverse=descending), "")
 
         page.fill("#filter", "DALI backend.workers=2")
-        assert (column(page, "backend"), column(page, "backend.workers")) == (["dali_cpu"] * 2, ["2"] * 2)
+        assert (column(page, "backend"), column(page, "backend.workers")) == (
+            ["dali_cpu"] * 2,
+            ["2"] * 2,
+        )
         assert page.locator(".barlayer .point").count() == 2
         page.click("tbody tr:visible >> nth=0")
         assert "python -m harness" in page.inner_text("details[open]")
@@ -63,7 +66,9 @@ def test_sorting_filtering_and_charts(tmp_path):
 
 def test_users_text_stays_text(tmp_path):
     closing = "</script><script>alert(3)</script>"
-    write_result(tmp_path / MARKUP, config__data__path=MARKUP, warnings=[closing], overrides=[closing])
+    write_result(
+        tmp_path / MARKUP, config__data__path=MARKUP, warnings=[closing], overrides=[closing]
+    )
     write_result(tmp_path / "=1+1", rate=50, config__data__path=closing)
     write_result(tmp_path / "other", config__data__size=MARKUP)
     write_result(tmp_path / "failed", status="failed", error=closing)

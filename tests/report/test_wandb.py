@@ -46,7 +46,9 @@ def records_of(result):
 def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path, h264):
     sweep = "--multirun", f"data.path={h264}", *ONE_EPOCH, "batch_size=4,0,8"
     secret = "+wandb.api_key=${oc.env:MY_VALUE}", "+note=sent-${wandb.api_key}"
-    command = run(tmp_path, *sweep, *secret, env={"MY_VALUE": SECRET, "WANDB_RUN_ID": "a"}, expect=2)
+    command = run(
+        tmp_path, *sweep, *secret, env={"MY_VALUE": SECRET, "WANDB_RUN_ID": "a"}, expect=2
+    )
     runs = [records_of(result) for result in command.results]
     headers = [records["run"][0] for records in runs]
     assert [records["exit"][0]["exit_code"] for records in runs] == [0, 2, 0]
@@ -77,7 +79,10 @@ def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path,
 
 def test_a_dead_server_costs_a_warning_and_the_run_is_kept_offline(tmp_path, h264):
     command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, env={"WANDB_API_KEY": KEY})
-    assert (command.result["status"], command.result["details"]["wandb"]["mode"]) == ("ok", "offline")
+    assert (command.result["status"], command.result["details"]["wandb"]["mode"]) == (
+        "ok",
+        "offline",
+    )
     assert "can't be reached" in command.result["warnings"][-1]
     assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 

@@ -26,7 +26,9 @@ def test_slower_means_beyond_noise_and_tolerance(tmp_path, rate, margin, toleran
     assert notes.details["baseline"]["slower"] is slower
 
 
-@pytest.mark.parametrize("change", [{"status": "failed"}, {"audit__verdict": "fail"}, {"schema": 9}])
+@pytest.mark.parametrize(
+    "change", [{"status": "failed"}, {"audit__verdict": "fail"}, {"schema": 9}]
+)
 def test_a_bad_baseline_is_refused(tmp_path, change):
     with pytest.raises(HarnessError, match=r"baseline: .*result\.json"):
         load_baseline(str(write_result(tmp_path, **change)))

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from harness.contracts.plan import PADDING, Catalog, Share
+from harness.contracts.plan import PADDING, Catalog, Locality, Share
 from harness.samplers.chunked import Chunked
 from harness.samplers.config import ChunkedConfig
 from harness.samplers.distributed import Distributed
@@ -18,7 +18,7 @@ def catalog_of(files):
     """Each file is a list of its runs' lengths."""
     lengths = [length for runs in files for length in runs]
     sources = [number for number, runs in enumerate(files) for _ in runs]
-    return Catalog(np.cumsum([0, *lengths]), np.array(sources), 1, "")
+    return Catalog(sum(lengths), 1, "", Locality(np.cumsum([0, *lengths]), np.array(sources)))
 
 
 def steps_of(sampler, catalog, share, epoch=0, start=0, interleave=24):
@@ -33,8 +33,9 @@ def flat(steps):
 def assert_runs_feed_the_steps(steps, catalog):
     held = set()
     for step in steps:
-        for run in step.runs:
-            assert len(set(np.searchsorted(catalog.run_bounds, run, side="right"))) == 1
+        for run, _ in step.runs:
+            if catalog.locality:
+                assert len(set(np.searchsorted(catalog.locality.bounds, run, side="right"))) == 1
             assert held.isdisjoint(run.tolist())
             held.update(run.tolist())
         for id_ in step.ids[step.ids != PADDING].tolist():
@@ -78,7 +79,7 @@ def test_a_long_plan_is_seamless_and_holds_one_window():
     steps = steps_of(Chunked, catalog, Share(32))
     assert sorted(flat(steps))[-catalog.size :] == list(range(catalog.size))
     assert flat(steps_of(Chunked, catalog, Share(32), start=301)) == flat(steps[301:])
-    held = np.cumsum([sum(map(len, step.runs)) - 32 for step in steps])
+    held = np.cumsum([sum(len(run.ids) for run in step.runs) - 32 for step in steps])
     assert held.max() <= Chunked(ChunkedConfig("", "", 24), catalog, Share(32)).footprint.window
 
 

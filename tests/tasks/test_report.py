@@ -24,7 +24,9 @@ def test_a_report_on_several_folders_passes_over_bad_results_and_needs_no_torch(
 
     page = tmp_path / "new folder" / "page.html"
     arguments = "task=report", f"report.runs=[{first},{second},{first}]", f"report.out={page}"
-    output = run(tmp_path, *arguments, launcher=(sys.executable, "-X", "importtime", "-m", "harness")).output
+    output = run(
+        tmp_path, *arguments, launcher=(sys.executable, "-X", "importtime", "-m", "harness")
+    ).output
     assert "torch" not in {line.rpartition("|")[2].strip() for line in output.splitlines()}
     for name in ("newer", "wrong", "not a number", "cut", "deep", "other"):
         assert f"Passed over: {second / name / 'result.json'}" in output

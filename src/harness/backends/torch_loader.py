@@ -10,15 +10,15 @@ from torch.utils.data import DataLoader, Dataset
 from harness.backends.config import BackendConfig
 from harness.backends.workers import prepare_worker, read_run, require_shared_memory, start_method
 from harness.contracts.backend import Resources
-from harness.contracts.plan import Ids
+from harness.contracts.plan import Run
 from harness.contracts.workload import Block, Notes, Workload
 
 
 class TorchLoader:
     def __init__(self, config: BackendConfig, workload: Workload, resources: Resources) -> None:
-        require_shared_memory(workload, resources)
+        require_shared_memory(resources)
         self.notes = Notes({"decoder": workload.decoder})
-        self._device = resources.device
+        self._device, self._host_fields = resources.device, workload.host_fields
         self._orders = _Orders()
         buffers = (resources.prefetch + 1) * len(workload.fields)
         # While we hold a worker's buffer, torch need not map it again.
@@ -33,7 +33,7 @@ class TorchLoader:
             _Runs(workload),
             batch_size=None,
             sampler=self._orders,
-            collate_fn=_Outbox(buffers if resources.workers else 0),
+            collate_fn=_Outbox(resources.prefetch + 1 if resources.workers else 0),
             num_workers=resources.workers,
             pin_memory=self._device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
@@ -42,14 +42,14 @@ class TorchLoader:
         # Starts the workers, with nothing to do yet, from the caller's thread.
         self._pool = iter(self._loader)
 
-    def blocks(self, runs: Iterator[Ids]) -> Generator[Block, None, None]:
+    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         self._orders.runs = runs
         for block in self._loader:
-            yield block._replace(arrays={k: self._keep(v) for k, v in block.arrays.items()})
+            yield block._replace(arrays={k: self._keep(k, v) for k, v in block.arrays.items()})
 
-    def _keep(self, array: torch.Tensor) -> torch.Tensor:
+    def _keep(self, name: str, array: torch.Tensor) -> torch.Tensor:
         """A copy: the worker will reuse its buffer, and a block waits a window to be cut."""
-        if self._device.type != "cpu":
+        if self._device.type != "cpu" and name not in self._host_fields:
             return array.to(self._device, non_blocking=True)
         if not array.is_shared():
             return array
@@ -68,9 +68,9 @@ class _Orders:
     """A sampler whose runs can be replaced while the workers live on."""
 
     def __init__(self) -> None:
-        self.runs: Iterator[Ids] = iter(())
+        self.runs: Iterator[Run] = iter(())
 
-    def __iter__(self) -> Iterator[Ids]:
+    def __iter__(self) -> Iterator[Run]:
         return self.runs
 
 
@@ -78,7 +78,7 @@ class _Runs(Dataset[Block]):
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
 
-    def __getitem__(self, run: Ids) -> Block:
+    def __getitem__(self, run: Run) -> Block:
         return read_run(self._workload, run)
 
 
@@ -91,17 +91,19 @@ class _Outbox:
     """
 
     def __init__(self, buffers: int) -> None:
-        self._buffers: deque[torch.Tensor | None] = deque([None] * buffers)
+        self._count = buffers
+        self._buffers: dict[str, deque[torch.Tensor | None]] = {}
 
     def __call__(self, block: Any) -> Block:
-        arrays = {name: self._place(torch.from_numpy(a)) for name, a in block.arrays.items()}
-        return Block(block.ids, arrays, block.failure)
+        arrays = {name: self._place(name, torch.from_numpy(a)) for name, a in block.arrays.items()}
+        return Block(*block)._replace(arrays=arrays)
 
-    def _place(self, array: torch.Tensor) -> torch.Tensor:
-        if not self._buffers:
+    def _place(self, name: str, array: torch.Tensor) -> torch.Tensor:
+        if not self._count or not array.nbytes:
             return array
-        buffer = self._buffers.popleft()
+        buffers = self._buffers.setdefault(name, deque([None] * self._count))
+        buffer = buffers.popleft()
         if buffer is None or len(buffer) < array.nbytes:
             buffer = torch.empty(array.nbytes, dtype=torch.uint8).share_memory_()
-        self._buffers.append(buffer)
+        buffers.append(buffer)
         return buffer[: array.nbytes].view(array.dtype).view(array.shape).copy_(array)

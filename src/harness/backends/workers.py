@@ -8,20 +8,23 @@ import cv2
 
 from harness.contracts.backend import Resources
 from harness.contracts.errors import HarnessError, UnsupportedError
-from harness.contracts.plan import Ids
-from harness.contracts.workload import Block, Workload
+from harness.contracts.plan import Run
+from harness.contracts.workload import Block, Reader, source_of
 from harness.system.trace import trace_reading
 
 SHARED_MEMORY = Path("/dev/shm")
 
 
 def prepare_worker(worker: int = 0) -> None:
-    cv2.setNumThreads(0)  # the workers are the parallelism
+    """The workers are the parallelism, and a pool of threads would hang after a fork."""
+    cv2.setNumThreads(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
 
 
-def read_run(workload: Workload, run: Ids) -> Block:
-    trace_reading(workload.describe(int(run[0]))["path"])
-    block = workload.read(run)
+def read_run(reader: Reader, run: Run) -> Block:
+    trace_reading(source_of(reader, int(run.ids[0])))
+    block = reader.read(run)
     trace_reading("")
     return block
 
@@ -32,12 +35,12 @@ def start_method(configured: str, may_fork: bool = True) -> str:
     return "fork" if sys.platform == "linux" and may_fork else "spawn"
 
 
-def require_shared_memory(workload: Workload, resources: Resources) -> None:
+def require_shared_memory(resources: Resources) -> None:
     """Blocks cross from workers in shared memory. When that runs out, workers die of SIGBUS."""
     if not resources.workers or not SHARED_MEMORY.is_dir():
         return
     runs = resources.workers * (resources.prefetch + 1)
-    needed = runs * resources.run_samples * workload.catalog.sample_bytes
+    needed = runs * resources.run_samples * resources.sample_bytes
     free = shutil.disk_usage(SHARED_MEMORY).free
     if needed > free:
         raise UnsupportedError(

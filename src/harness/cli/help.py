@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from harness.config.compose import compose_node, shipped_folder
+from harness.config.compose import compose_node, resolved, shipped_folder
+from harness.config.secrets import redact, secret_values
 
 _TEMPLATE = """\
 Measures how fast a data loader is, and whether it delivers the right samples.
@@ -33,8 +34,9 @@ def help_text(overrides: Sequence[str]) -> str:
         for group, folder in sorted((folders | {"launcher": shipped_folder("launchers")}).items())
         if group != "hydra"
     ]
+    config = resolved(compose_node(overrides))
     settings = re.sub(
-        r"(?m)^ +(_target_|name):.*\n", "", OmegaConf.to_yaml(compose_node(overrides))
+        r"(?m)^ +(_target_|name):.*\n", "", OmegaConf.to_yaml(redact(config, secret_values(config)))
     )
     settings = re.sub(r"(?m)^(?=.)", "  ", re.sub(r"(?m)^\w+:\n(?! )", "", settings))
     return _TEMPLATE.format(groups="\n".join(groups), settings=settings)

@@ -24,7 +24,7 @@ from harness.runner.crew import Crew
 from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job
 
-_SHOWING_TASKS = ("report", "workspace")  # they measure nothing, so they leave no result
+_SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
 
 
 def run_job(composed: DictConfig) -> int:

@@ -9,7 +9,15 @@ from collections.abc import Sequence
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-_INPUT_PATHS = ("data.path", "cache_dir", "baseline")
+_INPUT_PATHS = (
+    "data.path",
+    "data.media_root",
+    "data.tokenizer",
+    "data.mean_path",
+    "data.std_path",
+    "cache_dir",
+    "baseline",
+)
 _OUTPUT_PATHS = ("hydra.run.dir", "hydra.sweep.dir", "report.out")
 _PATH_LISTS = ("report.runs",)
 
@@ -23,8 +31,9 @@ def quote_paths(overrides: Sequence[str], sweeping: bool) -> list[str]:
         paths = name in _INPUT_PATHS + _OUTPUT_PATHS + _PATH_LISTS
         if equals and paths and not value.lstrip("[").startswith(("'", '"')):
             whole = os.path.exists(os.path.expanduser(value))
-            if name in _PATH_LISTS and not whole:
-                items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+            bracketed = value.startswith("[") and value.endswith("]")
+            if (name in _PATH_LISTS or bracketed) and not whole:
+                items = value[1:-1] if bracketed else value
                 value = f"[{','.join(quote(item.strip()) for item in items.split(','))}]"
             elif name in _INPUT_PATHS and sweeping and not whole:
                 value = ",".join(map(quote, value.split(",")))

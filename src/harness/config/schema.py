@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 from harness.backends.config import BackendConfig, DaliConfig
 from harness.config.launchers import SlurmConfig
 from harness.contracts.errors import InputError, require_at_least
 from harness.contracts.part import PartConfig
 from harness.data.bdd_video.config import BddVideoConfig
+from harness.data.motion.config import MotionConfig
+from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.loader.config import LoaderConfig
 from harness.measure.config import MeasureConfig
 from harness.report.config import ReportConfig, WandbConfig
-from harness.samplers.config import ChunkedConfig, NativeConfig, SamplerConfig
+from harness.samplers.config import ChunkedConfig, FlopBalanceConfig, NativeConfig, SamplerConfig
 
 
 @dataclass
@@ -44,8 +47,11 @@ _SCHEMAS = {
     "config": Config,
     "task": PartConfig,
     "bdd_video": BddVideoConfig,
+    "zoe_mix": ZoeMixConfig,
+    "motion": MotionConfig,
     "sampler": SamplerConfig,
     "chunked": ChunkedConfig,
+    "flop_balance": FlopBalanceConfig,
     "native": NativeConfig,
     "backend": BackendConfig,
     "dali": DaliConfig,
@@ -53,6 +59,9 @@ _SCHEMAS = {
 
 
 def register_schemas() -> None:
+    OmegaConf.register_new_resolver(
+        "harness_if", lambda on, yes, no: yes if on else no, replace=True
+    )
     # Hydra's store is global. A group of our own keeps these from a host program's groups.
     for name, schema in _SCHEMAS.items():
         ConfigStore.instance().store(name, schema, group="hydra/harness_schema", provider="harness")

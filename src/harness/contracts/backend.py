@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from harness.contracts.plan import Ids
+from harness.contracts.plan import Run
 from harness.contracts.workload import Block, Notes
 
 if TYPE_CHECKING:
@@ -19,12 +19,13 @@ class Resources:
     workers: int
     prefetch: int  # runs in flight for each worker
     run_samples: int  # in a long run
+    sample_bytes: int
 
 
 class Backend(Protocol):
     notes: Notes
 
-    def blocks(self, runs: Iterator[Ids]) -> Generator[Block, None, None]:
+    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         """A block for each run, in order, on the device. One call is live at a time."""
 
     def close(self) -> None: ...

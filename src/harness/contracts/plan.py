@@ -2,28 +2,45 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids: TypeAlias = NDArray[np.int64]
+Integers: TypeAlias = NDArray[np.signedinteger[Any]]
+Shape: TypeAlias = tuple[int, int, int]  # frames, height, width
 
 PADDING = -1
 
 
+class Locality(NamedTuple):
+    """Runs of consecutive ids that are cheap to read together."""
+
+    bounds: Ids  # run r is ids bounds[r] up to bounds[r + 1]
+    sources: Ids  # the file that holds each run, ascending
+
+
+class Packing(NamedTuple):
+    """Samples share a slot while their costs add up to no more than `capacity`."""
+
+    capacity: int
+    groups: Integers | None = None  # only samples of one group share a slot
+
+
 @dataclass(frozen=True)
 class Catalog:
-    """Samples 0..size-1, cut into runs: consecutive ids that are cheap to read together."""
+    """Samples 0..size-1. An array has an entry for each sample."""
 
-    run_bounds: Ids  # run r is ids run_bounds[r] up to run_bounds[r + 1]
-    run_sources: Ids  # the file that holds each run, ascending
-    sample_bytes: int  # in a block
+    size: int
+    sample_bytes: int  # of a typical sample, in a block
     fingerprint: str  # differs whenever an id would mean another sample
-
-    @property
-    def size(self) -> int:
-        return int(self.run_bounds[-1])
+    locality: Locality | None = None
+    run_length: int = 1  # without locality: how many samples a worker is given at once
+    costs: Integers | None = None  # None if they are all alike, or the plan has no use for them
+    packing: Packing | None = None
+    extents: Integers | None = None  # [size, 3]: the Shape of its source; zeros if not visual
+    ordered: bool = False  # an evaluation set: in order, and whole
 
 
 @dataclass(frozen=True)
@@ -36,15 +53,27 @@ class Share:
     rank: int = 0
     world_size: int = 1
 
+    @property
+    def slots(self) -> int:
+        """In one step, on all ranks."""
+        return self.batch_size * self.world_size
+
     def steps(self, samples: int) -> int:
         """Steps in an epoch: the same on every rank."""
-        per_step = self.batch_size * self.world_size
-        return samples // per_step if self.drop_last else -(-samples // per_step)
+        return samples // self.slots if self.drop_last else -(-samples // self.slots)
+
+
+class Run(NamedTuple):
+    """A worker's unit of work."""
+
+    ids: Ids
+    shape: Shape | None = None
 
 
 class Step(NamedTuple):
-    ids: Ids  # one for each slot of the batch, or PADDING
-    runs: list[Ids]  # to be read, after those of earlier steps, before the batch can be cut
+    ids: Ids  # [slots], or [slots, samples] when packed; PADDING where there is none
+    runs: list[Run]  # to be read, after those of earlier steps, before the batch can be cut
+    shape: Shape | None = None  # its bucket
 
 
 class Footprint(NamedTuple):
@@ -52,6 +81,8 @@ class Footprint(NamedTuple):
 
     run: int  # a long run
     window: int  # read, and waiting to be cut into batches
+    batch: int
+    sample_bytes: int
 
 
 class Plan(Protocol):
@@ -65,5 +96,6 @@ class Sampler(Protocol):
     """Does no I/O, and knows neither the backend nor its workers."""
 
     footprint: Footprint
+    steps: int  # in every epoch
 
     def plan(self, epoch: int) -> Plan: ...

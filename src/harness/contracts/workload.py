@@ -2,26 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from harness.contracts.plan import Catalog, Ids
+import numpy as np
+
+from harness.contracts.plan import Catalog, Ids, Run, Shape
 from harness.contracts.progress import Progress
 
 if TYPE_CHECKING:
     import torch
 
 Tensors: TypeAlias = dict[str, "torch.Tensor"]
+Slots: TypeAlias = Sequence[Sequence[Tensors | None]]  # each slot's samples; None is padding
+Tally: TypeAlias = dict[str, int]  # amounts in a batch; `cost` is the work that it makes for a rank
 
 
 class Block(NamedTuple):
-    """The samples of one run: each array has a row for each id."""
+    """The samples of one run that could be read."""
 
     ids: Ids
-    arrays: dict[str, Any]  # NumPy's from a workload's `read`, torch's from a backend
-    failure: str = ""  # why the run could not be read; it then has no arrays
+    arrays: dict[str, Any]  # NumPy's from `read`, torch's from a backend
+    sizes: dict[str, list[int]]  # each sample's rows in an array that has not one for each
+    failures: dict[int, str]  # why each of the run's other ids could not be read
+
+    @staticmethod
+    def ragged(samples: Mapping[int, Mapping[str, Any]], failures: dict[int, str]) -> Block:
+        """Of samples whose arrays differ in their first axis."""
+        names = next(iter(samples.values()), {})
+        parts = {name: [sample[name] for sample in samples.values()] for name in names}
+        arrays = {name: np.concatenate(own) if own[1:] else own[0] for name, own in parts.items()}
+        sizes = {name: [len(part) for part in own] for name, own in parts.items()}
+        return Block(np.array(list(samples), np.int64), arrays, sizes, failures)
+
+    @staticmethod
+    def failed(ids: Ids, why: str) -> Block:
+        return Block.ragged({}, dict.fromkeys(ids.tolist(), why))
+
+    def samples(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each id, with views of its arrays."""
+        places: dict[str, Sequence[Any]] = dict.fromkeys(self.arrays, range(len(self.ids)))
+        for name, sizes in self.sizes.items():
+            places[name] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+        for row, id_ in enumerate(self.ids.tolist()):
+            yield id_, {name: array[places[name][row]] for name, array in self.arrays.items()}
 
 
 @dataclass
@@ -44,6 +71,27 @@ class Preparation:
     seed: int
     progress: Progress
     refresh: bool  # False trusts the index: this run has already checked it against the files
+    balanced: bool = False  # the plan needs the catalog's costs
+    bucketed: bool = False  # the plan needs its extents, and gives each run a shape
+
+
+class Reader(Protocol):
+    """The Python read path. Picklable, since workers may be spawned."""
+
+    decoder: str
+    fields: tuple[str, ...]  # the arrays of a block
+    host_fields: tuple[str, ...]  # those of them that stay on the CPU until the batch is cut
+
+    def read(self, run: Run) -> Block:
+        """Bad data goes in the block's `failures`, and is no exception."""
+
+    def describe(self, sample_id: int) -> dict[str, Any]:
+        """Where a sample came from: its `path`, and its `row` if the file has rows."""
+
+
+def source_of(reader: Reader, sample_id: int) -> str:
+    source = reader.describe(sample_id)
+    return f"{source['path']} row {source['row']}" if "row" in source else str(source["path"])
 
 
 class DaliGraph(NamedTuple):
@@ -55,7 +103,7 @@ READER = "reader"
 
 
 class DaliGraphs(Protocol):
-    """A workload's samples through DALI's own operators, on one device."""
+    """A workload's samples through DALI's own reader, on one device."""
 
     notes: Notes
 
@@ -69,27 +117,44 @@ class DaliGraphs(Protocol):
         """The samples in a graph's outputs, with the ids that DALI says they have."""
 
 
-class Workload(Protocol):
-    """Picklable, since workers may be spawned."""
+class DaliStage(Protocol):
+    """Work that DALI's operators take over from the Python read path, on a flat batch of items.
 
+    A sample may have any number of items, such as its images.
+    """
+
+    notes: Notes
+    reader: Reader  # leaves that work undone
+
+    def define(self) -> tuple[Any, ...]:
+        """Calls DALI's operators. An item's arrays come in by `external_source`s of their names."""
+
+    def items(self, sample: Tensors) -> list[dict[str, Any]]: ...
+
+    def finish(self, sample: Tensors, outputs: Sequence[Sequence[torch.Tensor]]) -> Tensors:
+        """The sample as `collate` takes it, given the graph's outputs for each of its items."""
+
+
+class Workload(Reader, Protocol):
     catalog: Catalog
     notes: Notes
-    skipped: dict[str, str]  # files left out of the catalog, and why
-    decoder: str  # what `read` decodes with
-    fields: tuple[str, ...]  # the arrays of a block
-    delivered_bytes: int  # of one sample in a batch
+    skipped: dict[str, str]  # files or rows left out of the catalog, and why
+    growth: int  # a sample's bytes in a batch, over those in a block
 
-    def read(self, run: Ids) -> Block:
-        """The Python read path. Bad data is the block's `failure`, not an exception."""
-
-    def collate(self, rows: Sequence[Tensors | None], device: torch.device) -> Tensors:
-        """A batch of these rows of blocks. None is a slot of padding."""
-
-    def describe(self, sample_id: int) -> dict[str, Any]:
-        """Where a sample came from; `path` at least."""
+    def collate(
+        self, slots: Slots, shape: Shape | None, device: torch.device
+    ) -> tuple[Tensors, Tally]: ...
 
     def files(self) -> list[Path]:
         """Every file that samples are read from."""
 
+    def summarise(self, delivered: Ids) -> Notes:
+        """What to report, given the ids that all ranks delivered in the first epoch."""
+        return Notes()
+
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
-        """Graphs for DALI on "cpu" or "gpu", or the reason why it can't read this data."""
+        """Graphs for DALI on "cpu" or "gpu", or the reason why its readers can't read this data."""
+        return "DALI has no reader for this workload"
+
+    def dali_stage(self, device: str) -> DaliStage | None:
+        return None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 from harness.contracts.errors import InputError, require_at_least, require_one_of
 from harness.contracts.part import PartConfig
@@ -12,26 +13,33 @@ _NAMED_FILES = 20
 
 @dataclass
 class DataConfig(PartConfig):
-    path: str | None
+    takes_several_paths: ClassVar[bool] = False
+
+    path: Any
     limit: int | None
     on_error: str
 
     def __post_init__(self) -> None:
         require_at_least("data.limit", self.limit, 1)
         require_one_of("data.on_error", self.on_error, ("fail", "skip"))
-        if self.path == "":
+        if isinstance(self.path, dict | list) and not self.takes_several_paths:
+            raise InputError(f"data={self.name} takes one data.path, not a list.")
+        if self.path in ("", []):
             raise InputError("data.path is empty: give a path, or leave it out to use samples.")
 
-    def location(self) -> Path | None:
-        """Where the user's data is; None for generated samples."""
-        if self.path is None:
-            return None
-        path = Path(self.path).expanduser().absolute()
-        require_path(path)
-        return path
+    def locations(self) -> list[Path]:
+        """Where the user's data is; nowhere for generated samples."""
+        typed = self.path if isinstance(self.path, list) else [self.path] * (self.path is not None)
+        paths = [Path(str(path)).expanduser().absolute() for path in typed]
+        for path in paths:
+            require_path(path)
+        return paths
+
+    def check(self, bucketed: bool) -> None:
+        """Refuse settings that can't work with the sampler's."""
 
     def tolerate(self, bad_files: dict[str, str]) -> None:
-        """Raise, naming these files, unless the user chose to skip them."""
+        """Raise, naming these files or rows, unless the user chose to skip them."""
         if bad_files and self.on_error == "fail":
             raise BadFilesError(bad_files)
 
@@ -49,6 +57,6 @@ class BadFilesError(InputError):
         lines = [f"  {path}: {why}" for path, why in list(self.files.items())[:_NAMED_FILES]]
         if count > _NAMED_FILES:
             lines.append(f"  and {count - _NAMED_FILES:,} more (details.bad_files in result.json)")
-        head = f"{count:,} files can't be read:" if count > 1 else "A file can't be read:"
+        head = f"{count:,} files or rows can't be read:" if count > 1 else "This can't be read:"
         remedy = "Repair or remove what is named, or pass data.on_error=skip to go on without it."
         return "\n".join([head, *lines, remedy])

@@ -3,7 +3,7 @@
 import torch
 
 from harness.contracts.backend import Resources
-from harness.contracts.errors import InputError, UnsupportedError
+from harness.contracts.errors import UnsupportedError
 from harness.contracts.plan import Footprint, Share
 from harness.contracts.workload import Notes, Workload
 from harness.loader.background import READY_BATCHES
@@ -11,6 +11,7 @@ from harness.loader.budget import fit_prefetch
 from harness.loader.config import LoaderConfig
 from harness.loader.feeds import Feed, NativeFeed, PlannedFeed
 from harness.loader.loader import Loader
+from harness.samplers.choose import build_sampler
 from harness.samplers.config import NativeConfig
 from harness.system.placement import Placement
 
@@ -34,12 +35,6 @@ def assemble(config: LoaderConfig, workload: Workload, placement: Placement) -> 
     share = Share(
         config.batch_size, config.drop_last, config.seed, placement.rank, placement.world_size
     )
-    if not share.steps(catalog.size):
-        raise InputError(
-            f"drop_last=true leaves no batch: {catalog.size:,} samples don't fill one of "
-            f"{share.batch_size} on each of {share.world_size} ranks. Lower batch_size, or pass "
-            "drop_last=false."
-        )
     workers = placement.cores if config.backend.workers is None else config.backend.workers
     fingerprint = {
         "data": catalog.fingerprint,
@@ -50,18 +45,18 @@ def assemble(config: LoaderConfig, workload: Workload, placement: Placement) -> 
     } | config.sampler.order_settings()
 
     native = isinstance(config.sampler, NativeConfig)
-    sampler = None if native else config.sampler.build(catalog, share)
+    sampler = None if native else build_sampler(config.sampler, catalog, share)
     # A native reader is one reader, whose unit of work is the batch.
-    footprint = sampler.footprint if sampler else Footprint(run=share.batch_size, window=0)
+    size = share.batch_size
+    footprint = sampler.footprint if sampler else Footprint(size, 0, size, catalog.sample_bytes)
     readers = max(1, workers) if sampler else 1
-    prefetch, notes = fit_prefetch(config.backend, workload, footprint, share.batch_size, readers)
-    resources = Resources(device, workers, prefetch, footprint.run)
+    prefetch, notes = fit_prefetch(config.backend, workload, footprint, readers)
+    resources = Resources(device, workers, prefetch, footprint.run, footprint.sample_bytes)
 
     feed: Feed
     if sampler:
         backend = config.backend.build(workload, resources)
-        steps = share.steps(catalog.size)
-        feed = PlannedFeed(workload, config.data, sampler, backend, device, steps)
+        feed = PlannedFeed(workload, config.data, sampler, backend, device)
     else:
         backend = config.sampler.build(config.backend, workload, resources, share)
         feed = NativeFeed(workload, backend, device)
@@ -69,6 +64,6 @@ def assemble(config: LoaderConfig, workload: Workload, placement: Placement) -> 
         fingerprint |= {"rank": share.rank, "reader": backend.notes.details["dali_reader"]}
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.run
-    queue_depth = min(feed.steps, -(-ahead // share.batch_size) + READY_BATCHES)
+    queue_depth = min(feed.steps, -(-ahead // footprint.batch) + READY_BATCHES)
     notes |= backend.notes | Notes({"workers": workers, "device": device.type})
     return Loader(workload, feed, device, fingerprint, workload.notes | notes, queue_depth)

@@ -8,12 +8,12 @@ from harness.loader.background import READY_BATCHES
 
 
 def fit_prefetch(
-    config: BackendConfig, workload: Workload, footprint: Footprint, batch_size: int, readers: int
+    config: BackendConfig, workload: Workload, footprint: Footprint, readers: int
 ) -> tuple[int, Notes]:
     """The deepest prefetch, up to the one asked for, that fits."""
-    sample_bytes = workload.catalog.sample_bytes
-    window = (footprint.window + batch_size) * sample_bytes
-    batches = READY_BATCHES * batch_size * workload.delivered_bytes
+    sample_bytes = footprint.sample_bytes
+    window = (footprint.window + footprint.batch) * sample_bytes
+    batches = READY_BATCHES * footprint.batch * sample_bytes * workload.growth
     per_prefetch = readers * footprint.run * sample_bytes
     prefetch = min(config.prefetch, (config.memory_mb * 10**6 - window - batches) // per_prefetch)
     if prefetch < 1:

@@ -5,7 +5,7 @@ from harness.contracts.errors import InputError, UnsupportedError, require_at_le
 from harness.contracts.progress import Progress
 from harness.contracts.workload import Preparation, Workload
 from harness.data.config import DataConfig
-from harness.samplers.config import NativeConfig, SamplerConfig
+from harness.samplers.config import FlopBalanceConfig, NativeConfig, SamplerConfig
 from harness.storage.cache import cache_folder
 
 
@@ -41,14 +41,21 @@ class LoaderConfig:
 
     def check_inputs(self) -> None:
         """The part of `check` that is the same on every machine."""
-        data, cache = self.data.location(), cache_folder(self.cache_dir)
-        if data and cache.resolve().is_relative_to(data.resolve()):
+        self.data.check(self._bucketed)
+        cache = cache_folder(self.cache_dir)
+        if any(cache.resolve().is_relative_to(data.resolve()) for data in self.data.locations()):
             raise InputError(
                 f"The cache, {cache}, is inside data.path, and data folders are never written to. "
                 "Set cache_dir to a folder elsewhere."
             )
 
+    @property
+    def _bucketed(self) -> bool:
+        return isinstance(self.sampler, FlopBalanceConfig) and bool(self.sampler.buckets)
+
     def open_workload(self, progress: Progress, refresh: bool) -> Workload:
-        prep = Preparation(cache_folder(self.cache_dir), self.seed, progress, refresh)
+        balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
+        cache = cache_folder(self.cache_dir)
+        prep = Preparation(cache, self.seed, progress, refresh, balanced, self._bucketed)
         workload: Workload = self.data.build(prep)
         return workload

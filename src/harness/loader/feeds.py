@@ -1,6 +1,6 @@
 """Cutting a backend's blocks into batches."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from harness.contracts.backend import Backend, NativeReader
-from harness.contracts.plan import PADDING, Ids, Sampler
-from harness.contracts.workload import Block, Tensors, Workload
+from harness.contracts.plan import PADDING, Ids, Sampler, Shape
+from harness.contracts.workload import Tally, Tensors, Workload, source_of
 from harness.data.config import DataConfig
 
 
 class Delivery(NamedTuple):
     batch: Tensors
+    tally: Tally
     skipped: dict[int, str]  # planned ids that became padding, and why
     bookmark: Any = None  # what a native reader needs in order to resume after this batch
 
@@ -28,8 +29,8 @@ class Feed(Protocol):
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         """The batches of an epoch from step `start` on."""
 
-    def planned(self, epoch: int, start: int, count: int) -> Ids | None:
-        """The ids that `count` steps should deliver, or None where there is no plan."""
+    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
+        """The ids that each of `count` steps should deliver, or None where there is no plan."""
 
     def close(self) -> None: ...
 
@@ -41,7 +42,10 @@ class PlannedFeed:
     sampler: Sampler
     backend: Backend
     device: torch.device
-    steps: int
+
+    @property
+    def steps(self) -> int:
+        return self.sampler.steps
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         steps, ahead = tee(self.sampler.plan(epoch).walk(start))
@@ -51,20 +55,23 @@ class PlannedFeed:
             for step in steps:
                 for _ in step.runs:
                     block = next(blocks)
-                    if block.failure:
-                        path = self.workload.describe(int(block.ids[0]))["path"]
-                        self.data.tolerate({path: block.failure})
-                        failed |= dict.fromkeys(block.ids.tolist(), block.failure)
-                    else:
-                        window.update(_rows(block))
-                planned = step.ids.tolist()
-                skipped = {id_: failed.pop(id_) for id_ in planned if id_ in failed}
-                ids = [PADDING if id_ in skipped else id_ for id_ in planned]
-                rows = [None if id_ == PADDING else window.pop(id_) for id_ in ids]
-                yield Delivery(_batch(self.workload, ids, rows, self.device), skipped)
+                    bad = {
+                        source_of(self.workload, id_): why for id_, why in block.failures.items()
+                    }
+                    self.data.tolerate(bad)
+                    failed |= block.failures
+                    window.update(block.samples())
+                skipped = {
+                    id_: failed.pop(id_) for id_ in step.ids.ravel().tolist() if id_ in failed
+                }
+                ids = np.where(np.isin(step.ids, list(skipped)), PADDING, step.ids)
+                samples = [
+                    None if id_ == PADDING else window.pop(id_) for id_ in ids.ravel().tolist()
+                ]
+                yield Delivery(*_cut(self.workload, ids, samples, step.shape, self.device), skipped)
 
-    def planned(self, epoch: int, start: int, count: int) -> Ids | None:
-        return np.stack([step.ids for step in islice(self.sampler.plan(epoch).walk(start), count)])
+    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
+        return [step.ids for step in islice(self.sampler.plan(epoch).walk(start), count)]
 
     def close(self) -> None:
         self.backend.close()
@@ -82,23 +89,25 @@ class NativeFeed:
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         for block, after in self.reader.batches(epoch, start, bookmark):
-            rows = [None if id_ == PADDING else row for id_, row in _rows(block)]
-            yield Delivery(_batch(self.workload, block.ids.tolist(), rows, self.device), {}, after)
+            samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
+            yield Delivery(*_cut(self.workload, block.ids, samples, None, self.device), {}, after)
 
-    def planned(self, epoch: int, start: int, count: int) -> Ids | None:
+    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
         return None
 
     def close(self) -> None:
         self.reader.close()
 
 
-def _rows(block: Block) -> Iterator[tuple[int, Tensors]]:
-    for row, id_ in enumerate(block.ids.tolist()):
-        yield id_, {name: array[row] for name, array in block.arrays.items()}
-
-
-def _batch(
-    workload: Workload, ids: list[int], rows: list[Tensors | None], device: torch.device
-) -> Tensors:
+def _cut(
+    workload: Workload,
+    ids: Ids,
+    samples: list[Tensors | None],
+    shape: Shape | None,
+    device: torch.device,
+) -> tuple[Tensors, Tally]:
+    width = ids.size // len(ids)
+    slots = [samples[first : first + width] for first in range(0, ids.size, width)]
+    batch, tally = workload.collate(slots, shape, device)
     # Ids stay on the host: reading them must not make the caller wait for the GPU.
-    return workload.collate(rows, device) | {"sample_id": torch.from_numpy(np.array(ids, np.int64))}
+    return batch | {"sample_id": torch.from_numpy(ids)}, tally

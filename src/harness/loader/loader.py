@@ -6,7 +6,7 @@ from typing import Any, SupportsInt
 import torch
 
 from harness.contracts.errors import InputError, require_at_least
-from harness.contracts.workload import Notes, Tensors, Workload
+from harness.contracts.workload import Notes, Tally, Tensors, Workload, source_of
 from harness.loader.background import Background
 from harness.loader.feeds import Feed
 from harness.loader.state import Position, from_state, to_state
@@ -34,6 +34,7 @@ class Loader:
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
         self.skipped = dict(workload.skipped)
         self.skipped_ids: set[int] = set()
+        self.tally: Tally = {}  # of the last batch
         self._fingerprint = fingerprint
         self._position = self._start = Position()
         self._background: Background | None = None
@@ -86,8 +87,9 @@ class Loader:
                 return
             for sample_id, why in delivery.skipped.items():
                 self.skipped_ids.add(sample_id)
-                self.skipped.setdefault(self.workload.describe(sample_id)["path"], why)
+                self.skipped.setdefault(source_of(self.workload, sample_id), why)
             self._position = Position(epoch, step + 1, delivery.bookmark)
+            self.tally = delivery.tally
             yield delivery.batch
             del delivery
         raise InputError("This iteration is over: the loader was since restarted, moved or closed.")

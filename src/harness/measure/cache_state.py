@@ -1,16 +1,19 @@
 """Putting the data into the cache state that was asked for, and saying what state it was in."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import psutil
 
-from harness.contracts.errors import InputError, UnsupportedError
+from harness.contracts.errors import UnsupportedError
 from harness.contracts.progress import Progress
 from harness.contracts.workload import Notes, Workload
 from harness.results.record import Trial
 from harness.storage import page_cache
+from harness.storage.tables import file_version
 
 _PRELOAD_BYTES = 8 * 10**9
+_SIZED_FILES = 1000
 _MOSTLY = 0.9
 
 
@@ -20,24 +23,21 @@ class CacheState:
             raise UnsupportedError("measure.cache=cold needs Linux. Use measure.cache=warm.")
         self._cold, self._files = mode == "cold", workload.files()
         room = min(_PRELOAD_BYTES, psutil.virtual_memory().available // 4)
-        self.fits_in_memory: bool = workload.notes.details["data_bytes"] <= room
+        sample = self._files[:: -(-len(self._files) // _SIZED_FILES)]
+        estimate = sum(file_version(file)[0] for file in sample) * len(self._files) // len(sample)
+        self.data_bytes: int = workload.notes.details.get("data_bytes", estimate)
+        self.fits_in_memory = self.data_bytes <= room
 
     def establish(self, progress: Progress) -> float | None:
         """Evict or preload the files, and return the share of them that is now resident."""
-        try:
-            if self._cold:
-                for done, file in enumerate(self._files, 1):
-                    page_cache.evict(file)
-                    progress.update("Emptying the page cache", done, len(self._files))
-            elif self.fits_in_memory:
-                for done, file in enumerate(self._files, 1):
-                    page_cache.preload(file)
-                    progress.update("Warming the page cache", done, len(self._files))
-            return page_cache.resident_share(self._files)
-        except OSError as error:
-            raise InputError(
-                f"{error.filename} can no longer be read ({error.strerror}). Run again."
-            ) from None
+        if self._cold or self.fits_in_memory:
+            treat = page_cache.evict if self._cold else page_cache.preload
+            activity = f"{'Emptying' if self._cold else 'Warming'} the page cache"
+            for done, file in enumerate(self._files, 1):
+                with suppress(OSError):  # the loader will name a file that can't be read
+                    treat(file)
+                progress.update(activity, done, len(self._files))
+        return page_cache.resident_share(self._files)
 
     def notes(self, trials: Sequence[Trial], epoch_steps: int) -> Notes:
         shares = [trial.resident_share for trial in trials if trial.resident_share is not None]
@@ -71,4 +71,4 @@ class CacheState:
             "resident_share": resident,
             "verified": resident is not None and not remote,
         }
-        return Notes({"cache": cache}, warnings)
+        return Notes({"cache": cache, "data_bytes": self.data_bytes}, warnings)

@@ -154,7 +154,7 @@ def _endless(batches: Batches) -> Iterator[tuple[int, Ids]]:
     while True:
         ids = None
         for batch in batches:
-            ids = np.asarray(batch["sample_id"]).copy()
+            ids = np.asarray(batch["sample_id"]).flatten()
             del batch
             yield epoch, ids
         if ids is None:

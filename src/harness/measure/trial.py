@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from harness.contracts.errors import InputError
 from harness.measure.meter import Reading
@@ -55,6 +56,13 @@ def join_ranks(
         timeline=_timeline(readings, waits.max(axis=0)),
         ranks=ranks,
     )
+
+
+def idle_share(costs: ArrayLike) -> float:
+    """The time that ranks would idle if a step took as long as its batch costs; [ranks, steps]."""
+    by_rank = np.asarray(costs, np.float64)
+    greatest = by_rank.max(axis=0).mean()
+    return float(1 - by_rank.mean() / greatest) if greatest else 0.0
 
 
 def _utilization(readings: Sequence[Reading]) -> float | None:

@@ -15,11 +15,8 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from harness.media.orientation import Orientation
+from harness.media.source import MediaError
 from harness.media.video_scale import Scaler
-
-
-class VideoError(Exception):
-    """Why a file can't be read, worded to follow its name."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,9 @@ class VideoInfo:
     """What indexing learns about a file."""
 
     frames: int
+    height: int  # upright
+    width: int
+    fps: float  # on average
     stream: int
     codec: str
     orientation: int
@@ -85,19 +85,19 @@ def numbered_frames(
                     heapq.heappop(awaited)
                     number += 1
                 if not awaited or heapq.heappop(awaited) != frame.pts:
-                    raise VideoError("its frames are not in the order of their timestamps")
+                    raise MediaError("its frames are not in the order of their timestamps")
             yield number, frame
             number += 1
 
 
 def read_frames(
-    path: Path, info: VideoInfo, numbers: NDArray[np.int64], scaler: Scaler
+    path: Path, info: VideoInfo, numbers: NDArray[np.int64], scaler: Scaler, size: tuple[int, int]
 ) -> NDArray[np.uint8]:
     """The upright RGB frames with these numbers, in an array of their shape plus [H,W,3].
 
     Each frame is decoded and scaled once, however often it is asked for.
     """
-    pixels = np.empty((*numbers.shape, scaler.size, scaler.size, 3), np.uint8)
+    pixels = np.empty((*numbers.shape, *size, 3), np.uint8)
     slots: dict[int, list[tuple[int, ...]]] = {}
     for slot in np.ndindex(numbers.shape):
         slots.setdefault(int(numbers[slot]), []).append(slot)
@@ -109,7 +109,7 @@ def read_frames(
             for slot in others:
                 pixels[slot] = pixels[first]
     except (av.FFmpegError, OSError) as error:
-        raise VideoError(f"can't be decoded ({error.strerror})") from None
+        raise MediaError(f"can't be decoded ({error.strerror})") from None
     return pixels
 
 
@@ -135,7 +135,7 @@ def _frames(path: Path, info: VideoInfo, wanted: list[int]) -> Iterator[tuple[in
         elif key > 0 and key == key_before(wanted[-1]):
             key -= 1  # in an open GOP, the first frames need the GOP before
         else:
-            raise VideoError(f"frame {wanted[-1]} is damaged or missing")
+            raise MediaError(f"frame {wanted[-1]} is damaged or missing")
 
 
 def _decode_from(
@@ -191,4 +191,4 @@ def _seek(
                 if stamp == stamps[key]:
                     return chain([packet], packets)
                 break
-    raise VideoError(f"the keyframe at frame {info.key_numbers[key]} is missing")
+    raise MediaError(f"the keyframe at frame {info.key_numbers[key]} is missing")

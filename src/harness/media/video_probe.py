@@ -9,7 +9,8 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from harness.media.orientation import Orientation, from_display_matrix
-from harness.media.video_decode import VideoError, VideoInfo, is_shown, numbered_frames, open_video
+from harness.media.source import MediaError
+from harness.media.video_decode import VideoInfo, is_shown, numbered_frames, open_video
 from harness.media.video_scale import FULL_RANGE
 
 _TRUNCATED = "is cut short: part of its data is missing"
@@ -26,7 +27,7 @@ def probe_video(path: Path) -> VideoInfo:
     """Of a plain MP4 or MOV this reads the header and the first frame; of others, every packet."""
     try:
         if not path.stat().st_size:
-            raise VideoError("is empty")
+            raise MediaError("is empty")
         with open_video(path, header_only=True) as container:
             # To choose among several streams, FFmpeg needs a closer look.
             if "mp4" in container.format.name and len(container.streams.video) == 1:
@@ -34,15 +35,15 @@ def probe_video(path: Path) -> VideoInfo:
         with open_video(path) as container:
             return _probe(path, container)
     except av.InvalidDataError:
-        raise VideoError("is cut short, damaged or not a video") from None
+        raise MediaError("is cut short, damaged or not a video") from None
     except (av.FFmpegError, OSError) as error:
-        raise VideoError(f"can't be read ({error.strerror})") from None
+        raise MediaError(f"can't be read ({error.strerror})") from None
 
 
 def _probe(path: Path, container: InputContainer) -> VideoInfo:
     stream = container.streams.best("video")
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-        raise VideoError("has no video stream that FFmpeg can decode")
+        raise MediaError("has no video stream that FFmpeg can decode")
     decoder = stream.codec_context
     if "mp4" in container.format.name and not _is_fragmented(path):
         packets, stamps = _listed_packets(stream, path.stat().st_size), "dts"
@@ -54,7 +55,7 @@ def _probe(path: Path, container: InputContainer) -> VideoInfo:
         numbered_frames(stream, container.demux(stream), 0, stamps != "none"), (0, None)
     )
     if first is None:
-        raise VideoError("has no frame that can be decoded")
+        raise MediaError("has no frame that can be decoded")
 
     shown, stamped = packets["shown"], packets["stamp"] != _NO_STAMP
     numbers = np.cumsum(shown) - shown - undecodable
@@ -64,11 +65,17 @@ def _probe(path: Path, container: InputContainer) -> VideoInfo:
     keys[0] = True
     gaps = np.diff(np.sort(packets["stamp"][stamped & (shown | (stamps == "dts"))]))
     matrix = first.side_data.get("DISPLAYMATRIX")
+    orientation = from_display_matrix(bytes(matrix)) if matrix else Orientation.UPRIGHT
+    sideways = Orientation.TRANSPOSE in orientation
+    tick_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
     return VideoInfo(
         frames=int(shown.sum()) - undecodable,
+        height=first.width if sideways else first.height,
+        width=first.height if sideways else first.width,
+        fps=float(stream.average_rate or (1 / tick_s if tick_s else 25)),
         stream=stream.index,
         codec=decoder.codec.canonical_name,
-        orientation=int(from_display_matrix(bytes(matrix)) if matrix else Orientation.UPRIGHT),
+        orientation=int(orientation),
         reorder_depth=decoder.reorder_depth,
         key_numbers=numbers[keys].tolist(),
         key_stamps=(packets["stamp"] * stamped)[keys].tolist(),
@@ -94,7 +101,7 @@ def _is_fragmented(path: Path) -> bool:
                 break
             position += size
     if fragmented and position > file_size:
-        raise VideoError(_TRUNCATED)
+        raise MediaError(_TRUNCATED)
     return fragmented
 
 
@@ -103,7 +110,7 @@ def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
     rows = [(e.timestamp, e.is_keyframe, not e.is_discard, e.pos + e.size) for e in entries]
     packets = np.array(rows, _PACKETS)
     if (packets["end"] > file_size).any():
-        raise VideoError(_TRUNCATED)
+        raise MediaError(_TRUNCATED)
     return packets
 
 
@@ -123,7 +130,7 @@ def _demuxed_packets(path: Path, index: int) -> tuple[NDArray[np.void], str]:
         # AVI stores no presentation times: FFmpeg's are guesses.
         timed = container.format.name != "avi" and all(pts is not None for pts, *_ in found)
     if cut:
-        raise VideoError(_TRUNCATED)
+        raise MediaError(_TRUNCATED)
     stamps = (pts if timed else _NO_STAMP if dts is None else dts for pts, dts, *_ in found)
     rows = [(stamp, *packet[2:], 0) for stamp, packet in zip(stamps, found, strict=True)]
     return np.array(rows, _PACKETS), "pts" if timed else "none"

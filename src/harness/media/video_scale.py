@@ -1,4 +1,4 @@
-"""Scaling decoded frames to square RGB, antialiased and with their colour tags honoured."""
+"""Scaling decoded frames to RGB, antialiased and with their colour tags honoured."""
 
 from functools import cache
 
@@ -20,37 +20,36 @@ FULL_RANGE = 2
 class Scaler:
     """Keep one for many frames: setting up its filters costs more than scaling a frame."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self) -> None:
         self._reformatter = VideoReformatter()
         self._halved: av.VideoFrame | None = None
         self._halved_planes: list[NDArray[np.uint8]] = []
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return Scaler, (self.size,)
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Scaler, ()
 
     def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
         """Write the frame, upright, into `out`."""
+        rows, columns = out.shape[:2]
+        size = (rows, columns) if Orientation.TRANSPOSE in orientation else (columns, rows)
         if frame.format.name not in ("yuv420p", "yuvj420p") or frame.colorspace not in _LUMA_SHARES:
-            out[:] = upright_image(self._resize(frame, "rgb24").to_ndarray(), orientation)
+            out[:] = upright_image(self._resize(frame, size, "rgb24").to_ndarray(), orientation)
             return
         # The usual case. swscale's accurate step to RGB is slow, so OpenCV takes that step.
         full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
         width, height = frame.width, frame.height
-        if width % 4 == height % 4 == 0 and min(width, height) >= 3 * self.size:
-            small = self._resize(self._halve(frame), "yuv444p")
+        if width % 4 == height % 4 == 0 and width >= 3 * size[0] and height >= 3 * size[1]:
+            small = self._resize(self._halve(frame), size, "yuv444p")
         else:
-            small = self._resize(frame, "yuvj444p" if full_range else "yuv444p")
+            small = self._resize(frame, size, "yuvj444p" if full_range else "yuv444p")
         planes = [upright_image(_pixels(plane), orientation) for plane in small.planes]
         cv2.transform(cv2.merge(planes), _to_rgb(frame.colorspace, full_range), out)
 
-    def _resize(self, frame: av.VideoFrame, pixels: str) -> av.VideoFrame:
+    def _resize(self, frame: av.VideoFrame, size: tuple[int, int], pixels: str) -> av.VideoFrame:
         # swscale widens its bilinear filter as it shrinks, so this is antialiased. Without full
         # chroma, its RGB would lose colour detail and come out 1.5 levels too dark.
         flags = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT
-        return self._reformatter.reformat(
-            frame, self.size, self.size, pixels, interpolation=flags, threads=1
-        )
+        return self._reformatter.reformat(frame, *size, pixels, interpolation=flags, threads=1)
 
     def _halve(self, frame: av.VideoFrame) -> av.VideoFrame:
         """Average each 2×2 block, which OpenCV does almost for free.

@@ -139,6 +139,28 @@ def _ranks(result: Result) -> list[str]:
     ]
 
 
+def _waste(result: Result) -> list[str]:
+    metrics, parts = result.metrics, []
+    if metrics.tokens_per_s is not None:
+        parts.append(f"{figure(metrics.tokens_per_s)} useful tokens/s")
+    if metrics.padding_share is not None:
+        parts.append(f"{metrics.padding_share:.1%} of each sequence is padding")
+    if metrics.idle_share is not None and result.env["world_size"] > 1:
+        parts.append(f"uneven costs would idle ranks {metrics.idle_share:.1%} of the time")
+    return ["; ".join(parts)] if parts else []
+
+
+def _sources(result: Result) -> list[str]:
+    sources = result.details["sources"].items()
+    lines = [f"{name}: {own['delivered']:,} of {own['asked']:,} rows" for name, own in sources]
+    return _abridged(lines, "sources")
+
+
+def _abridged(lines: list[str], key: str) -> list[str]:
+    rest = [f"and {len(lines) - _LISTED:,} more (details.{key} in {RESULT_FILE})"]
+    return lines if len(lines) <= _LISTED else lines[:_LISTED] + rest
+
+
 def _data(result: Result) -> list[str]:
     details, cache = result.details, result.details["cache"]
     line = (
@@ -151,8 +173,7 @@ def _data(result: Result) -> list[str]:
 
 def _skipped(result: Result) -> list[str]:
     lines = [f"{path}: {why}" for path, why in result.details["skipped_files"].items()]
-    rest = [f"and {len(lines) - _LISTED:,} more (details.skipped_files in {RESULT_FILE})"]
-    return lines if len(lines) <= _LISTED else lines[:_LISTED] + rest
+    return _abridged(lines, "skipped_files")
 
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
@@ -165,6 +186,8 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Cost": _cost,
     "Loader": _loader,
     "Ranks": _ranks,
+    "Waste": _waste,
     "Data": _data,
+    "Sources": _sources,
     "Skipped": _skipped,
 }

@@ -51,6 +51,10 @@ def columns_of(comparison: Comparison) -> list[Column]:
         Column("high", "high", lambda run: run.rate.high, figure, True),
         Column("share_of_best", "of best", lambda run: run.share_of_best, percent, True),
         metric("utilization", "fed", percent),
+        metric("padding_share", "padding", percent),
+        Column(
+            "idle_share", "idle", lambda run: run.result.metrics.idle_share or None, percent, True
+        ),
         metric("cpu_ms_per_sample", "CPU ms"),
         metric("peak_pss_mb", "MB"),
         Column("audit", "audit", lambda run: run.result.audit.verdict if run.rate.mean else None),

@@ -40,6 +40,9 @@ class Metrics(_Record):
     peak_pss_mb: float | None = None  # of ranks and workers, shared memory included
     peak_gpu_mb: float | None = None
     utilization: float | None = None  # step time over total time; null without a step
+    idle_share: float | None = None  # 1 − mean cost / mean of each step's greatest, over ranks
+    tokens_per_s: float | None = None  # padding excluded
+    padding_share: float | None = None  # of the positions in sequences of unequal length
 
 
 class Finding(_Record):
@@ -101,6 +104,8 @@ class Trial(_Record):
     wait_p99_ms: float
     utilization: float | None
     resident_share: float | None = None  # of the data in the page cache, before the trial
+    idle_share: float | None = None
+    amounts: dict[str, int] = {}  # totals of what the workload counts, such as `tokens`
     audit: Audit
     timeline: Timeline
     ranks: list[RankFigures]

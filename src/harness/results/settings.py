@@ -55,5 +55,6 @@ def work_of(result: Result) -> dict[str, str]:
         if key.partition(".")[0] == "data" and key not in _HOW_IT_IS_READ
     }
     work["measure.step_ms"] = settings.get("measure.step_ms")  # a step caps the rate
+    work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.get("data_fingerprint", settings.get("data.path"))
     return {key: json.dumps(value) for key, value in sorted(work.items())}

@@ -42,6 +42,15 @@ def summarise(trials: Sequence[Trial]) -> Metrics:
         peak_pss_mb=_peak([rank.peak_pss_mb for rank in trial.ranks] for trial in trials),
         peak_gpu_mb=_peak([rank.peak_gpu_mb for rank in trial.ranks] for trial in trials),
         utilization=_median(trial.utilization for trial in trials),
+        idle_share=_median(trial.idle_share for trial in trials),
+        tokens_per_s=_median(
+            t.amounts["tokens"] / t.seconds for t in trials if "tokens" in t.amounts
+        ),
+        padding_share=_median(
+            1 - trial.amounts["filled"] / trial.amounts["positions"]
+            for trial in trials
+            if trial.amounts.get("positions")
+        ),
     )
 
 

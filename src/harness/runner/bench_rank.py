@@ -3,13 +3,15 @@
 import os
 import platform
 import time
+from collections.abc import Iterator, Sequence
 from pkgutil import resolve_name
 
 import numpy as np
 import torch
 
+from harness.contracts.plan import PADDING
 from harness.contracts.progress import Progress
-from harness.contracts.workload import Notes
+from harness.contracts.workload import Notes, Tally, Tensors
 from harness.loader.assembly import assemble, choose_device
 from harness.loader.feeds import PlannedFeed
 from harness.loader.loader import Loader
@@ -17,7 +19,7 @@ from harness.loader.state import Position
 from harness.measure.audit import Seen, audit_epoch
 from harness.measure.meter import Meter, Reading
 from harness.measure.resources import memory_bytes, process_tree
-from harness.measure.trial import join_ranks, rank_figures
+from harness.measure.trial import idle_share, join_ranks, rank_figures
 from harness.runner.peers import Peers
 from harness.runner.protocol import Pulse, Report, TrialSpec
 from harness.system.placement import Placement
@@ -41,8 +43,9 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         start = _start(spec, loader)
         loader.seek(start)
         peers.meet(False)  # nothing is read ahead until the loader is iterated
+        tallied = _Tallied(loader)
         reading = Meter(
-            loader,
+            tallied,
             spec.measure,
             loader.queue_depth,
             start.step,
@@ -60,20 +63,54 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         cores=placement.cores,
         init_s=init_s,
     )
-    gathered = peers.gather((reading, figures, _seen(loader, start, reading), loader.skipped))
-    if not gathered:
+    window = tallied.tallies[reading.warmup_steps :]
+    own = reading, figures, _seen(loader, start, reading), loader.skipped, window
+    if not (gathered := peers.gather(own)):
         return Report(memory_bytes=memory)
-    readings, ranks, seen, skipped = zip(*gathered, strict=True)
-    slots = len(loader) * config.batch_size * placement.world_size
-    expected = min(slots, loader.workload.catalog.size)
-    audit = audit_epoch(seen, expected, whole=len(reading.first_epoch) == len(loader))
+    readings, ranks, seen, skipped, tallies = zip(*gathered, strict=True)
+    whole = len(reading.first_epoch) == len(loader)
+    audit = audit_epoch(seen, _expected(spec, loader, seen, whole), whole)
+    trial = join_ranks(spec.repeat, readings, list(ranks), loader.queue_depth, audit)
+    trial.idle_share = idle_share([[tally["cost"] for tally in rank] for rank in tallies])
+    trial.amounts = {
+        key: sum(tally[key] for rank in tallies for tally in rank) for key in window[0]
+    }
     details = {
         "epoch_steps": len(loader),
         "collectives": peers.transport,
         "skipped_files": {path: why for files in skipped for path, why in files.items()},
     }
-    trial = join_ranks(spec.repeat, readings, list(ranks), loader.queue_depth, audit)
-    return Report(loader.notes | Notes(details), trial, memory)
+    delivered = np.concatenate([rank.delivered for rank in seen])
+    notes = loader.notes | loader.workload.summarise(delivered[delivered != PADDING])
+    return Report(notes | Notes(details), trial, memory)
+
+
+def _expected(spec: TrialSpec, loader: Loader, seen: Sequence[Seen], whole: bool) -> int:
+    """The samples in a whole epoch."""
+    catalog = loader.workload.catalog
+    if not spec.loader.drop_last:
+        return catalog.size
+    if catalog.packing and whole:  # only the plan knows how many the dropped packs hold
+        return sum(int(np.count_nonzero(rank.planned != PADDING)) for rank in seen)
+    slots = len(loader) * spec.loader.batch_size * len(seen)
+    return catalog.size if catalog.packing else min(slots, catalog.size)
+
+
+class _Tallied:
+    """The loader, noting what each batch held."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.tallies: list[Tally] = []
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Tensors]:
+        for batch in self._loader:
+            self.tallies.append(self._loader.tally)
+            yield batch
+            del batch
 
 
 class _Beating(Progress):
@@ -97,6 +134,6 @@ def _seen(loader: Loader, start: Position, reading: Reading) -> Seen:
     planned = loader.feed.planned(start.epoch, start.step, len(reading.first_epoch))
     return Seen(
         np.concatenate(reading.first_epoch),
-        None if planned is None else planned.ravel(),
+        None if planned is None else np.concatenate([ids.ravel() for ids in planned]),
         np.array(sorted(loader.skipped_ids), np.int64),
     )

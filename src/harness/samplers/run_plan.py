@@ -10,33 +10,37 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from harness.contracts.plan import PADDING, Catalog, Ids, Share, Step
+from harness.contracts.plan import PADDING, Ids, Locality, Run, Share, Step
 from harness.contracts.shuffle import uniform
 
 _GOLDEN = 0.6180339887498949
 _SAMPLES_AT_ONCE = 4096
 
 
-def long_run(catalog: Catalog) -> int:
+def long_run(locality: Locality) -> int:
     """The length of the run that holds a typical sample."""
-    lengths = np.diff(catalog.run_bounds)
-    return -(-int(lengths @ lengths) // catalog.size)
+    lengths = np.diff(locality.bounds)
+    return -(-int(lengths @ lengths) // int(locality.bounds[-1]))
+
+
+def stretch_of(share: Share, size: int) -> range:
+    return range(*(size * rank // share.world_size for rank in (share.rank, share.rank + 1)))
 
 
 class RunPlan:
-    def __init__(self, catalog: Catalog, share: Share, order: Ids, window: int, epoch: int) -> None:
+    def __init__(self, runs: Locality, share: Share, order: Ids, window: int, epoch: int) -> None:
         self._share, self._window, self._epoch = share, window, epoch
-        self._steps = share.steps(catalog.size)
-        begin, end = (catalog.size * r // share.world_size for r in (share.rank, share.rank + 1))
-        self._count = min(end - begin, self._steps * share.batch_size)
+        size = int(runs.bounds[-1])
+        self._steps, begin = share.steps(size), stretch_of(share, size).start
+        self._count = min(len(stretch_of(share, size)), self._steps * share.batch_size)
 
-        lengths = np.diff(catalog.run_bounds)[order]
+        lengths = np.diff(runs.bounds)[order]
         bounds = np.concatenate([[0], np.cumsum(lengths)]) - begin
         first = int(np.searchsorted(bounds, 0, side="right")) - 1
         last = int(np.searchsorted(bounds, self._count))
         # From here on a "place" counts from the start of this rank's stretch.
         self._bounds = bounds[first : last + 1].clip(0, self._count)
-        self._id_offsets = catalog.run_bounds[order[first:last]] - bounds[first:last]
+        self._id_offsets = runs.bounds[order[first:last]] - bounds[first:last]
         self._reach = window + 2 * int(lengths.max())
 
     def walk(self, start: int) -> Iterator[Step]:
@@ -60,7 +64,7 @@ class RunPlan:
                     if members[0] <= last_consumed:
                         members = np.setdiff1d(members, consumed)
                     if len(members):
-                        reads.append(members + self._id_offsets[run])
+                        reads.append(Run(members + self._id_offsets[run]))
                 unread = max(unread, needed)
                 yield Step(ids[at : at + size], reads)
 

@@ -12,7 +12,7 @@ def require_path(path: Path) -> None:
         path.stat()
     except OSError as error:
         raise InputError(
-            f"data.path: can't open {path}: {error.strerror}. Give the folder that holds the "
+            f"data.path: can't open {path}: {error.strerror}. Give the path of the "
             "data, or leave data.path out to use generated samples."
         ) from None
 

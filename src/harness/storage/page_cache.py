@@ -16,13 +16,16 @@ _REMOTE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "fu
 
 
 def preload(path: Path) -> None:
-    with path.open("rb", buffering=0) as file:
-        while file.read(1 << 22):
-            pass
+    if path.is_file():  # a row may name a pipe or a device, which has no end
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 22):
+                pass
 
 
 def evict(path: Path) -> None:
     """Advise the kernel to drop the file's pages. It may not: see `resident_share`."""
+    if not path.is_file():
+        return
     with path.open("rb", buffering=0) as file:
         if _resident_pages(path)[0]:
             os.fdatasync(file.fileno())  # pages not yet written out would stay
@@ -31,8 +34,8 @@ def evict(path: Path) -> None:
 
 def resident_share(paths: Sequence[Path]) -> float | None:
     """The share of the data in the page cache, from an even sample of files; None if unknown."""
-    sample = paths[:: -(-len(paths) // _CHECKED_FILES)]
-    if sys.platform != "linux" or not all(map(_may_inspect, sample)):
+    sample = [path for path in paths[:: -(-len(paths) // _CHECKED_FILES)] if os.path.isfile(path)]
+    if sys.platform != "linux" or not sample or not all(map(_may_inspect, sample)):
         return None
     resident, pages = np.sum([_resident_pages(path) for path in sample], axis=0)
     return float(resident / pages) if pages else None

@@ -7,7 +7,6 @@ from harness.contracts.part import PartConfig
 from harness.contracts.workload import Notes
 from harness.measure.cache_state import CacheState
 from harness.measure.caveats import caveats
-from harness.report.figures import counted
 from harness.results.baseline import load_baseline
 from harness.results.statistics import summarise
 from harness.runner.protocol import TrialSpec
@@ -48,10 +47,14 @@ def bench(task: PartConfig, job: Job) -> None:
     if result.audit.verdict == "fail":
         result.exit_code = EXIT_AUDIT_FAILED
     if skipped:
-        result.warnings.append(f"Skipped {counted(len(skipped), 'bad file')}, whole or in part.")
+        result.warnings.append(f"Bad files or rows skipped, whole or in part: {len(skipped):,}.")
     if config.parallel > 1:
         result.warnings.append(
             f"Under parallel={config.parallel}, other jobs may have competed for cores and storage."
+        )
+    if shrunk := result.trials[0].amounts.get("shrunk_rows"):
+        result.warnings.append(
+            f"In the first trial's window, {shrunk:,} rows got fewer tiles to fit data.max_length."
         )
     result.add(caveats(result.trials))
     if cache:
@@ -74,11 +77,9 @@ def _prepare(job: Job, refresh: bool) -> CacheState:
         }
     )
     if data.path is None:
-        notes.warnings.append("This is generated sample data. Measure yours with data.path=FOLDER.")
+        notes.warnings.append("This is generated sample data. Measure yours with data.path=PATH.")
     if data.limit is not None:
-        available = workload.notes.details["files_available"]
-        notes.warnings.append(
-            f"This is a subset: data.limit={data.limit} of {counted(available, 'file')}."
-        )
+        available = workload.notes.details["available"]
+        notes.warnings.append(f"This is a subset: data.limit={data.limit} of {available}.")
     job.result.add(notes | workload.notes)
     return CacheState(job.config.measure.cache, workload)

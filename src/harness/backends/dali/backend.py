@@ -3,8 +3,8 @@
 from harness.backends.config import DaliConfig
 from harness.backends.dali.external import ExternalSource
 from harness.backends.dali.planned import PlannedReader
+from harness.backends.dali.staged import StagedSource
 from harness.contracts.backend import Backend, Resources
-from harness.contracts.errors import UnsupportedError
 from harness.contracts.workload import Workload
 
 
@@ -12,6 +12,6 @@ def open_dali(config: DaliConfig, workload: Workload, resources: Resources) -> B
     graphs = workload.dali_graphs(config.device, sharded=False)
     if not isinstance(graphs, str):
         return PlannedReader(config, graphs, resources)
-    if config.needs_gpu:
-        raise UnsupportedError(f"{graphs}. Use backend=dali_cpu or backend=torch_loader.")
+    if stage := workload.dali_stage(config.device):
+        return StagedSource(config, stage, resources, reason=graphs)
     return ExternalSource(config, workload, resources, reason=graphs)

@@ -12,8 +12,8 @@ from harness.backends.dali.orders import OrderRing, ReadOrder, unpack
 from harness.backends.dali.pipeline import cause_of, define_pipeline
 from harness.backends.workers import require_shared_memory, start_method, worker_died
 from harness.contracts.backend import Resources
-from harness.contracts.plan import Ids
-from harness.contracts.workload import Block, Notes, Workload
+from harness.contracts.plan import Run
+from harness.contracts.workload import Block, Notes, Reader
 
 _OUTPUT_QUEUE = 1
 
@@ -22,19 +22,23 @@ class ExternalSource:
     """One pipeline for all epochs. It never ends: with no run to read, it gets blank orders."""
 
     def __init__(
-        self, config: DaliConfig, workload: Workload, resources: Resources, reason: str
+        self, config: DaliConfig, reader: Reader, resources: Resources, reason: str
     ) -> None:
-        require_shared_memory(workload, resources)
+        require_shared_memory(resources)
         self.notes = Notes(
-            {"decoder": workload.decoder, "decoder_reason": reason, "dali_stages": "transport only"}
+            {"decoder": reader.decoder, "decoder_reason": reason, "dali_stages": "transport only"}
         )
-        self._fields, self._device = workload.fields, resources.device
+        self._fields = reader.fields
+        self._devices = {
+            name: "cpu" if name in reader.host_fields else resources.device
+            for name in reader.fields
+        }
         in_flight = resources.workers * resources.prefetch
         # DALI asks for orders on its own schedule, so we write each well before it can.
         self._lead = in_flight + _OUTPUT_QUEUE + 2
         self._ring = OrderRing(self._lead + 1)
         self._unread: deque[bool] = deque()  # for each order not yet received: is it live?
-        source = ReadOrder(workload, self._ring)
+        source = ReadOrder(reader, self._ring)
         self._pipeline = define_pipeline(
             lambda: tuple(
                 fn.external_source(
@@ -56,7 +60,7 @@ class ExternalSource:
         self._pipeline.start_py_workers()
         self._pipeline.build()
 
-    def blocks(self, runs: Iterator[Ids]) -> Generator[Block, None, None]:
+    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         self._unread = deque([False] * len(self._unread))  # what an earlier call left
         while True:
             while len(self._unread) < self._lead:
@@ -76,7 +80,9 @@ class ExternalSource:
             raise worker_died(cause_of(error)) from error
         block = unpack([np.asarray(output[0]) for output in outputs], self._fields)
         # Copied, so that DALI gets its buffers back.
-        arrays = {k: torch.from_numpy(v.copy()).to(self._device) for k, v in block.arrays.items()}
+        arrays = {
+            k: torch.from_numpy(v.copy()).to(self._devices[k]) for k, v in block.arrays.items()
+        }
         return block._replace(arrays=arrays)
 
     def close(self) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.backends.workers import prepare_worker, read_run
-from harness.contracts.plan import Ids
-from harness.contracts.workload import Block, Workload
+from harness.contracts.plan import Run
+from harness.contracts.workload import Block, Reader
 
 _SLOT_BYTES = 1 << 24  # the file is sparse, so room costs nothing
 
@@ -26,19 +26,18 @@ class OrderRing:
         self._file = os.memfd_create("harness-orders")
         self._path = f"/proc/{os.getpid()}/fd/{self._file}"
 
-    def append(self, run: Ids | None) -> None:
-        ids = [] if run is None else run.tolist()
-        order = np.array([self._written, len(ids), *ids], np.int64)
-        os.pwrite(self._file, order.tobytes(), self._written % self._slots * _SLOT_BYTES)
+    def append(self, run: Run | None) -> None:
+        order = json.dumps([self._written, run and (run.ids.tolist(), run.shape)]) + "\n"
+        os.pwrite(self._file, order.encode(), self._written % self._slots * _SLOT_BYTES)
         self._written += 1
 
-    def get(self, number: int) -> Ids:
+    def get(self, number: int) -> Run | None:
         with open(self._path, "rb") as ring:
             ring.seek(number % self._slots * _SLOT_BYTES)
-            header = np.frombuffer(ring.read(16), np.int64)
-            if len(header) < 2 or header[0] != number:
-                raise RuntimeError(f"DALI asked for run {number} out of turn")
-            return np.frombuffer(ring.read(8 * header[1]), np.int64)
+            written, run = json.loads(ring.readline() or "[null, null]")
+        if written != number:
+            raise RuntimeError(f"DALI asked for run {number} out of turn")
+        return None if run is None else Run(np.array(run[0], np.int64), run[1] and tuple(run[1]))
 
     def close(self) -> None:
         os.close(self._file)
@@ -51,25 +50,26 @@ class ReadOrder:
     All are flat bytes, since DALI allows no output to change its type or its number of axes.
     """
 
-    workload: Workload
+    reader: Reader
     ring: OrderRing
 
     def __call__(self, batch_info: Any) -> list[list[Any]]:
         prepare_worker()  # DALI has no hook for a worker's start
         run = self.ring.get(batch_info.iteration)
-        block = read_run(self.workload, run) if len(run) else Block(run, {})
-        arrays = [block.arrays.get(name, np.empty(0)) for name in self.workload.fields]
+        block = read_run(self.reader, run) if run else Block.ragged({}, {})
+        arrays = [block.arrays.get(name, np.empty(0)) for name in self.reader.fields]
         layouts = [(array.dtype.str, array.shape) for array in arrays]
-        header = json.dumps([block.ids.tolist(), block.failure, layouts]).encode()
+        failures = list(block.failures.items())
+        header = json.dumps([block.ids.tolist(), block.sizes, failures, layouts]).encode()
         return [[array.ravel().view(np.uint8)] for array in (np.frombuffer(header, "B"), *arrays)]
 
 
 def unpack(outputs: list[NDArray[np.uint8]], fields: tuple[str, ...]) -> Block:
     """The block in the callback's outputs. Its arrays are views of them."""
-    ids, failure, layouts = json.loads(outputs[0].tobytes())
+    ids, sizes, failures, layouts = json.loads(outputs[0].tobytes())
     arrays = {
         name: flat.view(dtype).reshape(shape)
         for name, flat, (dtype, shape) in zip(fields, outputs[1:], layouts, strict=True)
-        if ids and not failure
+        if ids
     }
-    return Block(np.array(ids, np.int64), arrays, failure)
+    return Block(np.array(ids, np.int64), arrays, sizes, dict(failures))

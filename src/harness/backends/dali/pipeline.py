@@ -31,8 +31,11 @@ def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
 
 
 def next_tensors(pipeline: Any, device: torch.device) -> list[torch.Tensor]:
-    """The next outputs, as copies: DALI reuses its buffers, unaware of torch's streams."""
-    outputs = [output.as_tensor() for output in pipeline.run()]
+    return to_torch([output.as_tensor() for output in pipeline.run()], device)
+
+
+def to_torch(outputs: list[Any], device: torch.device) -> list[torch.Tensor]:
+    """As copies: DALI reuses its buffers, unaware of torch's streams."""
     tensors = [torch.from_dlpack(output).to(device, copy=True) for output in outputs]
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

@@ -18,7 +18,7 @@ import torch
 from harness.backends.config import DaliConfig
 from harness.backends.dali.pipeline import build_reader, cause_of, next_tensors
 from harness.contracts.backend import Resources
-from harness.contracts.plan import Ids
+from harness.contracts.plan import Ids, Run
 from harness.contracts.workload import Block, DaliGraphs, Notes
 
 _GPU_LANES = 4  # each holds a decoder's surfaces in GPU memory
@@ -39,7 +39,7 @@ class PlannedReader:
         self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
         self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
 
-    def blocks(self, runs: Iterator[Ids]) -> Generator[Block, None, None]:
+    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         length = _FIRST_RUNS
         count, lanes = self._segment(runs, length)
         while count:
@@ -51,9 +51,9 @@ class PlannedReader:
                     upcoming = self._segment(runs, length)
             count, lanes = upcoming
 
-    def _segment(self, runs: Iterator[Ids], length: int) -> tuple[int, list[Iterator[Block]]]:
+    def _segment(self, runs: Iterator[Run], length: int) -> tuple[int, list[Iterator[Block]]]:
         """Take the next runs and start to build their pipelines."""
-        taken = list(islice(runs, length * self._lanes))
+        taken = [run.ids for run in islice(runs, length * self._lanes)]
         shares = [taken[lane :: self._lanes] for lane in range(min(self._lanes, len(taken)))]
         return len(taken), [self._read(s, self._builder.submit(self._start, s)) for s in shares]
 
@@ -79,7 +79,7 @@ class PlannedReader:
                 done += 1
         except RuntimeError as error:
             if len(runs) == 1:
-                yield Block(runs[0], {}, f"DALI can't read it: {cause_of(error)}")
+                yield Block.failed(runs[0], f"DALI can't read it: {cause_of(error)}")
                 return
             # DALI neither names a bad file nor survives it: find it by reading run by run.
             for run in runs[done:]:

@@ -36,12 +36,12 @@ class ShardedReader:
         self._gpu = resources.device.index if config.needs_gpu else None
         self._shuffle, self._stick = order.shuffle, order.stick_to_shard
         self._samples = self.graph(epoch=0).samples
-        if self._samples < share.world_size:
-            raise UnsupportedError(
-                f"DALI can't shard {self._samples} samples among {share.world_size} ranks. "
-                "Use sampler=chunked."
-            )
         self.steps = share.steps(self._samples)
+        if self._samples < share.world_size or not self.steps:
+            raise UnsupportedError(
+                f"DALI can't shard {self._samples} samples into batches for {share.world_size} "
+                "ranks. Use sampler=chunked and drop_last=false."
+            )
         self._build(first_epoch=0)
 
     def graph(self, epoch: int) -> DaliGraph:

@@ -34,6 +34,9 @@ def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs |
             "runs only on a GPU and follows no plan. Use data.dali_reader=experimental."
         )
 
+    if clips.bucketed:
+        return "DALI's video reader has one clip length, and buckets need several"
+
     def affected(mask: Any, problem: str) -> list[str]:
         rows = np.flatnonzero(mask.to_numpy())
         if not len(rows):
@@ -55,6 +58,8 @@ def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs |
         "have hidden frames or several video streams, so DALI's reader may give other frames "
         "than a player shows",
     )
+    if undecodable and device == "gpu":
+        raise UnsupportedError(f"{undecodable[0]}. Use backend=dali_cpu or backend=torch_loader.")
     # On the CPU, PyAV can do the job right. On the GPU, NVDEC is what the user came to measure.
     if undecodable or (doubts and device == "cpu"):
         return (undecodable + doubts)[0]
@@ -132,4 +137,4 @@ class VideoGraphs:
             video[rows] = upright_tensor(video[rows], Orientation(orientation))
         first_clips = self._clips.first_clips
         ids = first_clips[files] + frames // self._clips.config.clip_step
-        return Block(np.where(ids < first_clips[files + 1], ids, PADDING), {"video": video})
+        return Block(np.where(ids < first_clips[files + 1], ids, PADDING), {"video": video}, {}, {})

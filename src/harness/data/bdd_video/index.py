@@ -1,11 +1,7 @@
 """The frame index of a folder of videos: one Arrow file in the cache, a row for each video."""
 
-import hashlib
 import os
 import time
-from collections.abc import Iterator
-from multiprocessing import TimeoutError as PoolTimeout
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +9,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from harness.contracts.errors import InputError
 from harness.contracts.plan import Ids
-from harness.contracts.shuffle import order_of, uniform
+from harness.contracts.progress import tracked
+from harness.contracts.shuffle import subset
 from harness.contracts.workload import Preparation
-from harness.media.video_decode import VideoError
+from harness.data.parallel import in_parallel
+from harness.media.source import MediaError
 from harness.media.video_probe import probe_video
 from harness.storage.atomic import replacing
 from harness.storage.cache import building
 from harness.storage.listing import list_files
-from harness.system.cores import usable_cores
+from harness.storage.tables import digest, file_version
 
 EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
 _VERSION = 1
 _SAVE_EVERY_S = 15
-_STALL_S = 600
-_ESTIMATE_AFTER_S = 3
-_LONG_S = 60
 
 INFO_FIELDS = {
     "frames": pa.int64(),
+    "height": pa.int32(),
+    "width": pa.int32(),
+    "fps": pa.float64(),
     "stream": pa.int32(),
     "codec": pa.string(),
     "orientation": pa.int8(),
@@ -51,19 +48,18 @@ _SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS)
 
 def index_videos(path: Path, limit: int | None, prep: Preparation) -> tuple[Path, pa.Table, int]:
     """The folder, the rows of the chosen videos under it, and how many videos it holds."""
-    digest = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16]
-    entry = prep.cache_dir / "bdd_video" / f"index-v{_VERSION}-{digest}.arrow"
+    entry = prep.cache_dir / "bdd_video" / f"index-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
     known = _load(entry)
     if not prep.refresh and len(known):
-        rows = _take(known, _choose(len(known), limit, prep.seed))
+        rows = _take(known, subset(len(known), limit, prep.seed))
         if not rows["size"].null_count:
             return path.parent if path.is_file() else path, rows, len(known)
 
     prep.progress.update("Listing videos", 0, None)
     root, listed = list_files(path, EXTENSIONS)
     names = pa.array([os.fsencode(name) for name in listed], pa.binary())
-    chosen = _choose(len(names), limit, prep.seed)
-    versions = np.array([_version(f"{root}/{listed[i]}") for i in chosen.tolist()])
+    chosen = subset(len(names), limit, prep.seed)
+    versions = np.array([file_version(f"{root}/{listed[i]}") for i in chosen.tolist()])
     table = _align(known, names)
     if table is not known or len(_stale(table, chosen, versions)):
         with building(entry, prep.progress):
@@ -73,21 +69,8 @@ def index_videos(path: Path, limit: int | None, prep: Preparation) -> tuple[Path
     return root, _take(table, chosen), len(names)
 
 
-def _choose(count: int, limit: int | None, seed: int) -> Ids:
-    rows = np.arange(count)
-    return rows if limit is None else np.sort(order_of(uniform(rows, "limit", seed))[:limit])
-
-
 def _take(table: pa.Table, rows: Ids) -> pa.Table:
     return table if len(rows) == len(table) else table.take(rows)
-
-
-def _version(path: str) -> tuple[int, int]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0, 0  # probing says why
-    return status.st_size, status.st_mtime_ns
 
 
 def _stale(table: pa.Table, chosen: Ids, versions: Ids) -> Ids:
@@ -131,46 +114,23 @@ def _update(
         fresh.clear()
         return merged
 
-    began = saved = time.monotonic()
-    warned = False
+    saved = time.monotonic()
+    # FFmpeg releases the GIL, so threads will do.
+    rows = in_parallel(lambda name: _probe(root, name), names, lambda name: str(root / name))
     try:
-        for done, row in enumerate(_probe_all(root, names), 1):
+        for row in tracked(rows, len(names), "Indexing videos", prep.progress, " It can resume."):
             fresh.append(row)
-            prep.progress.update("Indexing videos", done, len(names))
-            now = time.monotonic()
-            estimate = (now - began) / done * len(names)
-            if not warned and now - began > _ESTIMATE_AFTER_S and estimate > _LONG_S:
-                warned = True
-                prep.progress.note(
-                    f"Indexing {len(names):,} videos will take about {estimate / 60:.0f} min, "
-                    "once. It resumes if interrupted. To try a subset first, pass data.limit=200."
-                )
-            if now - saved > _SAVE_EVERY_S:
-                table, saved = save(), now
+            if time.monotonic() - saved > _SAVE_EVERY_S:
+                table, saved = save(), time.monotonic()
     finally:
         table = save()
     return table
 
 
-def _probe_all(root: Path, names: list[str]) -> Iterator[dict[str, Any]]:
-    # Threads, since FFmpeg releases the GIL, and a library can't spawn from an unguarded script.
-    # They outnumber the cores in order to hide a network file system's latency.
-    with ThreadPool(min(32, 2 * usable_cores())) as pool:
-        rows = pool.imap(lambda name: _probe(root, name), names)
-        for name in names:
-            try:
-                yield rows.next(_STALL_S)
-            except PoolTimeout:
-                raise InputError(
-                    f"{root / name}: no answer in {_STALL_S} s while indexing. "
-                    "Check that its storage responds, or remove the file."
-                ) from None
-
-
 def _probe(root: Path, name: str) -> dict[str, Any]:
-    size, mtime = _version(f"{root}/{name}")
+    size, mtime = file_version(f"{root}/{name}")
     row = {"name": os.fsencode(name), "size": size, "mtime": mtime}
     try:
         return row | vars(probe_video(root / name))
-    except VideoError as error:
+    except MediaError as error:
         return row | {"error": str(error)}

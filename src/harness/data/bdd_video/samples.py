@@ -38,7 +38,7 @@ def write_drive(path: Path, seed: int, seconds: int) -> None:
     That costs as much to decode as footage that goes on, and far less to make.
     """
     rotation = _ROTATIONS[seed % len(_ROTATIONS)]
-    scene = _scene(np.random.default_rng(seed))
+    view = scene(np.random.default_rng(seed))
     # Over a single GOP, x264 gives a tenth less than the bit rate that it is asked for.
     options = {
         "preset": "superfast",
@@ -51,7 +51,7 @@ def write_drive(path: Path, seed: int, seconds: int) -> None:
         stream.set_display_rotation(rotation)
         packets = []
         for number in range(_FPS):
-            packets += stream.encode(_frame(scene, number, rotation))
+            packets += stream.encode(_frame(view, number, rotation))
         packets += stream.encode()
         for second in range(seconds):
             for packet in packets:
@@ -63,22 +63,22 @@ def write_drive(path: Path, seed: int, seconds: int) -> None:
                 container.mux(copy)
 
 
-def _scene(random: np.random.Generator) -> NDArray[np.uint8]:
+def scene(random: np.random.Generator) -> NDArray[np.uint8]:
     """Sky, verge and road, with texture at several scales for the encoder to spend bits on."""
-    scene = np.empty((_HEIGHT, _WIDTH, 3), np.float32)
+    pixels = np.empty((_HEIGHT, _WIDTH, 3), np.float32)
     horizon = _HEIGHT * 2 // 5
-    scene[:horizon], scene[horizon:] = (120, 165, 220), (75, 115, 60)
+    pixels[:horizon], pixels[horizon:] = (120, 165, 220), (75, 115, 60)
     road = [(_WIDTH // 2, horizon), (_WIDTH, _HEIGHT), (0, _HEIGHT)]
-    cv2.fillPoly(scene, [np.array(road, np.int32)], (90, 90, 95))
+    cv2.fillPoly(pixels, [np.array(road, np.int32)], (90, 90, 95))
     for grain in (80, 16, 4):
         noise = random.normal(0, 12, (_HEIGHT // grain, _WIDTH // grain, 3)).astype(np.float32)
-        scene += cv2.resize(noise, (_WIDTH, _HEIGHT))
-    return scene.clip(0, 255).astype(np.uint8)
+        pixels += cv2.resize(noise, (_WIDTH, _HEIGHT))
+    return pixels.clip(0, 255).astype(np.uint8)
 
 
-def _frame(scene: NDArray[np.uint8], number: int, rotation: int) -> av.VideoFrame:
+def _frame(pixels: NDArray[np.uint8], number: int, rotation: int) -> av.VideoFrame:
     """The scene a little closer with each frame, stored so that `rotation` stands it upright."""
-    view = scene[2 * number : _HEIGHT - 3 * number, 4 * number : _WIDTH - 4 * number]
+    view = pixels[2 * number : _HEIGHT - 3 * number, 4 * number : _WIDTH - 4 * number]
     image = cv2.resize(view, (_WIDTH, _HEIGHT))
     if rotation:
         turn = cv2.ROTATE_90_CLOCKWISE if rotation == 90 else cv2.ROTATE_90_COUNTERCLOCKWISE

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +13,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.contracts.errors import InputError
-from harness.contracts.plan import Catalog, Ids
-from harness.contracts.workload import Block, DaliGraphs, Notes, Preparation, Tensors
+from harness.contracts.plan import Catalog, Ids, Locality, Run, Shape
+from harness.contracts.workload import (
+    Block,
+    DaliGraphs,
+    Notes,
+    Preparation,
+    Slots,
+    Tally,
+    Tensors,
+    Workload,
+)
 from harness.data.bdd_video.config import BddVideoConfig
 from harness.data.bdd_video.dali_graphs import video_graphs
 from harness.data.bdd_video.index import INFO_FIELDS, index_videos
 from harness.data.bdd_video.runs import cut_runs
 from harness.data.bdd_video.samples import sample_videos
-from harness.media.video_decode import VideoError, VideoInfo, read_frames
+from harness.data.stacking import column, stack
+from harness.media.source import MediaError
+from harness.media.video_decode import VideoInfo, read_frames
 from harness.media.video_scale import Scaler
 
 if TYPE_CHECKING:
@@ -32,13 +42,14 @@ _RUN_CLIPS = 64
 _RUN_BYTES = 40_000_000
 
 
-class VideoClips:
+class VideoClips(Workload):
     decoder = "pyav"
     fields: tuple[str, ...] = ("video",)
+    host_fields: tuple[str, ...] = ()
 
     def __init__(self, config: BddVideoConfig, prep: Preparation) -> None:
-        self.config = config
-        path = config.location() or sample_videos(prep)
+        self.config, self.bucketed = config, prep.bucketed
+        (path,) = config.locations() or [sample_videos(prep)]
         self.root, index, available = index_videos(path, config.limit, prep)
         bad = index.filter(index["error"].is_valid()).select(["name", "error"]).to_pylist()
         self.skipped = {str(self.root / os.fsdecode(row["name"])): row["error"] for row in bad}
@@ -53,18 +64,18 @@ class VideoClips:
         clips = (self.videos["frames"].to_numpy() - config.span) // config.clip_step + 1
         self.first_clips: Ids = np.concatenate([[0], np.cumsum(clips)])
         self.catalog = self._catalog()
-        self.delivered_bytes = self.catalog.sample_bytes * np.dtype(config.dtype).itemsize
-        self._scaler = Scaler(config.size)
+        self.growth = np.dtype(config.dtype).itemsize
+        self._scaler = Scaler()
 
         too_short = len(index) - len(bad) - len(self.videos)
         self.notes = Notes(
             {
                 "files": len(self.videos),
-                "files_available": available,
+                "available": f"{available:,} files",
                 "files_too_short": too_short,
                 "data_bytes": pc.sum(self.videos["size"]).as_py(),
                 "sample_unit": "clips",
-                "sample_shape": list(config.clip_shape),
+                "sample_shape": None if prep.bucketed else list(config.clip_shape),
                 "dtype": config.dtype,
             }
         )
@@ -97,7 +108,15 @@ class VideoClips:
         clipping = [config.sequence_length, config.stride, config.clip_step, longest]
         for numbers in (self.videos["size"].to_numpy(), self.first_clips, clipping):
             digest.update(np.asarray(numbers, "<i8").tobytes())
-        return Catalog(bounds, files, clip_bytes, digest.hexdigest()[:16])
+        extents = None
+        if self.bucketed:
+            sides = [self.videos[side].to_numpy() for side in ("height", "width")]
+            by_file = np.column_stack([np.full_like(sides[0], config.sequence_length), *sides])
+            extents = np.repeat(by_file, np.diff(self.first_clips), axis=0)
+        fingerprint = digest.hexdigest()[:16]
+        return Catalog(
+            int(bounds[-1]), clip_bytes, fingerprint, Locality(bounds, files), extents=extents
+        )
 
     def path(self, file: int) -> Path:
         return self.root / os.fsdecode(self.videos["name"][file].as_py())
@@ -115,23 +134,25 @@ class VideoClips:
         file, frames = self.locate(np.array([sample_id]))
         return {"path": str(self.path(file)), "frames": frames[0].tolist()}
 
-    def read(self, run: Ids) -> Block:
-        file, frames = self.locate(run)
+    def read(self, run: Run) -> Block:
+        file, frames = self.locate(run.ids)
         info = VideoInfo(**{key: self.videos[key][file].as_py() for key in INFO_FIELDS})
+        shape = run.shape or self.config.clip_shape[:3]
         try:
-            return Block(run, {"video": read_frames(self.path(file), info, frames, self._scaler)})
-        except VideoError as error:
-            return Block(run, {}, str(error))
+            video = read_frames(
+                self.path(file), info, frames[:, : shape[0]], self._scaler, shape[1:]
+            )
+        except MediaError as error:
+            return Block.failed(run.ids, str(error))
+        return Block(run.ids, {"video": video}, {}, {})
 
-    def collate(self, rows: Sequence[Tensors | None], device: torch.device) -> Tensors:
-        import torch  # not at the top: indexing should not wait for it
-
-        shape, dtype = self.config.clip_shape, self.config.dtype
-        blank = torch.zeros((), dtype=torch.uint8, device=device).expand(shape)
-        clips = [blank if row is None else row["video"] for row in rows]
-        if device.type == "cpu":  # NumPy converts as it copies, into huge pages
-            return {"video": torch.from_numpy(np.stack([c.numpy() for c in clips], dtype=dtype))}
-        return {"video": torch.stack(clips).to(getattr(torch, dtype))}
+    def collate(
+        self, slots: Slots, shape: Shape | None, device: torch.device
+    ) -> tuple[Tensors, Tally]:
+        shape = shape or self.config.clip_shape[:3]
+        clips = column(slots, "video")
+        cost = math.prod(shape) * sum(clip is not None for clip in clips)
+        return {"video": stack(clips, (*shape, 3), self.config.dtype, device)}, {"cost": cost}
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
         return video_graphs(self, device, sharded)

@@ -1,0 +1,15 @@
+defaults:
+  - /hydra/harness_schema/motion@_here_
+  - _self_
+
+_target_: harness.data.motion.workload.Motions
+name: motion
+path: null         # a JSON array of records, or a list of such files; null: generated samples
+limit: null        # a seeded subset of this many records
+on_error: fail     # or skip
+duplicate_meta: 1  # how often each file is repeated: one count, or a list
+split: train       # or test
+min_frames: 40
+max_frames: 200
+mean_path: null
+std_path: null

@@ -1,0 +1,90 @@
+"""DALI's operators on a flat batch of items, such as all the images of several samples."""
+
+from collections.abc import Generator, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.backends.config import DaliConfig
+from harness.backends.dali.external import ExternalSource
+from harness.backends.dali.pipeline import cause_of, define_pipeline, to_torch
+from harness.contracts.backend import Resources
+from harness.contracts.plan import Run
+from harness.contracts.workload import Block, DaliStage, Tensors
+
+_MOST_ITEMS = 64
+
+
+class StagedSource:
+    """One pipeline runs the Python read path in parallel, and feeds a second that does the rest.
+
+    They are apart because all outputs of a DALI pipeline have the same number of samples.
+    """
+
+    def __init__(
+        self, config: DaliConfig, stage: DaliStage, resources: Resources, reason: str
+    ) -> None:
+        self._stage, self._resources = stage, resources
+        self._gpu = resources.device.index if config.needs_gpu else None
+        self._source = ExternalSource(config, stage.reader, resources, reason)
+        self._pipeline = self._build()
+        self.notes = self._source.notes | stage.notes
+
+    def _build(self) -> Any:
+        pipeline = define_pipeline(
+            self._stage.define,
+            batch_size=_MOST_ITEMS,
+            num_threads=self._resources.workers,
+            device_id=self._gpu,
+            prefetch_queue_depth=1,
+        )
+        pipeline.build()
+        return pipeline
+
+    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
+        unfinished = self._source.blocks(runs)
+        # Several runs at once, so that each of DALI's threads has an item.
+        while blocks := list(islice(unfinished, self._resources.workers)):
+            samples = [dict(block.samples()) for block in blocks]
+            items = {id_: self._stage.items(s) for own in samples for id_, s in own.items()}
+            outputs = iter(self._process([item for own in items.values() for item in own]))
+            for block, own in zip(blocks, samples, strict=True):
+                finished, failures = {}, dict(block.failures)
+                for id_, sample in own.items():
+                    results = list(islice(outputs, len(items[id_])))
+                    if errors := [result for result in results if isinstance(result, str)]:
+                        failures[id_] = errors[0]
+                    else:
+                        finished[id_] = self._stage.finish(sample, results)
+                yield _joined(finished, failures)
+
+    def _process(self, items: Sequence[dict[str, Any]]) -> list[Any]:
+        """For each item, the graph's outputs or why there are none."""
+        if len(items) > _MOST_ITEMS:
+            return self._process(items[:_MOST_ITEMS]) + self._process(items[_MOST_ITEMS:])
+        if not items:
+            return []
+        try:
+            outputs = self._pipeline.run(
+                **{name: [item[name] for item in items] for name in items[0]}
+            )
+        except RuntimeError as error:
+            # DALI neither names a bad item nor survives it: find it by trying one at a time.
+            self._pipeline = self._build()
+            if len(items) == 1:
+                return [f"DALI can't decode one of its images: {cause_of(error)}"]
+            return [result for item in items for result in self._process([item])]
+        device = self._resources.device
+        return [to_torch([output[n] for output in outputs], device) for n in range(len(items))]
+
+    def close(self) -> None:
+        self._source.close()
+
+
+def _joined(samples: dict[int, Tensors], failures: dict[int, str]) -> Block:
+    parts = {name: [s[name] for s in samples.values()] for name in next(iter(samples.values()), {})}
+    arrays = {name: torch.cat(own) for name, own in parts.items()}
+    sizes = {name: [len(part) for part in own] for name, own in parts.items()}
+    return Block(np.array(list(samples), np.int64), arrays, sizes, failures)

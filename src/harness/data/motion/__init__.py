@@ -1,0 +1,1 @@
+"""Variable-length tensors, as in text-to-motion training."""

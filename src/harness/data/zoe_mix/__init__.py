@@ -1,0 +1,1 @@
+"""A weighted mix of files of multimodal conversations."""

@@ -1,0 +1,72 @@
+"""One file of the mix: its rows, as a memory-mapped `datasets` table in the cache."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Preparation
+from harness.data.zoe_mix.records import read_records
+from harness.data.zoe_mix.rows import KINDS, SCHEMA, to_row
+from harness.media.source import Source
+from harness.storage.tables import cached_table, digest, file_version, table_version
+
+_VERSION = 1
+_BATCH = 1000
+
+
+class RowFile:
+    def __init__(self, path: Path, media_root: Path | None, prep: Preparation) -> None:
+        self.path, self.media_root = path, media_root or path.parent
+        self.entry = (
+            prep.cache_dir / "zoe_mix" / f"rows-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
+        )
+        table = cached_table(self.entry, SCHEMA, self._version, lambda: self._convert(prep), prep)
+        self.version = table_version(table)
+        # It pickles as its path, so a spawned worker maps the same pages.
+        self._rows = datasets.Dataset.from_file(str(self.entry))
+        bad = (
+            pc.indices_nonzero(table["error"].is_valid())
+            if table["error"].null_count < len(table)
+            else []
+        )
+        self.errors: dict[int, str] = {
+            row.as_py(): table["error"][row.as_py()].as_py() for row in bad
+        }
+        self._good_before_bad = np.array(list(self.errors), np.int64) - np.arange(len(self.errors))
+        self.rows, self.usable = len(table), len(table) - len(self.errors)
+        self.unused_media: int = pc.sum(table["unused_media"]).as_py() or 0
+
+    def _version(self) -> str:
+        files = sorted(self.path.rglob("*")) if self.path.is_dir() else [self.path]
+        return digest(*map(file_version, files))
+
+    def _convert(self, prep: Preparation) -> Iterator[pa.RecordBatch]:
+        records, done = read_records(self.path), 0
+        while rows := [to_row(*record) for record in islice(records, _BATCH)]:
+            yield pa.RecordBatch.from_pylist(rows, SCHEMA)
+            done += len(rows)
+            prep.progress.update(f"Reading {self.path.name}", done, None)
+
+    def row_numbers(self, usable: Ids) -> Ids:
+        """Where in the file these of its usable rows stand."""
+        return usable + np.searchsorted(self._good_before_bad, usable, side="right")
+
+    def read(self, first: int, count: int = 1) -> list[dict[str, Any]]:
+        rows: list[dict[str, Any]] = self._rows.data.fast_slice(first, count).to_pylist()
+        return rows
+
+    def source(self, media: dict[str, Any]) -> Source:
+        embedded: bytes | None = media["bytes"]
+        return self.media_root / media["path"] if embedded is None else embedded
+
+    def media_files(self) -> list[Path]:
+        columns = (pc.list_flatten(self._rows.data.table[kind]) for kind in KINDS)
+        names = (pc.unique(pc.struct_field(column, "path")).drop_null() for column in columns)
+        return [self.media_root / name for own in names for name in own.to_pylist()]

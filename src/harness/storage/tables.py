@@ -1,0 +1,64 @@
+"""Arrow tables in the cache: built once, and memory-mapped by all who read them."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import pyarrow as pa
+
+from harness.contracts.workload import Preparation
+from harness.storage.atomic import replacing
+from harness.storage.cache import building
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def file_version(path: str | Path) -> tuple[int, int]:
+    """Changes when the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0, 0  # reading it will say why
+    return status.st_size, status.st_mtime_ns
+
+
+def map_table(entry: Path) -> pa.Table:
+    return pa.ipc.open_stream(pa.memory_map(str(entry))).read_all()
+
+
+def cached_table(
+    entry: Path,
+    schema: pa.Schema,
+    version: Callable[[], str],
+    build: Callable[[], Iterable[pa.RecordBatch]],
+    prep: Preparation,
+) -> pa.Table:
+    """The table at `entry`, built anew unless it was made from this version of its sources."""
+
+    def current(wanted: str | None) -> pa.Table | None:
+        try:
+            table = map_table(entry)
+        except (OSError, pa.ArrowException):
+            return None  # missing or damaged
+        fresh = wanted is None or table_version(table) == wanted
+        return table if fresh and table.schema.equals(schema) else None
+
+    if not prep.refresh and (table := current(None)) is not None:
+        return table
+    wanted = version()
+    if (table := current(wanted)) is not None:
+        return table
+    with building(entry, prep.progress):
+        if current(wanted) is None:  # whoever held the lock may have done the work
+            with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
+                with pa.ipc.new_stream(sink, schema.with_metadata({"version": wanted})) as writer:
+                    for batch in build():
+                        writer.write_batch(batch)
+        return map_table(entry)
+
+
+def table_version(table: pa.Table) -> str:
+    return str((table.schema.metadata or {}).get(b"version", b"").decode())

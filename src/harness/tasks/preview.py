@@ -1,0 +1,28 @@
+"""`task=preview`: write a workbook that shows what a mix holds."""
+
+from contextlib import closing
+from pathlib import Path
+
+from harness.config.schema import Config
+from harness.contracts.errors import InputError
+from harness.contracts.part import PartConfig
+from harness.report.terminal import TerminalProgress, console, plain
+
+
+def preview(task: PartConfig, config: Config, folder: Path) -> None:
+    if config.data.name != "zoe_mix":
+        raise InputError("task=preview shows a mix of conversations. Add data=zoe_mix.")
+    path = Path(config.report.out or folder / "preview.xlsx").expanduser().absolute()
+    if path.suffix.lower() != ".xlsx":
+        raise InputError(f"report.out={path} must end in .xlsx.")
+    config.check_inputs()
+
+    from harness.data.zoe_mix.preview import write_preview  # slow to import, so after the checks
+    from harness.data.zoe_mix.workload import ZoeMix
+
+    with closing(TerminalProgress()) as progress:
+        workload = config.open_workload(progress, refresh=True)
+    assert isinstance(workload, ZoeMix)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_preview(workload, path)
+    console().print(plain(f"Preview: {path}"))

@@ -1,0 +1,105 @@
+"""Conversations and their media, small enough to load in milliseconds."""
+
+import json
+
+import av
+import numpy as np
+import torch
+from PIL import Image
+
+from harness import open_loader
+from tests.support.videos import write_video
+
+START, END, IMAGE, AUDIO = 257, 258, 259, 260
+SMALL = ("data.image_size=16", "data.image_token_length=4", "data.max_length=256")
+MIX = """\
+xlsx_sample_num: 3
+do_dataset_cast: true
+dataset:
+  chat: {ratio: 0.5, data_paths: [chat.jsonl]}
+  media: {ratio: 2.5, num: 22, data_paths: [media.json], do_dataset_format: false}
+  off: {ratio: 0, data_paths: [absent.json]}
+"""
+
+
+def mix_loader(path, *overrides, **ranks):
+    device = [] if "backend=dali_gpu" in overrides else ["device=cpu"]
+    basics = "data=zoe_mix", f"data.path={path}", "backend.workers=0", *SMALL, *device
+    return open_loader(*basics, *overrides, **ranks)
+
+
+def chat(question, answer="ok", **columns):
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return {"messages": turns} | columns
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), "utf-8")
+    return path
+
+
+def write_image(path, width=64, height=36, seed=0, mode="RGB", orientation=None):
+    cells = np.random.default_rng(seed).integers(30, 226, (3, 4, 3), np.uint8)
+    image = Image.fromarray(cells).resize((width, height), Image.BICUBIC).convert(mode)
+    exif = Image.Exif()
+    exif[0x0112] = orientation or 1
+    image.save(path, quality=95, **({"exif": exif} if orientation else {}))
+    return path
+
+
+def write_tone(path, seconds=1.0, rate=44_100):
+    """440 Hz at half of full scale, in stereo."""
+    codec = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame"}[path.suffix]
+    tone = 16384 * np.sin(2 * np.pi * 440 * np.arange(int(seconds * rate)) / rate)
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate)
+        frame = av.AudioFrame.from_ndarray(tone.repeat(2)[None].astype(np.int16), "s16", "stereo")
+        frame.sample_rate = rate
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return path
+
+
+def write_mix(folder):
+    """15 of 30 chats and 22 of 9 rows with media: 37 rows."""
+    write_lines(
+        folder / "chat.jsonl", [chat(f"q{n}", "答" * (n % 7) + "a", id=n) for n in range(30)]
+    )
+    images = [
+        write_image(folder / "a.jpg"),
+        write_image(folder / "b 图.JPG", 30, 50, 1, orientation=6),
+        write_image(folder / "c.png", 12, 12, 2),
+        write_image(folder / "d.png", 40, 20, 3, "RGBA"),
+        write_image(folder / "e.jpg", 40, 40, 4, "CMYK"),
+        write_image(folder / "f.gif", 20, 40, 5),
+    ]
+    write_video(folder / "v.mp4", 70, rotation=90)
+    write_tone(folder / "s.flac")
+    rows = [chat("<image>?", id=path.name, image=path.name) for path in images]
+    rows += [
+        chat("<|image|><video>x<image>", images=["a.jpg", "d.png"], videos=["v.mp4"], audios=None),
+        chat("<audio>", "<audio>hello", audios=["s.flac"] * 2, images=[]),
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]},
+    ]
+    (folder / "media.json").write_text(json.dumps(rows))
+    (folder / "mix.yaml").write_text(MIX)
+    return folder / "mix.yaml"
+
+
+def text_of(ids):
+    """Under the default tokenizer."""
+    names = {START: b"<", END: b">", IMAGE: b"I", AUDIO: b"A", -100: b"_", 0: b""}
+    return b"".join(names.get(i) if i in names else bytes([i - 1]) for i in ids.tolist()).decode()
+
+
+def assert_same_batches(ours, theirs, pixel_levels=0):
+    assert len(ours) == len(theirs)
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.keys() == other.keys()
+        for key in one:
+            assert (one[key].shape, one[key].dtype) == (other[key].shape, other[key].dtype), key
+            if key == "images" and pixel_levels and len(one[key]):
+                levels = (one[key].cpu() - other[key]).abs().mean(dim=(1, 2, 3)) * 255 * 0.226
+                assert levels.max() < pixel_levels
+            else:
+                assert torch.equal(one[key].cpu(), other[key]), key
