@@ -20,7 +20,7 @@ from harness.data.zoe_mix.tokenizer import ChatTokenizer
 from harness.system.cores import usable_cores
 from tests.support.mixes import chat, write_lines
 
-ROWS, BATCH, SIZE, TILE_TOKENS, LENGTH = 320, 4, 448, 1024, 32768
+ROWS, BATCH, SIZE, TILE_TOKENS, LENGTH = 192, 4, 448, 1024, 32768
 
 
 def captions():

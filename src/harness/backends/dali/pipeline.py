@@ -31,15 +31,16 @@ def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
 
 
 def next_tensors(pipeline: Any, device: torch.device) -> list[torch.Tensor]:
-    return to_torch([output.as_tensor() for output in pipeline.run()], device)
-
-
-def to_torch(outputs: list[Any], device: torch.device) -> list[torch.Tensor]:
-    """As copies: DALI reuses its buffers, unaware of torch's streams."""
+    outputs = [output.as_tensor() for output in pipeline.run()]
     tensors = [torch.from_dlpack(output).to(device, copy=True) for output in outputs]
+    wait_for_copies(device)
+    return tensors
+
+
+def wait_for_copies(device: torch.device) -> None:
+    """Before letting go of DALI's outputs: it reuses its buffers, unaware of torch's streams."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
-    return tensors
 
 
 def cause_of(error: Exception) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from harness.backends.config import DaliConfig
 from harness.backends.dali.external import ExternalSource
-from harness.backends.dali.pipeline import cause_of, define_pipeline, to_torch
+from harness.backends.dali.pipeline import cause_of, define_pipeline, wait_for_copies
 from harness.contracts.backend import Resources
 from harness.contracts.plan import Run
 from harness.contracts.workload import Block, DaliStage, Tensors
@@ -49,7 +49,8 @@ class StagedSource:
         while blocks := list(islice(unfinished, self._resources.workers)):
             samples = [dict(block.samples()) for block in blocks]
             items = {id_: self._stage.items(s) for own in samples for id_, s in own.items()}
-            outputs = iter(self._process([item for own in items.values() for item in own]))
+            processed = self._process([item for own in items.values() for item in own])
+            outputs = iter(processed)
             for block, own in zip(blocks, samples, strict=True):
                 finished, failures = {}, dict(block.failures)
                 for id_, sample in own.items():
@@ -58,6 +59,7 @@ class StagedSource:
                         failures[id_] = errors[0]
                     else:
                         finished[id_] = self._stage.finish(sample, results)
+                wait_for_copies(self._resources.device)
                 yield _joined(finished, failures)
 
     def _process(self, items: Sequence[dict[str, Any]]) -> list[Any]:
@@ -76,15 +78,16 @@ class StagedSource:
             if len(items) == 1:
                 return [f"DALI can't decode one of its images: {cause_of(error)}"]
             return [result for item in items for result in self._process([item])]
-        device = self._resources.device
-        return [to_torch([output[n] for output in outputs], device) for n in range(len(items))]
+        # Views, not copies: `finish` copies what it keeps.
+        views = ([torch.from_dlpack(output[n]) for output in outputs] for n in range(len(items)))
+        return list(views)
 
     def close(self) -> None:
         self._source.close()
 
 
 def _joined(samples: dict[int, Tensors], failures: dict[int, str]) -> Block:
-    parts = {name: [s[name] for s in samples.values()] for name in next(iter(samples.values()), {})}
-    arrays = {name: torch.cat(own) for name, own in parts.items()}
-    sizes = {name: [len(part) for part in own] for name, own in parts.items()}
-    return Block(np.array(list(samples), np.int64), arrays, sizes, failures)
+    """Its arrays are lists with an entry for each sample, which saves copying them together."""
+    names = next(iter(samples.values()), {})
+    arrays = {name: [sample[name] for sample in samples.values()] for name in names}
+    return Block(np.array(list(samples), np.int64), arrays, {}, failures)
