@@ -13,7 +13,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python -m harness --multirun backend=torch_loader,dali_cpu measure.epochs=1 measure.repeats=2
+	$(BIN)/python -m harness --multirun backend=torch_loader,dali_cpu measure.epochs=1
 
 lint: $(READY)
 	$(BIN)/ruff check .

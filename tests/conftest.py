@@ -15,6 +15,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
     OMP_NUM_THREADS="1",
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package anew
 
 
 def pytest_runtest_setup(item):

@@ -33,7 +33,9 @@ def test_a_sweep_killed_halfway_resumes_and_may_grow(tmp_path, h264):
     killed.process.kill()
     (finished,) = killed.finish().results
 
-    resumed = run(tmp_path, *sweep, "seed=0,1,2", "resume=true", "parallel=2")
+    resumed = run(
+        tmp_path, *sweep, "seed=0,1,2", "resume=true", "parallel=2", "measure.timeout_s=500"
+    )
     assert "1 of 3 jobs are already finished" in resumed.output
     assert resumed.results[0] == finished
     assert [(r["config"]["seed"], r["status"]) for r in resumed.results] == [

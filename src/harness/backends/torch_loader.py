@@ -29,7 +29,7 @@ class TorchLoader:
             "worker_init_fn": prepare_worker,
             "multiprocessing_context": start_method(config.start_method),
         }
-        self._loader = DataLoader(
+        self._loader = _QuietLoader(
             _Runs(workload),
             batch_size=None,
             sampler=self._orders,
@@ -62,6 +62,11 @@ class TorchLoader:
         if shutdown := getattr(self._pool, "_shutdown_workers", None):
             shutdown()
         self._mapped.clear()
+
+
+class _QuietLoader(DataLoader[Block]):
+    def check_worker_number_rationality(self) -> None:
+        """torch warns of more workers than cores, which slow storage can call for."""
 
 
 class _Orders:

@@ -52,11 +52,11 @@ def plan_jobs(
             config = redact(config, secret_values(config))
         except InputError:
             config = {}  # the job itself will record why
-        settings = measured_settings(config)
-        same = (path for path, old in earlier.items() if measured_settings(old.config) == settings)
+        label = " ".join(override for override in overrides if override not in common)
+        settings = _identity(config, label)
+        same = (path for path, old in earlier.items() if _identity(old.config, label) == settings)
         own = next(same, None) or _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
         taken.add(own)
-        label = " ".join(override for override in overrides if override not in common)
         # Fixed now, since a job on another node would work out another time and process id.
         place = [
             f"hydra.sweep.dir={quote(str(folder))}",
@@ -77,6 +77,12 @@ def plan_jobs(
         )
         jobs.append(job)
     return jobs
+
+
+def _identity(config: dict[str, Any], label: str) -> dict[str, Any]:
+    """A user who resumes with a longer time limit wants to keep the jobs that met the old one."""
+    limits = [key for key in ("measure.timeout_s", "slurm.minutes") if f"{key}=" not in label]
+    return {key: value for key, value in measured_settings(config).items() if key not in limits}
 
 
 def _free_folder(parent: Path, name: str, taken: set[Path]) -> Path:

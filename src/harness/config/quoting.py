@@ -38,7 +38,7 @@ def quote_paths(overrides: Sequence[str], sweeping: bool) -> list[str]:
             elif name in _INPUT_PATHS and sweeping and not whole:
                 value = ",".join(map(quote, value.split(",")))
             else:
-                value = quote(value)
+                value = quote(os.path.expanduser(value) if name in _OUTPUT_PATHS else value)
         quoted.append(key + equals + value)
     return quoted
 

@@ -83,5 +83,11 @@ def _saved_batches(path: Path) -> Iterator[Any]:
             f"{path} is a folder, but no saved dataset. Name a JSON, JSON Lines or Parquet file, "
             "or a mix file that lists several."
         )
-    datasets.disable_progress_bars()
-    yield from datasets.Dataset.load_from_disk(str(path)).with_format("arrow").iter(_BATCH)
+    drawing = datasets.is_progress_bar_enabled()
+    datasets.disable_progress_bars()  # a loader never prints
+    try:
+        saved = datasets.Dataset.load_from_disk(str(path))
+    finally:
+        if drawing:
+            datasets.enable_progress_bars()
+    yield from saved.with_format("arrow").iter(_BATCH)
