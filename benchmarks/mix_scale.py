@@ -99,9 +99,7 @@ def claims():
     seconds, large = in_fresh_process(open_mix, mix_of(1_000_000))
     yield Claim("seconds to open a cached million rows, packed", seconds, at_most=5)
     _, huge = in_fresh_process(open_mix, mix_of(1_000_000, ratio=8))
-    print(
-        f"        a worker's own MB: {small:.0f} at 20,000 rows, {large:.0f} at 1M, {huge:.0f} at 8M"
-    )
+    print(f"        a worker's MB: {small:.0f} at 20,000 rows, {large:.0f} at 1M, {huge:.0f} at 8M")
     yield Claim("a worker's memory at 8 million rows / at 1 million", huge / large, at_most=1.2)
     seconds, _ = in_fresh_process(open_mix, mix_of(1_000_000, ratio=0.9))
     yield Claim("seconds to open it after a change of ratio", seconds, at_most=5)

@@ -9,7 +9,7 @@ from harness.media.orientation import Orientation
 from harness.media.source import MediaError
 from harness.media.video_decode import read_frames
 from harness.media.video_probe import probe_video
-from harness.media.video_scale import Scaler
+from harness.media.video_scale import FULL_CHROMA, Scaler
 from tests.support.videos import COLOUR, damage_frames, read_marks, write_video
 
 FRAMES = 64
@@ -109,7 +109,7 @@ def test_scaling_is_antialiased(size):
 def test_scaling_is_within_a_level_and_a_half_of_ffmpegs_best(pixels, size):
     noise = np.random.default_rng(0).integers(40, 216, (36, 64, 3), np.uint8)
     frame = av.VideoFrame.from_ndarray(noise, "rgb24").reformat(1280, 720, pixels)
-    best = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+    best = Interpolation.BILINEAR.value | FULL_CHROMA | 0x40000  # and accurate rounding
     expected = frame.reformat(size, size, "rgb24", interpolation=best).to_ndarray()
     Scaler().scale(frame, Orientation.UPRIGHT, scaled := np.empty_like(expected))
     assert np.abs(scaled.astype(int) - expected).mean() < 1.5

@@ -46,8 +46,10 @@ def test_a_report_on_several_folders_passes_over_bad_results_and_needs_no_torch(
 
 def test_names_that_look_like_markup_or_formulas_stay_text(tmp_path):
     for name in ("=1+1", "<script>alert(1)", "@SUM(1)"):
-        write_result(tmp_path / "runs" / name, config__data__path=name)
-    folder = run(tmp_path, "task=report", "report.runs=runs").folder
+        write_result(tmp_path / "runs" / name, config__data__path=name, config__seed=f"é{name}")
+    folder = run(
+        tmp_path, "task=report", "report.runs=runs", env={"PYTHONIOENCODING": "ascii"}
+    ).folder
     assert "<script>alert" not in (folder / "report.html").read_text("utf-8")
     with (folder / "report.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = {(row["run"], row["data.path"]) for row in csv.DictReader(file)}

@@ -1,5 +1,6 @@
 """`python -m harness`: Hydra's command line, with our messages and exit statuses."""
 
+import io
 import os
 import re
 import sys
@@ -23,6 +24,8 @@ _OVERRIDE = re.compile(r"[+~]*[\w./@]+=|~")
 
 
 def main(arguments: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the summary
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Hydra's parser wants the overrides side by side, with no flag among them.
     overrides = [argument for argument in arguments if _OVERRIDE.match(argument)]
     flags = [argument for argument in arguments if not _OVERRIDE.match(argument)]

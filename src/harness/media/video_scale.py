@@ -15,6 +15,7 @@ from harness.media.orientation import Orientation, upright_image
 _BT601 = (0.299, 0.114)
 _LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601}
 FULL_RANGE = 2
+FULL_CHROMA = 0x2000  # SWS_FULL_CHR_H_INT, which the last PyAV for Python 3.10 has no name for
 
 
 class Scaler:
@@ -48,7 +49,7 @@ class Scaler:
     def _resize(self, frame: av.VideoFrame, size: tuple[int, int], pixels: str) -> av.VideoFrame:
         # swscale widens its bilinear filter as it shrinks, so this is antialiased. Without full
         # chroma, its RGB would lose colour detail and come out 1.5 levels too dark.
-        flags = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT
+        flags = Interpolation.BILINEAR.value | FULL_CHROMA
         return self._reformatter.reformat(frame, *size, pixels, interpolation=flags, threads=1)
 
     def _halve(self, frame: av.VideoFrame) -> av.VideoFrame:
