@@ -3,7 +3,16 @@
 import sys
 from importlib import import_module
 
-NAMES = ("video_speed", "meter_accuracy", "ranks", "scale", "report", "mix_speed", "mix_scale")
+NAMES = (
+    "video_speed",
+    "meter_accuracy",
+    "ranks",
+    "scale",
+    "report",
+    "mix_speed",
+    "mix_scale",
+    "pinyin_speed",
+)
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or NAMES

@@ -36,7 +36,7 @@ def reported_over_true(prefetch, step_ms):
         multiprocessing_context="fork",
     )
     config = MeasureConfig(5, None, 1, None, step_ms, "warm")
-    reading = Meter(loader, config, queue_depth=WORKERS * prefetch).run()
+    reading = Meter((BATCH for _ in loader), config, WORKERS * prefetch, len(loader)).run()
     true = BATCH / max(BATCH_S / WORKERS, step_ms / 1000)
     return reading.column("samples").sum() / reading.column("end")[-1] / true
 

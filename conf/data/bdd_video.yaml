@@ -7,6 +7,8 @@ name: bdd_video
 path: null      # a folder of videos, or one; null: generated samples
 limit: null     # a seeded subset of this many files
 on_error: fail  # or skip
+concurrency: 32    # requests to S3 that a worker has in flight
+anonymous: false   # read S3 without keys
 sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}
 stride: 1       # frames between the frames of a clip
 step: null      # frames between the starts of clips; null: sequence_length × stride

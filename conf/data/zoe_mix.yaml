@@ -11,6 +11,8 @@ data:
   path: null        # a mix file, or one file of conversations; null: generated samples
   limit: null       # a seeded subset of this many rows
   on_error: fail    # or skip
+  concurrency: 32    # requests to S3 that a worker has in flight
+  anonymous: false   # read S3 without keys
   media_root: null  # null: paths start at the file that names them
   tokenizer: null   # a hub name or a tokenizer.json; null: one token for each byte
 

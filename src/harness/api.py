@@ -24,17 +24,20 @@ def open_loader(
     """
     config = compose(overrides)
     config.check()
-    placement = _placement(rank, world_size, group)
-    return assemble(config, config.open_workload(Progress(), refresh=True), placement)
+    placement, group = _placement(rank, world_size, group)
+    return assemble(config, config.open_workload(Progress(), refresh=True), placement, group)
 
 
-def _placement(rank: int | None, world_size: int | None, group: Any) -> Placement:
+def _placement(rank: int | None, world_size: int | None, group: Any) -> tuple[Placement, Any]:
+    """And the process group of these ranks, if they have one."""
     placement = launcher_placement()
     if hasattr(group, "get_group"):
         if group.ndim != 1:
             raise InputError('group= takes the data-parallel part of a mesh, such as mesh["dp"].')
         group = group.get_group()
-    if group is not None or (dist.is_available() and dist.is_initialized()):
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+    if group is not None:
         placement = replace(
             placement, rank=dist.get_rank(group), world_size=dist.get_world_size(group)
         )
@@ -42,4 +45,6 @@ def _placement(rank: int | None, world_size: int | None, group: Any) -> Placemen
     world_size = placement.world_size if world_size is None else world_size
     if not 0 <= rank < world_size:
         raise InputError(f"rank={rank} is not in a world of {world_size}: ranks count from 0.")
-    return replace(placement, rank=rank, world_size=world_size)
+    if world_size == 1 or world_size != placement.world_size:
+        group = None
+    return replace(placement, rank=rank, world_size=world_size), group

@@ -96,8 +96,8 @@ def test_damage_found_while_reading_is_named_or_becomes_padding(tmp_path, backen
         assert_true_frames(loader, batches)
         assert len(batches) == len(loader) == 8
         assert list(loader.skipped) == [str(tmp_path / "b.mp4")]
-        assert sorted([*real_ids(batches), *loader.skipped_ids]) == list(range(60))
-        assert 0 < len(loader.skipped_ids) <= 15
+        assert sorted([*real_ids(batches), *loader.feed.failed]) == list(range(60))
+        assert 0 < len(loader.feed.failed) <= 15
 
 
 @pytest.mark.dali

@@ -1,7 +1,6 @@
 """The meter against simulated loaders on a simulated clock, so that nothing here is timed."""
 
 import pytest
-import torch
 
 from harness.measure import meter
 from harness.measure.caveats import caveats
@@ -27,7 +26,7 @@ def clock(monkeypatch):
 
 
 class Simulated:
-    """Makes a batch of 8 real samples every `batch_s`, `burst` at a time, after `start_s`.
+    """Makes a batch of 8 samples every `batch_s`, `burst` at a time, after `start_s`.
 
     `queued` batches are ready when the first is. It holds back `window` batches, as a shuffle
     buffer does, and lets them go at the end of the epoch.
@@ -44,13 +43,12 @@ class Simulated:
         for step in range(self.steps):
             made = min(self.steps, -(-(step + 1 + self.window) // self.burst) * self.burst)
             self.clock.now = max(self.clock.now, began + max(0, made - self.queued) * self.batch_s)
-            yield {"sample_id": torch.tensor([*range(8 * step, 8 * step + 8), -1, -1])}
+            yield 8
 
 
-def read(loader, depth, seconds=2, epochs=None, step_ms=0):
-    return meter.Meter(
-        loader, MeasureConfig(seconds, epochs, 1, None, step_ms, "warm"), depth
-    ).run()
+def read(loader, depth, seconds=2, epochs=None, step_ms=0, sized=True):
+    config = MeasureConfig(seconds, epochs, 1, None, step_ms, "warm")
+    return meter.Meter(loader, config, depth, len(loader) if sized else None).run()
 
 
 def trial_of(*readings, depth=1):
@@ -74,8 +72,9 @@ def trial_of(*readings, depth=1):
     ids=str,
 )
 @pytest.mark.parametrize("seconds", [0.5, 2, 3])
-def test_the_rate_is_the_loaders_true_one_without_padding(clock, shape, depth, seconds):
-    trial = trial_of(read(Simulated(clock, 0.04, **shape), depth, seconds))
+@pytest.mark.parametrize("sized", [True, False])
+def test_the_rate_is_the_loaders_true_one(clock, shape, depth, seconds, sized):
+    trial = trial_of(read(Simulated(clock, 0.04, **shape), depth, seconds, sized=sized))
     assert trial.samples_per_s == pytest.approx(200, rel=0.005)
     assert trial.seconds >= seconds - 1e-9
     assert trial.utilization is None
@@ -96,7 +95,7 @@ def test_a_full_queue_does_not_flatter_utilization(clock, step_ms, utilization):
 def test_whole_epochs_include_their_start_but_utilization_does_not(clock):
     reading = read(Simulated(clock, 0.01, steps=10, start_s=3), 2, epochs=1, step_ms=100)
     trial = trial_of(reading)
-    assert (trial.epochs, trial.samples, len(reading.first_epoch)) == (1, 80, 10)
+    assert (trial.epochs, trial.samples, reading.epoch_steps) == (1, 80, 10)
     assert (reading.first_batch_s, trial.seconds) == pytest.approx((3.01, 4.01))
     assert trial.utilization == pytest.approx(1)
 

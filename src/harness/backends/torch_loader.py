@@ -12,6 +12,7 @@ from harness.backends.workers import prepare_worker, read_run, require_shared_me
 from harness.contracts.backend import Resources
 from harness.contracts.plan import Run
 from harness.contracts.workload import Block, Notes, Workload
+from harness.system import usage
 
 
 class TorchLoader:
@@ -45,7 +46,9 @@ class TorchLoader:
     def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         self._orders.runs = runs
         for block in self._loader:
-            yield block._replace(arrays={k: self._keep(k, v) for k, v in block.arrays.items()})
+            with usage.stage("main_transfer"):
+                arrays = {name: self._keep(name, array) for name, array in block.arrays.items()}
+            yield block._replace(arrays=arrays)
 
     def _keep(self, name: str, array: torch.Tensor) -> torch.Tensor:
         """A copy: the worker will reuse its buffer, and a block waits a window to be cut."""

@@ -9,8 +9,9 @@ import cv2
 from harness.contracts.backend import Resources
 from harness.contracts.errors import HarnessError, UnsupportedError
 from harness.contracts.plan import Run
-from harness.contracts.workload import Block, Reader, source_of
-from harness.system.trace import trace_reading
+from harness.contracts.workload import Block, Reader
+from harness.system import usage
+from harness.system.trace import in_trial, trace_reading
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -23,10 +24,16 @@ def prepare_worker(worker: int = 0) -> None:
 
 
 def read_run(reader: Reader, run: Run) -> Block:
-    trace_reading(source_of(reader, int(run.ids[0])))
-    block = reader.read(run)
+    """An error travels in the block, since each backend would bury it in a traceback."""
+    if in_trial():
+        trace_reading(reader.source(int(run.ids[0])))
+    try:
+        with usage.working(reader.main_stage):
+            block = reader.read(run)
+    except HarnessError as error:
+        block = Block.ragged({}, {})._replace(error=error)
     trace_reading("")
-    return block
+    return block._replace(usage=usage.drain())
 
 
 def start_method(configured: str, may_fork: bool = True) -> str:

@@ -13,6 +13,7 @@ _INPUT_PATHS = (
     "data.path",
     "data.media_root",
     "data.tokenizer",
+    "data.vocabulary",
     "data.mean_path",
     "data.std_path",
     "cache_dir",

@@ -11,6 +11,7 @@ from harness.contracts.errors import InputError, require_at_least
 from harness.contracts.part import PartConfig
 from harness.data.bdd_video.config import BddVideoConfig
 from harness.data.motion.config import MotionConfig
+from harness.data.pinyin_stream.config import PinyinConfig
 from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.loader.config import LoaderConfig
 from harness.measure.config import MeasureConfig
@@ -49,6 +50,7 @@ _SCHEMAS = {
     "bdd_video": BddVideoConfig,
     "zoe_mix": ZoeMixConfig,
     "motion": MotionConfig,
+    "pinyin_stream": PinyinConfig,
     "sampler": SamplerConfig,
     "chunked": ChunkedConfig,
     "flop_balance": FlopBalanceConfig,

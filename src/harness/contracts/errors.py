@@ -31,6 +31,10 @@ class UnsupportedError(InputError):
     status = "unsupported"
 
 
+class StorageError(HarnessError):
+    """A server failed or refused us. No file is to blame, so `data.on_error` doesn't apply."""
+
+
 class DeadlineError(HarnessError):
     """A trial did not end in time."""
 

@@ -28,9 +28,21 @@ class Packing(NamedTuple):
     groups: Integers | None = None  # only samples of one group share a slot
 
 
+class Stream(NamedTuple):
+    """Pieces of files, whose samples are known only once they are read."""
+
+    bounds: Ids  # source s is pieces bounds[s] up to bounds[s + 1]
+    forward_only: NDArray[np.bool_]  # for each source: going back in it means starting over
+    piece_samples: int  # roughly
+    max_samples: int | None  # in an epoch, on all ranks
+
+
+PLACE_BITS = 26  # a streamed sample's id is its piece, and then its place there
+
+
 @dataclass(frozen=True)
 class Catalog:
-    """Samples 0..size-1. An array has an entry for each sample."""
+    """Samples 0..size-1, or a stream's pieces. An array has an entry for each sample."""
 
     size: int
     sample_bytes: int  # of a typical sample, in a block
@@ -41,6 +53,7 @@ class Catalog:
     packing: Packing | None = None
     extents: Integers | None = None  # [size, 3]: the Shape of its source; zeros if not visual
     ordered: bool = False  # an evaluation set: in order, and whole
+    stream: Stream | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,7 @@ class Run(NamedTuple):
 
     ids: Ids
     shape: Shape | None = None
+    epoch: int = 0  # seeds whatever is random in reading it
 
 
 class Step(NamedTuple):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from harness.contracts.errors import HarnessError
 from harness.contracts.plan import Catalog, Ids, Run, Shape
 from harness.contracts.progress import Progress
 
@@ -28,6 +29,9 @@ class Block(NamedTuple):
     arrays: dict[str, Any]  # NumPy's from `read`, torch's from a backend
     sizes: dict[str, list[int]]  # each sample's rows in an array that has not one for each
     failures: dict[int, str]  # why each of the run's other ids could not be read
+    flaws: Mapping[str, str] = {}  # bad parts that have no id, such as lines
+    usage: Mapping[str, int] = {}  # what reading it took
+    error: HarnessError | None = None  # what must end the run
 
     @staticmethod
     def ragged(samples: Mapping[int, Mapping[str, Any]], failures: dict[int, str]) -> Block:
@@ -41,6 +45,13 @@ class Block(NamedTuple):
     @staticmethod
     def failed(ids: Ids, why: str) -> Block:
         return Block.ragged({}, dict.fromkeys(ids.tolist(), why))
+
+    def holding(self, samples: Mapping[int, Mapping[str, Any]], failures: dict[int, str]) -> Block:
+        """With these samples instead. Its arrays are lists, which saves copying them together."""
+        names = next(iter(samples.values()), {})
+        arrays = {name: [sample[name] for sample in samples.values()] for name in names}
+        ids = np.array(list(samples), np.int64)
+        return self._replace(ids=ids, arrays=arrays, sizes={}, failures=failures)
 
     def samples(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each id, with views of its arrays."""
@@ -79,6 +90,7 @@ class Reader(Protocol):
     """The Python read path. Picklable, since workers may be spawned."""
 
     decoder: str
+    main_stage: str = "decode"  # where its time goes, outside the stages that it marks
     fields: tuple[str, ...]  # the arrays of a block
     host_fields: tuple[str, ...]  # those of them that stay on the CPU until the batch is cut
 
@@ -88,10 +100,10 @@ class Reader(Protocol):
     def describe(self, sample_id: int) -> dict[str, Any]:
         """Where a sample came from: its `path`, and its `row` if the file has rows."""
 
-
-def source_of(reader: Reader, sample_id: int) -> str:
-    source = reader.describe(sample_id)
-    return f"{source['path']} row {source['row']}" if "row" in source else str(source["path"])
+    def source(self, id_: int) -> str:
+        """The file or row that one of a run's ids is read from."""
+        own = self.describe(id_)
+        return f"{own['path']} row {own['row']}" if "row" in own else str(own["path"])
 
 
 class DaliGraph(NamedTuple):
@@ -141,12 +153,8 @@ class Workload(Reader, Protocol):
     skipped: dict[str, str]  # files or rows left out of the catalog, and why
     growth: int  # a sample's bytes in a batch, over those in a block
 
-    def collate(
-        self, slots: Slots, shape: Shape | None, device: torch.device
-    ) -> tuple[Tensors, Tally]: ...
-
-    def files(self) -> list[Path]:
-        """Every file that samples are read from."""
+    def files(self) -> list[Any]:
+        """The location of every file that samples are read from."""
 
     def summarise(self, delivered: Ids) -> Notes:
         """What to report, given the ids that all ranks delivered in the first epoch."""
@@ -158,3 +166,33 @@ class Workload(Reader, Protocol):
 
     def dali_stage(self, device: str) -> DaliStage | None:
         return None
+
+
+class SampleWorkload(Workload, Protocol):
+    """Its samples are read one by one, and put side by side by the loader."""
+
+    def collate(
+        self, slots: Slots, shape: Shape | None, device: torch.device
+    ) -> tuple[Tensors, Tally]: ...
+
+
+class Pool(Protocol):
+    """The samples of several pieces of a stream."""
+
+    ids: Ids
+
+    def take(self, rows: Ids) -> dict[str, Any]:
+        """Part of a batch, as arrays."""
+
+
+class StreamWorkload(Workload, Protocol):
+    """A run is one piece, and its block holds all the piece's samples."""
+
+    def pool(self, blocks: Sequence[Block]) -> Pool: ...
+
+    def join(
+        self, parts: Sequence[dict[str, Any]], size: int, device: torch.device
+    ) -> tuple[Tensors, Tally]:
+        """A batch of these parts, padded to `size`."""
+
+    def describe(self, sample_id: int, epoch: int = 0) -> dict[str, Any]: ...

@@ -1,14 +1,15 @@
 """Settings that every workload has, and what they mean."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from harness.contracts.errors import InputError, require_at_least, require_one_of
 from harness.contracts.part import PartConfig
-from harness.storage.listing import require_path
+from harness.storage.location import Location, locate, require_path
+from harness.storage.s3_client import Access
 
 _NAMED_FILES = 20
+_MOST_REQUESTS = 1024
 
 
 @dataclass
@@ -18,30 +19,41 @@ class DataConfig(PartConfig):
     path: Any
     limit: int | None
     on_error: str
+    concurrency: int
+    anonymous: bool
 
     def __post_init__(self) -> None:
         require_at_least("data.limit", self.limit, 1)
+        if not 1 <= self.concurrency <= _MOST_REQUESTS:
+            raise InputError(
+                f"data.concurrency={self.concurrency} is out of range: use 1 to {_MOST_REQUESTS}."
+            )
         require_one_of("data.on_error", self.on_error, ("fail", "skip"))
         if isinstance(self.path, dict | list) and not self.takes_several_paths:
             raise InputError(f"data={self.name} takes one data.path, not a list.")
         if self.path in ("", []):
             raise InputError("data.path is empty: give a path, or leave it out to use samples.")
 
-    def locations(self) -> list[Path]:
+    @property
+    def access(self) -> Access:
+        return Access(self.anonymous, self.concurrency)
+
+    def locations(self) -> list[Location]:
         """Where the user's data is; nowhere for generated samples."""
         typed = self.path if isinstance(self.path, list) else [self.path] * (self.path is not None)
-        paths = [Path(str(path)).expanduser().absolute() for path in typed]
+        paths = [locate(str(path), self.access) for path in typed]
         for path in paths:
             require_path(path)
         return paths
 
-    def check(self, bucketed: bool) -> None:
+    def check(self, sampler: str, bucketed: bool) -> None:
         """Refuse settings that can't work with the sampler's."""
 
-    def tolerate(self, bad_files: dict[str, str]) -> None:
+    def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
         """Raise, naming these files or rows, unless the user chose to skip them."""
         if bad_files and self.on_error == "fail":
             raise BadFilesError(bad_files)
+        return bad_files
 
 
 class BadFilesError(InputError):

@@ -10,6 +10,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from harness.contracts.errors import InputError
+from harness.storage.s3_path import S3Path
 from harness.system.cores import usable_cores
 
 T = TypeVar("T")
@@ -20,11 +21,16 @@ _work: Any = None  # in a forked worker
 
 
 def in_parallel(
-    work: Callable[[T], R], items: Sequence[T], name: Callable[[T], str], holds_gil: bool = False
+    work: Callable[[T], R],
+    items: Sequence[T],
+    name: Callable[[T], str],
+    holds_gil: bool = False,
+    near: object = None,
 ) -> Iterator[R]:
     """Each item's result, in order.
 
-    Threads outnumber the cores in order to hide a network file system's latency. Work that holds
+    Threads outnumber the cores in order to hide latency: most of all if the items lie `near`
+    a location in S3. Work that holds
     the GIL is forked where that is safe: a library can't spawn from an unguarded script.
     """
     forking = holds_gil and sys.platform == "linux" and len(items) > 1
@@ -32,7 +38,8 @@ def in_parallel(
         workers = min(len(items), usable_cores())
         pool = multiprocessing.get_context("fork").Pool(workers, _start_worker, (work,))
     else:
-        pool = ThreadPool(min(32, 2 * usable_cores()))
+        remote = near.access.concurrency if isinstance(near, S3Path) else None
+        pool = ThreadPool(remote or min(32, 2 * usable_cores()))
     with pool:
         results = pool.imap(_do if forking else work, items)
         for item in items:

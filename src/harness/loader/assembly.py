@@ -1,6 +1,10 @@
 """Building a loader from its settings."""
 
+from functools import partial
+from typing import Any
+
 import torch
+import torch.distributed as dist
 
 from harness.contracts.backend import Resources
 from harness.contracts.errors import UnsupportedError
@@ -9,9 +13,11 @@ from harness.contracts.workload import Notes, Workload
 from harness.loader.background import READY_BATCHES
 from harness.loader.budget import fit_prefetch
 from harness.loader.config import LoaderConfig
-from harness.loader.feeds import Feed, NativeFeed, PlannedFeed
+from harness.loader.delivery import Feed
+from harness.loader.feeds import NativeFeed, PlannedFeed
 from harness.loader.loader import Loader
-from harness.samplers.choose import build_sampler
+from harness.loader.stream_feed import StreamFeed
+from harness.samplers.choose import build_sampler, plan_pieces
 from harness.samplers.config import NativeConfig
 from harness.system.placement import Placement
 
@@ -30,11 +36,16 @@ def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
     return torch.device("cpu")
 
 
-def assemble(config: LoaderConfig, workload: Workload, placement: Placement) -> Loader:
+def share_of(config: LoaderConfig, rank: int, world_size: int) -> Share:
+    return Share(config.batch_size, config.drop_last, config.seed, rank, world_size)
+
+
+def assemble(
+    config: LoaderConfig, workload: Workload, placement: Placement, group: Any = None
+) -> Loader:
+    """`group` is the process group in which a stream's ranks agree on the end of an epoch."""
     catalog, device = workload.catalog, choose_device(config, placement)
-    share = Share(
-        config.batch_size, config.drop_last, config.seed, placement.rank, placement.world_size
-    )
+    share = share_of(config, placement.rank, placement.world_size)
     workers = placement.cores if config.backend.workers is None else config.backend.workers
     fingerprint = {
         "data": catalog.fingerprint,
@@ -44,26 +55,51 @@ def assemble(config: LoaderConfig, workload: Workload, placement: Placement) -> 
         "world_size": share.world_size,
     } | config.sampler.order_settings()
 
-    native = isinstance(config.sampler, NativeConfig)
-    sampler = None if native else build_sampler(config.sampler, catalog, share)
-    # A native reader is one reader, whose unit of work is the batch.
-    size = share.batch_size
-    footprint = sampler.footprint if sampler else Footprint(size, 0, size, catalog.sample_bytes)
-    readers = max(1, workers) if sampler else 1
+    native, size = isinstance(config.sampler, NativeConfig), share.batch_size
+    if native:  # one reader, whose unit of work is the batch
+        footprint = Footprint(size, 0, size, catalog.sample_bytes)
+    elif stream := catalog.stream:
+        pieces = plan_pieces(config.sampler, stream, share)
+        run = stream.piece_samples
+        footprint = Footprint(run, 2 * pieces.window * run, size, catalog.sample_bytes)
+    else:
+        sampler = build_sampler(config.sampler, catalog, share)
+        footprint = sampler.footprint
+    readers = 1 if native else max(1, workers)
     prefetch, notes = fit_prefetch(config.backend, workload, footprint, readers)
     resources = Resources(device, workers, prefetch, footprint.run, footprint.sample_bytes)
 
     feed: Feed
-    if sampler:
-        backend = config.backend.build(workload, resources)
-        feed = PlannedFeed(workload, config.data, sampler, backend, device)
-    else:
+    own: Any = workload  # its catalog says which kind it is
+    if native:
         backend = config.sampler.build(config.backend, workload, resources, share)
-        feed = NativeFeed(workload, backend, device)
+        feed = NativeFeed(own, config.data, backend, device)
         # The position is inside this rank's reader, and means nothing to any other.
         fingerprint |= {"rank": share.rank, "reader": backend.notes.details["dali_reader"]}
+    else:
+        backend = config.backend.build(workload, resources)
+        if catalog.stream:
+            feed = StreamFeed(own, config.data, pieces, backend, device)
+            fingerprint |= {"rank": share.rank, "data.max_samples": catalog.stream.max_samples}
+        else:
+            feed = PlannedFeed(own, config.data, sampler, backend, device)
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.run
-    queue_depth = min(feed.steps, -(-ahead // footprint.batch) + READY_BATCHES)
+    depth = -(-ahead // footprint.batch) + READY_BATCHES
     notes |= backend.notes | Notes({"workers": workers, "device": device.type})
-    return Loader(workload, feed, device, fingerprint, workload.notes | notes, queue_depth)
+    return Loader(
+        workload,
+        feed,
+        device,
+        fingerprint,
+        workload.notes | notes,
+        min(depth, feed.steps or depth),
+        bool if group is None else partial(_any_rank, group),
+    )
+
+
+def _any_rank(group: Any, vote: bool) -> bool:
+    on_gpu = dist.get_backend(group) == "nccl"
+    votes = torch.tensor([int(vote)], device="cuda" if on_gpu else "cpu")
+    dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+    return bool(votes.item())

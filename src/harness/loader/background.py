@@ -6,9 +6,10 @@ from collections.abc import Generator
 from contextlib import closing, nullcontext, suppress
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from harness.backends.workers import is_worker_death, worker_died
-from harness.loader.feeds import Delivery
+from harness.loader.delivery import Delivery
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
 _POLL_S = 0.1
@@ -35,8 +36,9 @@ class Background:
                 raise worker_died(error) from error
             raise
         if item is not None:
-            for tensor in item.batch.values():
-                if tensor.is_cuda:  # made on our stream: it must not be reused under the caller
+            for tensor in tree_leaves(item.batch) if self._device.type == "cuda" else ():
+                # Made on our stream: it must not be reused under the caller.
+                if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                     tensor.record_stream(torch.cuda.current_stream(self._device))
         return item
 

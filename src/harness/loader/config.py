@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from harness.backends.config import BackendConfig, DaliConfig
 from harness.contracts.errors import InputError, UnsupportedError, require_at_least, require_one_of
@@ -41,9 +42,10 @@ class LoaderConfig:
 
     def check_inputs(self) -> None:
         """The part of `check` that is the same on every machine."""
-        self.data.check(self._bucketed)
+        self.data.check(self.sampler.name, self._bucketed)
         cache = cache_folder(self.cache_dir)
-        if any(cache.resolve().is_relative_to(data.resolve()) for data in self.data.locations()):
+        local = [data.resolve() for data in self.data.locations() if isinstance(data, Path)]
+        if any(map(cache.resolve().is_relative_to, local)):
             raise InputError(
                 f"The cache, {cache}, is inside data.path, and data folders are never written to. "
                 "Set cache_dir to a folder elsewhere."

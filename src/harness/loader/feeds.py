@@ -1,74 +1,60 @@
-"""Cutting a backend's blocks into batches."""
+"""Cutting a backend's blocks into batches, sample by sample."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, tee
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from harness.contracts.backend import Backend, NativeReader
-from harness.contracts.plan import PADDING, Ids, Sampler, Shape
-from harness.contracts.workload import Tally, Tensors, Workload, source_of
+from harness.contracts.plan import PADDING, Ids, Sampler, Shape, Step
+from harness.contracts.workload import Block, SampleWorkload, Tally, Tensors
 from harness.data.config import DataConfig
+from harness.loader.delivery import Delivery, Feed, Intake
+from harness.system import usage
 
 
-class Delivery(NamedTuple):
-    batch: Tensors
-    tally: Tally
-    skipped: dict[int, str]  # planned ids that became padding, and why
-    bookmark: Any = None  # what a native reader needs in order to resume after this batch
-
-
-class Feed(Protocol):
-    @property
-    def steps(self) -> int: ...
-
-    def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
-        """The batches of an epoch from step `start` on."""
-
-    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
-        """The ids that each of `count` steps should deliver, or None where there is no plan."""
-
-    def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class PlannedFeed:
-    workload: Workload
+@dataclass
+class PlannedFeed(Feed):
+    workload: SampleWorkload
     data: DataConfig
     sampler: Sampler
     backend: Backend
     device: torch.device
+    failed: set[int] = field(default_factory=set)
+    skipped: dict[str, str] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
         return self.sampler.steps
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
-        steps, ahead = tee(self.sampler.plan(epoch).walk(start))
-        window: dict[int, Tensors] = {}
-        failed: dict[int, str] = {}
-        with closing(self.backend.blocks(run for step in ahead for run in step.runs)) as blocks:
+        steps, ahead = tee(self._walk(epoch, start))
+        runs = (run._replace(epoch=epoch) for step in ahead for run in step.runs)
+        intake, window = Intake(self.workload, self.data, self.skipped), dict[int, Any]()
+        with closing(self.backend.blocks(runs)) as blocks:
             for step in steps:
                 for _ in step.runs:
-                    block = next(blocks)
-                    bad = {
-                        source_of(self.workload, id_): why for id_, why in block.failures.items()
-                    }
-                    self.data.tolerate(bad)
-                    failed |= block.failures
-                    window.update(block.samples())
-                skipped = {
-                    id_: failed.pop(id_) for id_ in step.ids.ravel().tolist() if id_ in failed
-                }
-                ids = np.where(np.isin(step.ids, list(skipped)), PADDING, step.ids)
-                samples = [
-                    None if id_ == PADDING else window.pop(id_) for id_ in ids.ravel().tolist()
-                ]
-                yield Delivery(*_cut(self.workload, ids, samples, step.shape, self.device), skipped)
+                    block = intake.admit(next(blocks))
+                    usage.count("samples_read", len(block.ids))
+                    self.failed.update(block.failures)
+                    window.update(self._unpack(block))
+                yield intake.deliver(*self._batch(step, window))
+
+    def _walk(self, epoch: int, start: int) -> Iterator[Step]:
+        return self.sampler.plan(epoch).walk(start)
+
+    def _unpack(self, block: Block) -> dict[int, Any]:
+        return dict.fromkeys(block.failures) | dict(block.samples())
+
+    def _batch(self, step: Step, window: dict[int, Any]) -> tuple[Any, Ids, Tally]:
+        samples = [None if id_ == PADDING else window.pop(id_) for id_ in step.ids.ravel().tolist()]
+        absent = np.array([sample is None for sample in samples]).reshape(step.ids.shape)
+        ids = np.where(absent, PADDING, step.ids)
+        return _cut(self.workload, ids, samples, step.shape, self.device)
 
     def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
         return [step.ids for step in islice(self.sampler.plan(epoch).walk(start), count)]
@@ -77,37 +63,45 @@ class PlannedFeed:
         self.backend.close()
 
 
-@dataclass(frozen=True)
-class NativeFeed:
-    workload: Workload
+@dataclass
+class NativeFeed(Feed):
+    workload: SampleWorkload
+    data: DataConfig
     reader: NativeReader
     device: torch.device
+    failed: set[int] = field(default_factory=set)
+    skipped: dict[str, str] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
         return self.reader.steps
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
+        intake = Intake(self.workload, self.data, self.skipped)
         for block, after in self.reader.batches(epoch, start, bookmark):
+            intake.admit(block)
+            usage.count("samples_read", len(block.ids))
             samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
-            yield Delivery(*_cut(self.workload, block.ids, samples, None, self.device), {}, after)
-
-    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
-        return None
+            yield intake.deliver(*_cut(self.workload, block.ids, samples, None, self.device), after)
 
     def close(self) -> None:
         self.reader.close()
 
 
 def _cut(
-    workload: Workload,
+    workload: SampleWorkload,
     ids: Ids,
     samples: list[Tensors | None],
     shape: Shape | None,
     device: torch.device,
-) -> tuple[Tensors, Tally]:
+) -> tuple[Tensors, Ids, Tally]:
     width = ids.size // len(ids)
     slots = [samples[first : first + width] for first in range(0, ids.size, width)]
-    batch, tally = workload.collate(slots, shape, device)
+    with usage.stage("main_collate"):
+        batch, tally = workload.collate(slots, shape, device)
+    return with_ids(batch, ids), ids, tally
+
+
+def with_ids(batch: Tensors, ids: Ids) -> Tensors:
     # Ids stay on the host: reading them must not make the caller wait for the GPU.
-    return batch | {"sample_id": torch.from_numpy(ids)}, tally
+    return batch | {"sample_id": torch.from_numpy(ids.copy())}

@@ -1,15 +1,18 @@
 """The loader that users iterate."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsInt
 
+import numpy as np
 import torch
 
 from harness.contracts.errors import InputError, require_at_least
-from harness.contracts.workload import Notes, Tally, Tensors, Workload, source_of
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Notes, Tally, Tensors, Workload
 from harness.loader.background import Background
-from harness.loader.feeds import Feed
+from harness.loader.delivery import Delivery, Feed
 from harness.loader.state import Position, from_state, to_state
+from harness.loader.stream_feed import StreamFeed
 
 _CLOSE_S = 5
 
@@ -18,7 +21,7 @@ class Loader:
     """Yields one epoch each time it is iterated, then moves on to the next epoch.
 
     One iteration is live at a time. A new one starts the current epoch again, unless a state was
-    just loaded.
+    just loaded. `any_rank` is where the ranks of a stream tell each other whether they have more.
     """
 
     def __init__(
@@ -29,12 +32,13 @@ class Loader:
         fingerprint: dict[str, Any],
         notes: Notes,
         queue_depth: int,
+        any_rank: Callable[[bool], bool] = bool,
     ) -> None:
         self.workload, self.feed, self.device, self.notes = workload, feed, device, notes
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
-        self.skipped = dict(workload.skipped)
-        self.skipped_ids: set[int] = set()
         self.tally: Tally = {}  # of the last batch
+        self.ids: Ids = np.empty(0, np.int64)
+        self._any_rank, self._ids_epoch = any_rank, 0
         self._fingerprint = fingerprint
         self._position = self._start = Position()
         self._background: Background | None = None
@@ -44,14 +48,24 @@ class Loader:
     def warnings(self) -> list[str]:
         return list(self.notes.warnings)
 
+    @property
+    def skipped(self) -> dict[str, str]:
+        return self.workload.skipped | self.feed.skipped
+
     def __len__(self) -> int:
+        if self.feed.steps is None:
+            raise TypeError("A stream has no length, unless data.max_samples gives it one.")
         return self.feed.steps
+
+    def __bool__(self) -> bool:
+        return True
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. Naming a loaded state's epoch keeps its position."""
         require_at_least("epoch", epoch, 0)
         if epoch != self._start.epoch:
             self.seek(Position(int(epoch)))
+        self._ids_epoch = int(epoch)
 
     def seek(self, position: Position) -> None:
         self._stop()
@@ -61,10 +75,13 @@ class Loader:
         return to_state(self._fingerprint, self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.seek(from_state(state, self._fingerprint, len(self)))
+        self.seek(from_state(state, self._fingerprint, self.feed.steps))
+        self._ids_epoch = self._start.epoch
 
     def describe(self, sample_id: SupportsInt) -> dict[str, Any]:
         number, size = int(sample_id), self.workload.catalog.size
+        if isinstance(self.feed, StreamFeed):
+            return self.feed.workload.describe(number, self._ids_epoch)
         if not 0 <= number < size:
             raise InputError(f"{number} is no sample: ids are 0 to {size - 1}, and -1 is padding.")
         return self.workload.describe(number)
@@ -79,20 +96,28 @@ class Loader:
         return self._batches(self._background)
 
     def _batches(self, background: Background) -> Iterator[Tensors]:
+        dry = False
         while background is self._background:
-            delivery = background.take()
+            delivery = None if dry else background.take()
+            dry = delivery is None
+            delivery = self._evened(delivery)
             epoch, step, bookmark = self._position
             if delivery is None:
                 self.seek(Position(epoch + 1, 0, bookmark))
                 return
-            for sample_id, why in delivery.skipped.items():
-                self.skipped_ids.add(sample_id)
-                self.skipped.setdefault(source_of(self.workload, sample_id), why)
             self._position = Position(epoch, step + 1, delivery.bookmark)
-            self.tally = delivery.tally
+            self.tally, self.ids, self._ids_epoch = delivery.tally, delivery.ids, epoch
             yield delivery.batch
             del delivery
         raise InputError("This iteration is over: the loader was since restarted, moved or closed.")
+
+    def _evened(self, delivery: Delivery | None) -> Delivery | None:
+        """A rank that has run dry pads until all have. Collectives belong on this thread."""
+        if not isinstance(self.feed, StreamFeed) or self.feed.steps is not None:
+            return delivery
+        if self._any_rank(delivery is not None) and delivery is None:
+            return self.feed.padding(self._position.bookmark if self._position.step else None)
+        return delivery
 
     def _stop(self, timeout_s: float | None = None) -> None:
         if self._background is not None:

@@ -1,4 +1,4 @@
-"""A loader's checkpoint: plain data, and the same on every rank under a planned sampler."""
+"""A loader's checkpoint: plain data, and the same on every rank where a plan lists the samples."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ VERSION = 1
 class Position(NamedTuple):
     epoch: int = 0
     step: int = 0  # batches that the caller has taken
-    bookmark: Any = None  # a native reader's own checkpoint
+    bookmark: Any = None  # a native reader's own checkpoint, or the place in a stream
 
 
 def to_state(fingerprint: dict[str, Any], position: Position) -> dict[str, Any]:
@@ -24,7 +24,9 @@ def to_state(fingerprint: dict[str, Any], position: Position) -> dict[str, Any]:
     }
 
 
-def from_state(state: Mapping[str, Any], fingerprint: dict[str, Any], steps: int) -> Position:
+def from_state(
+    state: Mapping[str, Any], fingerprint: dict[str, Any], steps: int | None
+) -> Position:
     """The position in a state, if it means the same samples to this loader."""
     try:
         if state["version"] != VERSION:
@@ -48,9 +50,9 @@ def from_state(state: Mapping[str, Any], fingerprint: dict[str, Any], steps: int
             f"Can't resume exactly: the state was saved with another {', '.join(differences)}. "
             "Restore those settings, or start a new epoch with set_epoch()."
         )
-    if position.epoch < 0 or not 0 <= position.step <= steps:
+    if position.epoch < 0 or not 0 <= position.step <= (steps or position.step):
         raise InputError(
-            f"This loader state is damaged: it stands at step {position.step} of {steps} in epoch "
+            f"This loader state is damaged: it stands at step {position.step} in epoch "
             f"{position.epoch}. Pass what state_dict() returned."
         )
     return position

@@ -15,9 +15,10 @@ class Seen(NamedTuple):
     delivered: Ids
     planned: Ids | None  # None under a native reader
     skipped: Ids  # reported as unreadable
+    owed: int = 0  # of a stream: the samples in the pieces that it read
 
 
-def audit_epoch(ranks: Sequence[Seen], expected: int, whole: bool) -> Audit:
+def audit_epoch(ranks: Sequence[Seen], expected: int | None, whole: bool) -> Audit:
     """`expected` is the samples in a whole epoch, by the catalog, so it checks the plan too."""
     slots = np.concatenate([rank.delivered for rank in ranks])
     delivered = np.sort(slots[slots != PADDING])
@@ -38,7 +39,7 @@ def audit_epoch(ranks: Sequence[Seen], expected: int, whole: bool) -> Audit:
             findings.append(Finding(kind="off_plan", message=message))
 
     distinct = len(delivered) - len(repeats)
-    missing = max(len(absent), expected - skipped - distinct if whole else 0)
+    missing = max(len(absent), expected - skipped - distinct if whole and expected else 0)
     if missing:
         message = f"{missing:,} samples were not delivered{_such_as(absent)}."
         findings.append(Finding(kind="missing", message=message))

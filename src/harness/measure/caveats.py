@@ -28,6 +28,11 @@ def caveats(trials: Sequence[Trial]) -> Notes:
             f"An epoch lasts only {first.seconds / first.epochs:.2g} s, so the rate includes many "
             "epoch turnovers. More data may run faster."
         )
+    if (first.audit.padded or 0) > (first.audit.delivered or float("inf")) and first.steps > 2:
+        notes.warnings.append(
+            "Most slots were padding, which takes time and counts for nothing. Use more data, "
+            "fewer ranks or a lower data.max_samples."
+        )
     if min(rank.cores for rank in first.ranks) == 1:
         notes.warnings.append(
             "A rank has only one usable core. If the machine has more, ask for them (Slurm: "

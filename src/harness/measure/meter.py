@@ -1,27 +1,20 @@
-"""Times any sized iterable of batches. docs/measuring.md gives the rules and their reasons."""
+"""Times any iterable of batches. docs/measuring.md gives the rules and their reasons."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.contracts.errors import HarnessError
-from harness.contracts.plan import PADDING, Ids
 from harness.measure.config import MeasureConfig
 from harness.measure.resources import tree_cpu_seconds
 
 QUEUE_LENGTHS = 2  # a window should hold the loader's queue this many times
 _PATIENCE_S = 10  # how long a phase may be drawn out for the sake of its step count, at least
-
-
-class Batches(Protocol):
-    """Each iteration is the next epoch. A batch is ready on its device when it is yielded."""
-
-    def __iter__(self) -> Iterator[Any]: ...
-    def __len__(self) -> int: ...
 
 
 class Step(NamedTuple):
@@ -43,82 +36,140 @@ class Reading:
     cpu_s: float
     window: NDArray[np.float64]  # a row for each Step; `end` counts from the window's start
     turnovers_s: list[float]
-    first_epoch: list[Ids]  # the ids of each step of it that was seen
+    epoch_steps: int | None  # where it is known, or an epoch ended
 
     def column(self, name: str) -> NDArray[np.float64]:
         return self.window[:, Step._fields.index(name)]
 
 
 class Meter:
-    """`meet` is where ranks wait for each other at every step. Each passes its vote on ending
-    the phase, and gets back whether any rank voted so. `show` is told the share that is done."""
+    """Each iteration of `arrivals` is the next epoch, and gives each batch's real samples once the
+    batch is ready on its device. `train` is the step, if it is not a sleep.
+
+    `meet` is where ranks wait for each other at every step. Each passes a vote, and gets back
+    whether any rank voted yes. `show` is told the share that is done.
+    """
 
     def __init__(
         self,
-        batches: Batches,
+        arrivals: Iterable[int],
         config: MeasureConfig,
         queue_depth: int,
+        epoch_steps: int | None = None,
         first_step: int = 0,
         meet: Callable[[bool], bool] = bool,
         show: Callable[[float], None] = lambda done: None,
+        train: Callable[[], None] | None = None,
     ) -> None:
         self._config, self._depth, self._first_step = config, queue_depth, first_step
-        self._meet, self._show = meet, show
-        self._length = len(batches)
-        self._arrivals = _endless(batches)
+        self._meet, self._show, self._length = meet, show, epoch_steps
+        self._train = train or (self._sleep if config.step_ms else None)
+        self._arrivals = self._epochs(arrivals)
         self._steps: list[Step] = []
-        self._first_epoch: list[Ids] = []
+        self._began = self._wait_s = 0.0
 
     def run(self) -> Reading:
-        pace_s, epochs = self._config.step_ms / 1000, self._config.epochs
-        if not epochs:
-            self._phase(0, lambda steps, seconds, long_wait: True)
-            self._phase(0, self._warm)  # flat out, to drain whatever has queued up
-            if pace_s:
-                self._phase(pace_s, self._warm)  # the queue settles at the step's pace
+        self._began = time.perf_counter()
+        if not self._config.epochs:
+            self._phase(False, lambda steps, seconds, long_wait: True)
+            self._phase(False, self._warm)  # flat out, to drain whatever has queued up
+            if self._train:
+                self._phase(True, self._warm)  # the queue settles at the step's pace
         warmup = len(self._steps)
         # The clock starts first: any pause before it would let the queue fill for free.
-        start = self._steps[-1].end if warmup else time.perf_counter()
-        cpu_s = tree_cpu_seconds()
-        self._phase(pace_s, self._epochs_done if epochs else self._window_done)
-        cpu_s = tree_cpu_seconds() - cpu_s
+        start, cpu_s = self._end_of(warmup), tree_cpu_seconds()
+        end, cpu_end_s = self._whole_epochs() if self._config.epochs else self._window(warmup)
 
-        steps = self._steps
+        steps, length = self._steps[:end], self._length
         window = np.array(steps[warmup:], np.float64)
         window[:, Step._fields.index("end")] -= start
+        whole = len(window) // length if length and not len(window) % length else 0
         return Reading(
             first_batch_s=steps[0].wait_s,
             warmup_steps=warmup,
-            epochs=0 if len(window) % self._length else len(window) // self._length,
-            cpu_s=cpu_s,
+            epochs=self._config.epochs or whole,
+            cpu_s=cpu_end_s - cpu_s,
             window=window,
             turnovers_s=[
-                steps[i].wait_s for i in range(1, len(steps)) if steps[i].epoch > steps[i - 1].epoch
+                after.wait_s
+                for before, after in itertools.pairwise(steps)
+                if after.epoch > before.epoch
             ],
-            first_epoch=self._first_epoch,
+            epoch_steps=length,
         )
 
-    def _phase(self, pace_s: float, done: Callable[[int, float, bool], bool]) -> None:
-        """Take batches until the ranks agree. `done` is given the steps and seconds so far."""
-        clock, count, waited_s = time.perf_counter, 0, 0.0
-        began = asked = self._steps[-1].end if self._steps else clock()
-        while True:
-            epoch, ids = next(self._arrivals)
-            arrived = clock()
-            if pace_s:
-                time.sleep(pace_s)
+    def _whole_epochs(self) -> tuple[int, float]:
+        """A rank that has finished goes on meeting the others, so uneven ranks don't hang."""
+        total = (self._config.epochs or 1) * (self._length or 0)
+        while self._step(True, lambda arrived: arrived):
+            self._show(len(self._steps) / total if total else 0.01)
+        if len(self._steps) == 1:
+            raise HarnessError("The loader gave no batch in epoch 0.")
+        return len(self._steps) - 1, tree_cpu_seconds()
+
+    def _window(self, warmup: int) -> tuple[int, float]:
+        self._phase(True, self._window_done)
+        end, cpu_s = len(self._steps), tree_cpu_seconds()
+        if not self._meet(self._length is None):
+            return end, cpu_s
+        # The epoch may be about to end, and the window have drained the queue. Look ahead.
+        self._phase(True, lambda steps, *_: steps > self._depth or self._length is not None)
+        if not self._meet(self._length is not None):
+            return end, cpu_s
+        self._phase(True, self._window_done, since=warmup)
+        return len(self._steps), tree_cpu_seconds()
+
+    def _phase(
+        self, paced: bool, done: Callable[[int, float, bool], bool], since: int | None = None
+    ) -> None:
+        """Take batches until a rank is `done`, which is given the steps and seconds so far."""
+        first = len(self._steps) if since is None else since
+        began, waited_s = self._end_of(first), 0.0
+
+        def vote(arrived: bool) -> bool:
+            nonlocal waited_s
+            count, waited_s = len(self._steps) + 1 - first, waited_s + self._wait_s
+            return done(count, time.perf_counter() - began, self._wait_s * count >= waited_s)
+
+        while not self._step(paced, vote):
+            pass
+
+    def _step(self, paced: bool, vote: Callable[[bool], bool]) -> bool:
+        """Take a batch, train on it and meet the other ranks. Whether any voted yes."""
+        clock, asked = time.perf_counter, self._end_of(len(self._steps))
+        arrival = next(self._arrivals, None)
+        arrived = stepped = clock()
+        self._wait_s = arrived - asked
+        if paced and self._train and arrival:
+            self._train()
             stepped = clock()
-            wait_s = arrived - asked
-            count, waited_s = count + 1, waited_s + wait_s
-            over = self._meet(done(count, stepped - began, wait_s * count >= waited_s))
-            asked = clock()
-            samples = int(np.count_nonzero(ids != PADDING))
-            step_s = stepped - arrived if pace_s else 0.0
-            self._steps.append(Step(samples, wait_s, step_s, asked - stepped, asked, epoch))
+        outcome = self._meet(vote(arrival is not None))
+        epoch, samples = arrival or (self._steps[-1].epoch if self._steps else 0, 0)
+        end = clock()
+        self._steps.append(
+            Step(samples, self._wait_s, stepped - arrived, end - stepped, end, epoch)
+        )
+        return outcome
+
+    def _end_of(self, steps: int) -> float:
+        return self._steps[steps - 1].end if steps else self._began
+
+    def _sleep(self) -> None:
+        time.sleep(self._config.step_ms / 1000)
+
+    def _epochs(self, arrivals: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Each batch's epoch and samples. The first epoch's end tells how long one is."""
+        for epoch in itertools.islice(itertools.count(), self._config.epochs):
+            steps = 0
+            for steps, samples in enumerate(arrivals, 1):  # noqa: B007
+                yield epoch, samples
+            if not steps and (epoch or not self._config.epochs):
+                raise HarnessError(
+                    f"The loader gave no batch in epoch {epoch}."
+                    + " If it can be read only once, pass measure.epochs=1." * bool(epoch)
+                )
             if not epoch:
-                self._first_epoch.append(ids)
-            if over:
-                return
+                self._length = self._first_step + steps
 
     # Workers deliver in bursts. A phase ends on a longer wait than usual, the start of a burst,
     # so that the window holds whole bursts.
@@ -136,27 +187,8 @@ class Meter:
             return False
         # An epoch's last batches were read long before, and its first ones wait for a refill. A
         # window that gets that far must end where it began, a whole number of epochs later.
-        if self._first_step + len(self._steps) + 1 + self._depth > self._length:
+        if self._length and self._first_step + len(self._steps) + 1 + self._depth > self._length:
             return steps % self._length == 0
         if steps < QUEUE_LENGTHS * self._depth:
             return seconds >= least_s + max(2 * least_s, _PATIENCE_S)
         return long_wait or seconds >= 1.5 * least_s
-
-    def _epochs_done(self, steps: int, seconds: float, long_wait: bool) -> bool:
-        total = (self._config.epochs or 1) * self._length
-        self._show(steps / total)
-        return steps >= total
-
-
-def _endless(batches: Batches) -> Iterator[tuple[int, Ids]]:
-    """Each batch's epoch and ids. No batch is kept: kept ones use up file descriptors."""
-    epoch = 0
-    while True:
-        ids = None
-        for batch in batches:
-            ids = np.asarray(batch["sample_id"]).flatten()
-            del batch
-            yield epoch, ids
-        if ids is None:
-            raise HarnessError(f"The loader gave no batch in epoch {epoch}.")
-        epoch += 1

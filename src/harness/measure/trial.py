@@ -1,6 +1,7 @@
 """Joining the ranks' readings into one trial's figures."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ def join_ranks(
     # With no warm-up the first wait is start-up, which has its own figure.
     steady = waits if first.warmup_steps or waits.shape[1] == 1 else waits[:, 1:]
     p50, p99 = 1000 * np.percentile(steady, [50, 99])
-    turnovers = np.max([reading.turnovers_s for reading in readings], axis=0)
+    by_rank = (reading.turnovers_s for reading in readings)
+    turnovers = np.array([max(waits) for waits in zip_longest(*by_rank, fillvalue=0)])
     return Trial(
         repeat=repeat,
         samples=samples,

@@ -12,6 +12,7 @@ from PIL import Image, UnidentifiedImageError
 
 from harness.media.orientation import Orientation, upright_image
 from harness.media.source import MediaError, Source, open_source
+from harness.system import usage
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
@@ -54,11 +55,6 @@ def probe_image(source: Source) -> ImageInfo:
         return ImageInfo(height, width, orientation, image.format if plain else None)
 
 
-def read_bytes(source: Source) -> bytes:
-    with open_source(source) as file:
-        return file.read()
-
-
 def is_plain(data: bytes, info: ImageInfo) -> bool:
     """Whether a fast decoder may have it: those fill a file that is cut short with grey."""
     return info.plain is not None and data.rstrip(b"\0").endswith(_ENDINGS[info.plain])
@@ -78,6 +74,7 @@ def decode_image(data: bytes, info: ImageInfo) -> NDArray[np.uint8]:
     return upright_image(pixels, info.orientation)
 
 
+@usage.stage("transform")
 def resize_image(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
     """Bilinear and antialiased, within a level of Pillow's."""
     if height >= image.shape[0] and width >= image.shape[1]:

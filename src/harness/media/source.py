@@ -1,30 +1,57 @@
-"""Where a piece of media comes from: a file, or bytes that a row holds."""
+"""Where a piece of media comes from: a file, an object in S3, or bytes that a row holds."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-Source: TypeAlias = Path | bytes
+from harness.storage.location import Location
+from harness.system import usage
+
+Source: TypeAlias = Location | bytes
 
 
 class MediaError(Exception):
     """Why a file can't be read, worded to follow its name."""
 
 
-def require_file(path: Path) -> None:
+def unreadable(error: OSError) -> MediaError:
+    missing = isinstance(error, FileNotFoundError)
+    return MediaError("is missing" if missing else f"can't be read ({error.strerror})")
+
+
+@contextmanager
+def _opening(path: Location) -> Iterator[None]:
     try:
-        found = path.is_file()  # a pipe or a device would never end
+        # A pipe or a device would never end. In S3, asking would cost a request.
+        if isinstance(path, Path) and not path.is_file():
+            raise FileNotFoundError
+        yield
     except OSError as error:
-        raise MediaError(f"can't be read ({error.strerror})") from None
-    if not found:
-        raise MediaError("is missing")
+        raise unreadable(error) from None
+
+
+def require_file(path: Location) -> None:
+    with _opening(path):
+        pass
 
 
 def open_source(source: Source) -> BinaryIO:
     if isinstance(source, bytes):
         return io.BytesIO(source)
-    require_file(source)
-    try:
-        return source.open("rb")
-    except OSError as error:
-        raise MediaError(f"can't be read ({error.strerror})") from None
+    with _opening(source):
+        file = source.open("rb")
+        if isinstance(file, io.BufferedReader):
+            file.peek(1)  # in S3, the first read tells whether it is there
+        return file
+
+
+def read_bytes(source: Source) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    with _opening(source):
+        if not isinstance(source, Path):
+            return source.read_bytes()
+        with usage.stage("read"):
+            return source.read_bytes()

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from harness.media.orientation import Orientation
 from harness.media.source import MediaError
 from harness.media.video_scale import Scaler
+from harness.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class VideoInfo:
     plain_layout: bool  # one video stream, none of whose frames is hidden
 
 
-def open_video(path: Path, header_only: bool = False) -> InputContainer:
+def open_video(path: Location, header_only: bool = False) -> InputContainer:
     """FFmpeg decodes a file's first frames to learn about it, which takes a tenth of a run's time.
 
     An MP4's header says enough, so `header_only` skips that.
@@ -51,7 +52,8 @@ def open_video(path: Path, header_only: bool = False) -> InputContainer:
     options = {"protocol_whitelist": "file"}
     if header_only:
         options |= {"probesize": "32", "formatprobesize": "1048576", "skip_frame": "all"}
-    container = av.open(f"file:{path}", "r", options=options, metadata_errors="ignore")
+    source = f"file:{path}" if isinstance(path, Path) else path.open("rb")
+    container = av.open(source, "r", options=options, metadata_errors="ignore")
     for stream in container.streams.video:
         if stream.codec_context is not None:
             stream.codec_context.options = {}
@@ -91,7 +93,11 @@ def numbered_frames(
 
 
 def read_frames(
-    path: Path, info: VideoInfo, numbers: NDArray[np.int64], scaler: Scaler, size: tuple[int, int]
+    path: Location,
+    info: VideoInfo,
+    numbers: NDArray[np.int64],
+    scaler: Scaler,
+    size: tuple[int, int],
 ) -> NDArray[np.uint8]:
     """The upright RGB frames with these numbers, in an array of their shape plus [H,W,3].
 
@@ -113,7 +119,9 @@ def read_frames(
     return pixels
 
 
-def _frames(path: Path, info: VideoInfo, wanted: list[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+def _frames(
+    path: Location, info: VideoInfo, wanted: list[int]
+) -> Iterator[tuple[int, av.VideoFrame]]:
     def key_before(number: int) -> int:
         return bisect_right(info.key_numbers, number) - 1
 
@@ -139,7 +147,7 @@ def _frames(path: Path, info: VideoInfo, wanted: list[int]) -> Iterator[tuple[in
 
 
 def _decode_from(
-    path: Path, info: VideoInfo, key: int, last: int
+    path: Location, info: VideoInfo, key: int, last: int
 ) -> Generator[tuple[int, av.VideoFrame], None, None]:
     with open_video(path, header_only=info.stamps == "dts") as container:
         stream = container.streams[info.stream]

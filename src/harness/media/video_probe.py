@@ -1,7 +1,6 @@
 """Learning a video's true frame count and its keyframes. Headers lie about both."""
 
 import struct
-from pathlib import Path
 
 import av
 import numpy as np
@@ -12,6 +11,7 @@ from harness.media.orientation import Orientation, from_display_matrix
 from harness.media.source import MediaError
 from harness.media.video_decode import VideoInfo, is_shown, numbered_frames, open_video
 from harness.media.video_scale import FULL_RANGE
+from harness.storage.location import Location
 
 _TRUNCATED = "is cut short: part of its data is missing"
 _BT601 = (2, 5, 6)  # FFmpeg's unspecified, BT.470BG and SMPTE 170M
@@ -23,30 +23,30 @@ _PACKETS = np.dtype([("stamp", np.int64), ("keyframe", bool), ("shown", bool), (
 _NO_STAMP = -(2**63)
 
 
-def probe_video(path: Path) -> VideoInfo:
+def probe_video(path: Location) -> VideoInfo:
     """Of a plain MP4 or MOV this reads the header and the first frame; of others, every packet."""
     try:
-        if not path.stat().st_size:
+        if not (size := path.stat().st_size):
             raise MediaError("is empty")
         with open_video(path, header_only=True) as container:
             # To choose among several streams, FFmpeg needs a closer look.
             if "mp4" in container.format.name and len(container.streams.video) == 1:
-                return _probe(path, container)
+                return _probe(path, size, container)
         with open_video(path) as container:
-            return _probe(path, container)
+            return _probe(path, size, container)
     except av.InvalidDataError:
         raise MediaError("is cut short, damaged or not a video") from None
     except (av.FFmpegError, OSError) as error:
         raise MediaError(f"can't be read ({error.strerror})") from None
 
 
-def _probe(path: Path, container: InputContainer) -> VideoInfo:
+def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
     stream = container.streams.best("video")
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
         raise MediaError("has no video stream that FFmpeg can decode")
     decoder = stream.codec_context
-    if "mp4" in container.format.name and not _is_fragmented(path):
-        packets, stamps = _listed_packets(stream, path.stat().st_size), "dts"
+    if "mp4" in container.format.name and not _is_fragmented(path, size):
+        packets, stamps = _listed_packets(stream, size), "dts"
     else:
         packets, stamps = _demuxed_packets(path, stream.index)
 
@@ -88,10 +88,10 @@ def _probe(path: Path, container: InputContainer) -> VideoInfo:
     )
 
 
-def _is_fragmented(path: Path) -> bool:
+def _is_fragmented(path: Location, file_size: int) -> bool:
     """Whether an MP4 keeps samples in fragments, which its header doesn't list."""
-    fragmented, position, file_size = False, 0, path.stat().st_size
-    with path.open("rb", buffering=0) as file:
+    fragmented, position = False, 0
+    with path.open("rb") as file:
         while position < file_size:
             file.seek(position)
             size, kind, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16))
@@ -114,7 +114,7 @@ def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
     return packets
 
 
-def _demuxed_packets(path: Path, index: int) -> tuple[NDArray[np.void], str]:
+def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]:
     found, end_s, cut = [], 0.0, False
     with open_video(path) as container:
         codec = container.streams[index].codec_context.name

@@ -10,6 +10,7 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 from harness.media.orientation import Orientation, upright_image
+from harness.system import usage
 
 # Red's and blue's share in luma, by FFmpeg's colour space number. Untagged video is BT.601.
 _BT601 = (0.299, 0.114)
@@ -29,6 +30,7 @@ class Scaler:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Scaler, ()
 
+    @usage.stage("transform")
     def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
         """Write the frame, upright, into `out`."""
         rows, columns = out.shape[:2]

@@ -1,11 +1,15 @@
 """Numbers as people read them."""
 
+import math
+
 from harness.results.record import Interval
 
 
 def figure(value: float) -> str:
-    """Three significant digits, and never an exponent."""
+    """Three significant digits, two for a small value, and never an exponent."""
     digits = 0 if value >= 99.95 else 1 if value >= 9.995 else 2
+    if 0 < value < 0.0995:
+        digits = min(1 - math.floor(math.log10(value)), 6)
     return f"{value:,.{digits}f}"
 
 

@@ -84,7 +84,8 @@ def _audit(result: Result) -> list[str]:
     findings = [finding.message for finding in audit.findings]
     if audit.delivered is None:
         return [audit.verdict, *findings]
-    counts = f"{audit.delivered:,} of {audit.expected:,} {_unit(result)}"
+    whole = "" if audit.expected is None else f" of {audit.expected:,}"
+    counts = f"{audit.delivered:,}{whole} {_unit(result)}"
     skipped = f", {audit.skipped:,} skipped" if audit.skipped else ""
     verdicts = {
         "pass": f"pass: {counts}, each once{skipped}",
@@ -150,6 +151,14 @@ def _waste(result: Result) -> list[str]:
     return ["; ".join(parts)] if parts else []
 
 
+def _text(result: Result) -> list[str]:
+    metrics = result.metrics
+    if metrics.characters_per_s is None:
+        return []
+    ends = f"{metrics.label_0_share:.1%} of samples have label 0"
+    return [f"{figure(metrics.characters_per_s)} characters/s; {ends}"]
+
+
 def _sources(result: Result) -> list[str]:
     sources = result.details["sources"].items()
     lines = [f"{name}: {own['delivered']:,} of {own['asked']:,} rows" for name, own in sources]
@@ -163,8 +172,11 @@ def _abridged(lines: list[str], key: str) -> list[str]:
 
 def _data(result: Result) -> list[str]:
     details, cache = result.details, result.details["cache"]
+    samples = (
+        "a stream" if details["samples"] is None else f"{details['samples']:,} {_unit(result)}"
+    )
     line = (
-        f"{details['samples']:,} {_unit(result)} in {counted(details['files'], 'file')}, "
+        f"{samples} in {counted(details['files'], 'file')}, "
         f"{figure(details['data_bytes'] / 1e6)} MB, cache {cache['mode']}"
     )
     resident = cache["resident_share"]
@@ -187,6 +199,7 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Loader": _loader,
     "Ranks": _ranks,
     "Waste": _waste,
+    "Text": _text,
     "Data": _data,
     "Sources": _sources,
     "Skipped": _skipped,

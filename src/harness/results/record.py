@@ -43,6 +43,8 @@ class Metrics(_Record):
     idle_share: float | None = None  # 1 − mean cost / mean of each step's greatest, over ranks
     tokens_per_s: float | None = None  # padding excluded
     padding_share: float | None = None  # of the positions in sequences of unequal length
+    characters_per_s: float | None = None  # that are targets
+    label_0_share: float | None = None  # of samples, those that say "input ends"
 
 
 class Finding(_Record):

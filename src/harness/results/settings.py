@@ -17,7 +17,13 @@ _INCIDENTAL = (
     "baseline",
     "baseline_tolerance",
 )
-_HOW_IT_IS_READ = ("data.path", "data.on_error", "data.dali_reader")
+_HOW_IT_IS_READ = (
+    "data.path",
+    "data.on_error",
+    "data.concurrency",
+    "data.anonymous",
+    "data.dali_reader",
+)
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -43,15 +43,19 @@ def summarise(trials: Sequence[Trial]) -> Metrics:
         peak_gpu_mb=_peak([rank.peak_gpu_mb for rank in trial.ranks] for trial in trials),
         utilization=_median(trial.utilization for trial in trials),
         idle_share=_median(trial.idle_share for trial in trials),
-        tokens_per_s=_median(
-            t.amounts["tokens"] / t.seconds for t in trials if "tokens" in t.amounts
-        ),
+        tokens_per_s=_median(_per(t, "tokens", t.seconds) for t in trials),
+        characters_per_s=_median(_per(t, "characters", t.seconds) for t in trials),
+        label_0_share=_median(_per(t, "input_ends", t.samples) for t in trials),
         padding_share=_median(
             1 - trial.amounts["filled"] / trial.amounts["positions"]
             for trial in trials
             if trial.amounts.get("positions")
         ),
     )
+
+
+def _per(trial: Trial, amount: str, unit: float | None) -> float | None:
+    return trial.amounts[amount] / unit if amount in trial.amounts and unit else None
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -3,21 +3,24 @@
 import os
 import platform
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pkgutil import resolve_name
 
 import numpy as np
 import torch
 
-from harness.contracts.plan import PADDING
+from harness.contracts.plan import PADDING, Ids
 from harness.contracts.progress import Progress
-from harness.contracts.workload import Notes, Tally, Tensors
+from harness.contracts.workload import Notes, Tally
 from harness.loader.assembly import assemble, choose_device
-from harness.loader.feeds import PlannedFeed
+from harness.loader.feeds import NativeFeed
 from harness.loader.loader import Loader
 from harness.loader.state import Position
+from harness.loader.stream_feed import StreamFeed
 from harness.measure.audit import Seen, audit_epoch
-from harness.measure.meter import Meter, Reading
+from harness.measure.meter import Meter
 from harness.measure.resources import memory_bytes, process_tree
 from harness.measure.trial import idle_share, join_ranks, rank_figures
 from harness.runner.peers import Peers
@@ -37,7 +40,8 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
 
     pulse.enter("opening the loader")
     began = time.perf_counter()
-    loader = assemble(config, config.open_workload(_Beating(pulse), refresh=False), placement)
+    workload = config.open_workload(_Beating(pulse), refresh=False)
+    loader = assemble(config, workload, placement, peers.group)
     init_s = time.perf_counter() - began
     with loader:
         start = _start(spec, loader)
@@ -48,6 +52,7 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
             tallied,
             spec.measure,
             loader.queue_depth,
+            loader.feed.steps,
             start.step,
             peers.meet,
             lambda done: pulse.enter("timing" if done else "warming up", done),
@@ -63,20 +68,21 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         cores=placement.cores,
         init_s=init_s,
     )
-    window = tallied.tallies[reading.warmup_steps :]
-    own = reading, figures, _seen(loader, start, reading), loader.skipped, window
+    window = tallied.tallies[reading.warmup_steps :][: len(reading.window)]
+    own = reading, figures, _seen(loader, start, tallied.first_epoch), loader.skipped, window
     if not (gathered := peers.gather(own)):
         return Report(memory_bytes=memory)
     readings, ranks, seen, skipped, tallies = zip(*gathered, strict=True)
-    whole = len(reading.first_epoch) == len(loader)
+    whole = len(tallied.first_epoch) == reading.epoch_steps
     audit = audit_epoch(seen, _expected(spec, loader, seen, whole), whole)
     trial = join_ranks(spec.repeat, readings, list(ranks), loader.queue_depth, audit)
     trial.idle_share = idle_share([[tally["cost"] for tally in rank] for rank in tallies])
-    trial.amounts = {
-        key: sum(tally[key] for rank in tallies for tally in rank) for key in window[0]
-    }
+    amounts: Counter[str] = Counter()
+    for tally in chain(*tallies):
+        amounts.update(tally)
+    trial.amounts = dict(amounts)
     details = {
-        "epoch_steps": len(loader),
+        "epoch_steps": reading.epoch_steps,
         "collectives": peers.transport,
         "skipped_files": {path: why for files in skipped for path, why in files.items()},
     }
@@ -85,9 +91,11 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
     return Report(notes | Notes(details), trial, memory)
 
 
-def _expected(spec: TrialSpec, loader: Loader, seen: Sequence[Seen], whole: bool) -> int:
+def _expected(spec: TrialSpec, loader: Loader, seen: Sequence[Seen], whole: bool) -> int | None:
     """The samples in a whole epoch."""
     catalog = loader.workload.catalog
+    if catalog.stream:
+        return sum(rank.owed for rank in seen) if whole else None
     if not spec.loader.drop_last:
         return catalog.size
     if catalog.packing and whole:  # only the plan knows how many the dropped packs hold
@@ -97,20 +105,21 @@ def _expected(spec: TrialSpec, loader: Loader, seen: Sequence[Seen], whole: bool
 
 
 class _Tallied:
-    """The loader, noting what each batch held."""
+    """The loader's samples in each batch, with a note of what else it held."""
 
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+        self._loader, self._epochs = loader, 0
         self.tallies: list[Tally] = []
+        self.first_epoch: list[Ids] = []
 
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Iterator[int]:
+        self._epochs += 1
         for batch in self._loader:
+            del batch  # kept ones use up file descriptors
             self.tallies.append(self._loader.tally)
-            yield batch
-            del batch
+            if self._epochs == 1:
+                self.first_epoch.append(self._loader.ids.ravel())
+            yield int(np.count_nonzero(self._loader.ids != PADDING))
 
 
 class _Beating(Progress):
@@ -125,15 +134,19 @@ class _Beating(Progress):
 
 def _start(spec: TrialSpec, loader: Loader) -> Position:
     """Each repeat starts elsewhere, so that none reads what the one before left in a cache."""
-    if not isinstance(loader.feed, PlannedFeed):
-        return Position()  # a native reader can't jump, and was built for epoch 0
+    if isinstance(loader.feed, NativeFeed):
+        return Position()  # it can't jump, and was built for epoch 0
+    if isinstance(loader.feed, StreamFeed):
+        return Position(spec.repeat)
     return Position(spec.repeat, int(spec.start_share * len(loader)))
 
 
-def _seen(loader: Loader, start: Position, reading: Reading) -> Seen:
-    planned = loader.feed.planned(start.epoch, start.step, len(reading.first_epoch))
+def _seen(loader: Loader, start: Position, steps: list[Ids]) -> Seen:
+    feed = loader.feed
+    planned = feed.planned(start.epoch, start.step, len(steps))
     return Seen(
-        np.concatenate(reading.first_epoch),
+        np.concatenate(steps),
         None if planned is None else np.concatenate([ids.ravel() for ids in planned]),
-        np.array(sorted(loader.skipped_ids), np.int64),
+        np.array(sorted(feed.failed), np.int64),
+        feed.owed(start.epoch) if isinstance(feed, StreamFeed) else 0,
     )

@@ -25,7 +25,7 @@ class Peers:
         self, placement: Placement, device: torch.device, store: StoreAddress | None, pulse: Pulse
     ) -> None:
         self._size, self._rank, self._pulse = placement.world_size, placement.rank, pulse
-        self.transport = None
+        self.transport, self.group = None, None
         if self._size == 1:
             return
         on_gpu = device.type == "cuda"
@@ -42,6 +42,7 @@ class Peers:
                 store=shared,
                 timeout=FOREVER,
             )
+        self.group = dist.group.WORLD
         if on_gpu:
             require_own_gpus(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
         self._vote = torch.zeros(1, dtype=torch.int32, device=device)

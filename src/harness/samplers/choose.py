@@ -1,9 +1,10 @@
 """Building the sampler that the settings name, for this catalog."""
 
 from harness.contracts.errors import InputError, UnsupportedError
-from harness.contracts.plan import Catalog, Sampler, Share
-from harness.samplers.config import SamplerConfig
+from harness.contracts.plan import Catalog, Sampler, Share, Stream
+from harness.samplers.config import ChunkedConfig, SamplerConfig
 from harness.samplers.packing import Packed
+from harness.samplers.pieces import PiecePlan
 from harness.samplers.sequential import Sequential
 
 
@@ -21,9 +22,21 @@ def build_sampler(config: SamplerConfig, catalog: Catalog, share: Share) -> Samp
     else:
         sampler = config.build(catalog, share)
     if not sampler.steps:
-        raise InputError(
-            f"drop_last=true leaves no batch: {catalog.size:,} samples don't fill one of "
-            f"{share.batch_size} on each of {share.world_size} ranks. Lower batch_size, or pass "
-            "drop_last=false."
-        )
+        raise _no_batch(catalog.size, share)
     return sampler
+
+
+def plan_pieces(config: SamplerConfig, stream: Stream, share: Share) -> PiecePlan:
+    shuffle = isinstance(config, ChunkedConfig)
+    plan = PiecePlan(stream, share, getattr(config, "interleave", 1), shuffle)
+    if stream.max_samples is not None and not plan.steps:
+        raise _no_batch(stream.max_samples, share)
+    return plan
+
+
+def _no_batch(samples: int, share: Share) -> InputError:
+    return InputError(
+        f"drop_last=true leaves no batch: {samples:,} samples don't fill one of "
+        f"{share.batch_size} on each of {share.world_size} ranks. Lower batch_size, or pass "
+        "drop_last=false."
+    )

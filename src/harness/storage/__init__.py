@@ -1,1 +1,1 @@
-"""Files on disk: listing them, our cache, and the kernel's page cache."""
+"""Files on disk and in S3: listing and reading them, our cache, and the kernel's page cache."""

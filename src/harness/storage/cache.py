@@ -1,15 +1,19 @@
 """The folder that holds all that we cache, and taking turns to write there."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 import platformdirs
 
 from harness.contracts.errors import InputError
 from harness.contracts.progress import Progress
+
+_WHOLE = ".whole"
 
 
 def cache_folder(configured: str | None) -> Path:
@@ -37,3 +41,24 @@ def building(entry: Path, progress: Progress) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def cached_folder(folder: Path, fill: Callable[[Path], None], progress: Progress) -> Path:
+    """A folder that `fill` has filled, once."""
+    if not is_whole(folder):
+        with building(folder, progress):
+            if not is_whole(folder):  # whoever held the lock may have done the work
+                folder.mkdir(exist_ok=True)
+                fill(folder)
+                (folder / _WHOLE).touch()
+    return folder
+
+
+def is_whole(folder: Path) -> bool:
+    return (folder / _WHOLE).exists()
+
+
+def download(file: BinaryIO, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with file, destination.open("wb") as copy:
+        shutil.copyfileobj(file, copy, 1 << 22)

@@ -1,7 +1,6 @@
 """Arrow tables in the cache: built once, and memory-mapped by all who read them."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -16,15 +15,6 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def file_version(path: str | Path) -> tuple[int, int]:
-    """Changes when the file does."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0, 0  # reading it will say why
-    return status.st_size, status.st_mtime_ns
-
-
 def map_table(entry: Path) -> pa.Table:
     return pa.ipc.open_stream(pa.memory_map(str(entry))).read_all()
 
@@ -35,8 +25,12 @@ def cached_table(
     version: Callable[[], str],
     build: Callable[[], Iterable[pa.RecordBatch]],
     prep: Preparation,
+    outdated: Callable[[pa.Table], bool] = lambda table: False,
 ) -> pa.Table:
-    """The table at `entry`, built anew unless it was made from this version of its sources."""
+    """The table at `entry`, built anew unless it was made from this version of its sources.
+
+    `outdated` is a last look at one that was: a file that it calls bad may have been mended.
+    """
 
     def current(wanted: str | None) -> pa.Table | None:
         try:
@@ -49,10 +43,12 @@ def cached_table(
     if not prep.refresh and (table := current(None)) is not None:
         return table
     wanted = version()
-    if (table := current(wanted)) is not None:
-        return table
+    found = current(wanted)
+    if found is not None and not outdated(found):
+        return found
     with building(entry, prep.progress):
-        if current(wanted) is None:  # whoever held the lock may have done the work
+        # Whoever held the lock may have done the work.
+        if found is not None or current(wanted) is None:
             with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
                 with pa.ipc.new_stream(sink, schema.with_metadata({"version": wanted})) as writer:
                     for batch in build():

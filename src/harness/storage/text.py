@@ -3,37 +3,38 @@
 import codecs
 import io
 import json
-from pathlib import Path
 from typing import Any, TextIO
 
 import yaml
 
 from harness.contracts.errors import InputError
+from harness.storage.location import Location
 
 MAX_JSON_BYTES = 4 * 10**9  # a JSON array is parsed whole
 MAX_YAML_BYTES = 10**6
 
 
-def open_text(path: Path) -> TextIO:
+def open_text(path: Location) -> TextIO:
     """UTF-8, or UTF-16 with its mark. A byte that is neither becomes a lone surrogate."""
     try:
         raw = path.open("rb")
+        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        raw.seek(0)
     except OSError as error:
         raise InputError(f"Can't open {path}: {error.strerror}. Check the path.") from None
-    wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     if wide:
         return io.TextIOWrapper(raw, "utf-16", errors="replace")
     return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape")
 
 
-def _read_whole(path: Path, limit: int, remedy: str) -> str:
+def _read_whole(path: Location, limit: int, remedy: str) -> str:
     with open_text(path) as file:
         if path.stat().st_size > limit:
             raise InputError(f"{path} is over the limit of {limit // 10**6:,} MB. {remedy}")
         return file.read()
 
 
-def read_json_array(path: Path) -> list[Any]:
+def read_json_array(path: Location) -> list[Any]:
     text = _read_whole(path, MAX_JSON_BYTES, "Split it into several files.")
     try:
         records = json.loads(text)
@@ -64,7 +65,7 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Location) -> Any:
     text = _read_whole(path, MAX_YAML_BYTES, "Check that it is the right file.")
     try:
         return yaml.load(text, _StrictLoader)

@@ -13,13 +13,17 @@ FOLDER_VARIABLE = "HARNESS_TRACE_DIR"
 _NOTE_BYTES = 4096
 
 
+def in_trial() -> bool:
+    return FOLDER_VARIABLE in os.environ
+
+
 def trace_reading(source: str) -> None:
     """Record the file that this process is reading; "" for none. Outside a trial, do nothing.
 
     The first call also makes the process dump its stacks on SIGUSR1. That handler is in C, so it
     answers even while a decoder spins.
     """
-    if FOLDER_VARIABLE in os.environ:
+    if in_trial():
         note = _open_traces(os.getpid())
         os.lseek(note, 0, os.SEEK_SET)
         os.write(note, os.fsencode(source)[:_NOTE_BYTES] + b"\0")

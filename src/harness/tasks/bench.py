@@ -69,7 +69,7 @@ def _prepare(job: Job, refresh: bool) -> CacheState:
     notes = Notes(
         {
             "index_s": time.perf_counter() - began,
-            "samples": workload.catalog.size,
+            "samples": None if workload.catalog.stream else workload.catalog.size,
             "data_fingerprint": workload.catalog.fingerprint,
             "sample_data": data.path is None,
             "limit": data.limit,

@@ -14,6 +14,7 @@ from harness.backends.workers import require_shared_memory, start_method, worker
 from harness.contracts.backend import Resources
 from harness.contracts.plan import Run
 from harness.contracts.workload import Block, Notes, Reader
+from harness.system import usage
 
 _OUTPUT_QUEUE = 1
 
@@ -62,12 +63,14 @@ class ExternalSource:
 
     def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         self._unread = deque([False] * len(self._unread))  # what an earlier call left
+        ended = False
         while True:
             while len(self._unread) < self._lead:
                 run = next(runs, None)
+                ended = run is None
                 self._ring.append(run)
                 self._unread.append(run is not None)
-            if not any(self._unread):
+            if ended and not any(self._unread):
                 return
             block = self._receive()
             if self._unread.popleft():
@@ -78,12 +81,11 @@ class ExternalSource:
             outputs = self._pipeline.run()
         except RuntimeError as error:
             raise worker_died(cause_of(error)) from error
-        block = unpack([np.asarray(output[0]) for output in outputs], self._fields)
-        # Copied, so that DALI gets its buffers back.
-        arrays = {
-            k: torch.from_numpy(v.copy()).to(self._devices[k]) for k, v in block.arrays.items()
-        }
-        return block._replace(arrays=arrays)
+        with usage.stage("main_transfer"):
+            block, views = unpack([np.asarray(output[0]) for output in outputs], self._fields)
+            # Copied, so that DALI gets its buffers back.
+            arrays = {k: torch.from_numpy(v.copy()).to(self._devices[k]) for k, v in views.items()}
+        return block._replace(arrays=block.arrays | arrays)
 
     def close(self) -> None:
         # DALI has no public way to stop its workers short of garbage collection.

@@ -7,6 +7,7 @@ so it leaves torch alone.
 
 import json
 import os
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,8 @@ class OrderRing:
         self._path = f"/proc/{os.getpid()}/fd/{self._file}"
 
     def append(self, run: Run | None) -> None:
-        order = json.dumps([self._written, run and (run.ids.tolist(), run.shape)]) + "\n"
+        fields = run and (run.ids.tolist(), run.shape, run.epoch)
+        order = json.dumps([self._written, fields]) + "\n"
         os.pwrite(self._file, order.encode(), self._written % self._slots * _SLOT_BYTES)
         self._written += 1
 
@@ -37,7 +39,10 @@ class OrderRing:
             written, run = json.loads(ring.readline() or "[null, null]")
         if written != number:
             raise RuntimeError(f"DALI asked for run {number} out of turn")
-        return None if run is None else Run(np.array(run[0], np.int64), run[1] and tuple(run[1]))
+        if run is None:
+            return None
+        ids, shape, epoch = run
+        return Run(np.array(ids, np.int64), shape and tuple(shape), epoch)
 
     def close(self) -> None:
         os.close(self._file)
@@ -57,19 +62,20 @@ class ReadOrder:
         prepare_worker()  # DALI has no hook for a worker's start
         run = self.ring.get(batch_info.iteration)
         block = read_run(self.reader, run) if run else Block.ragged({}, {})
-        arrays = [block.arrays.get(name, np.empty(0)) for name in self.reader.fields]
-        layouts = [(array.dtype.str, array.shape) for array in arrays]
-        failures = list(block.failures.items())
-        header = json.dumps([block.ids.tolist(), block.sizes, failures, layouts]).encode()
-        return [[array.ravel().view(np.uint8)] for array in (np.frombuffer(header, "B"), *arrays)]
+        plain = {name: a for name, a in block.arrays.items() if isinstance(a, np.ndarray)}
+        layouts = {name: (array.dtype.str, array.shape) for name, array in plain.items()}
+        rest = {name: value for name, value in block.arrays.items() if name not in plain}
+        header = np.frombuffer(pickle.dumps((block._replace(arrays=rest), layouts)), np.uint8)
+        arrays = [plain.get(name, np.empty(0)) for name in self.reader.fields]
+        return [[array.ravel().view(np.uint8)] for array in (header, *arrays)]
 
 
-def unpack(outputs: list[NDArray[np.uint8]], fields: tuple[str, ...]) -> Block:
-    """The block in the callback's outputs. Its arrays are views of them."""
-    ids, sizes, failures, layouts = json.loads(outputs[0].tobytes())
-    arrays = {
-        name: flat.view(dtype).reshape(shape)
-        for name, flat, (dtype, shape) in zip(fields, outputs[1:], layouts, strict=True)
-        if ids
+def unpack(
+    outputs: list[NDArray[np.uint8]], fields: tuple[str, ...]
+) -> tuple[Block, dict[str, NDArray[Any]]]:
+    """The block in the callback's outputs, and apart from it its arrays, as views of them."""
+    block, layouts = pickle.loads(outputs[0].data)
+    flat = dict(zip(fields, outputs[1:], strict=True))
+    return block, {
+        name: flat[name].view(dtype).reshape(shape) for name, (dtype, shape) in layouts.items()
     }
-    return Block(np.array(ids, np.int64), arrays, sizes, dict(failures))

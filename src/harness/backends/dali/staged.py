@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness.backends.config import DaliConfig
@@ -12,7 +11,7 @@ from harness.backends.dali.external import ExternalSource
 from harness.backends.dali.pipeline import cause_of, define_pipeline, wait_for_copies
 from harness.contracts.backend import Resources
 from harness.contracts.plan import Run
-from harness.contracts.workload import Block, DaliStage, Tensors
+from harness.contracts.workload import Block, DaliStage
 
 _MOST_ITEMS = 64
 
@@ -60,7 +59,7 @@ class StagedSource:
                     else:
                         finished[id_] = self._stage.finish(sample, results)
                 wait_for_copies(self._resources.device)
-                yield _joined(finished, failures)
+                yield block.holding(finished, failures)
 
     def _process(self, items: Sequence[dict[str, Any]]) -> list[Any]:
         """For each item, the graph's outputs or why there are none."""
@@ -84,10 +83,3 @@ class StagedSource:
 
     def close(self) -> None:
         self._source.close()
-
-
-def _joined(samples: dict[int, Tensors], failures: dict[int, str]) -> Block:
-    """Its arrays are lists with an entry for each sample, which saves copying them together."""
-    names = next(iter(samples.values()), {})
-    arrays = {name: [sample[name] for sample in samples.values()] for name in names}
-    return Block(np.array(list(samples), np.int64), arrays, {}, failures)

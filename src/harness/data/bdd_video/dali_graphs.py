@@ -34,6 +34,8 @@ def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs |
             "runs only on a GPU and follows no plan. Use data.dali_reader=experimental."
         )
 
+    if not isinstance(clips.root, Path):
+        return "DALI's video reader can't read from S3"
     if clips.bucketed:
         return "DALI's video reader has one clip length, and buckets need several"
 
@@ -89,7 +91,7 @@ class VideoGraphs:
                 file, frames = self._clips.locate(stretch)
                 link = scratch / str(file)  # the list can't hold a path with a space
                 if not link.is_symlink():
-                    link.symlink_to(self._clips.path(file))
+                    link.symlink_to(str(self._clips.path(file)))
                 lines.append(f"{link} {file} {frames[0, 0]} {frames[-1, 0] + span}\n")
         listing = scratch / "clips.txt"
         listing.write_text("".join(lines))

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from harness.media.source import MediaError
 from harness.media.video_probe import probe_video
 from harness.storage.atomic import replacing
 from harness.storage.cache import building
-from harness.storage.listing import list_files
-from harness.storage.tables import digest, file_version
+from harness.storage.listing import Listing, is_single_file, list_files
+from harness.storage.location import Location
+from harness.storage.tables import digest
 
 EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
 _VERSION = 1
@@ -46,26 +48,29 @@ _FILE_FIELDS = {"name": pa.binary(), "size": pa.int64(), "mtime": pa.int64(), "e
 _SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS)
 
 
-def index_videos(path: Path, limit: int | None, prep: Preparation) -> tuple[Path, pa.Table, int]:
+def index_videos(
+    path: Location, limit: int | None, prep: Preparation
+) -> tuple[Location, pa.Table, int]:
     """The folder, the rows of the chosen videos under it, and how many videos it holds."""
     entry = prep.cache_dir / "bdd_video" / f"index-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
     known = _load(entry)
     if not prep.refresh and len(known):
         rows = _take(known, subset(len(known), limit, prep.seed))
         if not rows["size"].null_count:
-            return path.parent if path.is_file() else path, rows, len(known)
+            return path.parent if is_single_file(path) else path, rows, len(known)
 
     prep.progress.update("Listing videos", 0, None)
-    root, listed = list_files(path, EXTENSIONS)
+    listing = list_files(path, EXTENSIONS)
+    root, listed = listing.root, listing.names
     names = pa.array([os.fsencode(name) for name in listed], pa.binary())
     chosen = subset(len(names), limit, prep.seed)
-    versions = np.array([file_version(f"{root}/{listed[i]}") for i in chosen.tolist()])
+    versions = np.array([listing.version(listed[i]) for i in chosen.tolist()])
     table = _align(known, names)
     if table is not known or len(_stale(table, chosen, versions)):
         with building(entry, prep.progress):
             table = _align(_load(entry), names)  # whoever held the lock may have done the work
             stale = _stale(table, chosen, versions)
-            table = _update(entry, table, root, [listed[i] for i in stale], prep)
+            table = _update(entry, table, listing, [listed[i] for i in stale], prep)
     return root, _take(table, chosen), len(names)
 
 
@@ -100,7 +105,7 @@ def _load(entry: Path) -> pa.Table:
 
 
 def _update(
-    entry: Path, table: pa.Table, root: Path, names: list[str], prep: Preparation
+    entry: Path, table: pa.Table, listing: Listing, names: list[str], prep: Preparation
 ) -> pa.Table:
     """Probe these files, saving as we go, so that an interrupted run loses little."""
     fresh: list[dict[str, Any]] = []
@@ -116,7 +121,9 @@ def _update(
 
     saved = time.monotonic()
     # FFmpeg releases the GIL, so threads will do.
-    rows = in_parallel(lambda name: _probe(root, name), names, lambda name: str(root / name))
+    rows = in_parallel(
+        partial(_probe, listing), names, lambda name: str(listing.root / name), near=listing.root
+    )
     try:
         for row in tracked(rows, len(names), "Indexing videos", prep.progress, " It can resume."):
             fresh.append(row)
@@ -127,10 +134,10 @@ def _update(
     return table
 
 
-def _probe(root: Path, name: str) -> dict[str, Any]:
-    size, mtime = file_version(f"{root}/{name}")
+def _probe(listing: Listing, name: str) -> dict[str, Any]:
+    size, mtime = listing.version(name)
     row = {"name": os.fsencode(name), "size": size, "mtime": mtime}
     try:
-        return row | vars(probe_video(root / name))
+        return row | vars(probe_video(listing.root / name))
     except MediaError as error:
         return row | {"error": str(error)}

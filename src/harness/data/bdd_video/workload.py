@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +18,10 @@ from harness.contracts.workload import (
     DaliGraphs,
     Notes,
     Preparation,
+    SampleWorkload,
     Slots,
     Tally,
     Tensors,
-    Workload,
 )
 from harness.data.bdd_video.config import BddVideoConfig
 from harness.data.bdd_video.dali_graphs import video_graphs
@@ -33,6 +32,7 @@ from harness.data.stacking import column, stack
 from harness.media.source import MediaError
 from harness.media.video_decode import VideoInfo, read_frames
 from harness.media.video_scale import Scaler
+from harness.storage.location import Location
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +42,7 @@ _RUN_CLIPS = 64
 _RUN_BYTES = 40_000_000
 
 
-class VideoClips(Workload):
+class VideoClips(SampleWorkload):
     decoder = "pyav"
     fields: tuple[str, ...] = ("video",)
     host_fields: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ class VideoClips(Workload):
                 f"{config.span} frames (data.sequence_length × data.stride)."
             )
 
-    def _why_no_clips(self, path: Path, index: pa.Table) -> str:
+    def _why_no_clips(self, path: Location, index: pa.Table) -> str:
         if len(self.skipped) == len(index):
             file, why = next(iter(self.skipped.items()))
             return f"No video in {path} can be read ({file}: {why}). Check data.path."
@@ -118,10 +118,10 @@ class VideoClips(Workload):
             int(bounds[-1]), clip_bytes, fingerprint, Locality(bounds, files), extents=extents
         )
 
-    def path(self, file: int) -> Path:
+    def path(self, file: int) -> Location:
         return self.root / os.fsdecode(self.videos["name"][file].as_py())
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[Location]:
         return [self.root / os.fsdecode(name) for name in self.videos["name"].to_pylist()]
 
     def locate(self, run: Ids) -> tuple[int, Ids]:

@@ -39,7 +39,7 @@ class MotionConfig(DataConfig):
                 "data.split=test reads each record once. Leave data.duplicate_meta out."
             )
 
-    def check(self, bucketed: bool) -> None:
+    def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed:
             raise UnsupportedError(
                 "sampler.buckets needs images or videos. Leave it out to balance motions by frames."

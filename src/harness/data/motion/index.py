@@ -1,8 +1,7 @@
 """The records of the motion files, each with its number of frames."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +14,10 @@ from harness.data.motion.config import MotionConfig
 from harness.data.motion.tensors import FEATURES, load_matrix
 from harness.data.parallel import in_parallel
 from harness.media.source import MediaError
-from harness.storage.tables import cached_table, digest, file_version
+from harness.storage.listing import file_version
+from harness.storage.location import Location, locate
+from harness.storage.s3_client import Access
+from harness.storage.tables import cached_table, digest
 from harness.storage.text import read_json_array
 
 BLANK_FRAMES = 100  # for a test record with no motion
@@ -29,7 +31,7 @@ _CAPTION_KEYS = ("caption", "prompt", "text", "short_annot")
 _EMBEDDING_ENDINGS = ("emb_path", "embed_path", "embedding_path", "prompt_emb")
 
 
-def index_motions(paths: Sequence[Path], config: MotionConfig, prep: Preparation) -> pa.Table:
+def index_motions(paths: Sequence[Location], config: MotionConfig, prep: Preparation) -> pa.Table:
     """`records` is how many there are before `data.limit`."""
     name = digest(
         [str(path.resolve()) for path in paths],
@@ -40,7 +42,7 @@ def index_motions(paths: Sequence[Path], config: MotionConfig, prep: Preparation
     @cache
     def chosen() -> list[dict[str, Any]]:
         records = [
-            {"file": file, "row": row} | _fields(record, path, config.split)
+            {"file": file, "row": row} | _fields(record, path, config)
             for file, path in enumerate(paths)
             for row, record in enumerate(read_json_array(path))
         ]
@@ -48,11 +50,16 @@ def index_motions(paths: Sequence[Path], config: MotionConfig, prep: Preparation
         return [records[number] | {"records": len(records)} for number in kept]
 
     def version() -> str:
-        motions = [file_version(record["motion"]) for record in chosen() if record.get("motion")]
-        return digest(chosen(), motions)
+        motions = [locate(own["motion"], config.access) for own in chosen() if own.get("motion")]
+        return digest(chosen(), list(in_parallel(file_version, motions, str, near=paths[0])))
 
     def build() -> Iterator[pa.RecordBatch]:
-        rows = in_parallel(_with_frames, chosen(), lambda record: str(record.get("motion")))
+        rows = in_parallel(
+            partial(_with_frames, config.access),
+            chosen(),
+            lambda record: str(record.get("motion")),
+            near=paths[0],
+        )
         measured = tracked(rows, len(chosen()), "Indexing motions", prep.progress)
         yield pa.RecordBatch.from_pylist(list(measured), _SCHEMA)
 
@@ -60,7 +67,8 @@ def index_motions(paths: Sequence[Path], config: MotionConfig, prep: Preparation
     return cached_table(entry, _SCHEMA, version, build, prep)
 
 
-def _fields(record: Any, path: Path, split: str) -> dict[str, str | None]:
+def _fields(record: Any, path: Location, config: MotionConfig) -> dict[str, str | None]:
+    split = config.split
     if not isinstance(record, dict):
         return {"error": "is not a JSON object"}
     own = {
@@ -86,16 +94,18 @@ def _fields(record: Any, path: Path, split: str) -> dict[str, str | None]:
         "reference": own.get("ref_motion_path"),
         "embedding": embedding,
     }
-    return {key: name and str(path.parent / name) for key, name in names.items()} | {
+    return {
+        key: name and str(locate(name, config.access, path.parent)) for key, name in names.items()
+    } | {
         "caption": next((own[key] for key in _CAPTION_KEYS if key in own), None),
         "global_id": own.get("global_id"),
     }
 
 
-def _with_frames(record: dict[str, Any]) -> dict[str, Any]:
+def _with_frames(access: Access, record: dict[str, Any]) -> dict[str, Any]:
     if not record.get("motion"):
         return record | {"frames": BLANK_FRAMES}
     try:
-        return record | {"frames": len(load_matrix(Path(record["motion"]), FEATURES))}
+        return record | {"frames": len(load_matrix(locate(record["motion"], access), FEATURES))}
     except MediaError as error:
         return record | {"frames": 0, "error": f"{record['motion']} {error}"}

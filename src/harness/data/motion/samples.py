@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.contracts.workload import Preparation
 from harness.data.motion.tensors import EMBEDDING_WIDTH, FEATURES
-from harness.storage.cache import building
+from harness.storage.cache import cached_folder
 
 _MOTIONS = 256
 _PROMPTS = 16
@@ -15,14 +15,7 @@ _PROMPTS = 16
 
 def sample_motions(split: str, prep: Preparation) -> Path:
     folder = prep.cache_dir / "motion" / "samples-v1"
-    whole = folder / ".whole"
-    if not whole.exists():
-        with building(folder, prep.progress):
-            if not whole.exists():
-                folder.mkdir(exist_ok=True)
-                _write_files(folder)
-                whole.touch()
-    return folder / f"{split}.json"
+    return cached_folder(folder, _write_files, prep.progress) / f"{split}.json"
 
 
 def _write_files(folder: Path) -> None:

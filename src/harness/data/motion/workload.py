@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,15 @@ from numpy.typing import NDArray
 
 from harness.contracts.errors import InputError
 from harness.contracts.plan import Catalog, Run, Shape
-from harness.contracts.workload import Block, Notes, Preparation, Slots, Tally, Tensors, Workload
+from harness.contracts.workload import (
+    Block,
+    Notes,
+    Preparation,
+    SampleWorkload,
+    Slots,
+    Tally,
+    Tensors,
+)
 from harness.data.motion.config import MotionConfig
 from harness.data.motion.index import BLANK_FRAMES, index_motions
 from harness.data.motion.samples import sample_motions
@@ -24,17 +31,19 @@ from harness.data.motion.tensors import (
 )
 from harness.data.stacking import column, stack_ragged
 from harness.media.source import MediaError
+from harness.storage.location import Location, fetched, locate
 from harness.storage.tables import digest
 
 if TYPE_CHECKING:
     import torch
 
 _WIDTHS = {"motion": FEATURES, "ref_motion": len(REFERENCE_COLUMNS), "prompt_emb": EMBEDDING_WIDTH}
+_FILES = ("motion", "reference", "embedding")
 _RUN_LENGTH = 8
 _TYPICAL_BYTES = 2_000_000
 
 
-class Motions(Workload):
+class Motions(SampleWorkload):
     decoder = "numpy"
     fields: tuple[str, ...] = tuple(_WIDTHS)
     host_fields: tuple[str, ...] = ()
@@ -42,6 +51,7 @@ class Motions(Workload):
 
     def __init__(self, config: MotionConfig, prep: Preparation) -> None:
         self._paths = config.locations() or [sample_motions(config.split, prep)]
+        self._access = config.access
         self._mean, self._std = (
             _statistic(config, "mean_path", 0),
             _statistic(config, "std_path", 1),
@@ -101,17 +111,20 @@ class Motions(Workload):
 
     def read(self, run: Run) -> Block:
         samples, failures = {}, {}
-        for id_ in run.ids.tolist():
-            try:
-                samples[id_] = self._sample(self._record(id_))
-            except MediaError as error:
-                failures[id_] = str(error)
+        records = {id_: self._record(id_) for id_ in run.ids.tolist()}
+        names = (record[key] for record in records.values() for key in _FILES)
+        with fetched(locate(name, self._access) for name in names if name):
+            for id_, record in records.items():
+                try:
+                    samples[id_] = self._sample(record)
+                except MediaError as error:
+                    failures[id_] = str(error)
         return Block.ragged(samples, failures)
 
     def _sample(self, record: dict[str, Any]) -> dict[str, NDArray[np.float32]]:
         def load(key: str, width: int) -> NDArray[np.float32]:
             try:
-                return np.array(load_matrix(Path(record[key]), width), np.float32)
+                return np.array(load_matrix(locate(record[key], self._access), width), np.float32)
             except MediaError as error:
                 raise MediaError(f"{record[key]} {error}") from None
 
@@ -148,18 +161,16 @@ class Motions(Workload):
         frames = sum(len(sample["motion"]) for (sample,) in slots if sample)
         return batch, {"cost": frames, "filled": frames, "positions": batch["motion_mask"].numel()}
 
-    def files(self) -> list[Path]:
-        columns = (
-            pc.unique(self._index[key]).drop_null() for key in ("motion", "reference", "embedding")
-        )
-        return [*self._paths, *(Path(name) for own in columns for name in own.to_pylist())]
+    def files(self) -> list[Location]:
+        columns = (pc.unique(self._index[key]).drop_null().to_pylist() for key in _FILES)
+        return [*self._paths, *(locate(name, self._access) for own in columns for name in own)]
 
 
 def _statistic(config: MotionConfig, key: str, default: float) -> NDArray[np.float32]:
     if (name := getattr(config, key)) is None:
         return np.full(FEATURES, default, np.float32)
     try:
-        values = load_matrix(Path(name).expanduser(), FEATURES)
+        values = load_matrix(locate(name, config.access), FEATURES)
         if len(values) != 1 or not np.isfinite(values).all():
             raise MediaError("is not one row of finite numbers")
     except MediaError as error:

@@ -85,7 +85,7 @@ class ZoeMixConfig(DataConfig):
                 )
             self.text_audio_interval_ratio = list(map(int, counts))
 
-    def check(self, bucketed: bool) -> None:
+    def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed and self.pack != "none":
             raise UnsupportedError(
                 "sampler.buckets gives each batch one shape, so it can't pack. Use data.pack=none."
@@ -93,6 +93,7 @@ class ZoeMixConfig(DataConfig):
 
     def layout_settings(self) -> dict[str, Any]:
         """All that a row's tokens depend on, but for the tokenizer."""
-        others = (*BATCH_SETTINGS, "path", "limit", "on_error", "tokenizer", "media_root")
-        keys = [field.name for field in fields(self) if field.name not in ("_target_", *others)]
+        common = [field.name for field in fields(DataConfig) if field.name != "name"]
+        others = (*BATCH_SETTINGS, *common, "tokenizer", "media_root")
+        keys = [field.name for field in fields(self) if field.name not in others]
         return {key: getattr(self, key) for key in keys}

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, cycle
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ from harness.media.image import ImageInfo, probe_image
 from harness.media.source import MediaError, Source, require_file
 from harness.media.video_decode import VideoInfo
 from harness.media.video_probe import probe_video
+from harness.storage.location import Location
 
 # Each token has an id and these flags.
 LABELLED, TILE_START, AUDIO_SLOT, SHRUNK = 1, 2, 4, 8
@@ -48,7 +48,7 @@ class Picture:
 
 @dataclass
 class Film:
-    source: Path
+    source: Location
     info: VideoInfo
     frames: list[int]
 
@@ -134,7 +134,7 @@ class Layouts:
             if kind == "audio":
                 slots = math.ceil(audio_seconds(source) * config.audio_tokens_per_second)
                 return Sound(source, max(1, slots))
-            assert isinstance(source, Path)
+            assert not isinstance(source, bytes)
             require_file(source)
             info = probe_video(source)
         frames = sampled_frames(info.frames, info.fps, config.max_num_frame, config.max_fps)

@@ -64,21 +64,15 @@ def _file_table(file: RowFile, layouts: Layouts, prep: Preparation) -> pa.Table:
     name = digest(file.entry.name, str(file.media_root), settings)
     entry = file.entry.with_name(f"lengths-v{_VERSION}-{name}.arrow")
 
-    def load() -> pa.Table:
-        def build() -> Iterator[pa.RecordBatch]:
-            built.append(True)
-            return _measure_rows(file, np.arange(file.rows), layouts, prep)
+    def build() -> Iterator[pa.RecordBatch]:
+        return _measure_rows(file, np.arange(file.rows), layouts, prep)
 
-        return cached_table(entry, _SCHEMA, lambda: file.version, build, prep)
-
-    built: list[bool] = []
-    table = load()
-    if prep.refresh and not built:  # the user may have put back media that was missing
+    def mended(table: pa.Table) -> bool:
+        """The user may have put back media that was missing."""
         again = _measure_rows(file, _bad_rows(table), layouts, prep)
-        if any(batch["error"].null_count for batch in again):
-            entry.unlink(missing_ok=True)
-            return load()
-    return table
+        return any(batch["error"].null_count for batch in again)
+
+    return cached_table(entry, _SCHEMA, lambda: file.version, build, prep, mended)
 
 
 def _measure_rows(

@@ -1,10 +1,11 @@
 """The mix file: which files to draw on, and how much of each."""
 
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.contracts.errors import InputError
+from harness.storage.location import Location, locate
+from harness.storage.s3_client import Access
 from harness.storage.text import read_yaml
 
 _NEEDLESS = ("do_dataset_cast", "do_dataset_format")  # rows always come to one schema
@@ -13,7 +14,7 @@ _PREVIEW_ROWS = 5
 
 class Ingredient(NamedTuple):
     source: str
-    path: Path
+    path: Location
     ratio: Fraction = Fraction(1)
     num: int | None = None
 
@@ -27,7 +28,7 @@ class Mix(NamedTuple):
     xlsx_sample_num: int = _PREVIEW_ROWS
 
 
-def read_mix(path: Path) -> Mix:
+def read_mix(path: Location, access: Access) -> Mix:
     """Of a mix file, or of one file of conversations on its own."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return Mix([Ingredient(path.stem, path)])
@@ -40,7 +41,7 @@ def read_mix(path: Path) -> Mix:
         own = _settings(node, where, ("ratio", "num", "data_paths"))
         ratio, num = _number(own, "ratio", where, 1), _whole(own, "num", where)
         if ratio and num != 0:
-            files = _files(own.get("data_paths"), path.parent, where)
+            files = _files(own.get("data_paths"), path.parent, access, where)
             ingredients += [Ingredient(str(source), file, ratio, num) for file in files]
     if not ingredients:
         raise InputError(f"{path}: every source is turned off. Give one a ratio and num above 0.")
@@ -77,11 +78,11 @@ def _whole(settings: dict[str, Any], key: str, where: str) -> int | None:
     return int(number)
 
 
-def _files(names: Any, folder: Path, where: str) -> list[Path]:
+def _files(names: Any, folder: Location, access: Access, where: str) -> list[Location]:
     names = [names] if isinstance(names, str) else names
     if not names or not isinstance(names, list) or not all(isinstance(n, str) for n in names):
         raise InputError(f"{where}: data_paths must be a list of files.")
-    files = [folder / Path(name.strip()).expanduser() for name in names]
+    files = [locate(name.strip(), access, folder) for name in names]
     if missing := [str(file) for file in files if not (file.is_file() or file.is_dir())]:
         raise InputError(
             f"{where}: no such file: {', '.join(missing)}. Relative paths start at the mix file. "

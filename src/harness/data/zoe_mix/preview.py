@@ -13,8 +13,8 @@ from harness.contracts.shuffle import permute
 from harness.data.zoe_mix.row_file import RowFile
 from harness.data.zoe_mix.rows import KINDS
 from harness.data.zoe_mix.workload import ZoeMix
-from harness.media.image import decode_image, probe_image, read_bytes
-from harness.media.source import MediaError, Source, require_file
+from harness.media.image import decode_image, probe_image
+from harness.media.source import MediaError, Source, read_bytes, require_file
 from harness.media.video_decode import read_frames
 from harness.media.video_probe import probe_video
 from harness.media.video_scale import Scaler
@@ -97,7 +97,7 @@ def _conversations(sheet: Any, file: RowFile, rows: list[int], bold: Any, wrappe
 
 
 def _thumbnail(kind: str, source: Source) -> io.BytesIO:
-    if kind == "video" and isinstance(source, Path):
+    if kind == "video" and not isinstance(source, bytes):
         require_file(source)
         info = probe_video(source)
         pixels = read_frames(source, info, np.array(0), Scaler(), (info.height, info.width))

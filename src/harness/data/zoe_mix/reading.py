@@ -8,22 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.contracts.plan import Run, Shape
-from harness.contracts.workload import Block
+from harness.contracts.workload import Block, Reader
 from harness.data.zoe_mix.config import NORMALISATIONS
-from harness.data.zoe_mix.layout import Film, Layouts, Picture, naming
+from harness.data.zoe_mix.layout import Film, Layout, Layouts, Picture, naming
 from harness.data.zoe_mix.records import RowError
 from harness.data.zoe_mix.selection import Selection
 from harness.data.zoe_mix.tiling import Tiling, fit
 from harness.media.audio import decode_audio
-from harness.media.image import decode_image, is_plain, read_bytes, resize_image
+from harness.media.image import decode_image, is_plain, resize_image
+from harness.media.source import read_bytes
 from harness.media.video_decode import read_frames
 from harness.media.video_scale import Scaler
+from harness.storage.location import fetched
+from harness.system import usage
 
 Pixels = NDArray[np.uint8]
 
 
 @dataclass
-class RowReader:
+class RowReader(Reader):
     """With `defers_images`, plain images stay encoded, for DALI to decode.
 
     `visuals` then has a line for each visual: its bytes in `encoded` (0 if its tiles are in
@@ -48,31 +51,35 @@ class RowReader:
         return {"source": ingredient.source, "path": str(ingredient.path), "row": int(rows[0])}
 
     def read(self, run: Run) -> Block:
+        records = {
+            id_: (file := self.selection.files[number], file.read(row)[0])
+            for number, ids, rows in self.selection.locate(run.ids)
+            for id_, row in zip(ids.tolist(), rows.tolist(), strict=True)
+        }
+        small = (f.source(m) for f, row in records.values() for m in row["image"] + row["audio"])
         samples, failures = {}, {}
-        for number, ids, rows in self.selection.locate(run.ids):
-            file = self.selection.files[number]
-            for id_, row in zip(ids.tolist(), rows.tolist(), strict=True):
+        with fetched(small):
+            for id_, (file, row) in records.items():
                 try:
-                    layout = self.layouts.of(file, file.read(row)[0])
-                    waves = []
-                    for sound in layout.sounds:
-                        with naming(sound.source):
-                            waves.append(decode_audio(sound.source))
-                    sizes = [(len(w), s.slots) for w, s in zip(waves, layout.sounds, strict=True)]
-                    samples[id_] = {
-                        "tokens": layout.tokens,
-                        "audio": np.concatenate([np.empty(0, np.float32), *waves]),
-                        "audio_sizes": np.array(sizes, np.int64).reshape(-1, 2),
-                    } | (
-                        self._clip(layout.visuals, run.shape)
-                        if run.shape
-                        else self._tiles(layout.visuals)
-                    )
+                    samples[id_] = self._sample(self.layouts.of(file, row), run.shape)
                 except RowError as error:
                     failures[id_] = str(error)
         return Block.ragged(samples, failures)
 
-    def _clip(self, visuals: list[Picture | Film], shape: Shape) -> dict[str, Pixels]:
+    def _sample(self, layout: Layout, shape: Shape | None) -> dict[str, NDArray[Any]]:
+        waves = []
+        for sound in layout.sounds:
+            with naming(sound.source):
+                waves.append(decode_audio(sound.source))
+        sizes = [(len(w), s.slots) for w, s in zip(waves, layout.sounds, strict=True)]
+        visuals = self._clip(layout.visuals, shape) if shape else self._tiles(layout.visuals)
+        return visuals | {
+            "tokens": layout.tokens,
+            "audio": np.concatenate([np.empty(0, np.float32), *waves]),
+            "audio_sizes": np.array(sizes, np.int64).reshape(-1, 2),
+        }
+
+    def _clip(self, visuals: list[Picture | Film], shape: Shape) -> dict[str, NDArray[Any]]:
         """The row's first visual, in its bucket's shape."""
         if not visuals or not shape[0]:
             return {"video": np.zeros((*shape, 3), np.uint8)}
@@ -135,6 +142,7 @@ def _tile_image(image: Pixels, tiling: Tiling, tiles: Pixels) -> None:
     _cut(fitted, tiling, [0, 0, 0], tiles[tiling.has_overview :])
 
 
+@usage.stage("transform")
 def _cut(fitted: Pixels, tiling: Tiling, background: list[int], tiles: Pixels) -> None:
     """Centre the image on its canvas, and cut that row by row into [3,S,S] tiles."""
     size = tiles.shape[-1]

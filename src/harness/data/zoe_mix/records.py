@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from harness.contracts.errors import InputError
+from harness.contracts.workload import Preparation
+from harness.data.saved_dataset import is_saved_dataset, load_saved, local_split
+from harness.storage.listing import is_single_file
+from harness.storage.location import Location
 from harness.storage.text import open_text, read_json_array
 
 MAX_LINE = 64 * 10**6
@@ -19,13 +22,13 @@ class RowError(Exception):
     """Why a row can't be used."""
 
 
-def read_records(path: Path) -> Iterator[tuple[Any, int | None]]:
+def read_records(path: Location, prep: Preparation) -> Iterator[tuple[Any, int | None]]:
     """Each record, or a RowError in its place; and its line, if the format has lines.
 
     The format is told from the content, since .json is often JSON Lines.
     """
-    if path.is_dir():
-        yield from _table_records(path, _saved_batches(path))
+    if not is_single_file(path):
+        yield from _table_records(path, _saved_batches(path, prep))
         return
     with open_text(path) as file:
         start = file.read(4096).lstrip()
@@ -57,7 +60,7 @@ def _json_lines(file: TextIO) -> Iterator[tuple[Any, int]]:
         yield record, number
 
 
-def _table_records(path: Path, batches: Iterator[Any]) -> Iterator[tuple[Any, None]]:
+def _table_records(path: Location, batches: Iterator[Any]) -> Iterator[tuple[Any, None]]:
     try:
         for batch in batches:
             yield from ((record, None) for record in batch.to_pylist())
@@ -65,29 +68,15 @@ def _table_records(path: Path, batches: Iterator[Any]) -> Iterator[tuple[Any, No
         raise InputError(f"{path} is damaged: {error}. Write it again.") from None
 
 
-def _parquet_batches(path: Path) -> Iterator[Any]:
-    yield from parquet.ParquetFile(path).iter_batches(_BATCH)
+def _parquet_batches(path: Location) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield from parquet.ParquetFile(file).iter_batches(_BATCH, use_threads=False)
 
 
-def _saved_batches(path: Path) -> Iterator[Any]:
-    import datasets
-
-    if (path / "dataset_dict.json").exists():
-        splits = sorted(split.parent for split in path.glob("*/state.json"))
-        if len(splits) != 1:
-            names = ", ".join(split.name for split in splits)
-            raise InputError(f"{path} holds several splits ({names}). Name the folder of one.")
-        path = splits[0]
-    if not (path / "state.json").exists():
+def _saved_batches(path: Location, prep: Preparation) -> Iterator[Any]:
+    if not is_saved_dataset(path):
         raise InputError(
             f"{path} is a folder, but no saved dataset. Name a JSON, JSON Lines or Parquet file, "
             "or a mix file that lists several."
         )
-    drawing = datasets.is_progress_bar_enabled()
-    datasets.disable_progress_bars()  # a loader never prints
-    try:
-        saved = datasets.Dataset.load_from_disk(str(path))
-    finally:
-        if drawing:
-            datasets.enable_progress_bars()
-    yield from saved.with_format("arrow").iter(_BATCH)
+    yield from load_saved(local_split(path, prep)).iter(_BATCH)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -15,14 +14,20 @@ from harness.contracts.workload import Preparation
 from harness.data.zoe_mix.records import read_records
 from harness.data.zoe_mix.rows import KINDS, SCHEMA, to_row
 from harness.media.source import Source
-from harness.storage.tables import cached_table, digest, file_version, table_version
+from harness.storage.listing import list_files
+from harness.storage.location import Location, locate
+from harness.storage.s3_client import Access
+from harness.storage.tables import cached_table, digest, table_version
 
 _VERSION = 1
 _BATCH = 1000
 
 
 class RowFile:
-    def __init__(self, path: Path, media_root: Path | None, prep: Preparation) -> None:
+    def __init__(
+        self, path: Location, media_root: Location | None, access: Access, prep: Preparation
+    ) -> None:
+        self._access = access
         self.path, self.media_root = path, media_root or path.parent
         self.entry = (
             prep.cache_dir / "zoe_mix" / f"rows-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
@@ -44,11 +49,11 @@ class RowFile:
         self.unused_media: int = pc.sum(table["unused_media"]).as_py() or 0
 
     def _version(self) -> str:
-        files = sorted(self.path.rglob("*")) if self.path.is_dir() else [self.path]
-        return digest(*map(file_version, files))
+        listing = list_files(self.path, ("",))
+        return digest(*map(listing.version, listing.names))
 
     def _convert(self, prep: Preparation) -> Iterator[pa.RecordBatch]:
-        records, done = read_records(self.path), 0
+        records, done = read_records(self.path, prep), 0
         while rows := [to_row(*record) for record in islice(records, _BATCH)]:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
             done += len(rows)
@@ -64,9 +69,12 @@ class RowFile:
 
     def source(self, media: dict[str, Any]) -> Source:
         embedded: bytes | None = media["bytes"]
-        return self.media_root / media["path"] if embedded is None else embedded
+        return self._media(media["path"]) if embedded is None else embedded
 
-    def media_files(self) -> list[Path]:
+    def _media(self, name: str) -> Location:
+        return locate(name, self._access, self.media_root)
+
+    def media_files(self) -> list[Location]:
         columns = (pc.list_flatten(self._rows.data.table[kind]) for kind in KINDS)
         names = (pc.unique(pc.struct_field(column, "path")).drop_null() for column in columns)
-        return [self.media_root / name for own in names for name in own.to_pylist()]
+        return [self._media(name) for own in names for name in own.to_pylist()]

@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.contracts.workload import Preparation
 from harness.data.bdd_video.samples import scene, write_drive
-from harness.storage.cache import building
+from harness.storage.cache import cached_folder
 
 _WORDS = ["the", "road", "bends", "past", "a", "field", "under", "clear", "sky", "前方", "路口"]
 _MIX = """\
@@ -24,18 +24,12 @@ dataset:
 
 
 def sample_mix(prep: Preparation) -> Path:
-    mix = prep.cache_dir / "zoe_mix" / "samples-v1" / "mix.yaml"
-    if not mix.exists():
-        with building(mix.parent, prep.progress):
-            if not mix.exists():
-                prep.progress.update("Generating a sample mix", 0, None)
-                mix.parent.mkdir(exist_ok=True)
-                _write_files(mix.parent)
-                mix.write_text(_MIX)  # last: it says that the rest is whole
-    return mix
+    folder = prep.cache_dir / "zoe_mix" / "samples-v1"
+    return cached_folder(folder, _write_files, prep.progress) / "mix.yaml"
 
 
 def _write_files(folder: Path) -> None:
+    (folder / "mix.yaml").write_text(_MIX)
     random = np.random.default_rng(0)
 
     def row(media: str = "", path: str = "") -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,10 +13,10 @@ from harness.contracts.workload import (
     DaliStage,
     Notes,
     Preparation,
+    SampleWorkload,
     Slots,
     Tally,
     Tensors,
-    Workload,
 )
 from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.data.zoe_mix.layout import Layouts
@@ -29,6 +28,7 @@ from harness.data.zoe_mix.samples import sample_mix
 from harness.data.zoe_mix.selection import Selection
 from harness.data.zoe_mix.tiling import anyres
 from harness.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.storage.location import Location, locate
 from harness.storage.tables import digest
 
 if TYPE_CHECKING:
@@ -38,16 +38,16 @@ _RUN_LENGTH = 4
 _ESTIMATED_ROWS = 64
 
 
-class ZoeMix(Workload):
+class ZoeMix(SampleWorkload):
     def __init__(self, config: ZoeMixConfig, prep: Preparation) -> None:
         self.config = config
         (path,) = config.locations() or [sample_mix(prep)]
-        self.mix = read_mix(path)
-        root = Path(config.media_root).expanduser().absolute() if config.media_root else None
+        self.mix = read_mix(path, config.access)
+        root = locate(config.media_root, config.access) if config.media_root else None
         if root and not root.is_dir():
             raise InputError(f"data.media_root: {root} is not a folder. Give the media's folder.")
         paths = dict.fromkeys(ingredient.path for ingredient in self.mix.ingredients)
-        files = {path: RowFile(path, root, prep) for path in paths}
+        files = {path: RowFile(path, root, config.access, prep) for path in paths}
         self.skipped = {
             f"{file.path} row {row}": why
             for file in files.values()
@@ -152,7 +152,7 @@ class ZoeMix(Workload):
 
         return collate(slots, shape, self.config, device)
 
-    def files(self) -> list[Path]:
+    def files(self) -> list[Location]:
         own = (path for file in self.selection.files for path in (file.entry, *file.media_files()))
         return list(dict.fromkeys(own))
 

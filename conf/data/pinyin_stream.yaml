@@ -1,0 +1,23 @@
+# @package _global_
+defaults:
+  - /hydra/harness_schema/pinyin_stream@data
+  - _self_
+
+batch_size: 1024
+
+data:
+  _target_: harness.data.pinyin_stream.workload.PinyinStream
+  name: pinyin_stream
+  path: null         # files, a folder, a saved dataset or a hub name; null: generated samples
+  limit: null        # a seeded subset of this many files
+  on_error: fail     # or skip
+  concurrency: 32    # requests to S3 that a worker has in flight
+  anonymous: false   # read S3 without keys
+  hub_config: null   # of a hub dataset that has several
+  text_field: null   # null: content, else text
+  encoding: null     # null: UTF-8, UTF-16 or GB18030, told from each file's start
+  max_samples: null  # in an epoch, on all ranks together
+  vocabulary: null   # a BERT hub name, tokenizer.json or vocab.txt; null: our own, by character
+  full_odds: 6       # of typing a span in full,
+  initials_odds: 2   # as initials,
+  mixed_odds: 2      # or each syllable either way
