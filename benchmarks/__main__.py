@@ -12,6 +12,7 @@ NAMES = (
     "mix_speed",
     "mix_scale",
     "pinyin_speed",
+    "image_speed",
 )
 
 if __name__ == "__main__":

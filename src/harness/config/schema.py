@@ -10,6 +10,7 @@ from harness.config.launchers import SlurmConfig
 from harness.contracts.errors import InputError, require_at_least
 from harness.contracts.part import PartConfig
 from harness.data.bdd_video.config import BddVideoConfig
+from harness.data.image_folder.config import ImageFolderConfig
 from harness.data.motion.config import MotionConfig
 from harness.data.pinyin_stream.config import PinyinConfig
 from harness.data.zoe_mix.config import ZoeMixConfig
@@ -50,6 +51,7 @@ _SCHEMAS = {
     "bdd_video": BddVideoConfig,
     "zoe_mix": ZoeMixConfig,
     "motion": MotionConfig,
+    "image_folder": ImageFolderConfig,
     "pinyin_stream": PinyinConfig,
     "sampler": SamplerConfig,
     "chunked": ChunkedConfig,

@@ -84,6 +84,7 @@ class Preparation:
     refresh: bool  # False trusts the index: this run has already checked it against the files
     balanced: bool = False  # the plan needs the catalog's costs
     bucketed: bool = False  # the plan needs its extents, and gives each run a shape
+    for_dali: bool = False  # DALI's own reader may be asked to read the data
 
 
 class Reader(Protocol):
@@ -118,15 +119,22 @@ class DaliGraphs(Protocol):
     """A workload's samples through DALI's own reader, on one device."""
 
     notes: Notes
+    stages: tuple[str, ...]  # where a graph can be cut short
+    ragged: bool = False  # the samples of its first output differ in shape
+    least_threads: int | None = None  # None if its reader has no use for threads
 
-    def planned(self, runs: Sequence[Ids], scratch: Path) -> DaliGraph:
+    def planned(self, runs: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
         """Yields these runs' samples in order. It may keep files in `scratch`, a plain path."""
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         """Leaves the order to DALI's reader, which is given these options."""
 
-    def block(self, outputs: Sequence[torch.Tensor]) -> Block:
+    def block(self, outputs: Sequence[Any]) -> Block:
         """The samples in a graph's outputs, with the ids that DALI says they have."""
+
+    def reread(self, ids: Ids, device: torch.device) -> Block | None:
+        """A run that DALI failed on, by the Python read path, if its samples fail one by one."""
+        return None
 
 
 class DaliStage(Protocol):
@@ -138,8 +146,11 @@ class DaliStage(Protocol):
     notes: Notes
     reader: Reader  # leaves that work undone
 
-    def define(self) -> tuple[Any, ...]:
-        """Calls DALI's operators. An item's arrays come in by `external_source`s of their names."""
+    def define(self, upto: str = "transform") -> tuple[Any, ...]:
+        """Calls DALI's operators, or only those up to "decode".
+
+        An item's arrays come in by `external_source`s of their names.
+        """
 
     def items(self, sample: Tensors) -> list[dict[str, Any]]: ...
 

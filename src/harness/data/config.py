@@ -9,6 +9,7 @@ from harness.storage.location import Location, locate, require_path
 from harness.storage.s3_client import Access
 
 _NAMED_FILES = 20
+_LONGEST_SIDE = 8192
 _MOST_REQUESTS = 1024
 
 
@@ -54,6 +55,13 @@ class DataConfig(PartConfig):
         if bad_files and self.on_error == "fail":
             raise BadFilesError(bad_files)
         return bad_files
+
+
+def require_side(size: int) -> None:
+    if not 1 <= size <= _LONGEST_SIDE:
+        raise InputError(
+            f"data.size={size} is out of range: use 1 to the limit of {_LONGEST_SIDE}."
+        )
 
 
 class BadFilesError(InputError):

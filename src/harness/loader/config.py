@@ -57,7 +57,7 @@ class LoaderConfig:
 
     def open_workload(self, progress: Progress, refresh: bool) -> Workload:
         balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
-        cache = cache_folder(self.cache_dir)
-        prep = Preparation(cache, self.seed, progress, refresh, balanced, self._bucketed)
+        cache, for_dali = cache_folder(self.cache_dir), isinstance(self.backend, DaliConfig)
+        prep = Preparation(cache, self.seed, progress, refresh, balanced, self._bucketed, for_dali)
         workload: Workload = self.data.build(prep)
         return workload

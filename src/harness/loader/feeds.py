@@ -48,7 +48,7 @@ class PlannedFeed(Feed):
         return self.sampler.plan(epoch).walk(start)
 
     def _unpack(self, block: Block) -> dict[int, Any]:
-        return dict.fromkeys(block.failures) | dict(block.samples())
+        return dict(block.samples()) | dict.fromkeys(block.failures)
 
     def _batch(self, step: Step, window: dict[int, Any]) -> tuple[Any, Ids, Tally]:
         samples = [None if id_ == PADDING else window.pop(id_) for id_ in step.ids.ravel().tolist()]
@@ -81,6 +81,8 @@ class NativeFeed(Feed):
         for block, after in self.reader.batches(epoch, start, bookmark):
             intake.admit(block)
             usage.count("samples_read", len(block.ids))
+            self.failed.update(np.intersect1d(block.ids, list(block.failures)).astype(int).tolist())
+            block.ids[np.isin(block.ids, list(block.failures))] = PADDING
             samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
             yield intake.deliver(*_cut(self.workload, block.ids, samples, None, self.device), after)
 

@@ -24,7 +24,8 @@ def audit_epoch(ranks: Sequence[Seen], expected: int | None, whole: bool) -> Aud
     delivered = np.sort(slots[slots != PADDING])
     repeats = delivered[1:][delivered[1:] == delivered[:-1]]
 
-    skipped = 0
+    # A native reader may give a bad sample to another rank in a later epoch.
+    skipped = len({id_ for rank in ranks if rank.planned is None for id_ in rank.skipped.tolist()})
     absent: list[int] = []
     findings = []
     for number, rank in enumerate(ranks):

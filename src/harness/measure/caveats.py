@@ -33,6 +33,10 @@ def caveats(trials: Sequence[Trial]) -> Notes:
             "Most slots were padding, which takes time and counts for nothing. Use more data, "
             "fewer ranks or a lower data.max_samples."
         )
+    if reread := sum(trial.amounts.get("reread_after_dali", 0) for trial in trials):
+        notes.warnings.append(
+            f"DALI's reader failed on some batches, so ours read those {reread:,} samples."
+        )
     if min(rank.cores for rank in first.ranks) == 1:
         notes.warnings.append(
             "A rank has only one usable core. If the machine has more, ask for them (Slurm: "

@@ -18,6 +18,12 @@ MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _EXIF_ORIENTATION = 0x0112
 _BY_EXIF = {2: 2, 3: 6, 4: 4, 5: 1, 6: 3, 7: 7, 8: 5}  # to Orientation's flags
+# With IMREAD_COLOR_RGB, these flags only set the scale.
+_REDUCTIONS = {
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+}
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -45,7 +51,12 @@ def _opened(file: BinaryIO) -> Iterator[Image.Image]:
 
 def probe_image(source: Source) -> ImageInfo:
     """From the header alone."""
-    with open_source(source) as file, _opened(file) as image:
+    with open_source(source) as file:
+        return probe_opened(file)
+
+
+def probe_opened(file: BinaryIO) -> ImageInfo:
+    with _opened(file) as image:
         # To look for a PNG's EXIF past its header, Pillow would decode it all.
         tagged = image.format != "PNG" or "exif" in image.info
         tag = image.getexif().get(_EXIF_ORIENTATION, 1) if tagged else 1
@@ -60,10 +71,13 @@ def is_plain(data: bytes, info: ImageInfo) -> bool:
     return info.plain is not None and data.rstrip(b"\0").endswith(_ENDINGS[info.plain])
 
 
-def decode_image(data: bytes, info: ImageInfo) -> NDArray[np.uint8]:
+def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) -> NDArray[np.uint8]:
+    """A JPEG is decoded at a half, a quarter or an eighth, if its sides stay `least_side` long."""
     pixels = None
     if info.plain == "JPEG" and is_plain(data, info):
         flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        room = min(info.height, info.width) // least_side if least_side else 1
+        flags |= next((flag for factor, flag in _REDUCTIONS.items() if factor <= room), 0)
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if pixels is None:
         with _opened(io.BytesIO(data)) as image:

@@ -128,7 +128,10 @@ def _loader(result: Result) -> list[str]:
         f"batch {result.config['batch_size']}, {counted(details['workers'], 'worker')} on "
         f"{counted(cores, 'core')}, decoded by {details['decoder']}, to {details['device']}"
     )
-    return [f"{line}; DALI: {details['dali_stages']}" if "dali_stages" in details else line]
+    if "dali_stages" not in details:
+        return [line]
+    reason = f" ({details['decoder_reason']})" if "decoder_reason" in details else ""
+    return [line, f"DALI: {details['dali_stages']}{reason}"]
 
 
 def _ranks(result: Result) -> list[str]:
@@ -149,6 +152,16 @@ def _waste(result: Result) -> list[str]:
     if metrics.idle_share is not None and result.env["world_size"] > 1:
         parts.append(f"uneven costs would idle ranks {metrics.idle_share:.1%} of the time")
     return ["; ".join(parts)] if parts else []
+
+
+def _storage(result: Result) -> list[str]:
+    metrics = result.metrics
+    line = _known(
+        ("{} MB/s", metrics.mb_per_s),
+        ("{} requests a sample", metrics.requests_per_sample),
+        ("{} bytes fetched for each one used", metrics.fetched_over_used),
+    )
+    return line if metrics.retries is None else [f"{line[0]}, {metrics.retries:,} retries"]
 
 
 def _text(result: Result) -> list[str]:
@@ -199,6 +212,7 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Loader": _loader,
     "Ranks": _ranks,
     "Waste": _waste,
+    "Storage": _storage,
     "Text": _text,
     "Data": _data,
     "Sources": _sources,

@@ -50,6 +50,7 @@ def columns_of(comparison: Comparison) -> list[Column]:
         Column("low", "low", lambda run: run.rate.low, figure, True),
         Column("high", "high", lambda run: run.rate.high, figure, True),
         Column("share_of_best", "of best", lambda run: run.share_of_best, percent, True),
+        metric("mb_per_s", "MB/s"),
         metric("utilization", "fed", percent),
         metric("padding_share", "padding", percent),
         Column(

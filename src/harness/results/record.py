@@ -43,6 +43,10 @@ class Metrics(_Record):
     idle_share: float | None = None  # 1 − mean cost / mean of each step's greatest, over ranks
     tokens_per_s: float | None = None  # padding excluded
     padding_share: float | None = None  # of the positions in sequences of unequal length
+    mb_per_s: float | None = None  # of images' files, or of what was fetched from a server
+    requests_per_sample: float | None = None  # these three only where our own client reads
+    retries: int | None = None  # in all the timed windows
+    fetched_over_used: float | None = None  # bytes
     characters_per_s: float | None = None  # that are targets
     label_0_share: float | None = None  # of samples, those that say "input ends"
 

@@ -23,6 +23,9 @@ _HOW_IT_IS_READ = (
     "data.concurrency",
     "data.anonymous",
     "data.dali_reader",
+    "data.read_ahead",
+    "data.dont_use_mmap",
+    "data.prefetch_queue_depth",
 )
 
 

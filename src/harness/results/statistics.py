@@ -29,7 +29,14 @@ def spread(values: Sequence[float]) -> float:
 
 def summarise(trials: Sequence[Trial]) -> Metrics:
     """The mean of the rates, the greatest of the peaks, and the median of all else."""
+    ours = [t for t in trials if t.amounts.get("requests") and "read_by_dali" not in t.amounts]
     return Metrics(
+        mb_per_s=_median(map(_mb_per_s, trials)),
+        requests_per_sample=_median(per_sample_read(trial, "requests") for trial in ours),
+        retries=sum(trial.amounts.get("retries", 0) for trial in ours) if ours else None,
+        fetched_over_used=_median(
+            _per(t, "bytes_fetched", t.amounts.get("bytes_used")) for t in ours
+        ),
         samples_per_s=mean_interval([trial.samples_per_s for trial in trials]),
         init_s=_median(max(rank.init_s for rank in trial.ranks) for trial in trials),
         first_batch_s=_median(max(rank.first_batch_s for rank in t.ranks) for t in trials),
@@ -52,6 +59,16 @@ def summarise(trials: Sequence[Trial]) -> Metrics:
             if trial.amounts.get("positions")
         ),
     )
+
+
+def per_sample_read(trial: Trial, amount: str) -> float | None:
+    """Reading runs ahead of delivery, so what it used is set against the samples that it read."""
+    return _per(trial, amount, trial.amounts.get("samples_read"))
+
+
+def _mb_per_s(trial: Trial) -> float | None:
+    each = _per(trial, "bytes", trial.samples) or per_sample_read(trial, "bytes_fetched")
+    return each and each * trial.samples_per_s / 1e6
 
 
 def _per(trial: Trial, amount: str, unit: float | None) -> float | None:

@@ -25,6 +25,7 @@ from harness.measure.resources import memory_bytes, process_tree
 from harness.measure.trial import idle_share, join_ranks, rank_figures
 from harness.runner.peers import Peers
 from harness.runner.protocol import Pulse, Report, TrialSpec
+from harness.system import usage
 from harness.system.placement import Placement
 
 
@@ -47,6 +48,7 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         start = _start(spec, loader)
         loader.seek(start)
         peers.meet(False)  # nothing is read ahead until the loader is iterated
+        usage.drain()  # opening is no part of any batch
         tallied = _Tallied(loader)
         reading = Meter(
             tallied,

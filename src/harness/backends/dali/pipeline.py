@@ -8,6 +8,7 @@ import torch
 from nvidia.dali import Pipeline
 
 from harness.contracts.workload import READER, DaliGraph
+from harness.system import usage
 
 
 class MiscountError(RuntimeError):
@@ -30,10 +31,17 @@ def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
     return pipeline
 
 
-def next_tensors(pipeline: Any, device: torch.device) -> list[torch.Tensor]:
-    outputs = [output.as_tensor() for output in pipeline.run()]
-    tensors = [torch.from_dlpack(output).to(device, copy=True) for output in outputs]
-    wait_for_copies(device)
+def next_tensors(pipeline: Any, device: torch.device, ragged: bool = False) -> list[Any]:
+    """A tensor for each output; a list of them for the first, if its samples differ in shape."""
+
+    def copied(output: Any) -> torch.Tensor:
+        return torch.from_dlpack(output).to(device, copy=True)
+
+    first, *others = pipeline.run()
+    with usage.stage("main_transfer"):
+        tensors = [list(map(copied, first)) if ragged else copied(first.as_tensor())]
+        tensors += [copied(output.as_tensor()) for output in others]
+        wait_for_copies(device)
     return tensors
 
 

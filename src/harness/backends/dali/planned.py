@@ -2,13 +2,13 @@
 
 A reader's list of samples is fixed when its pipeline is built, and building opens every listed
 file. So the plan goes through short-lived pipelines, each built while the one before is read.
-A reader decodes on one thread, or one NVDEC engine, so several pipelines take runs in turn.
+A video reader decodes on one thread, or one NVDEC engine, so several pipelines take runs in turn.
 """
 
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from harness.backends.dali.pipeline import build_reader, cause_of, next_tensors
 from harness.contracts.backend import Resources
 from harness.contracts.plan import Ids, Run
 from harness.contracts.workload import Block, DaliGraphs, Notes
+from harness.system import usage
 
 _GPU_LANES = 4  # each holds a decoder's surfaces in GPU memory
 _FIRST_RUNS, _MOST_RUNS = 16, 128  # for one pipeline: few at first, for a prompt first batch
@@ -36,6 +37,10 @@ class PlannedReader:
         self._graphs, self._resources = graphs, resources
         self._gpu = resources.device.index if config.needs_gpu else None
         self._lanes = min(resources.workers, _GPU_LANES) if config.needs_gpu else resources.workers
+        self._threads, self._samples = 1, min(_SAMPLES_PER_OUTPUT, resources.run_samples)
+        if graphs.least_threads:
+            self._lanes, self._samples = 1, resources.run_samples
+            self._threads = max(resources.workers, graphs.least_threads)
         self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
         self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
 
@@ -61,37 +66,47 @@ class PlannedReader:
         # DALI splits the lines of its lists at spaces.
         parent = "/tmp" if " " in tempfile.gettempdir() else None
         scratch = tempfile.TemporaryDirectory(prefix="harness-dali-", dir=parent)
-        samples = min(_SAMPLES_PER_OUTPUT, self._resources.run_samples)
         pipeline = build_reader(
             self._graphs.planned(runs, Path(scratch.name)),
             self._gpu,
-            batch_size=samples,
-            num_threads=1,
-            prefetch_queue_depth=self._resources.prefetch * self._resources.run_samples // samples,
+            batch_size=self._samples,
+            num_threads=self._threads,
+            prefetch_queue_depth=self._resources.prefetch
+            * self._resources.run_samples
+            // self._samples,
         )
         return _Started(pipeline, scratch)
 
     def _read(self, runs: list[Ids], starting: "Future[_Started]") -> Iterator[Block]:
-        done = 0
-        try:
-            for block in self._regroup(runs, starting.result().pipeline):
-                yield block
-                done += 1
-        except RuntimeError as error:
-            if len(runs) == 1:
-                yield Block.failed(runs[0], f"DALI can't read it: {cause_of(error)}")
+        """DALI neither names a bad file nor survives it."""
+        while True:
+            try:
+                for block in self._regroup(runs, starting.result().pipeline):
+                    yield block
+                    runs = runs[1:]
                 return
-            # DALI neither names a bad file nor survives it: find it by reading run by run.
-            for run in runs[done:]:
-                yield from self._read([run], self._builder.submit(self._start, [run]))
+            except RuntimeError as error:
+                cause = cause_of(error)
+            if (reread := self._graphs.reread(runs[0], self._resources.device)) is None:
+                break
+            usage.count("reread_after_dali", len(runs[0]))
+            yield reread
+            if not (runs := runs[1:]):
+                return
+            starting = self._builder.submit(self._start, runs)
+        if len(runs) == 1:
+            yield Block.failed(runs[0], f"DALI can't read it: {cause}")
+            return
+        for run in runs:  # to find the one at fault
+            yield from self._read([run], self._builder.submit(self._start, [run]))
 
     def _regroup(self, runs: list[Ids], pipeline: Any) -> Iterator[Block]:
-        held: list[list[torch.Tensor]] = []
+        held: list[list[Any]] = []
         for run in runs:
             while sum(len(outputs[0]) for outputs in held) < len(run):
-                held.append(next_tensors(pipeline, self._resources.device))
-            joined = [torch.cat(parts) for parts in zip(*held, strict=True)]
-            held = [[output[len(run) :] for output in joined]]
+                held.append(next_tensors(pipeline, self._resources.device, self._graphs.ragged))
+            joined = [_joined(parts) for parts in zip(*held, strict=True)]
+            held = [[output[len(run) :] for output in joined]] if len(joined[0]) > len(run) else []
             block = self._graphs.block([output[: len(run)] for output in joined])
             if not np.array_equal(block.ids, run):
                 raise RuntimeError("its reader gave other samples than it was asked for")
@@ -99,3 +114,9 @@ class PlannedReader:
 
     def close(self) -> None:
         self._builder.shutdown(cancel_futures=True)
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    return list(chain(*parts)) if isinstance(parts[0], list) else torch.cat(list(parts))

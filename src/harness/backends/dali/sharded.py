@@ -66,7 +66,7 @@ class ShardedReader:
                 self.graph(first_epoch),
                 self._gpu,
                 batch_size=self._share.batch_size,
-                num_threads=self._resources.workers,
+                num_threads=max(self._resources.workers, self._graphs.least_threads or 1),
                 prefetch_queue_depth=self._resources.prefetch,
                 enable_checkpointing=True,
                 checkpoint=checkpoint,
@@ -97,7 +97,9 @@ class ShardedReader:
         real = self._samples * (shard + 1) // shards - self._samples * shard // shards
         padded_steps = -(-self._samples // (size * shards))
         for step in range(start, self.steps):
-            block = self._graphs.block(next_tensors(self._pipeline, self._resources.device))
+            block = self._graphs.block(
+                next_tensors(self._pipeline, self._resources.device, self._graphs.ragged)
+            )
             block.ids[max(0, real - step * size) :] = PADDING  # DALI repeats the last sample
             self._next = (epoch, step + 1)
             if step + 1 == self.steps:

@@ -1,9 +1,7 @@
 from dataclasses import dataclass
 
-from harness.contracts.errors import InputError, require_at_least, require_one_of
-from harness.data.config import DataConfig
-
-MAX_SIZE = 8192
+from harness.contracts.errors import require_at_least, require_one_of
+from harness.data.config import DataConfig, require_side
 
 
 @dataclass
@@ -17,10 +15,9 @@ class BddVideoConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ("sequence_length", "stride", "step", "size"):
+        for key in ("sequence_length", "stride", "step"):
             require_at_least(f"data.{key}", getattr(self, key), 1)
-        if self.size > MAX_SIZE:
-            raise InputError(f"data.size={self.size} is too large: the limit is {MAX_SIZE}.")
+        require_side(self.size)
         require_one_of("data.dtype", self.dtype, ("uint8", "float32"))
         require_one_of("data.dali_reader", self.dali_reader, ("experimental", "video_resize"))
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from harness.contracts.errors import UnsupportedError
 from harness.contracts.plan import PADDING, Ids
-from harness.contracts.workload import READER, Block, DaliGraph, Notes
+from harness.contracts.workload import READER, Block, DaliGraph, DaliGraphs, Notes
 from harness.media.orientation import Orientation, upright_tensor
 
 if TYPE_CHECKING:
@@ -73,8 +73,10 @@ def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs |
     return VideoGraphs(clips, device, fused, [f"{doubt}." for doubt in doubts])
 
 
-class VideoGraphs:
+class VideoGraphs(DaliGraphs):
     """Each graph gives resized clips, their file's number and their first frame's number."""
+
+    stages = ("decode", "transform")
 
     def __init__(self, clips: VideoClips, device: str, fused: bool, warnings: list[str]) -> None:
         self._clips, self._device, self._fused = clips, device, fused
@@ -84,7 +86,7 @@ class VideoGraphs:
         details = {"decoder": decoder, "dali_reader": reader, "dali_stages": "read, decode, resize"}
         self.notes = Notes(details, warnings)
 
-    def planned(self, runs: Sequence[Ids], scratch: Path) -> DaliGraph:
+    def planned(self, runs: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
         lines, span = [], self._clips.config.span
         for run in runs:
             for stretch in np.split(run, np.flatnonzero(np.diff(run) != 1) + 1):
@@ -100,7 +102,7 @@ class VideoGraphs:
             "file_list_format": "frames",
             "file_list_include_end": False,
         }
-        return DaliGraph(lambda: self._define(source), sum(map(len, runs)))
+        return DaliGraph(lambda: self._define(source, upto), sum(map(len, runs)))
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         config, files = self._clips.config, self._clips.files()
@@ -110,7 +112,7 @@ class VideoGraphs:
         clips = (self._clips.videos["frames"].to_numpy() - span) // config.clip_step + 1
         return DaliGraph(lambda: self._define(source | reader_options), int(clips.sum()))
 
-    def _define(self, source: dict[str, Any]) -> tuple[Any, ...]:
+    def _define(self, source: dict[str, Any], upto: str | None = None) -> tuple[Any, ...]:
         from nvidia.dali import fn
 
         config = self._clips.config
@@ -127,7 +129,7 @@ class VideoGraphs:
             # We have warned of variable rates by name; DALI's check would stop the run.
             return tuple(fn.readers.video_resize(**reading, **resizing, skip_vfr_check=True))
         video, file, frame = fn.experimental.readers.video(**reading)
-        return fn.resize(video, **resizing), file, frame
+        return video if upto == "decode" else fn.resize(video, **resizing), file, frame
 
     def block(self, outputs: Sequence[torch.Tensor]) -> Block:
         video = outputs[0]

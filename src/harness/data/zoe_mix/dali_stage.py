@@ -25,7 +25,7 @@ class ImageStage:
         stages = "decode, resize and normalise JPEG and PNG images; transport the rest"
         self.notes = Notes({"decoder": f"{decoder}, pyav", "dali_stages": stages})
 
-    def define(self) -> tuple[Any, ...]:
+    def define(self, upto: str = "transform") -> tuple[Any, ...]:
         from nvidia.dali import fn, types
 
         size = self._config.image_size
@@ -35,6 +35,8 @@ class ImageStage:
             fn.external_source(name=n, dtype=types.INT32, ndim=1) for n in ("start", "shape")
         )
         image = fn.decoders.image(encoded, device="mixed" if self._device == "gpu" else "cpu")
+        if upto == "decode":
+            return image, fitted, start, shape
         overview = fn.resize(image, size=[size, size], antialias=True)
         canvas = fn.slice(
             fn.resize(image, size=fitted, antialias=True),

@@ -1,0 +1,126 @@
+"""Local 1920×1440 JPEGs to 224²; and 100 kB objects from S3, 20 ms away, not decoded."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import boto3
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.rig import DATA, Claim, alternate, ratio
+from harness import open_loader
+from harness.data.image_folder.samples import photograph
+from harness.system.cores import usable_cores
+from tests.support.s3 import point_at, serving, upload
+
+BATCH, PHOTOS, OBJECTS, EPOCHS = 32, 512, 640, 4
+THREADS = (8, 16, 32, 64)
+
+
+def photos():
+    folder = DATA / "photos"
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        scenes = [photograph(seed) for seed in range(16)]
+        for number in range(PHOTOS):
+            (folder / f"{number}.jpg").write_bytes(scenes[number % 16])
+    return folder
+
+
+class Each(Dataset):
+    def __init__(self, load, names):
+        self.load, self.names = load, names
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return self.load(self.names[index])
+
+
+def ordinary(load, names):
+    options = {"num_workers": usable_cores(), "multiprocessing_context": "fork"}
+    batches = iter(DataLoader(Each(load, names), BATCH, shuffle=True, **options))
+    began = time.perf_counter()
+    return sum(map(len, batches)) / (time.perf_counter() - began)
+
+
+def by_pillow(path):
+    return np.array(Image.open(path).convert("RGB").resize((224, 224), Image.BILINEAR))
+
+
+def by_boto(url, clients={}):  # noqa: B006 (one for each worker)
+    clients[0] = clients.get(0) or boto3.client("s3")
+    bucket, key = url.removeprefix("s3://").split("/", 1)
+    return np.frombuffer(
+        bytearray(clients[0].get_object(Bucket=bucket, Key=key)["Body"].read()), "B"
+    )
+
+
+def built_in(path, epochs, *overrides):
+    with open_loader("data=image_folder", f"data.path={path}", "device=cpu", *overrides) as loader:
+        began = time.perf_counter()
+        samples = sum(len(batch["label"]) for _ in range(epochs) for batch in loader)
+        return samples / (time.perf_counter() - began)
+
+
+def by_dali(names, threads, decode):
+    """DALI's own pipeline, with nothing of ours in it."""
+    from nvidia.dali import Pipeline, fn
+
+    with Pipeline(BATCH, threads, None) as pipeline:
+        data, _ = fn.readers.file(files=names, random_shuffle=False)
+        data = fn.resize(fn.decoders.image(data), size=[224, 224]) if decode else data
+        pipeline.set_outputs(data)
+    pipeline.build()
+    began = time.perf_counter()
+    return sum(len(pipeline.run()[0]) for _ in names[::BATCH]) / (time.perf_counter() - began)
+
+
+def local_claims():
+    folder = photos()
+    files = sorted(map(str, folder.iterdir()))
+    contenders = {
+        "Pillow": (ordinary, by_pillow, files),
+        "torch_loader": (built_in, folder, 1),
+        "dali_cpu": (built_in, folder, 1, "backend=dali_cpu"),
+        "DALI alone": (by_dali, files, usable_cores(), True),
+    }
+    rates = alternate(contenders, "images/s")
+    yield Claim("torch_loader / Pillow", ratio(rates, "torch_loader", "Pillow"), 3)
+    yield Claim("torch_loader / DALI alone", ratio(rates, "torch_loader", "DALI alone"), 1)
+
+
+def s3_claims(path, names):
+    urls, raw = [path + name for name in names], "data.decode=false"
+    ours = built_in, path, EPOCHS, raw
+    dali = {f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False) for n in THREADS}
+    alternate({"filling the proxy": ours, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1)
+    contenders = {
+        "one at a time": (ordinary, by_boto, urls),
+        "torch_loader": ours,
+        "dali_cpu": (*ours, "backend=dali_cpu"),
+    }
+    rates = alternate(contenders | dali, "objects/s")
+    best = max(dali, key=lambda name: np.median(rates[name]))
+    for rival, times in (("one at a time", 5), (best, 1)):
+        yield Claim(f"torch_loader / {rival}", ratio(rates, "torch_loader", rival), times)
+
+
+def claims():
+    yield from local_claims()
+    with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as server:
+        objects = {f"{number}.jpg": os.urandom(100_000) for number in range(OBJECTS)}
+        point_at(server)
+        path = upload(server, objects)
+        command = [sys.executable, "-m", "tests.support.s3_proxy", server, "20"]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as proxy:
+            point_at(proxy.stdout.readline().strip())
+            yield from s3_claims(path, objects)

@@ -1,0 +1,18 @@
+defaults:
+  - /hydra/harness_schema/image_folder@_here_
+  - _self_
+
+_target_: harness.data.image_folder.workload.ImageFolder
+name: image_folder
+path: null        # root/<class>/<image>, or a flat folder; null: generated samples
+limit: null       # a seeded subset of this many images
+on_error: fail    # or skip
+concurrency: 32   # requests to S3 that a worker has in flight
+anonymous: false  # read S3 without keys
+size: 224
+decode: true      # false delivers the files' bytes, to test storage alone
+
+dali_reader: file  # DALI's readers.file; or external, for our storage layer
+read_ahead: false  # these three are options of readers.file
+dont_use_mmap: false
+prefetch_queue_depth: 1

@@ -1,0 +1,226 @@
+"""Against moto's server, or the real one that .ci/run starts."""
+
+import json
+import os
+
+import datasets
+import numpy as np
+import pytest
+import torch
+
+from harness import HarnessError, open_loader
+from harness.contracts.plan import Run
+from harness.data.bdd_video.samples import write_drive
+from harness.storage import s3_client
+from harness.system import usage
+from tests.support.command import run
+from tests.support.corpora import documents, write_corpus
+from tests.support.images import by_path, encoded, images, photos, picture, write_files
+from tests.support.loading import CPU_BACKENDS, real_ids
+from tests.support.mixes import chat, write_lines
+from tests.support.s3 import free_port, point_at, serving, upload
+from tests.support.s3_proxy import Proxy
+from tests.support.videos import write_video
+
+pytestmark = pytest.mark.s3
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def _proxy(server):
+    return Proxy(server)  # one for all tests, since DALI reads its endpoint once
+
+
+@pytest.fixture(autouse=True)
+def proxy(_proxy, monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "")  # so that it is put back
+    point_at(_proxy.url)
+    _proxy.faults.clear()
+    return _proxy
+
+
+def videos(folder):
+    write_video(folder / "a 街.mov", 50, tag=1, rotation=90)
+    write_video(folder / "deep/b.mkv", 40, tag=2, codec="libvpx-vp9")
+    return "", "data=bdd_video", "data.size=32"
+
+
+def mix(folder):
+    write_files(folder, {"media/a #1.jpg": encoded(picture(9))})
+    write_video(folder / "media/b.mp4", 30, tag=1)
+    rows = [
+        chat("<image>?", "a", image="../media/a #1.jpg"),
+        chat("<video>?", "b", video="../media/b.mp4"),
+    ]
+    (folder / "rows").mkdir()
+    write_lines(folder / "rows/a.jsonl", rows * 3 + [chat("c", "d")])
+    (folder / "mix.yaml").write_text("dataset: {a: {ratio: 2, data_paths: [rows/a.jsonl]}}")
+    return (
+        "mix.yaml",
+        "data=zoe_mix",
+        "data.image_size=28",
+        "data.image_token_length=4",
+        "data.max_length=200",
+        "data.pack=across",
+    )
+
+
+def motions(folder):
+    folder.mkdir()
+    torch.save(torch.rand(5, 4096), folder / "e.pt")
+    for number in range(9):
+        np.save(folder / f"{number}.npy", np.random.default_rng(number).random((40 + number, 276)))
+    records = [{"motion_path": f"{number}.npy", "prompt_emb_path": "e.pt"} for number in range(9)]
+    (folder / "train.json").write_text(json.dumps(records))
+    return "train.json", "data=motion"
+
+
+def text(folder):
+    for name in ("a.jsonl", "b.txt.gz", "c.parquet"):
+        write_corpus(folder / name, documents(80))
+    return "", "data=pinyin_stream", "batch_size=512"
+
+
+def saved_text(folder):
+    datasets.Dataset.from_dict({"text": documents(80)}).save_to_disk(folder)
+    return "", "data=pinyin_stream", "batch_size=512"
+
+
+def pictures(folder):
+    write_files(folder, photos())
+    return "", "data=image_folder", "data.size=16"
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("write", [videos, mix, motions, text, saved_text, pictures])
+def test_each_workload_gives_the_same_batches_from_s3_as_from_disk(
+    tmp_path, server, write, backend
+):
+    name, *options = write(tmp_path / "data")
+    options = ["batch_size=4", "backend.workers=1", "device=cpu", f"backend={backend}", *options]
+    paths = tmp_path / "data" / name, upload(server, tmp_path / "data", "a=1/数 据/") + name
+    for rank in range(2):
+        local, remote = (
+            open_loader(f"data.path={p}", *options, rank=rank, world_size=2) for p in paths
+        )
+        with local, remote:
+            pairs = list(zip(local, remote, strict=True))
+            assert local.state_dict() == remote.state_dict()
+        assert pairs
+        assert all(torch.equal(ours[key], theirs[key]) for ours, theirs in pairs for key in ours)
+
+
+def test_a_long_listing_with_folder_markers(server):
+    keys = {f"{number % 3}/deep/er/{number}.jpg": b"x" for number in range(1005)}
+    path = upload(server, keys | {"0/": b"", "empty/": b"", ".trash/a.jpg": b"x"})
+    with images(path, "data.decode=false", "backend.workers=0") as loader:
+        found = {loader.describe(id_)["path"] for id_ in range(loader.workload.catalog.size)}
+    assert found == {path + key for key in keys}
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("names", [("a b", "猫", "a+b", "a%20b", "x/y/z"), ("a#b", "a?b=c")])
+def test_awkward_keys(server, backend, names):
+    path = upload(
+        server, {f"{name}.png": encoded(picture(n), "PNG") for n, name in enumerate(names)}
+    )
+    with images(path, f"backend={backend}") as loader:
+        tags = {key: int(pixels[0, 0, 2]) for key, pixels in by_path(loader).items()}
+        if backend == "dali_cpu":
+            assert ("# or ?" in loader.notes.details.get("decoder_reason", "")) == ("a#b" in names)
+    assert tags == {f"{path}{name}.png": n for n, name in enumerate(names)}
+
+
+def test_a_video_is_read_in_ranges(tmp_path, server):
+    write_drive(tmp_path / "long.mov", 0, seconds=20)
+    path = upload(server, tmp_path)
+    usage.drain()
+    with open_loader(
+        f"data.path={path}", "backend.workers=0", "sampler=distributed", "batch_size=1"
+    ) as loader:
+        loader.workload.read(Run(np.array([100])))
+    assert 0 < usage.drain()["bytes_fetched"] < (tmp_path / "long.mov").stat().st_size / 4
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_passing_faults_lose_nothing(server, proxy, backend):
+    with images(upload(server, photos()), f"backend={backend}") as loader:
+        proxy.faults.extend(["503", None, "drop", None, "cut", None] * 3)
+        assert (len(by_path(loader)), loader.skipped, len(proxy.faults)) == (21, {}, 0)
+
+
+@pytest.fixture
+def _impatient(monkeypatch):
+    monkeypatch.setattr(s3_client, "_SILENT_S", 0.5)
+    monkeypatch.setattr(s3_client, "_RETRY_FOR_S", 0.4)
+    monkeypatch.setattr(s3_client, "_clients", {})
+
+
+@pytest.mark.usefixtures("_impatient")
+def test_each_failure_names_its_cause(server, proxy, monkeypatch):
+    path = upload(server, photos(2))
+
+    def refusal(path=path):
+        with pytest.raises(HarnessError) as caught:
+            images(path, "data.on_error=skip")
+        proxy.faults.clear()
+        return str(caught.value)
+
+    assert "bucket does not exist" in refusal("s3://absent/a")
+    assert "No such object" in refusal(path + "absent")
+    proxy.faults.extend(["silent"] * 9)
+    assert "timed out" in refusal()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-right-secret")
+    proxy.faults.extend([] if "HARNESS_TEST_WEED" in os.environ else ["keys"])  # moto takes any
+    assert "rejects the credentials" in (message := refusal()) and "not-the-right" not in message
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    assert "refused the connection" in refusal()
+
+
+@pytest.mark.usefixtures("_impatient")
+@pytest.mark.parametrize("write", [videos, pictures])
+def test_an_outage_is_no_bad_file(tmp_path, server, proxy, write):
+    _, *options = write(tmp_path / "data")
+    path = upload(server, tmp_path / "data")
+    with open_loader(
+        f"data.path={path}", *options, "data.on_error=skip", "backend.workers=1"
+    ) as loader:
+        proxy.faults.extend(["503"] * 9999)
+        with pytest.raises(HarnessError, match=r"^Can't read s3://.* answered 503"):
+            list(loader)
+
+
+def test_reading_without_keys(server, monkeypatch):
+    path = upload(server, photos(2)) + "dog/a+b 01.JPG"
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(HarnessError, match=r"data\.anonymous=true"):
+        images(path)
+    with images(path, "data.anonymous=true") as loader:
+        assert real_ids(loader) == [0]
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_the_command_on_two_ranks(tmp_path, server, backend):
+    options = (
+        "data=image_folder",
+        "batch_size=4",
+        "ranks=2",
+        "measure.epochs=1",
+        "measure.repeats=1",
+    )
+    result = run(
+        tmp_path, f"data.path={upload(server, photos())}", f"backend={backend}", *options
+    ).result
+    metrics, rate = result["metrics"], result["metrics"]["samples_per_s"]["mean"]
+    assert (result["audit"]["verdict"], result["details"]["cache"]["verified"]) == ("pass", False)
+    assert metrics["mb_per_s"] == pytest.approx(rate * sum(map(len, photos().values())) / 21e6)
+    figures = [metrics[key] for key in ("requests_per_sample", "retries", "fetched_over_used")]
+    assert figures == ([1, 0, 1] if backend == "torch_loader" else [None] * 3)
+    assert not [warning for warning in result["warnings"] if "DALI" in warning]

@@ -1,0 +1,101 @@
+"""S3 servers on loopback, and putting data there."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.support.command import wait_for
+
+KEYS = {
+    "AWS_ACCESS_KEY_ID": "testing",
+    "AWS_SECRET_ACCESS_KEY": "testing",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_PROFILE": None,
+    "AWS_ENDPOINT_URL_S3": None,
+}
+
+
+def point_at(url):
+    for name, value in (KEYS | {"AWS_ENDPOINT_URL": url}).items():
+        os.environ.pop(name, None)
+        os.environ.update({name: value} if value else {})
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _seaweedfs(program, port, folder):
+    keys = [{"accessKey": "testing", "secretKey": "testing"}]
+    identities = [
+        {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]},
+        {"name": "anonymous", "actions": ["Read", "List"]},
+    ]
+    (folder / "keys.json").write_text(json.dumps({"identities": identities}))
+    ports = [
+        f"-{part}.port{kind}={free_port()}"
+        for part in ("master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    return [
+        *(program, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+        *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=500", *ports),
+        *("-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"),
+        f"-s3.config={folder / 'keys.json'}",
+    ]
+
+
+@contextmanager
+def serving(folder):
+    """SeaweedFS if HARNESS_TEST_WEED names its program, else moto. Yields the server's URL."""
+    port, weed = free_port(), os.environ.get("HARNESS_TEST_WEED")
+    moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    command = _seaweedfs(weed, port, folder) if weed else moto
+    url = f"http://127.0.0.1:{port}"
+    with (folder / "log").open("wb") as log:
+        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+
+    def is_up():
+        assert server.poll() is None, (folder / "log").read_text()
+        with suppress(BotoCoreError, ClientError):
+            return upload(url, {"probe": b"x"})
+
+    try:
+        wait_for(is_up)
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+def upload(url, contents, prefix=""):
+    """Puts a folder, or bytes by key, into a new bucket, and gives its s3:// path."""
+    if not isinstance(contents, dict):
+        files = (path for path in contents.rglob("*") if path.is_file())
+        contents = {path.relative_to(contents).as_posix(): path.read_bytes() for path in files}
+    client = boto3.Session("testing", "testing", region_name="us-east-1").client(
+        "s3", endpoint_url=url, config=Config(retries={"total_max_attempts": 1})
+    )
+    bucket = f"test-{uuid.uuid4().hex[:12]}"
+    client.create_bucket(Bucket=bucket)
+
+    def put(key):
+        client.put_object(Bucket=bucket, Key=prefix + key, Body=contents[key], ACL="public-read")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(put, contents))
+    return f"s3://{bucket}/{prefix}"

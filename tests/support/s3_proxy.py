@@ -1,0 +1,78 @@
+"""A loopback proxy for S3 that adds latency or faults: `python -m tests.support.s3_proxy URL MS`.
+
+With a delay it also keeps the server's answers, so that a benchmark doesn't time the server.
+"""
+
+import asyncio
+import http.client
+import sys
+import threading
+from collections import deque
+from urllib.parse import urlparse
+
+
+def _refusal(status, code):
+    body = f"<Error><Code>{code}</Code></Error>".encode()
+    return f"HTTP/1.1 {status} No\r\nContent-Length: {len(body)}\r\n\r\n".encode(), body
+
+
+_REFUSALS = {"503": _refusal(503, "SlowDown"), "keys": _refusal(403, "InvalidAccessKeyId")}
+
+
+class Proxy:
+    """Each request takes the next of `faults`: "503", "keys", "drop", "cut", "silent" or None."""
+
+    def __init__(self, upstream, delay_s=0):
+        self.faults, self.requests = deque(), 0
+        self._upstream, self._delay_s, self._answers = urlparse(upstream).netloc, delay_s, {}
+        self._loop = asyncio.new_event_loop()
+        starting = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
+        port = self._loop.run_until_complete(starting).sockets[0].getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    async def _serve(self, reader, writer):
+        try:
+            while await self._answer(await reader.readuntil(b"\r\n\r\n"), reader, writer):
+                await writer.drain()
+            writer.write_eof()  # a forked worker may hold the socket too
+        except (asyncio.IncompleteReadError, OSError):
+            pass
+        writer.close()
+
+    async def _answer(self, request, reader, writer):
+        self.requests += 1
+        fault = self.faults.popleft() if self.faults else None
+        if fault == "silent":
+            await reader.read()
+        if fault in ("silent", "drop"):
+            return False
+        first, *lines = request.decode().strip().split("\r\n")
+        headers = {name.lower(): value for name, _, value in (own.partition(": ") for own in lines)}
+        key = first, headers.get("range")
+        answer = _REFUSALS.get(fault) or self._answers.get(key)
+        answer = answer or await asyncio.to_thread(self._ask, first, headers)
+        if self._delay_s:
+            self._answers[key] = answer
+            await asyncio.sleep(self._delay_s)
+        head, body = answer
+        body = b"" if first.startswith("HEAD") else body
+        writer.write(head + (body[: len(body) // 2] if fault == "cut" else body))
+        return fault != "cut"
+
+    def _ask(self, first, headers):
+        server = http.client.HTTPConnection(self._upstream)
+        server.request(*first.split()[:2], headers=headers)
+        answer = server.getresponse()
+        body = answer.read()
+        server.close()
+        own = {name.lower(): value for name, value in answer.getheaders()}
+        own = {"content-length": len(body)} | own | {"connection": "keep-alive"}
+        own.pop("transfer-encoding", None)
+        fields = "".join(f"{name}: {value}\r\n" for name, value in own.items())
+        return f"HTTP/1.1 {answer.status} {answer.reason}\r\n{fields}\r\n".encode(), body
+
+
+if __name__ == "__main__":
+    print(Proxy(sys.argv[1], float(sys.argv[2]) / 1000).url, flush=True)
+    sys.stdin.read()
