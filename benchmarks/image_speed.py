@@ -1,8 +1,6 @@
 """Local 1920×1440 JPEGs to 224²; and 100 kB objects from S3, 20 ms away, not decoded."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,9 +15,10 @@ from harness import open_loader
 from harness.data.image_folder.samples import photograph
 from harness.system.cores import usable_cores
 from tests.support.s3 import point_at, serving, upload
+from tests.support.s3_proxy import Proxy
 
-BATCH, PHOTOS, OBJECTS, EPOCHS = 32, 512, 640, 4
-THREADS = (8, 16, 32, 64)
+BATCH, PHOTOS, OBJECTS, EPOCHS = 32, 1024, 320, 6
+THREADS = (4, 16, 64)
 
 
 def photos():
@@ -99,7 +98,7 @@ def local_claims():
 def s3_claims(path, names):
     urls, raw = [path + name for name in names], "data.decode=false"
     ours = built_in, path, EPOCHS, raw
-    dali = {f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False) for n in THREADS}
+    dali = {f"DALI, {n} threads": (by_dali, urls, n, False) for n in THREADS}
     alternate({"filling the proxy": ours, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1)
     contenders = {
         "one at a time": (ordinary, by_boto, urls),
@@ -118,9 +117,6 @@ def claims():
         objects = {f"{number}.jpg": os.urandom(100_000) for number in range(OBJECTS)}
         point_at(server)
         path = upload(server, objects)
-        command = [sys.executable, "-m", "tests.support.s3_proxy", server, "20"]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        ) as proxy:
-            point_at(proxy.stdout.readline().strip())
+        with Proxy(server, delay_s=0.02) as proxy:
+            point_at(proxy.url)
             yield from s3_claims(path, objects)

@@ -33,7 +33,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _proxy(server):
-    return Proxy(server)  # one for all tests, since DALI reads its endpoint once
+    with Proxy(server) as own:  # one for all tests, since DALI reads its endpoint once
+        yield own
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,7 @@ def proxy(_proxy, monkeypatch):
     for name in ("AWS_ENDPOINT_URL", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "")  # so that it is put back
     point_at(_proxy.url)
-    _proxy.faults.clear()
+    _proxy.plant()
     return _proxy
 
 
@@ -151,8 +152,8 @@ def test_a_video_is_read_in_ranges(tmp_path, server):
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_passing_faults_lose_nothing(server, proxy, backend):
     with images(upload(server, photos()), f"backend={backend}") as loader:
-        proxy.faults.extend(["503", None, "drop", None, "cut", None] * 3)
-        assert (len(by_path(loader)), loader.skipped, len(proxy.faults)) == (21, {}, 0)
+        proxy.plant(["503", "none", "drop", "none", "cut", "none"] * 3)
+        assert (len(by_path(loader)), loader.skipped, proxy.plant()) == (21, {}, 0)
 
 
 @pytest.fixture
@@ -169,15 +170,15 @@ def test_each_failure_names_its_cause(server, proxy, monkeypatch):
     def refusal(path=path):
         with pytest.raises(HarnessError) as caught:
             images(path, "data.on_error=skip")
-        proxy.faults.clear()
+        proxy.plant()
         return str(caught.value)
 
     assert "bucket does not exist" in refusal("s3://absent/a")
     assert "No such object" in refusal(path + "absent")
-    proxy.faults.extend(["silent"] * 9)
+    proxy.plant(["silent"] * 9)
     assert "timed out" in refusal()
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-right-secret")
-    proxy.faults.extend([] if "HARNESS_TEST_WEED" in os.environ else ["keys"])  # moto takes any
+    proxy.plant([] if "HARNESS_TEST_WEED" in os.environ else ["keys"])  # moto takes any
     assert "rejects the credentials" in (message := refusal()) and "not-the-right" not in message
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     assert "refused the connection" in refusal()
@@ -191,7 +192,7 @@ def test_an_outage_is_no_bad_file(tmp_path, server, proxy, write):
     with open_loader(
         f"data.path={path}", *options, "data.on_error=skip", "backend.workers=1"
     ) as loader:
-        proxy.faults.extend(["503"] * 9999)
+        proxy.plant(["503"] * 9999)
         with pytest.raises(HarnessError, match=r"^Can't read s3://.* answered 503"):
             list(loader)
 

@@ -1,10 +1,12 @@
-"""A loopback proxy for S3 that adds latency or faults: `python -m tests.support.s3_proxy URL MS`.
+"""A loopback proxy for S3 that adds latency or faults.
 
-With a delay it also keeps the server's answers, so that a benchmark doesn't time the server.
+With a delay it also keeps the server's answers, so that a benchmark doesn't time the server. It has
+a process of its own, since DALI holds the GIL while it waits for its last requests.
 """
 
 import asyncio
 import http.client
+import subprocess
 import sys
 import threading
 from collections import deque
@@ -19,11 +21,28 @@ def _refusal(status, code):
 _REFUSALS = {"503": _refusal(503, "SlowDown"), "keys": _refusal(403, "InvalidAccessKeyId")}
 
 
-class Proxy:
-    """Each request takes the next of `faults`: "503", "keys", "drop", "cut", "silent" or None."""
-
+class Proxy(subprocess.Popen):
     def __init__(self, upstream, delay_s=0):
-        self.faults, self.requests = deque(), 0
+        command = [sys.executable, __file__, upstream, str(delay_s)]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.url = self.stdout.readline().strip()
+
+    def plant(self, faults=()):
+        """Each request takes the next: "503", "keys", "drop", "cut", "silent" or "none".
+
+        Tells how many of the last ones were left.
+        """
+        print(*faults, file=self.stdin, flush=True)
+        return int(self.stdout.readline())
+
+    def __exit__(self, *exception):
+        self.kill()
+        super().__exit__(*exception)
+
+
+class _Server:
+    def __init__(self, upstream, delay_s=0):
+        self.faults = deque()
         self._upstream, self._delay_s, self._answers = urlparse(upstream).netloc, delay_s, {}
         self._loop = asyncio.new_event_loop()
         starting = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
@@ -41,7 +60,6 @@ class Proxy:
         writer.close()
 
     async def _answer(self, request, reader, writer):
-        self.requests += 1
         fault = self.faults.popleft() if self.faults else None
         if fault == "silent":
             await reader.read()
@@ -74,5 +92,8 @@ class Proxy:
 
 
 if __name__ == "__main__":
-    print(Proxy(sys.argv[1], float(sys.argv[2]) / 1000).url, flush=True)
-    sys.stdin.read()
+    proxy = _Server(sys.argv[1], float(sys.argv[2]))
+    print(proxy.url, flush=True)
+    for line in sys.stdin:
+        left, proxy.faults = len(proxy.faults), deque(line.split())
+        print(left, flush=True)

@@ -68,11 +68,14 @@ class ImageReader(Reader):
                 yield error
 
     def _sample(self, data: bytes) -> dict[str, NDArray[np.uint8]]:
-        size, raw = self.config.size, np.frombuffer(bytearray(data), np.uint8)
         if not self.config.decode:
-            return {"bytes": raw}
-        info = probe_image(data)
+            return {"bytes": _array(data)}
+        size, info = self.config.size, probe_image(data)
         if self.defers and is_plain(data, info):
-            return {"bytes": raw, "image": np.empty((0, size, 3), np.uint8)}
+            return {"bytes": _array(data), "image": np.empty((0, size, 3), np.uint8)}
         image = resize_image(decode_image(data, info, least_side=size), size, size)
-        return {"image": image} | ({"bytes": raw[:0]} if self.defers else {})
+        return {"image": image} | ({"bytes": _array(b"")} if self.defers else {})
+
+
+def _array(data: bytes) -> NDArray[np.uint8]:
+    return np.frombuffer(bytearray(data), np.uint8)  # torch takes only writable arrays
