@@ -68,12 +68,12 @@ def built_in(path, epochs, *overrides):
         return samples / (time.perf_counter() - began)
 
 
-def by_dali(names, threads, decode):
+def by_dali(names, threads, decode, root=None):
     """DALI's own pipeline, with nothing of ours in it."""
     from nvidia.dali import Pipeline, fn
 
     with Pipeline(BATCH, threads, None) as pipeline:
-        data, _ = fn.readers.file(files=names, random_shuffle=False)
+        data, _ = fn.readers.file(**{"file_root": root} if root else {"files": names})
         data = fn.resize(fn.decoders.image(data), size=[224, 224]) if decode else data
         pipeline.set_outputs(data)
     pipeline.build()
@@ -98,7 +98,9 @@ def local_claims():
 def s3_claims(path, names):
     urls, raw = [path + name for name in names], "data.decode=false"
     ours = built_in, path, EPOCHS, raw
-    dali = {f"DALI, {n} threads": (by_dali, urls, n, False) for n in THREADS}
+    # Given a list of files, DALI asks for each one's size in turn. Given a root, it lists them.
+    dali = {f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False, path) for n in THREADS}
+    dali["DALI, from a list of files"] = by_dali, urls, 32, False
     alternate({"filling the proxy": ours, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1)
     contenders = {
         "one at a time": (ordinary, by_boto, urls),
@@ -114,7 +116,7 @@ def s3_claims(path, names):
 def claims():
     yield from local_claims()
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as server:
-        objects = {f"{number}.jpg": os.urandom(100_000) for number in range(OBJECTS)}
+        objects = {f"a/{number}.jpg": os.urandom(100_000) for number in range(OBJECTS)}
         point_at(server)
         path = upload(server, objects)
         with Proxy(server, delay_s=0.02) as proxy:

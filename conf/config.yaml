@@ -29,6 +29,16 @@ measure:
   step_ms: 0       # the training step to feed; 0 runs flat out
   cache: warm      # or cold
 
+audit:
+  budget_s: 600         # when it runs out, the verdict is partial
+  strict: false         # warnings fail it too
+  simulate_ranks: null  # rehearse this many ranks on one machine
+  against: null         # another backend, whose batches must match
+
+scan:
+  decode: true  # false reads only headers
+  out: null     # the list for data.exclude; null: exclude.txt in the output folder
+
 baseline: null            # an earlier result.json: exit 4 if this run is slower
 baseline_tolerance: 0.05  # the share by which it may be slower, beyond the noise
 

@@ -1,5 +1,5 @@
 defaults:
-  - /hydra/harness_schema/backend@_here_
+  - /hydra/harness_schema/torch@_here_
   - _self_
 
 _target_: harness.backends.torch_loader.TorchLoader
@@ -8,3 +8,6 @@ workers: null  # null: this rank's share of the usable cores
 prefetch: 3    # runs in flight for each worker
 memory_mb: 8192
 start_method: auto
+pin_memory: true  # where batches go to a GPU
+persistent: true  # workers outlive an epoch
+threads: 1        # of torch and OpenCV, in each worker

@@ -7,6 +7,7 @@ name: bdd_video
 path: null      # a folder of videos, or one; null: generated samples
 limit: null     # a seeded subset of this many files
 on_error: fail  # or skip
+exclude: null      # a list of files or rows to leave out, as task=scan writes it
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}

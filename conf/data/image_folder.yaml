@@ -7,6 +7,7 @@ name: image_folder
 path: null        # root/<class>/<image>, or a flat folder; null: generated samples
 limit: null       # a seeded subset of this many images
 on_error: fail    # or skip
+exclude: null      # a list of files or rows to leave out, as task=scan writes it
 concurrency: 32   # requests to S3 that a worker has in flight
 anonymous: false  # read S3 without keys
 size: 224

@@ -7,6 +7,7 @@ name: motion
 path: null         # a JSON array of records, or a list of such files; null: generated samples
 limit: null        # a seeded subset of this many records
 on_error: fail     # or skip
+exclude: null      # a list of files or rows to leave out, as task=scan writes it
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 duplicate_meta: 1  # how often each file is repeated: one count, or a list

@@ -11,6 +11,7 @@ data:
   path: null         # files, a folder, a saved dataset or a hub name; null: generated samples
   limit: null        # a seeded subset of this many files
   on_error: fail     # or skip
+  exclude: null      # a list of files or rows to leave out, as task=scan writes it
   concurrency: 32    # requests to S3 that a worker has in flight
   anonymous: false   # read S3 without keys
   hub_config: null   # of a hub dataset that has several

@@ -11,6 +11,7 @@ data:
   path: null        # a mix file, or one file of conversations; null: generated samples
   limit: null       # a seeded subset of this many rows
   on_error: fail    # or skip
+  exclude: null      # a list of files or rows to leave out, as task=scan writes it
   concurrency: 32    # requests to S3 that a worker has in flight
   anonymous: false   # read S3 without keys
   media_root: null  # null: paths start at the file that names them

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from harness.config.compose import compose
 from harness.contracts.errors import InputError
 from harness.contracts.progress import Progress
-from harness.loader.assembly import assemble
 from harness.loader.loader import Loader
+from harness.subjects.opening import open_subject
+from harness.subjects.ours import Ours
 from harness.system.placement import Placement, launcher_placement
 
 
@@ -25,7 +26,11 @@ def open_loader(
     config = compose(overrides)
     config.check()
     placement, group = _placement(rank, world_size, group)
-    return assemble(config, config.open_workload(Progress(), refresh=True), placement, group)
+    subject = open_subject(config, placement, Progress(), group, refresh=True)
+    if not isinstance(subject, Ours):
+        subject.close()
+        raise InputError("data.target needs nothing of open_loader: iterate it yourself.")
+    return subject.loader
 
 
 def _placement(rank: int | None, world_size: int | None, group: Any) -> tuple[Placement, Any]:

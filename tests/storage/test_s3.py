@@ -1,9 +1,7 @@
 """Against moto's server, or the real one that .ci/run starts."""
 
-import json
 import os
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -14,13 +12,11 @@ from harness.data.bdd_video.samples import write_drive
 from harness.storage import s3_client
 from harness.system import usage
 from tests.support.command import run
-from tests.support.corpora import documents, write_corpus
-from tests.support.images import by_path, encoded, images, photos, picture, write_files
+from tests.support.images import by_path, encoded, images, photos, picture
 from tests.support.loading import CPU_BACKENDS, real_ids
-from tests.support.mixes import chat, write_lines
 from tests.support.s3 import free_port, point_at, serving, upload
 from tests.support.s3_proxy import Proxy
-from tests.support.videos import write_video
+from tests.support.workloads import WORKLOADS, pictures, saved_text, videos
 
 pytestmark = pytest.mark.s3
 
@@ -46,60 +42,8 @@ def proxy(_proxy, monkeypatch):
     return _proxy
 
 
-def videos(folder):
-    write_video(folder / "a 街.mov", 50, tag=1, rotation=90)
-    write_video(folder / "deep/b.mkv", 40, tag=2, codec="libvpx-vp9")
-    return "", "data=bdd_video", "data.size=32"
-
-
-def mix(folder):
-    write_files(folder, {"media/a #1.jpg": encoded(picture(9))})
-    write_video(folder / "media/b.mp4", 30, tag=1)
-    rows = [
-        chat("<image>?", "a", image="../media/a #1.jpg"),
-        chat("<video>?", "b", video="../media/b.mp4"),
-    ]
-    (folder / "rows").mkdir()
-    write_lines(folder / "rows/a.jsonl", rows * 3 + [chat("c", "d")])
-    (folder / "mix.yaml").write_text("dataset: {a: {ratio: 2, data_paths: [rows/a.jsonl]}}")
-    return (
-        "mix.yaml",
-        "data=zoe_mix",
-        "data.image_size=28",
-        "data.image_token_length=4",
-        "data.max_length=200",
-        "data.pack=across",
-    )
-
-
-def motions(folder):
-    folder.mkdir()
-    torch.save(torch.rand(5, 4096), folder / "e.pt")
-    for number in range(9):
-        np.save(folder / f"{number}.npy", np.random.default_rng(number).random((40 + number, 276)))
-    records = [{"motion_path": f"{number}.npy", "prompt_emb_path": "e.pt"} for number in range(9)]
-    (folder / "train.json").write_text(json.dumps(records))
-    return "train.json", "data=motion"
-
-
-def text(folder):
-    for name in ("a.jsonl", "b.txt.gz", "c.parquet"):
-        write_corpus(folder / name, documents(80))
-    return "", "data=pinyin_stream", "batch_size=512"
-
-
-def saved_text(folder):
-    datasets.Dataset.from_dict({"text": documents(80)}).save_to_disk(folder)
-    return "", "data=pinyin_stream", "batch_size=512"
-
-
-def pictures(folder):
-    write_files(folder, photos())
-    return "", "data=image_folder", "data.size=16"
-
-
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("write", [videos, mix, motions, text, saved_text, pictures])
+@pytest.mark.parametrize("write", [*WORKLOADS, saved_text])
 def test_each_workload_gives_the_same_batches_from_s3_as_from_disk(
     tmp_path, server, write, backend
 ):

@@ -31,6 +31,17 @@ class BackendConfig(PartConfig):
 
 
 @dataclass
+class TorchConfig(BackendConfig):
+    pin_memory: bool
+    persistent: bool
+    threads: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least("backend.threads", self.threads, 1)
+
+
+@dataclass
 class DaliConfig(BackendConfig):
     device: str
 

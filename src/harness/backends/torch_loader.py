@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from harness.backends.config import BackendConfig
+from harness.backends.config import TorchConfig
 from harness.backends.workers import prepare_worker, read_run, require_shared_memory, start_method
 from harness.contracts.backend import Resources
 from harness.contracts.plan import Run
@@ -16,7 +18,7 @@ from harness.system import usage
 
 
 class TorchLoader:
-    def __init__(self, config: BackendConfig, workload: Workload, resources: Resources) -> None:
+    def __init__(self, config: TorchConfig, workload: Workload, resources: Resources) -> None:
         require_shared_memory(resources)
         self.notes = Notes({"decoder": workload.decoder})
         self._device, self._host_fields = resources.device, workload.host_fields
@@ -26,8 +28,8 @@ class TorchLoader:
         self._mapped: deque[torch.Tensor] = deque(maxlen=resources.workers * buffers)
         pool: dict[str, Any] = {
             "prefetch_factor": resources.prefetch,
-            "persistent_workers": True,
-            "worker_init_fn": prepare_worker,
+            "persistent_workers": config.persistent,
+            "worker_init_fn": partial(prepare_worker, threads=config.threads),
             "multiprocessing_context": start_method(config.start_method),
         }
         self._loader = _QuietLoader(
@@ -36,12 +38,12 @@ class TorchLoader:
             sampler=self._orders,
             collate_fn=_Outbox(resources.prefetch + 1 if resources.workers else 0),
             num_workers=resources.workers,
-            pin_memory=self._device.type == "cuda",
+            pin_memory=config.pin_memory and self._device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **(pool if resources.workers else {}),
         )
         # Starts the workers, with nothing to do yet, from the caller's thread.
-        self._pool = iter(self._loader)
+        self._pool = iter(self._loader) if config.persistent else None
 
     def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
         self._orders.runs = runs
@@ -50,8 +52,10 @@ class TorchLoader:
                 arrays = {name: self._keep(name, array) for name, array in block.arrays.items()}
             yield block._replace(arrays=arrays)
 
-    def _keep(self, name: str, array: torch.Tensor) -> torch.Tensor:
+    def _keep(self, name: str, array: Any) -> Any:
         """A copy: the worker will reuse its buffer, and a block waits a window to be cut."""
+        if not isinstance(array, torch.Tensor):
+            return array
         if self._device.type != "cpu" and name not in self._host_fields:
             return array.to(self._device, non_blocking=True)
         if not array.is_shared():
@@ -103,7 +107,10 @@ class _Outbox:
         self._buffers: dict[str, deque[torch.Tensor | None]] = {}
 
     def __call__(self, block: Any) -> Block:
-        arrays = {name: self._place(name, torch.from_numpy(a)) for name, a in block.arrays.items()}
+        arrays = {
+            name: self._place(name, torch.from_numpy(own)) if isinstance(own, np.ndarray) else own
+            for name, own in block.arrays.items()
+        }
         return Block(*block)._replace(arrays=arrays)
 
     def _place(self, name: str, array: torch.Tensor) -> torch.Tensor:

@@ -16,11 +16,11 @@ from harness.system.trace import in_trial, trace_reading
 SHARED_MEMORY = Path("/dev/shm")
 
 
-def prepare_worker(worker: int = 0) -> None:
+def prepare_worker(worker: int = 0, threads: int = 1) -> None:
     """The workers are the parallelism, and a pool of threads would hang after a fork."""
-    cv2.setNumThreads(0)
+    cv2.setNumThreads(threads if threads > 1 else 0)
     if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
+        sys.modules["torch"].set_num_threads(threads)
 
 
 def read_run(reader: Reader, run: Run) -> Block:

@@ -24,14 +24,14 @@ from harness.runner.crew import Crew
 from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job
 
-_SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
+SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
 
 
 def run_job(composed: DictConfig) -> int:
     """Run the task, record and show its result, and return the exit status."""
     hydra, leads = HydraConfig.get(), launcher_placement().rank == 0
     folder = Path(hydra.runtime.output_dir)
-    if composed.task.name in _SHOWING_TASKS:
+    if composed.task.name in SHOWING_TASKS:
         config = to_settings(composed)
         config.task.build(config, folder)
         return 0

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from harness.cli import slurm
 from harness.cli.ending import record, send_to_wandb, sweep_details
-from harness.cli.job import run_job
+from harness.cli.job import SHOWING_TASKS, run_job
 from harness.cli.signals import interruptible
 from harness.cli.sweep_jobs import SweepJob, plan_jobs
 from harness.config.compose import to_settings, without_hydra
@@ -76,7 +76,7 @@ def _check(jobs: Sequence[SweepJob], parallel: int) -> None:
     if parallel > 1 and (launcher_placement().world_size > 1 or not can_fork):
         raise InputError(f"parallel={parallel} can't work under torchrun, srun or Windows.")
     for job in jobs:
-        if job.composed.task.name != "bench":
+        if job.composed.task.name in SHOWING_TASKS:
             raise InputError(
                 f"task={job.composed.task.name} can't be swept or submitted. Run it alone."
             )

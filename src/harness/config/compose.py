@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,9 +13,11 @@ from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
+from harness.backends.config import BackendConfig, DaliConfig
 from harness.config.mistakes import explained
 from harness.config.quoting import quote_paths
 from harness.config.schema import Config, register_schemas
+from harness.contracts.errors import require_one_of
 
 
 def shipped_folder(name: str) -> Path:
@@ -75,3 +77,14 @@ def drop_unknown_keys(settings: Any, prefix: str = "") -> list[str]:
         elif is_dataclass(value):
             dropped += drop_unknown_keys(value, f"{prefix}{key}.")
     return dropped
+
+
+def backend_named(key: str, name: str, like: BackendConfig) -> BackendConfig:
+    """That backend, with the settings that all backends share taken from `like`."""
+    require_one_of(
+        key, name, sorted(path.stem for path in shipped_folder("conf").glob("backend/*"))
+    )
+    backend = compose([f"backend={name}"]).backend
+    workers = like.workers or (None if isinstance(backend, DaliConfig) else like.workers)
+    shared = {key: getattr(like, key) for key in ("prefetch", "memory_mb", "start_method")}
+    return replace(backend, workers=workers, **shared)

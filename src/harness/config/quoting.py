@@ -12,6 +12,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 _INPUT_PATHS = (
     "data.path",
     "data.media_root",
+    "data.target",
+    "data.collate",
+    "data.exclude",
     "data.tokenizer",
     "data.vocabulary",
     "data.mean_path",
@@ -19,7 +22,7 @@ _INPUT_PATHS = (
     "cache_dir",
     "baseline",
 )
-_OUTPUT_PATHS = ("hydra.run.dir", "hydra.sweep.dir", "report.out")
+_OUTPUT_PATHS = ("hydra.run.dir", "hydra.sweep.dir", "report.out", "scan.out")
 _PATH_LISTS = ("report.runs",)
 
 

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from harness.backends.config import BackendConfig, DaliConfig
+from harness.audit.config import AuditConfig
+from harness.backends.config import DaliConfig, TorchConfig
 from harness.config.launchers import SlurmConfig
 from harness.contracts.errors import InputError, require_at_least
 from harness.contracts.part import PartConfig
 from harness.data.bdd_video.config import BddVideoConfig
+from harness.data.custom.config import CustomConfig
 from harness.data.image_folder.config import ImageFolderConfig
 from harness.data.motion.config import MotionConfig
 from harness.data.pinyin_stream.config import PinyinConfig
 from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.loader.config import LoaderConfig
-from harness.measure.config import MeasureConfig
+from harness.measure.config import MeasureConfig, ScanConfig
 from harness.report.config import ReportConfig, WandbConfig
 from harness.samplers.config import ChunkedConfig, FlopBalanceConfig, NativeConfig, SamplerConfig
 
@@ -28,6 +30,8 @@ class Config(LoaderConfig):
     resume: bool
     parallel: int
     measure: MeasureConfig
+    audit: AuditConfig
+    scan: ScanConfig
     baseline: str | None
     baseline_tolerance: float
     wandb: WandbConfig
@@ -57,7 +61,8 @@ _SCHEMAS = {
     "chunked": ChunkedConfig,
     "flop_balance": FlopBalanceConfig,
     "native": NativeConfig,
-    "backend": BackendConfig,
+    "torch": TorchConfig,
+    "custom": CustomConfig,
     "dali": DaliConfig,
 }
 

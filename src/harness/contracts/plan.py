@@ -54,6 +54,7 @@ class Catalog:
     extents: Integers | None = None  # [size, 3]: the Shape of its source; zeros if not visual
     ordered: bool = False  # an evaluation set: in order, and whole
     stream: Stream | None = None
+    collated: bool = False  # a run is a whole batch, which comes ready in its block
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Block(NamedTuple):
     """The samples of one run that could be read."""
 
     ids: Ids
-    arrays: dict[str, Any]  # NumPy's from `read`, torch's from a backend
+    arrays: dict[str, Any]  # NumPy's from `read`, torch's from a backend; else any object
     sizes: dict[str, list[int]]  # each sample's rows in an array that has not one for each
     failures: dict[int, str]  # why each of the run's other ids could not be read
     flaws: Mapping[str, str] = {}  # bad parts that have no id, such as lines
@@ -85,6 +85,7 @@ class Preparation:
     balanced: bool = False  # the plan needs the catalog's costs
     bucketed: bool = False  # the plan needs its extents, and gives each run a shape
     for_dali: bool = False  # DALI's own reader may be asked to read the data
+    scanning: bool = False  # index and download all that any later run could need
 
 
 class Reader(Protocol):
@@ -158,6 +159,13 @@ class DaliStage(Protocol):
         """The sample as `collate` takes it, given the graph's outputs for each of its items."""
 
 
+class Remark(NamedTuple):
+    """Something odd about files or rows that can still be read."""
+
+    what: str  # worded to follow their number
+    places: list[str]
+
+
 class Workload(Reader, Protocol):
     catalog: Catalog
     notes: Notes
@@ -166,6 +174,14 @@ class Workload(Reader, Protocol):
 
     def files(self) -> list[Any]:
         """The location of every file that samples are read from."""
+
+    def suspects(self) -> dict[str, str]:
+        """For a scan: what is in the catalog, but will fail when it is read, and why."""
+        return {}
+
+    def remarks(self) -> dict[str, Remark]:
+        """For a scan, by kind."""
+        return {}
 
     def summarise(self, delivered: Ids) -> Notes:
         """What to report, given the ids that all ranks delivered in the first epoch."""

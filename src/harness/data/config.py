@@ -1,10 +1,11 @@
 """Settings that every workload has, and what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from harness.contracts.errors import InputError, require_at_least, require_one_of
 from harness.contracts.part import PartConfig
+from harness.storage.exclusions import Exclusions, read_exclusions
 from harness.storage.location import Location, locate, require_path
 from harness.storage.s3_client import Access
 
@@ -20,6 +21,7 @@ class DataConfig(PartConfig):
     path: Any
     limit: int | None
     on_error: str
+    exclude: str | None
     concurrency: int
     anonymous: bool
 
@@ -46,6 +48,17 @@ class DataConfig(PartConfig):
         for path in paths:
             require_path(path)
         return paths
+
+    def excluded(self) -> Exclusions:
+        return (
+            Exclusions()
+            if self.exclude is None
+            else read_exclusions(locate(self.exclude, self.access))
+        )
+
+    def for_scanning(self) -> "DataConfig":
+        """Settings under which an epoch reads everything, and stops at nothing."""
+        return replace(self, on_error="skip")
 
     def check(self, sampler: str, bucketed: bool) -> None:
         """Refuse settings that can't work with the sampler's."""

@@ -11,6 +11,7 @@ from harness.contracts.errors import UnsupportedError
 from harness.contracts.plan import Footprint, Share
 from harness.contracts.workload import Notes, Workload
 from harness.loader.background import READY_BATCHES
+from harness.loader.batch_feed import BatchFeed
 from harness.loader.budget import fit_prefetch
 from harness.loader.config import LoaderConfig
 from harness.loader.delivery import Feed
@@ -36,6 +37,10 @@ def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
     return torch.device("cpu")
 
 
+def workers_of(config: LoaderConfig, placement: Placement) -> int:
+    return placement.cores if config.backend.workers is None else config.backend.workers
+
+
 def share_of(config: LoaderConfig, rank: int, world_size: int) -> Share:
     return Share(config.batch_size, config.drop_last, config.seed, rank, world_size)
 
@@ -46,7 +51,7 @@ def assemble(
     """`group` is the process group in which a stream's ranks agree on the end of an epoch."""
     catalog, device = workload.catalog, choose_device(config, placement)
     share = share_of(config, placement.rank, placement.world_size)
-    workers = placement.cores if config.backend.workers is None else config.backend.workers
+    workers = workers_of(config, placement)
     fingerprint = {
         "data": catalog.fingerprint,
         "seed": share.seed,
@@ -82,7 +87,9 @@ def assemble(
             feed = StreamFeed(own, config.data, pieces, backend, device)
             fingerprint |= {"rank": share.rank, "data.max_samples": catalog.stream.max_samples}
         else:
-            feed = PlannedFeed(own, config.data, sampler, backend, device)
+            feed = (BatchFeed if catalog.collated else PlannedFeed)(
+                own, config.data, sampler, backend, device
+            )
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.run
     depth = -(-ahead // footprint.batch) + READY_BATCHES

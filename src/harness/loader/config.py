@@ -28,7 +28,8 @@ class LoaderConfig:
 
     def check(self) -> None:
         """Refuse what can't work, before any work starts."""
-        if isinstance(self.sampler, NativeConfig) and not isinstance(self.backend, DaliConfig):
+        has_reader = isinstance(self.backend, DaliConfig) or self.data.name == "custom"
+        if isinstance(self.sampler, NativeConfig) and not has_reader:
             raise UnsupportedError(
                 f"sampler=native needs a reader that shards by itself, and backend="
                 f"{self.backend.name} has none. Use sampler=distributed for torch's own order."
@@ -55,9 +56,11 @@ class LoaderConfig:
     def _bucketed(self) -> bool:
         return isinstance(self.sampler, FlopBalanceConfig) and bool(self.sampler.buckets)
 
-    def open_workload(self, progress: Progress, refresh: bool) -> Workload:
+    def open_workload(self, progress: Progress, refresh: bool, scanning: bool = False) -> Workload:
         balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
         cache, for_dali = cache_folder(self.cache_dir), isinstance(self.backend, DaliConfig)
-        prep = Preparation(cache, self.seed, progress, refresh, balanced, self._bucketed, for_dali)
+        prep = Preparation(
+            cache, self.seed, progress, refresh, balanced, self._bucketed, for_dali, scanning
+        )
         workload: Workload = self.data.build(prep)
         return workload

@@ -1,7 +1,7 @@
 """What a feed hands to the loader, and what every feed does with a block on arrival."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from harness.contracts.plan import Ids
@@ -15,6 +15,7 @@ class Delivery(NamedTuple):
     ids: Ids
     tally: Tally
     bookmark: Any = None  # what the feed needs, beside the step, to resume after this batch
+    marks: Any = None  # what a probe saw of a user's batch
 
 
 class Feed(Protocol):
@@ -28,8 +29,8 @@ class Feed(Protocol):
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         """The batches of an epoch from step `start` on."""
 
-    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
-        """The ids that each of `count` steps should deliver, or None where there is no plan."""
+    def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
+        """The ids that each step from `start` on should deliver, or None where there is no plan."""
         return None
 
     def close(self) -> None: ...
@@ -50,7 +51,7 @@ class Intake:
         self._usage.update(block.usage)
         return block
 
-    def deliver(self, batch: Any, ids: Ids, tally: Tally, bookmark: Any = None) -> Delivery:
+    def deliver(self, batch: Any, ids: Ids, tally: Tally, *rest: Any) -> Delivery:
         self._usage.update(usage.drain())
         used, self._usage = dict(self._usage), Counter()
-        return Delivery(batch, ids, tally | used, bookmark)
+        return Delivery(batch, ids, tally | used, *rest)

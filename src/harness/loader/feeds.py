@@ -1,9 +1,10 @@
 """Cutting a backend's blocks into batches, sample by sample."""
 
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice, tee
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -50,14 +51,14 @@ class PlannedFeed(Feed):
     def _unpack(self, block: Block) -> dict[int, Any]:
         return dict(block.samples()) | dict.fromkeys(block.failures)
 
-    def _batch(self, step: Step, window: dict[int, Any]) -> tuple[Any, Ids, Tally]:
+    def _batch(self, step: Step, window: dict[int, Any]) -> tuple[Any, ...]:
         samples = [None if id_ == PADDING else window.pop(id_) for id_ in step.ids.ravel().tolist()]
         absent = np.array([sample is None for sample in samples]).reshape(step.ids.shape)
         ids = np.where(absent, PADDING, step.ids)
         return _cut(self.workload, ids, samples, step.shape, self.device)
 
-    def planned(self, epoch: int, start: int, count: int) -> list[Ids] | None:
-        return [step.ids for step in islice(self.sampler.plan(epoch).walk(start), count)]
+    def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
+        return (step.ids.ravel() for step in self.sampler.plan(epoch).walk(start))
 
     def close(self) -> None:
         self.backend.close()
@@ -71,6 +72,7 @@ class NativeFeed(Feed):
     device: torch.device
     failed: set[int] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)
+    skipped_in: Counter[int] = field(default_factory=Counter)  # samples, by epoch
 
     @property
     def steps(self) -> int:
@@ -78,11 +80,13 @@ class NativeFeed(Feed):
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         intake = Intake(self.workload, self.data, self.skipped)
+        self.skipped_in[epoch] = 0
         for block, after in self.reader.batches(epoch, start, bookmark):
             intake.admit(block)
             usage.count("samples_read", len(block.ids))
-            self.failed.update(np.intersect1d(block.ids, list(block.failures)).astype(int).tolist())
-            block.ids[np.isin(block.ids, list(block.failures))] = PADDING
+            bad = np.isin(block.ids, list(block.failures))
+            self.skipped_in[epoch] += int(bad.sum())
+            block.ids[bad] = PADDING
             samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
             yield intake.deliver(*_cut(self.workload, block.ids, samples, None, self.device), after)
 

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsInt
 
-import numpy as np
 import torch
 
 from harness.contracts.errors import InputError, require_at_least
-from harness.contracts.plan import Ids
-from harness.contracts.workload import Notes, Tally, Tensors, Workload
+from harness.contracts.workload import Notes, Tensors, Workload
 from harness.loader.background import Background
 from harness.loader.delivery import Delivery, Feed
 from harness.loader.state import Position, from_state, to_state
@@ -36,8 +34,7 @@ class Loader:
     ) -> None:
         self.workload, self.feed, self.device, self.notes = workload, feed, device, notes
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
-        self.tally: Tally = {}  # of the last batch
-        self.ids: Ids = np.empty(0, np.int64)
+        self.last: Delivery | None = None  # without its batch
         self._any_rank, self._ids_epoch = any_rank, 0
         self._fingerprint = fingerprint
         self._position = self._start = Position()
@@ -106,7 +103,7 @@ class Loader:
                 self.seek(Position(epoch + 1, 0, bookmark))
                 return
             self._position = Position(epoch, step + 1, delivery.bookmark)
-            self.tally, self.ids, self._ids_epoch = delivery.tally, delivery.ids, epoch
+            self.last, self._ids_epoch = delivery._replace(batch=None), epoch
             yield delivery.batch
             del delivery
         raise InputError("This iteration is over: the loader was since restarted, moved or closed.")

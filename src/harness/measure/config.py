@@ -19,3 +19,9 @@ class MeasureConfig:
         require_at_least("measure.timeout_s", self.timeout_s, 0.001)
         require_at_least("measure.step_ms", self.step_ms, 0)
         require_one_of("measure.cache", self.cache, ("warm", "cold"))
+
+
+@dataclass
+class ScanConfig:
+    decode: bool
+    out: str | None

@@ -40,6 +40,7 @@ class VideoInfo:
     variable_rate: bool
     plain_colour: bool  # 8-bit BT.601 in the codec's usual range
     plain_layout: bool  # one video stream, none of whose frames is hidden
+    header_frames: int  # 0 if it doesn't say
 
 
 def open_video(path: Location, header_only: bool = False) -> InputContainer:

@@ -84,6 +84,7 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
         plain_colour=first.colorspace in _BT601
         and (first.color_range == FULL_RANGE) == (decoder.name == "mjpeg")
         and first.format.components[0].bits == 8,
+        header_frames=stream.frames,
         plain_layout=len(container.streams.video) == 1 and bool(shown.all()) and not undecodable,
     )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.report.figures import counted, figure
+from harness.report.figures import counted, figure, unit_of
 from harness.results.record import Interval, Result
 from harness.results.settings import HARDWARE, launched_ranks, measured_settings, work_of
 from harness.results.statistics import bounds
@@ -33,6 +33,8 @@ class Run:
     def outcome(self) -> str:
         if self.result.status != "ok":
             return self.result.status
+        if self.place is None and self.result.audit.verdict != "fail":
+            return "not timed"
         if self.place is None:
             return "failed its audit"
         return "tie" if self.ties_with_best else "best" if self.place == 1 else "ok"
@@ -52,7 +54,7 @@ class Group:
 
     @property
     def unit(self) -> str:
-        return f"{self.runs[0].result.details.get('sample_unit', 'samples')}/s"
+        return f"{unit_of(self.runs[0].result)}/s"
 
 
 @dataclass
@@ -86,7 +88,10 @@ class Comparison:
     def answers(self) -> list[str]:
         if len(self.groups) > 1:
             return [f"{group.title}: {group.answer}" for group in self.groups]
-        return [self.groups[0].answer if self.groups else "No run finished, so none wins."]
+        if self.groups:
+            return [self.groups[0].answer]
+        finished = any(run.result.status == "ok" for run in self.unmeasured)
+        return [f"No run {'was timed' if finished else 'finished'}, so none wins."]
 
 
 def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Comparison:

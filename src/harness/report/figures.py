@@ -1,8 +1,10 @@
-"""Numbers as people read them."""
+"""Numbers and lists as people read them."""
 
 import math
 
-from harness.results.record import Interval
+from harness.results.record import RESULT_FILE, Interval, Result
+
+_LISTED = 10
 
 
 def figure(value: float) -> str:
@@ -21,3 +23,12 @@ def interval(rate: Interval) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def unit_of(result: Result) -> str:
+    return str(result.details.get("sample_unit", "samples"))
+
+
+def abridged(lines: list[str], key: str) -> list[str]:
+    rest = [f"and {len(lines) - _LISTED:,} more (details.{key} in {RESULT_FILE})"]
+    return lines if len(lines) <= _LISTED else lines[:_LISTED] + rest

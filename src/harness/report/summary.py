@@ -5,22 +5,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from harness.report.figures import counted, figure, interval
+from harness.report.check_rows import CHECK_ROWS
+from harness.report.figures import abridged, counted, figure, interval, unit_of
 from harness.report.terminal import console, plain, print_error
 from harness.results.record import RESULT_FILE, Result
+from harness.results.settings import title_parts
 
 _LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
-_LISTED = 10
 
 
 def print_summary(result: Result, folder: Path) -> None:
     out = console()
     if result.status == "ok":
-        parts = (result.config[part]["name"] for part in ("data", "sampler", "backend"))
-        out.print(plain(f"\n{' · '.join(parts)}", "bold"))
+        out.print(plain(f"\n{' · '.join(title_parts(result))}", "bold"))
         for label, text in summary_rows(result):
             style = "bold red" if text.startswith("FAIL") else "bold" if label == "Rate" else ""
-            out.print(plain(f"  {label:<9}", "dim") + plain(text, style))
+            out.print(plain(f"  {label:<10}", "dim") + plain(text, style))
         print_warnings(result.warnings)
     else:
         print_error(result.error or "", _LABELS[result.status])
@@ -52,22 +52,19 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     return rows
 
 
-def _unit(result: Result) -> str:
-    return str(result.details.get("sample_unit", "samples"))
-
-
 def _rate(result: Result) -> list[str]:
-    rate = result.metrics.samples_per_s
+    if (rate := result.metrics.samples_per_s).mean is None:
+        return []
     span = f"95% interval {interval(rate)}, " if interval(rate) else ""
     repeats = counted(len(result.trials), "repeat")
-    return [f"{figure(rate.mean or 0)} {_unit(result)}/s ({span}{repeats})"]
+    return [f"{figure(rate.mean or 0)} {unit_of(result)}/s ({span}{repeats})"]
 
 
 def _baseline(result: Result) -> list[str]:
     baseline = result.details["baseline"]
     verdict = "FAIL: slower" if baseline["slower"] else "pass: no slower"
     against = (
-        f"{baseline['ratio']:.0%} of its {figure(baseline['samples_per_s'])} {_unit(result)}/s"
+        f"{baseline['ratio']:.0%} of its {figure(baseline['samples_per_s'])} {unit_of(result)}/s"
     )
     return [f"{verdict} than noise and tolerance allow, at {against}"]
 
@@ -77,22 +74,6 @@ def _feeds(result: Result) -> list[str]:
         return []
     step_ms = result.config["measure"]["step_ms"]
     return [f"a step of {step_ms:g} ms {result.metrics.utilization:.1%} of the time"]
-
-
-def _audit(result: Result) -> list[str]:
-    audit = result.audit
-    findings = [finding.message for finding in audit.findings]
-    if audit.delivered is None:
-        return [audit.verdict, *findings]
-    whole = "" if audit.expected is None else f" of {audit.expected:,}"
-    counts = f"{audit.delivered:,}{whole} {_unit(result)}"
-    skipped = f", {audit.skipped:,} skipped" if audit.skipped else ""
-    verdicts = {
-        "pass": f"pass: {counts}, each once{skipped}",
-        "partial": f"partial: no fault in {counts}{skipped}; measure.epochs=1 checks them all",
-        "fail": f"FAIL: {counts}, {audit.missing:,} missing, {audit.duplicated:,} repeated",
-    }
-    return [verdicts.get(audit.verdict, audit.verdict), *findings]
 
 
 def _known(*parts: tuple[str, float | None]) -> list[str]:
@@ -124,10 +105,16 @@ def _cost(result: Result) -> list[str]:
 
 def _loader(result: Result) -> list[str]:
     details, cores = result.details, result.trials[0].ranks[0].cores
-    line = (
-        f"batch {result.config['batch_size']}, {counted(details['workers'], 'worker')} on "
-        f"{counted(cores, 'core')}, decoded by {details['decoder']}, to {details['device']}"
-    )
+    batch = details.get("batch_size") if "loader" in details else result.config["batch_size"]
+    workers = f"{counted(details['workers'], 'worker')} on " if "workers" in details else ""
+    parts = [
+        batch and f"batch {batch}",
+        workers + counted(cores, "core"),
+        "decoder" in details and f"decoded by {details['decoder']}",
+        "counted_by" in details and f"samples counted by {details['counted_by']}",
+        f"to {details['device']}",
+    ]
+    line = ", ".join(part for part in parts if part)
     if "dali_stages" not in details:
         return [line]
     reason = f" ({details['decoder_reason']})" if "decoder_reason" in details else ""
@@ -175,18 +162,13 @@ def _text(result: Result) -> list[str]:
 def _sources(result: Result) -> list[str]:
     sources = result.details["sources"].items()
     lines = [f"{name}: {own['delivered']:,} of {own['asked']:,} rows" for name, own in sources]
-    return _abridged(lines, "sources")
-
-
-def _abridged(lines: list[str], key: str) -> list[str]:
-    rest = [f"and {len(lines) - _LISTED:,} more (details.{key} in {RESULT_FILE})"]
-    return lines if len(lines) <= _LISTED else lines[:_LISTED] + rest
+    return abridged(lines, "sources")
 
 
 def _data(result: Result) -> list[str]:
     details, cache = result.details, result.details["cache"]
     samples = (
-        "a stream" if details["samples"] is None else f"{details['samples']:,} {_unit(result)}"
+        "a stream" if details["samples"] is None else f"{details['samples']:,} {unit_of(result)}"
     )
     line = (
         f"{samples} in {counted(details['files'], 'file')}, "
@@ -198,14 +180,14 @@ def _data(result: Result) -> list[str]:
 
 def _skipped(result: Result) -> list[str]:
     lines = [f"{path}: {why}" for path, why in result.details["skipped_files"].items()]
-    return _abridged(lines, "skipped_files")
+    return abridged(lines, "skipped_files")
 
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Rate": _rate,
     "Baseline": _baseline,
     "Feeds": _feeds,
-    "Audit": _audit,
+    **CHECK_ROWS,
     "Wait": _wait,
     "Phases": _phases,
     "Cost": _cost,

@@ -58,7 +58,13 @@ def columns_of(comparison: Comparison) -> list[Column]:
         ),
         metric("cpu_ms_per_sample", "CPU ms"),
         metric("peak_pss_mb", "MB"),
-        Column("audit", "audit", lambda run: run.result.audit.verdict if run.rate.mean else None),
+        Column(
+            "audit",
+            "audit",
+            lambda run: (
+                run.result.audit.verdict if run.rate.mean or run.result.audit.delivered else None
+            ),
+        ),
         Column("outcome", "outcome", lambda run: run.outcome),
     ]
     runs = comparison.runs
@@ -77,8 +83,8 @@ def print_comparison(comparison: Comparison) -> None:
     out.width = max(out.width, Measurement.get(out, out.options.update_width(10**4), table).maximum)
     out.print(table)
     for run in comparison.unmeasured:
-        reason = " ".join((run.result.error or "").split())
-        out.print(plain(f"Run {run.name}, {run.outcome}: {reason}", "dim"))
+        if reason := " ".join((run.result.error or "").split()):
+            out.print(plain(f"Run {run.name}, {run.outcome}: {reason}", "dim"))
     for problem in comparison.problems:
         out.print(plain(f"Passed over: {problem}", "yellow"))
     for caveat in comparison.caveats:

@@ -53,7 +53,13 @@ class Metrics(_Record):
 
 class Finding(_Record):
     kind: str
-    message: str
+    message: str  # says all that the other fields do
+    severity: Literal["failure", "warning"] = "failure"
+    count: int | None = None
+    examples: list[str] = []
+    ranks: list[int] = []
+    workers: list[int] = []
+    fix: str | None = None
 
 
 class Audit(_Record):

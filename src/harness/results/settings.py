@@ -14,6 +14,8 @@ _INCIDENTAL = (
     "cache_dir",
     "wandb",
     "report",
+    "audit",
+    "scan",
     "baseline",
     "baseline_tolerance",
 )
@@ -22,6 +24,9 @@ _HOW_IT_IS_READ = (
     "data.on_error",
     "data.concurrency",
     "data.anonymous",
+    "data.exclude",
+    "data.id_key",
+    "data.rebuild",
     "data.dali_reader",
     "data.read_ahead",
     "data.dont_use_mmap",
@@ -42,6 +47,18 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     return flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
+
+
+def title_parts(result: Result) -> list[str]:
+    """What ran. A ready loader of the user's has no sampler or backend of ours."""
+    settings = flatten(result.config)
+    task, data = settings.get("task"), settings.get("data.target") or settings.get("data")
+    rest = (
+        [result.details["loader"]]
+        if "loader" in result.details
+        else [settings.get("sampler"), settings.get("backend")]
+    )
+    return list(map(str, [task] * (task not in ("bench", None)) + [data] + rest * (task != "scan")))
 
 
 def launched_ranks(result: Result) -> int | None:

@@ -1,7 +1,7 @@
 """The ranks of one trial, as one of them sees the others."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +10,9 @@ import torch.distributed as dist
 
 from harness.backends.workers import is_worker_death
 from harness.contracts.errors import HarnessError, UnsupportedError
-from harness.runner.protocol import Pulse, StoreAddress
+from harness.loader.assembly import choose_device
+from harness.runner.protocol import Pulse, StoreAddress, TrialSpec
+from harness.subjects.pretending import pretending
 from harness.system.placement import Placement
 
 FOREVER = timedelta(days=7)  # deadlines are the supervisor's job
@@ -22,11 +24,21 @@ class LostPeerError(HarnessError):
 
 class Peers:
     def __init__(
-        self, placement: Placement, device: torch.device, store: StoreAddress | None, pulse: Pulse
+        self,
+        placement: Placement,
+        device: torch.device,
+        store: StoreAddress | None,
+        pulse: Pulse,
+        lone_group: bool = False,
     ) -> None:
+        """`lone_group` makes a process group even for one rank, since a user's code may ask it."""
+        self._leaving = ExitStack()
         self._size, self._rank, self._pulse = placement.world_size, placement.rank, pulse
-        self.transport, self.group = None, None
+        self.transport: str | None = None
+        self.group: Any = None
         if self._size == 1:
+            if lone_group:
+                self._leaving.enter_context(pretending(0, 1, placement.cores))
             return
         on_gpu = device.type == "cuda"
         self.transport = "nccl" if on_gpu else "gloo"
@@ -43,6 +55,7 @@ class Peers:
                 timeout=FOREVER,
             )
         self.group = dist.group.WORLD
+        self._leaving.callback(dist.destroy_process_group)
         if on_gpu:
             require_own_gpus(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
         self._vote = torch.zeros(1, dtype=torch.int32, device=device)
@@ -64,6 +77,11 @@ class Peers:
             dist.gather_object(value, values, dst=0)
         return values or []
 
+    def leave(self) -> None:
+        """After this, the process is free to pretend that it is another rank."""
+        self.meet(False)
+        self._leaving.close()
+
     @contextmanager
     def _meeting(self) -> Iterator[None]:
         self._pulse.beat(meeting=True)
@@ -74,6 +92,15 @@ class Peers:
                 raise
             raise LostPeerError(f"It lost touch with the other ranks: {error}") from error
         self._pulse.beat()
+
+
+def join_peers(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Peers:
+    """Also takes this rank's GPU, if it has one."""
+    device = choose_device(spec.loader, placement)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+    return Peers(placement, device, spec.store, pulse, spec.loader.data.name == "custom")
 
 
 def require_own_gpus(gpu_by_rank: list[str]) -> None:

@@ -16,13 +16,13 @@ from harness.contracts.errors import HarnessError
 from harness.contracts.workload import Notes
 from harness.loader.config import LoaderConfig
 from harness.measure.config import MeasureConfig
-from harness.results.record import Trial
+from harness.results.record import Audit, Trial
 from harness.storage.atomic import replacing
 
 SPEC_FILE = "spec"
 REPORT_FILE = "report"
 EXITS_FILE = "exits"
-STAGES = ("starting", "opening the loader", "warming up", "timing", "finishing")
+STAGES = ("starting", "opening the loader", "warming up", "timing", "reading", "finishing")
 
 
 class StoreAddress(NamedTuple):
@@ -35,9 +35,11 @@ class StoreAddress(NamedTuple):
 class TrialSpec:
     loader: LoaderConfig
     measure: MeasureConfig
-    repeat: int
-    start_share: float  # of the way through the epoch
+    repeat: int = 0
+    start_share: float = 0  # of the way through the epoch
     store: StoreAddress | None = None  # where ranks meet if another launcher started the job
+    task: str = "bench"  # a rank runs harness.runner.TASK_rank
+    options: Any = None  # of that task
     supervisor: int = field(default_factory=os.getpid)
 
 
@@ -47,6 +49,8 @@ class Report:
 
     notes: Notes = field(default_factory=Notes)
     trial: Trial | None = None
+    audit: Audit | None = None
+    files: dict[str, bytes] = field(default_factory=dict)  # for the output folder
     memory_bytes: int | None = None  # at the end, for a trial too short to be sampled
     error: HarnessError | None = None
     lost_peer: bool = False  # the error is only the echo of another rank's

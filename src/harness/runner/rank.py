@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 
@@ -16,6 +17,7 @@ from harness.runner.processes import is_alive, kill
 from harness.runner.protocol import REPORT_FILE, SPEC_FILE, Pulse, Report, TrialSpec, receive, send
 from harness.system import trace
 from harness.system.placement import launcher_placement
+from harness.system.user_code import UserCodeError
 
 
 def main(trial_folder: Path) -> None:
@@ -25,18 +27,25 @@ def main(trial_folder: Path) -> None:
     pulse = Pulse(folder)
     os.environ[trace.FOLDER_VARIABLE] = str(folder)
     trace.trace_reading("")
+    place = {
+        "RANK": placement.rank,
+        "WORLD_SIZE": placement.world_size,
+        "LOCAL_RANK": placement.local_rank,
+    }
+    os.environ.update({name: str(value) for name, value in place.items()})  # for a user's code
     supervisor = psutil.Process(spec.supervisor)
     threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
 
     # Imported once the pulse is beating, and not by spawned workers, which import this module.
-    from harness.runner.bench_rank import bench_rank
     from harness.runner.peers import LostPeerError
 
+    work = resolve_name(f"harness.runner.{spec.task}_rank:{spec.task}_rank")
     try:
-        report = bench_rank(spec, placement, pulse)
+        report = work(spec, placement, pulse)
     except Exception as error:
         report = Report(error=_explain(error), lost_peer=isinstance(error, LostPeerError))
-        traceback.print_exception(error)
+        if not isinstance(error, UserCodeError):  # the result shows it, with secrets removed
+            traceback.print_exception(error)
     send(folder / REPORT_FILE, report)
     sys.stdout.flush()
     sys.stderr.flush()

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from harness.contracts.progress import Progress
@@ -30,22 +31,40 @@ _POLL_S = 0.25
 _SAMPLING_SHARE = 0.005  # of one core, at most, goes to sampling memory
 
 
-def run_trial(spec: TrialSpec, crew: Crew, logs: Path, progress: Progress) -> tuple[Trial, Notes]:
-    """The trial's figures, or a HarnessError that names the rank at fault."""
+def run_ranks(
+    spec: TrialSpec, crew: Crew, logs: Path, progress: Progress, title: str
+) -> list[Outcome]:
+    """What came of every rank, or a HarnessError that names the one at fault."""
     logs.mkdir(exist_ok=True)
     whose = "" if len(crew.ranks) == crew.world_size else f"-rank-{crew.ranks[0]}"
     log = logs / f"trial-{spec.repeat}{whose}.log"
+    spec = replace(spec, store=crew.next_store())
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
-        own = _supervise(spec, crew, Path(scratch), log, progress)
+        own = _supervise(spec, crew, Path(scratch), log, _Titled(progress, title))
     outcomes = [outcome for supervised in crew.exchange(own) for outcome in supervised]
     if error := blame(outcomes, spec.measure.timeout_s):
         raise error
+    return outcomes
+
+
+def run_trial(
+    spec: TrialSpec, crew: Crew, logs: Path, progress: Progress, title: str
+) -> tuple[Trial, Notes]:
+    outcomes = run_ranks(spec, crew, logs, progress, title)
     report = outcomes[0].report
     assert report and report.trial
     for figures, outcome in zip(report.trial.ranks, outcomes, strict=True):
         figures.peak_pss_mb = outcome.memory_bytes / 1e6 or None
         figures.peak_gpu_mb = outcome.gpu_bytes / 1e6 or None
     return report.trial, report.notes
+
+
+class _Titled(Progress):
+    def __init__(self, progress: Progress, title: str) -> None:
+        self._progress, self._title = progress, title
+
+    def update(self, activity: str, done: float, total: float | None) -> None:
+        self._progress.update(f"{self._title}: {activity}", done, total)
 
 
 def _supervise(
@@ -105,8 +124,7 @@ def _watch(
         if now > (began + timeout_s if timeout_s else moved + STALL_S):
             return None, True
         beat = min((outcome.beat for outcome in outcomes.values()), key=lambda beat: beat.stage)
-        activity = f"Trial {spec.repeat + 1} of {spec.measure.repeats}: {STAGES[beat.stage]}"
-        progress.update(activity, min(beat.done, 0.99), 1)
+        progress.update(STAGES[beat.stage], min(beat.done, 0.99), 1)
         if now >= sample_at and beat.stage:
             for outcome in outcomes.values():
                 _sample_memory(outcome)

@@ -11,6 +11,7 @@ from harness.contracts.errors import InputError
 from harness.storage.location import Location
 
 MAX_JSON_BYTES = 4 * 10**9  # a JSON array is parsed whole
+MAX_LIST_BYTES = 10**9
 MAX_YAML_BYTES = 10**6
 
 
@@ -32,6 +33,10 @@ def _read_whole(path: Location, limit: int, remedy: str) -> str:
         if path.stat().st_size > limit:
             raise InputError(f"{path} is over the limit of {limit // 10**6:,} MB. {remedy}")
         return file.read()
+
+
+def read_lines(path: Location) -> list[str]:
+    return _read_whole(path, MAX_LIST_BYTES, "Check that it is the right file.").split("\n")
 
 
 def read_json_array(path: Location) -> list[Any]:

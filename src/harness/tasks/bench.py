@@ -1,8 +1,6 @@
 """`task=bench`: time the loader in repeated trials, and count what it delivers."""
 
-import time
-
-from harness.contracts.errors import EXIT_AUDIT_FAILED, EXIT_SLOWER
+from harness.contracts.errors import EXIT_AUDIT_FAILED, EXIT_SLOWER, UnsupportedError
 from harness.contracts.part import PartConfig
 from harness.contracts.workload import Notes
 from harness.measure.cache_state import CacheState
@@ -12,6 +10,7 @@ from harness.results.statistics import summarise
 from harness.runner.protocol import TrialSpec
 from harness.runner.supervisor import run_trial
 from harness.tasks.job import Job
+from harness.tasks.preparing import prepare
 
 
 def bench(task: PartConfig, job: Job) -> None:
@@ -19,20 +18,23 @@ def bench(task: PartConfig, job: Job) -> None:
     crew.together(config.check)
     location = config.baseline if crew.leads else None
     baseline = crew.together(lambda: load_baseline(location) if location else None)
-    # One supervisor checks the index against the files. Other nodes then take its word.
-    cache = crew.together(lambda: _prepare(job, refresh=True) if crew.leads else None)
-    cache = crew.together(lambda: cache or (_prepare(job, False) if crew.leads_node else None))
+    cache = _cache_state(job)
+    if config.data.name == "custom" and config.measure.cache == "cold":
+        raise UnsupportedError(
+            "measure.cache=cold can't tell which files your code reads. Leave it out."
+        )
     if baseline:
         baseline.require_same_work(result)
-    fits_in_memory = crew.exchange(cache and cache.fits_in_memory)[0]
+    fits_in_memory = crew.exchange(cache is None or cache.fits_in_memory)[0]
 
     skipped: dict[str, str] = {}
     for repeat in range(config.measure.repeats):
         resident = crew.together(lambda: cache.establish(job.progress) if cache else None)
         from_start = fits_in_memory or config.measure.epochs
         start_share = 0 if from_start else repeat / config.measure.repeats / 2
-        spec = TrialSpec(config, config.measure, repeat, start_share, crew.next_store())
-        trial, notes = run_trial(spec, crew, job.folder / "logs", job.progress)
+        spec = TrialSpec(config, config.measure, repeat, start_share)
+        title = f"Trial {repeat + 1} of {config.measure.repeats}"
+        trial, notes = run_trial(spec, crew, job.logs, job.progress, title)
         trial.resident_share = resident
         result.trials.append(trial)
         skipped |= notes.details["skipped_files"]
@@ -59,27 +61,10 @@ def bench(task: PartConfig, job: Job) -> None:
     result.add(caveats(result.trials))
     if cache:
         result.add(cache.notes(result.trials, result.details["epoch_steps"]))
+    else:
+        result.warnings.append("The state of the page cache was not controlled.")
 
 
-def _prepare(job: Job, refresh: bool) -> CacheState:
-    """Index the data, outside any trial and its deadline, and say in the result what it is."""
-    data = job.config.data
-    began = time.perf_counter()
-    workload = job.config.open_workload(job.progress, refresh)
-    notes = Notes(
-        {
-            "index_s": time.perf_counter() - began,
-            "samples": None if workload.catalog.stream else workload.catalog.size,
-            "data_fingerprint": workload.catalog.fingerprint,
-            "sample_data": data.path is None,
-            "limit": data.limit,
-            "skipped_files": workload.skipped,
-        }
-    )
-    if data.path is None:
-        notes.warnings.append("This is generated sample data. Measure yours with data.path=PATH.")
-    if data.limit is not None:
-        available = workload.notes.details["available"]
-        notes.warnings.append(f"This is a subset: data.limit={data.limit} of {available}.")
-    job.result.add(notes | workload.notes)
-    return CacheState(job.config.measure.cache, workload)
+def _cache_state(job: Job) -> CacheState | None:
+    workload, mode = prepare(job), job.config.measure.cache
+    return job.crew.together(lambda: CacheState(mode, workload) if workload else None)

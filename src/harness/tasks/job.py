@@ -16,3 +16,7 @@ class Job:
     crew: Crew
     progress: Progress
     result: Result  # filled in as the task goes, so that a failure keeps what came before it
+
+    @property
+    def logs(self) -> Path:
+        return self.folder / "logs"

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from harness.data.bdd_video.workload import VideoClips
 
 _CPU_CODECS = ["vp8", "vp9", "mjpeg"]
-_CODECS = {"cpu": _CPU_CODECS, "gpu": [*_CPU_CODECS, "h264", "hevc", "av1", "mpeg4"]}
+CODECS = {"cpu": _CPU_CODECS, "gpu": [*_CPU_CODECS, "h264", "hevc", "av1", "mpeg4"]}
 
 
 def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs | str:
@@ -47,7 +47,7 @@ def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs |
             f"{len(rows):,} of {len(videos):,} videos, such as {clips.path(rows[0])}, {problem}"
         ]
 
-    foreign = pc.invert(pc.is_in(videos["codec"], pa.array(_CODECS[device])))
+    foreign = pc.invert(pc.is_in(videos["codec"], pa.array(CODECS[device])))
     codecs = ", ".join(sorted(pc.unique(videos["codec"].filter(foreign)).to_pylist()))
     undecodable = affected(
         foreign, f"are {codecs}, which DALI can't decode on the {device.upper()}"

@@ -24,7 +24,7 @@ from harness.storage.location import Location
 from harness.storage.tables import digest
 
 EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
-_VERSION = 1
+_VERSION = 2
 _SAVE_EVERY_S = 15
 
 INFO_FIELDS = {
@@ -42,6 +42,7 @@ INFO_FIELDS = {
     "variable_rate": pa.bool_(),
     "plain_colour": pa.bool_(),
     "plain_layout": pa.bool_(),
+    "header_frames": pa.int64(),
 }
 # A file that is listed but not probed has its name alone. Names are bytes: not all are UTF-8.
 _FILE_FIELDS = {"name": pa.binary(), "size": pa.int64(), "mtime": pa.int64(), "error": pa.string()}

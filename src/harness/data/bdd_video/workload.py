@@ -18,6 +18,7 @@ from harness.contracts.workload import (
     DaliGraphs,
     Notes,
     Preparation,
+    Remark,
     SampleWorkload,
     Slots,
     Tally,
@@ -26,6 +27,7 @@ from harness.contracts.workload import (
 from harness.data.bdd_video.config import BddVideoConfig
 from harness.data.bdd_video.dali_graphs import video_graphs
 from harness.data.bdd_video.index import INFO_FIELDS, index_videos
+from harness.data.bdd_video.remarks import video_remarks
 from harness.data.bdd_video.runs import cut_runs
 from harness.data.bdd_video.samples import sample_videos
 from harness.data.stacking import column, stack
@@ -51,6 +53,10 @@ class VideoClips(SampleWorkload):
         self.config, self.bucketed = config, prep.bucketed
         (path,) = config.locations() or [sample_videos(prep)]
         self.root, index, available = index_videos(path, config.limit, prep)
+        if excluded := config.excluded():
+            names = map(os.fsdecode, index["name"].to_pylist())
+            index = index.filter(pa.array([not excluded.has(self.root, name) for name in names]))
+        self.index = index
         bad = index.filter(index["error"].is_valid()).select(["name", "error"]).to_pylist()
         self.skipped = {str(self.root / os.fsdecode(row["name"])): row["error"] for row in bad}
         config.tolerate(self.skipped)
@@ -86,6 +92,8 @@ class VideoClips(SampleWorkload):
             )
 
     def _why_no_clips(self, path: Location, index: pa.Table) -> str:
+        if not len(index):
+            return f"data.exclude leaves no video in {path}."
         if len(self.skipped) == len(index):
             file, why = next(iter(self.skipped.items()))
             return f"No video in {path} can be read ({file}: {why}). Check data.path."
@@ -153,6 +161,9 @@ class VideoClips(SampleWorkload):
         clips = column(slots, "video")
         cost = math.prod(shape) * sum(clip is not None for clip in clips)
         return {"video": stack(clips, (*shape, 3), self.config.dtype, device)}, {"cost": cost}
+
+    def remarks(self) -> dict[str, Remark]:
+        return video_remarks(self.root, self.index, self.config.span)
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
         return video_graphs(self, device, sharded)

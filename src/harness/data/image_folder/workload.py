@@ -6,8 +6,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.contracts.errors import InputError
 from harness.contracts.plan import Catalog, Run, Shape
 from harness.contracts.workload import (
     Block,
@@ -15,6 +17,7 @@ from harness.contracts.workload import (
     DaliStage,
     Notes,
     Preparation,
+    Remark,
     SampleWorkload,
     Slots,
     Tally,
@@ -43,19 +46,22 @@ class ImageFolder(SampleWorkload):
         self.config, self.skipped = config, {}
         (path,) = config.locations() or [sample_images(prep)]
         index = index_images(path, config, prep)
-        self._reader = reader = ImageReader(
-            path.parent if is_single_file(path) else path, index, config
-        )
-        self.decoder, self.main_stage = reader.decoder, reader.main_stage
-        self.fields, self.host_fields = reader.fields, reader.host_fields
-
+        root = path.parent if is_single_file(path) else path
+        headers, whole = None, ImageReader(root, index, config)
+        if config.decode and (prep.scanning or (prep.for_dali and not why_not_dali(whole))):
+            headers = vet_images(root, index, config, prep)
+        if excluded := config.excluded():
+            names = map(os.fsdecode, index["name"].to_pylist())
+            kept = pa.array([not excluded.has(root, name) for name in names])
+            index, headers = index.filter(kept), None if headers is None else headers.filter(kept)
+            if not len(index):
+                raise InputError(f"data.exclude leaves no image in {path}.")
+        self._reader, self._headers = ImageReader(root, index, config), headers
+        self.decoder, self.main_stage = whole.decoder, whole.main_stage
+        self.fields, self.host_fields = whole.fields, whole.host_fields
         # Bad images keep their ids, since other backends learn of them only when they read them.
-        self._plain = np.ones(len(index), bool)
-        if prep.for_dali and config.decode and not why_not_dali(reader):
-            headers = vet_images(reader.root, index, config, prep)
-            bad = np.flatnonzero(headers["error"].is_valid().to_numpy()).tolist()
-            config.tolerate({reader.source(id_): headers["error"][id_].as_py() for id_ in bad})
-            self._plain = headers["plain"].to_numpy()
+        config.tolerate(self.suspects())
+        self._plain = np.ones(len(index), bool) if headers is None else headers["plain"].to_numpy()
 
         data_bytes = pc.sum(index["size"]).as_py()
         self.catalog = Catalog(
@@ -104,6 +110,32 @@ class ImageFolder(SampleWorkload):
     def files(self) -> list[Location]:
         names = self._reader.index["name"].to_pylist()
         return [self._reader.root / os.fsdecode(name) for name in names]
+
+    def suspects(self) -> dict[str, str]:
+        if self._headers is None:
+            return {}
+        errors = self._headers["error"]
+        bad = np.flatnonzero(errors.is_valid().to_numpy()).tolist()
+        return {self.source(id_): errors[id_].as_py() for id_ in bad}
+
+    def remarks(self) -> dict[str, Remark]:
+        if self._headers is None:
+            return {}
+        odd = ~self._plain & self._headers["error"].is_null().to_numpy()
+        oddities = {
+            "rotation": (
+                self._headers["turned"].to_numpy(),
+                "have an EXIF orientation, which we apply",
+            ),
+            "codec_dali": (
+                odd,
+                "are no plain JPEG or PNG, so our reader takes them in DALI's place",
+            ),
+        }
+        return {
+            kind: Remark(what, list(map(self.source, np.flatnonzero(mask).tolist())))
+            for kind, (mask, what) in oddities.items()
+        }
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
         if not self._plain.any():

@@ -58,12 +58,15 @@ class Motions(SampleWorkload):
         )
         self._std[self._std == 0] = 1  # a feature that never varies
         self._index = index = index_motions(self._paths, config, prep)
-        bad = index.filter(index["error"].is_valid()).to_pylist()
+        frames, files, rows = (index[key].to_numpy() for key in ("frames", "file", "row"))
+        wanted, excluded = np.ones(len(index), bool), config.excluded()
+        for file, path in enumerate(self._paths):
+            wanted &= (files != file) | ~np.isin(rows, list(excluded.rows_of(path)))
+        bad = index.filter(index["error"].is_valid().to_numpy() & wanted).to_pylist()
         self.skipped = {f"{self._paths[row['file']]} row {row['row']}": row["error"] for row in bad}
         config.tolerate(self.skipped)
 
-        frames, files = index["frames"].to_numpy(), index["file"].to_numpy()
-        usable = index["error"].is_null().to_numpy()
+        usable = index["error"].is_null().to_numpy() & wanted
         in_range = (config.min_frames <= frames) & (frames <= config.max_frames)
         kept = usable & (in_range | (config.split == "test"))
         self._records = np.concatenate(
@@ -79,7 +82,7 @@ class Motions(SampleWorkload):
                 f"data.path gives no motion: of {len(index):,} records, {len(bad):,} are bad and "
                 f"{left_out:,} are {outside}. Check data.min_frames and data.max_frames."
             )
-        rows = np.column_stack([files, index["row"].to_numpy(), frames])[kept]
+        rows = np.column_stack([files, rows, frames])[kept]
         self.catalog = Catalog(
             size=len(self._records),
             sample_bytes=_TYPICAL_BYTES,

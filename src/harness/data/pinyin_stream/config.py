@@ -1,7 +1,7 @@
 import codecs
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from harness.contracts.errors import InputError, UnsupportedError, require_at_least
@@ -51,6 +51,9 @@ class PinyinConfig(DataConfig):
 
     def locations(self) -> list[Location]:
         return [] if self.hub_name else super().locations()
+
+    def for_scanning(self) -> DataConfig:
+        return replace(self, on_error="skip", max_samples=None)
 
     def check(self, sampler: str, bucketed: bool) -> None:
         reasons = {

@@ -81,6 +81,8 @@ def index_corpus(config: PinyinConfig, prep: Preparation) -> pa.Table:
 def _places(config: PinyinConfig, prep: Preparation) -> list[Any]:
     if not (name := config.hub_name):
         return config.locations() or [sample_corpus(prep)]
+    if prep.scanning:
+        return [hub.download_all(name, config.hub_config, prep)]
     copy = hub.copy_of(name, config.hub_config, prep)
     return [copy if is_whole(copy) else name]
 

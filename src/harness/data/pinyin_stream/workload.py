@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from harness.contracts.errors import InputError
 from harness.contracts.plan import PLACE_BITS, Catalog, Run, Stream
@@ -49,9 +50,14 @@ class PinyinStream(StreamWorkload):
     def __init__(self, config: PinyinConfig, prep: Preparation) -> None:
         self.config, self._seed = config, prep.seed
         index = index_corpus(config, prep)
-        bad = index.filter(index["error"].is_valid()).to_pylist()
+        self._excluded = config.excluded()
+        names = zip(
+            *(map(os.fsdecode, index[key].to_pylist()) for key in ("path", "name")), strict=True
+        )
+        wanted = index.filter(pa.array([self._excluded.isdisjoint(own) for own in names]))
+        bad = wanted.filter(wanted["error"].is_valid()).to_pylist()
         self.skipped = config.tolerate({os.fsdecode(row["path"]): row["error"] for row in bad})
-        self.corpus = corpus = Corpus(index.filter(index["error"].is_null()), config)
+        self.corpus = corpus = Corpus(wanted.filter(wanted["error"].is_null()), config)
         self._vocabulary = load_vocabulary(config.vocabulary, prep)
         self._readers: dict[int, CorpusReader] = {}  # by process: none may share a file's position
         self._described: Callable[[int, int], tuple[Spans, int]] | None = None
@@ -95,13 +101,16 @@ class PinyinStream(StreamWorkload):
                 documents, searched = reader.documents(piece), searched + 1
                 if len(self._spans(documents.texts, 0).starts):
                     return
-                flaws |= self.config.tolerate(documents.flaws)
+                flaws |= self.config.tolerate(self._unexcused(documents.flaws))
         extent = "" if searched == bounds[-1] else "the start of any file of "
         trouble = " ({}: {})".format(*next(iter(flaws.items()))) if flaws else ""
         raise InputError(
             f"There is no Chinese text in {extent}{self.config.path}{trouble}. "
             "Check data.path, data.text_field and data.encoding."
         )
+
+    def _unexcused(self, flaws: dict[str, str]) -> dict[str, str]:
+        return {place: why for place, why in flaws.items() if place not in self._excluded}
 
     def _spans(self, texts: list[str], epoch: int) -> Spans:
         return cut_spans(texts, self.config.odds, self._seed, epoch)
@@ -112,7 +121,7 @@ class PinyinStream(StreamWorkload):
         with usage.stage("decode"):
             documents = reader.documents(piece)
         arrays = encode(self._spans(documents.texts, run.epoch), self._vocabulary)
-        return Block.ragged({piece: arrays}, {})._replace(flaws=documents.flaws)
+        return Block.ragged({piece: arrays}, {})._replace(flaws=self._unexcused(documents.flaws))
 
     def pool(self, blocks: Sequence[Block]) -> Pool:
         return SamplePool(blocks, self._vocabulary)

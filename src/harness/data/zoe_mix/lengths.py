@@ -53,6 +53,18 @@ def measure(selection: Selection, layouts: Layouts, prep: Preparation) -> Measur
     return Measured(lengths, extents, files, errors)
 
 
+def bad_rows(selection: Selection, layouts: Layouts, prep: Preparation) -> dict[str, str]:
+    """Among all rows of the mix's files: leaving one out draws another in."""
+    if selection.size < selection.total:
+        return measure(selection, layouts, prep).errors
+    errors = {}
+    for file in dict.fromkeys(selection.files):
+        table = _file_table(file, layouts, prep)
+        for row in np.setdiff1d(_bad_rows(table), file.left_out).astype(int).tolist():
+            errors[f"{file.path} row {row}"] = table["error"][row].as_py()
+    return errors
+
+
 def _bad_rows(table: pa.Table) -> Ids:
     rows: Ids = pc.indices_nonzero(table["error"].is_valid()).to_numpy().astype(np.int64)
     return rows

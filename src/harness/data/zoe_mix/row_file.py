@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from harness.contracts.plan import Ids
 from harness.contracts.workload import Preparation
+from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.data.zoe_mix.records import read_records
 from harness.data.zoe_mix.rows import KINDS, SCHEMA, to_row
 from harness.media.source import Source
 from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
-from harness.storage.s3_client import Access
 from harness.storage.tables import cached_table, digest, table_version
 
 _VERSION = 1
@@ -25,9 +25,9 @@ _BATCH = 1000
 
 class RowFile:
     def __init__(
-        self, path: Location, media_root: Location | None, access: Access, prep: Preparation
+        self, path: Location, media_root: Location | None, config: ZoeMixConfig, prep: Preparation
     ) -> None:
-        self._access = access
+        self._access = config.access
         self.path, self.media_root = path, media_root or path.parent
         self.entry = (
             prep.cache_dir / "zoe_mix" / f"rows-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
@@ -44,8 +44,11 @@ class RowFile:
         self.errors: dict[int, str] = {
             row.as_py(): table["error"][row.as_py()].as_py() for row in bad
         }
-        self._good_before_bad = np.array(list(self.errors), np.int64) - np.arange(len(self.errors))
-        self.rows, self.usable = len(table), len(table) - len(self.errors)
+        excluded = {row for row in config.excluded().rows_of(path) if row < len(table)}
+        self.left_out = sorted(self.errors.keys() | excluded)
+        self.errors = {row: why for row, why in self.errors.items() if row not in excluded}
+        self._good_before_bad = np.array(self.left_out, np.int64) - np.arange(len(self.left_out))
+        self.rows, self.usable = len(table), len(table) - len(self.left_out)
         self.unused_media: int = pc.sum(table["unused_media"]).as_py() or 0
 
     def _version(self) -> str:

@@ -13,6 +13,7 @@ from harness.contracts.workload import (
     DaliStage,
     Notes,
     Preparation,
+    Remark,
     SampleWorkload,
     Slots,
     Tally,
@@ -20,9 +21,10 @@ from harness.contracts.workload import (
 )
 from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.data.zoe_mix.layout import Layouts
-from harness.data.zoe_mix.lengths import measure
+from harness.data.zoe_mix.lengths import bad_rows, measure
 from harness.data.zoe_mix.mix_file import read_mix
 from harness.data.zoe_mix.reading import RowReader
+from harness.data.zoe_mix.remarks import mix_remarks
 from harness.data.zoe_mix.row_file import RowFile
 from harness.data.zoe_mix.samples import sample_mix
 from harness.data.zoe_mix.selection import Selection
@@ -47,7 +49,7 @@ class ZoeMix(SampleWorkload):
         if root and not root.is_dir():
             raise InputError(f"data.media_root: {root} is not a folder. Give the media's folder.")
         paths = dict.fromkeys(ingredient.path for ingredient in self.mix.ingredients)
-        files = {path: RowFile(path, root, config.access, prep) for path in paths}
+        files = {path: RowFile(path, root, config, prep) for path in paths}
         self.skipped = {
             f"{file.path} row {row}": why
             for file in files.values()
@@ -64,6 +66,10 @@ class ZoeMix(SampleWorkload):
         self.growth = 1 if prep.bucketed else 4
         self.catalog = self._catalog(prep)
         self.notes = self._notes(list(files.values()))
+        self._suspects, self._remarks = {}, {}
+        if prep.scanning:
+            self._suspects = bad_rows(self.selection, self._layouts, prep)
+            self._remarks = mix_remarks(list(files), prep)
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no use for the catalog, which grows with the rows."""
@@ -72,9 +78,7 @@ class ZoeMix(SampleWorkload):
     def _catalog(self, prep: Preparation) -> Catalog:
         config, selection = self.config, self.selection
         contents = [(own.source, own.path.name) for own in selection.ingredients], selection.quotas
-        sizes = [
-            (file.rows, list(file.errors), file.entry.stat().st_size) for file in selection.files
-        ]
+        sizes = [(file.rows, file.left_out, file.entry.stat().st_size) for file in selection.files]
         settings = config.layout_settings(), config.pack, self._layouts.tokenizer.fingerprint
         fingerprint = digest(contents, sizes, selection.size, settings)
         basics = selection.size, self._typical_bytes(), fingerprint
@@ -155,6 +159,12 @@ class ZoeMix(SampleWorkload):
     def files(self) -> list[Location]:
         own = (path for file in self.selection.files for path in (file.entry, *file.media_files()))
         return list(dict.fromkeys(own))
+
+    def suspects(self) -> dict[str, str]:
+        return self._suspects
+
+    def remarks(self) -> dict[str, Remark]:
+        return self._remarks
 
     def summarise(self, delivered: Ids) -> Notes:
         selection = self.selection

@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.results.record import RankFigures, Result
-from harness.results.settings import flatten
+from harness.results.settings import title_parts
 
 TIME_AXIS = "timeline/seconds"
 RANKS_TABLE = "ranks"
@@ -11,8 +11,7 @@ _NAME_LENGTH = 120
 
 
 def run_name(result: Result) -> str:
-    settings = flatten(result.config)
-    parts = [str(settings.get(group)) for group in ("data", "sampler", "backend")]
+    parts = title_parts(result)
     swept = result.details.get("sweep", {}).get("label", "").split()
     rest = [word for word in swept if not word.startswith(("data=", "sampler=", "backend="))]
     return " ".join(["/".join(parts), *rest])[:_NAME_LENGTH]
@@ -34,6 +33,7 @@ def summary(result: Result) -> dict[str, Any]:
         "decoder": result.details.get("decoder"),
         "sample_data": result.details.get("sample_data"),
         "warnings": "\n".join(result.warnings),
+        "audit/findings": "\n".join(own.message for own in result.audit.findings) or None,
         **{f"audit/{k}": v for k, v in result.audit.model_dump(exclude={"findings"}).items()},
     }
     return {key: value for key, value in values.items() if value is not None}

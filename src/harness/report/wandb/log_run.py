@@ -32,7 +32,7 @@ def log_run(folder: str, mode: Any, project: str, entity: str | None, group: str
         entity=entity,
         name=content.run_name(result),
         group=group or result.details.get("sweep", {}).get("name"),
-        job_type="bench",
+        job_type=result.config.get("task", {}).get("name"),
         tags=[result.status],
         config=result.config,
         settings=settings,

@@ -1,0 +1,1 @@
+"""Whether a loader delivers every sample once, in a fresh order, and resumes."""

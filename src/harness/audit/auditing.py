@@ -1,0 +1,203 @@
+"""The audit, as each rank runs it."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from harness.audit.against import compare_backends
+from harness.audit.config import AuditConfig
+from harness.audit.findings import conclude
+from harness.audit.judging import Epochs, add_findings, are_whole, judge_epochs
+from harness.audit.ledger import Ledger
+from harness.audit.plans import plan_ledger
+from harness.audit.recording import Clock, record_epoch
+from harness.audit.reference import needs_reference, record_reference
+from harness.audit.resume_check import Outcome, ResumeCheck, resume_findings
+from harness.audit.swaps import find_swaps
+from harness.audit.universe import Universe, identity_of, universe_of
+from harness.backends.config import BackendConfig
+from harness.contracts.errors import InputError, UnsupportedError
+from harness.contracts.progress import Progress
+from harness.contracts.workload import Notes
+from harness.loader.config import LoaderConfig
+from harness.results.record import Audit
+from harness.subjects.opening import open_subject
+from harness.subjects.ours import Ours
+from harness.subjects.subject import Subject, Traits
+from harness.system.placement import Placement
+
+SHEET_FILE = "contact_sheet.png"
+_PLAN_SHARE, _EPOCH_SHARE = 0.5, 0.7  # of the time left, at most
+_TOLD_APART = {"id": "their ids", "index": "sampler indices and content", "content": "content"}
+
+
+class Company(Protocol):
+    """The other ranks."""
+
+    group: Any
+
+    def meet(self, vote: bool) -> bool: ...
+    def gather(self, value: Any) -> list[Any]: ...
+    def leave(self) -> None: ...
+
+
+@dataclass
+class Verdict:
+    audit: Audit = field(default_factory=Audit)
+    notes: Notes = field(default_factory=Notes)
+    files: dict[str, bytes] = field(default_factory=dict)
+    whole: bool = True
+    doubts: list[str] = field(default_factory=list)
+
+    def concluded(self, strict: bool) -> "Verdict":
+        conclude(self.audit, self.whole, not self.doubts, strict)
+        if not self.whole:
+            self.notes.warnings.append("audit.budget_s ran out before all was checked.")
+        elif self.audit.verdict != "fail":
+            self.notes.warnings += self.doubts
+        return self
+
+
+def audit_rank(
+    config: LoaderConfig,
+    options: AuditConfig,
+    other: BackendConfig | None,
+    placement: Placement,
+    company: Company,
+    clock: Clock,
+) -> Verdict | None:
+    """Rank 0 has the verdict."""
+    rank, world_size = placement.rank, placement.world_size
+    with closing(open_subject(config, placement, Progress(), company.group, deep=True)) as subject:
+        if other and not isinstance(subject, Ours):
+            raise UnsupportedError(
+                "audit.against needs a built-in workload, or a dataset with indices."
+            )
+        plans = []
+        if isinstance(subject, Ours) and not subject.is_native:
+            catalog, own = subject.loader.workload.catalog, clock.share(_PLAN_SHARE)
+            plans = [plan_ledger(config, catalog, rank, world_size, epoch, own) for epoch in (0, 1)]
+        check = ResumeCheck(subject) if subject.stateful is not None else None
+        more_to_do = check or other or needs_reference(subject.traits, world_size)
+        ledgers = _two_epochs(
+            subject, rank, company, clock.share(_EPOCH_SHARE if more_to_do else 1), check
+        )
+        epochs, planned = ([company.gather(own) for own in kept] for kept in (ledgers, plans))
+        skipped = company.gather(subject.loader.skipped if isinstance(subject, Ours) else {})
+        swaps = find_swaps(epochs[0], subject) if rank == 0 else None
+    resumed = company.gather(
+        check.run(config, placement, clock.share(0.7)) if check else ([], True)
+    )
+    company.leave()
+    if swaps is None:
+        return None
+
+    verdict, universe = judged(config, epochs, subject.traits, placement.cores, clock)
+    verdict.notes |= subject.notes | Notes(
+        {"skipped_files": {k: v for own in skipped for k, v in own.items()}}
+    )
+    audit, details = verdict.audit, verdict.notes.details
+    if planned:
+        size = catalog.size
+        plan = judge_epochs(
+            planned,
+            Traits(size, ours=True, shuffles=False, droppable=subject.traits.droppable),
+            Universe(size),
+        )
+        add_findings(audit, plan.findings, "In the plan: ")
+        details["plan_checked"] = are_whole(planned)
+    add_findings(audit, swaps.findings)
+    if swaps.findings:
+        audit.missing, audit.duplicated = (
+            (n or 0) + (swaps.findings[0].count or 0) for n in (audit.missing, audit.duplicated)
+        )
+    verdict.doubts += filter(None, [swaps.doubt])
+    verdict.notes.warnings += filter(None, [swaps.caveat])
+    _add_resume(verdict, resumed, universe.stable)
+    if other:
+        _add_comparison(verdict, config, other, placement, clock)
+    if world_size == 1:
+        verdict.notes.warnings.append(
+            "One rank ran, so sharding was not tested. Add ranks=2 or audit.simulate_ranks=8."
+        )
+    return verdict.concluded(options.strict)
+
+
+def judged(
+    config: LoaderConfig, epochs: Epochs, traits: Traits, cores: int, clock: Clock
+) -> tuple[Verdict, Universe]:
+    whole, reference = are_whole(epochs), None
+    if all(own.whole for own in epochs[0]) and needs_reference(traits, len(epochs[0])):
+        reference = record_reference(config, cores, clock)
+        whole &= reference.whole
+    universe = universe_of(epochs, traits, reference if reference and reference.whole else None)
+    verdict = Verdict(judge_epochs(epochs, traits, universe), whole=whole)
+    verdict.doubts += filter(None, [universe.doubt])
+    verdict.notes.details |= {
+        "told_apart_by": _TOLD_APART.get(identity_of(epochs[0])),
+        "steps": [own.steps for own in epochs[0]],
+        "epochs_seen": sum(all(own.whole for own in ledgers) for ledgers in epochs),
+    }
+    if traits.opaque and not traits.ours:
+        verdict.notes.details["unchecked"] = [
+            "idle_workers",
+            "same_random_across_workers",
+            "memory_growth",
+        ]
+    return verdict, universe
+
+
+def _two_epochs(
+    subject: Subject, rank: int, company: Company, clock: Clock, check: ResumeCheck | None
+) -> list[Ledger]:
+    ledgers = []
+    after_step: Callable[[int], None] = check.after_step if check else lambda steps: None
+    with _quiet_heap():
+        for epoch in (0, 1):
+            ledgers.append(record_epoch(subject, rank, epoch, clock, company.meet, after_step))
+            all_whole = not company.meet(not ledgers[-1].whole)
+            if check:
+                check.after_epoch(ledgers[-1], all_whole)
+            if not all_whole:
+                break
+            if not company.meet(ledgers[-1].steps > 0):
+                raise InputError(
+                    f"The loader gave no batch in epoch {epoch}."
+                    + " If it can be read only once, name the function that makes it." * epoch
+                )
+    return ledgers
+
+
+@contextmanager
+def _quiet_heap() -> Iterator[None]:
+    """A worker's garbage collector would copy all that we imported, and look like the fault."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _add_resume(verdict: Verdict, by_rank: list[tuple[list[Outcome], bool]], stable: bool) -> None:
+    outcomes = [outcome for own, _ in by_rank for outcome in own]
+    verdict.whole &= all(finished for _, finished in by_rank)
+    verdict.audit.findings += resume_findings(outcomes, stable)
+    slowest = sorted(outcomes, key=lambda outcome: outcome.seconds)
+    verdict.notes.details["resume_s"] = {own.scenario: own.seconds for own in slowest}
+
+
+def _add_comparison(
+    verdict: Verdict, config: LoaderConfig, other: BackendConfig, placement: Placement, clock: Clock
+) -> None:
+    first, second = (
+        open_subject(own, placement, Progress()) for own in (config, replace(config, backend=other))
+    )
+    with closing(first), closing(second):
+        comparison = compare_backends(first, second, (config.backend.name, other.name), clock)
+    verdict.audit.findings += comparison.findings
+    verdict.whole &= comparison.whole
+    verdict.notes.details["against"] = comparison.details
+    if comparison.sheet:
+        verdict.files[SHEET_FILE] = comparison.sheet

@@ -1,0 +1,91 @@
+"""What an epoch should hold, as far as the evidence decides it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness.audit.keys import among, count_keys
+from harness.audit.ledger import Ledger
+from harness.contracts.plan import Ids
+from harness.subjects.subject import Traits
+
+_DISTINCT_ENOUGH = 0.9
+_NAME_THEM = "Set data.id_key to where a batch holds its ids."
+_VARYING = f"Samples differ from pass to pass, so their content can't tell them apart. {_NAME_THEM}"
+_ALIKE = f"Some samples have equal content, which may be the data's or a repeat. {_NAME_THEM}"
+
+
+@dataclass
+class Universe:
+    size: int | None = None
+    keys: Ids | None = None  # sorted; None with a size means unknown, or all below it
+    ambiguous: Ids = field(
+        default_factory=lambda: np.empty(0, np.int64)
+    )  # their repeats say nothing
+    tells_repeats: bool = True
+    stable: bool = True  # a sample has the same key on every pass
+    doubt: str | None = None  # why a clean count is not yet a pass
+
+
+def universe_of(
+    epochs: Sequence[Sequence[Ledger]], traits: Traits, reference: Ledger | None = None
+) -> Universe:
+    """`reference` is an epoch of the same loader on one rank with at most one worker."""
+    first = epochs[0]
+    identity = identity_of(first)
+    if identity == "none":
+        return Universe(tells_repeats=False, doubt="Samples were not told apart: use task=audit.")
+    if traits.members is not None:
+        return Universe(len(traits.members), traits.members if identity == "index" else None)
+    by_row = identity == "index" or all(ledger.by_row for ledger in first)
+    if identity != "content" and traits.size is not None and by_row:
+        return Universe(traits.size)
+    if reference is not None:
+        return _by_reference(first, reference, identity == "content")
+    if identity == "content":
+        return _by_content(epochs, traits)
+    return Universe()
+
+
+def identity_of(ledgers: Sequence[Ledger]) -> str:
+    return next((ledger.identity for ledger in ledgers if ledger.steps), "none")
+
+
+def _by_reference(ledgers: Sequence[Ledger], reference: Ledger, by_content: bool) -> Universe:
+    alone, sizes = count_keys([reference]), reference.counts.load()
+    if by_content and len(alone.distinct) < _DISTINCT_ENOUGH * alone.total:
+        return Universe(tells_repeats=False, stable=False, doubt=_ALIKE)
+    ambiguous = np.unique(alone.extra) if by_content else alone.extra[:0]
+    seen = count_keys(ledgers).distinct
+    foreign = seen[~among(seen, alone.distinct)]
+    del seen
+    # If all its batches were full, it may have dropped the last.
+    if len(foreign) >= (sizes[0] if len(sizes) and np.ptp(sizes) == 0 else 1):
+        other = "One rank alone gives other ids than these, so what is missing can't be told."
+        return Universe(
+            None, None, ambiguous, stable=not by_content, doubt=_VARYING if by_content else other
+        )
+    keys = np.union1d(alone.distinct, foreign) if len(foreign) else alone.distinct
+    size = len(keys) + len(alone.extra) * by_content
+    return Universe(size, keys, ambiguous, doubt=_ALIKE if len(ambiguous) else None)
+
+
+def _by_content(epochs: Sequence[Sequence[Ledger]], traits: Traits) -> Universe:
+    first = count_keys(epochs[0])
+    if len(epochs) < 2 or not all(ledger.whole for ledger in epochs[1]):
+        return Universe(tells_repeats=False, doubt=_VARYING)
+    second = count_keys(epochs[1]).distinct
+    new = len(second) - int(among(second, first.distinct).sum())
+    sizes = np.concatenate([ledger.counts.load() for ledger in epochs[0]])
+    may_drop = traits.droppable or traits.leeway or (len(sizes) > 2 and np.ptp(sizes) == 0)
+    if new > (int(sizes.max(initial=0)) * len(epochs[0]) if may_drop else 0) or 2 * new > len(
+        second
+    ):
+        return Universe(tells_repeats=False, stable=False, doubt=_VARYING)
+    if len(first.distinct) == traits.size:  # so no two samples are alike
+        return Universe(traits.size)
+    if len(first.extra):
+        stable = len(first.distinct) >= _DISTINCT_ENOUGH * first.total
+        return Universe(tells_repeats=False, stable=stable, doubt=_ALIKE)
+    return Universe(traits.size)

@@ -1,0 +1,1 @@
+"""The user's own code: finding it, reading a dataset of theirs, and watching it work."""

@@ -1,0 +1,138 @@
+"""Watching a user's dataset from inside its workers.
+
+The probe stands in for the collate function, and the dataset stays the object that the user's
+`worker_init_fn` expects.
+"""
+
+import multiprocessing
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import fetch
+
+from harness.contracts.plan import Ids
+from harness.data.custom.fingerprints import fingerprint, tag
+from harness.data.custom.generators import generator_states
+from harness.system import usage
+from harness.system.trace import trace_reading
+
+_MEMORY_EVERY_S = 1
+
+
+@dataclass
+class Marks:
+    """What was seen of one batch."""
+
+    worker: int = 0
+    samples: int | None = None  # None if the dataset gives whole batches
+    indices: Ids | None = None  # the sampler's
+    contents: Ids | None = None
+    tags: Ids | None = None
+    drawn_from: dict[str, int] = field(default_factory=dict)  # generators in use, and their states
+    copied_bytes: int = 0  # of its parent's memory, so far
+    usage: dict[str, int] = field(default_factory=dict)
+
+
+class Marked(NamedTuple):
+    batch: Any
+    marks: Marks
+
+
+class Probe:
+    """`deep` is for the audit: it takes far too long for a timed window."""
+
+    def __init__(self, collate: Callable[[Any], Any], deep: bool, hashes: bool) -> None:
+        self._collate, self._deep, self._hashes = collate, deep, deep and hashes
+        self._marks, self._batched, self._fetches = Marks(), True, 0
+        self._memory: tuple[int, int] | None = None
+        self._copied_bytes, self._looked = 0, 0.0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        watch_fetchers()  # this is a spawned worker
+
+    def __call__(self, samples: Any) -> Any:
+        listed = self._batched and isinstance(samples, list)
+        self._marks.samples = len(samples) if listed else None
+        indices = self._marks.indices
+        if self._hashes and (listed or (indices is not None and len(indices) == 1)):
+            own = samples if listed else [samples]
+            self._marks.contents = np.fromiter(map(fingerprint, own), np.int64)
+            if indices is not None:
+                self._marks.tags = np.fromiter(map(tag, own), np.int64)
+        with usage.stage("collate"):
+            return self._collate(samples)
+
+    def around(self, dataset: Any, index: Any, batched: bool, read: Callable[[], Any]) -> Marked:
+        """`read` makes one batch, through this probe. `index` is None for a stream."""
+        worker = get_worker_info()
+        marks = self._marks = Marks(worker.id if worker else 0, indices=_integers(index))
+        self._batched, self._fetches = batched, self._fetches + 1
+        if not self._deep or not multiprocessing.parent_process():
+            return Marked(read(), marks)
+        self._look_at_memory()
+        # A stream's first batch may shuffle it, which all workers must do alike.
+        before = generator_states(dataset) if self._fetches == 1 + (index is None) else None
+        batch = read()
+        if before is not None:
+            after = generator_states(dataset).items()
+            marks.drawn_from = {name: own for name, own in after if before.get(name, own) != own}
+        self._look_at_memory()
+        marks.copied_bytes = self._copied_bytes
+        return Marked(batch, marks)
+
+    def _look_at_memory(self) -> None:
+        """Pages that it shared with its parent and now has to itself, unlike those it allocated."""
+        is_power_of_two = not self._fetches & (self._fetches - 1)
+        if is_power_of_two or time.monotonic() > self._looked + _MEMORY_EVERY_S:
+            self._looked = time.monotonic()
+            shared, private = _dirty_bytes()
+            self._memory = first = self._memory or (shared, private)
+            self._copied_bytes = max(self._copied_bytes, min(first[0] - shared, private - first[1]))
+
+
+def _dirty_bytes() -> tuple[int, int]:
+    with suppress(OSError, KeyError):
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
+        return sizes["Shared_Dirty:"], sizes["Private_Dirty:"]
+    return 0, 0
+
+
+def _integers(index: Any) -> Ids | None:
+    """None for a stream, and for a sampler that gives other keys."""
+    with suppress(ValueError, TypeError):
+        indices = np.asarray(index)
+        if indices.dtype.kind in "iu" and indices.ndim <= 1:
+            return indices.astype(np.int64).ravel()
+    return None
+
+
+@cache
+def watch_fetchers() -> None:
+    """Have each DataLoader whose collate function is a probe make its batches through it."""
+
+    def watched(kind: Any, indexed: bool) -> None:
+        plain = kind.fetch
+
+        def through_probe(fetcher: Any, index: Any) -> Any:
+            if not isinstance(probe := fetcher.collate_fn, Probe):
+                return plain(fetcher, index)
+            trace_reading("")  # so that it can be asked for its stacks
+            own = fetcher.dataset, index if indexed else None, fetcher.auto_collation
+            with usage.working("transform"):
+                marked = probe.around(*own, lambda: plain(fetcher, index))
+            marked.marks.usage = usage.drain()
+            return marked
+
+        kind.fetch = through_probe
+
+    watched(fetch._MapDatasetFetcher, True)
+    watched(fetch._IterableDatasetFetcher, False)

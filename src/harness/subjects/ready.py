@@ -1,0 +1,108 @@
+"""Any iterable of batches, run as it is."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from harness.contracts.errors import InputError
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Notes
+from harness.data.custom.config import CustomConfig
+from harness.data.custom.probe import Marked
+from harness.loader.batch_feed import to_device
+from harness.subjects.batches import count_samples, names_at
+from harness.subjects.subject import Arrival, Subject, Traits
+from harness.system import usage
+from harness.system.user_code import user_code
+
+_ASSUMED_DEPTH = 16
+END = object()
+
+
+class Ready(Subject):
+    """`again` makes a new one, for an iterator that is spent after one epoch."""
+
+    def __init__(
+        self,
+        loader: Any,
+        config: CustomConfig,
+        device: torch.device,
+        again: Callable[[], Any] | None = None,
+    ) -> None:
+        self.loader, self._config, self._device, self._again = loader, config, device, again
+        self._spent = False
+        self.epoch_setters = epoch_setters(loader) if config.set_epoch else []
+        has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        self.stateful, self.dataset = loader if has_state else None, None
+        self.queue_depth = _ASSUMED_DEPTH
+        self.steps: int | None = None
+        self.traits = Traits(is_stream=True, opaque=True)
+        self.notes = Notes({"loader": type(loader).__name__, "device": device.type})
+        if config.set_epoch and not self.epoch_setters:
+            raise InputError(
+                "data.set_epoch=true, but neither the loader, its sampler nor its dataset has a "
+                "set_epoch. Leave it out."
+            )
+
+    def epoch(self, number: int) -> Generator[Arrival, None, None]:
+        with user_code():
+            self.announce(number)
+            batches = self._iterator()
+        while (arrival := self._next(batches)) is not None:
+            yield arrival
+            del arrival
+
+    def announce(self, epoch: int) -> None:
+        for own in self.epoch_setters:
+            own.set_epoch(epoch)
+
+    def _iterator(self) -> Iterator[Any]:
+        if self._spent and self._again:
+            self.loader = self._again()
+        batches: Iterator[Any] = iter(self.loader)
+        self._spent = batches is self.loader and not hasattr(batches, "__dict__")  # as a generator
+        return batches
+
+    def _take(self, batches: Iterator[Any]) -> Any:
+        with usage.working("loader"):
+            return next(batches, END)
+
+    def _next(self, batches: Iterator[Any]) -> Arrival | None:
+        with user_code():
+            batch, marks = self._take(batches), None
+        if batch is END:
+            return None
+        if isinstance(batch, Marked):
+            batch, marks = batch
+        names = names_at(batch, self._config.id_key) if self._config.id_key else None
+        if marks is not None and marks.samples is not None:
+            samples = marks.samples
+        elif names is not None:
+            samples = len(names)
+        else:
+            samples = count_samples(batch)
+            self.notes.details["counted_by"] = "the batch's first axis"
+        batch = to_device(batch, self._device)
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        used = usage.drain() | (marks.usage if marks else {})
+        return Arrival(
+            batch, samples, used | {"cost": samples, "samples_read": samples}, None, names, marks
+        )
+
+    def planned(self, epoch: int, start: int = 0) -> Iterator[Ids] | None:
+        return None
+
+    def close(self) -> None:
+        self.loader = self.stateful = None
+
+
+def epoch_setters(loader: Any) -> list[Any]:
+    """The loader, if it passes the epoch on itself; else each part of it that takes one."""
+    if hasattr(loader, "set_epoch"):
+        return [loader]
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = [getattr(loader, name, None) for name in ("sampler", "dataset", "root")]
+    parts += [batch_sampler, getattr(batch_sampler, "sampler", None)]
+    return list({id(own): own for own in parts if hasattr(own, "set_epoch")}.values())

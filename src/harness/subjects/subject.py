@@ -1,0 +1,53 @@
+"""What the meter and the audit need of a loader."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from harness.contracts.plan import Ids
+from harness.contracts.workload import Notes, Tally
+from harness.data.custom.probe import Marks
+
+
+class Arrival(NamedTuple):
+    batch: Any
+    samples: int  # padding excluded
+    tally: Tally
+    slots: Ids | None = None  # the catalog's ids, with padding
+    names: Any = None  # what the batch holds at `data.id_key`
+    marks: Marks | None = None
+
+
+@dataclass
+class Traits:
+    """What is known of a loader without running it."""
+
+    size: int | None = None  # samples in the data
+    members: Ids | None = None  # the indices that its sampler draws on, if not all
+    ours: bool = False  # it is built in, or follows one of our plans
+    is_stream: bool = False  # its workers decide what to read
+    opaque: bool = False  # we can't look inside it
+    workers: int = 0
+    shuffles: bool | None = None
+    droppable: int = 0  # samples that drop_last may cost each rank
+    leeway: Literal["", "replacement", "dali"] = ""  # a design that repeats or omits samples
+
+
+class Subject(Protocol):
+    notes: Notes
+    traits: Traits
+    queue_depth: int  # batches that it may read ahead
+    steps: int | None  # in an epoch, if that is certain
+    stateful: Any  # what has its state_dict and load_state_dict, or None
+    dataset: Any  # the user's, if an index can be looked up in it
+
+    def epoch(self, number: int) -> Generator[Arrival, None, None]: ...
+
+    def planned(self, epoch: int, start: int = 0) -> Iterator[Ids] | None:
+        """Each step's ids or indices, if they can be told without reading anything."""
+
+    def sample(self, key: int) -> Any:
+        """From `dataset`."""
+        return self.dataset[key]
+
+    def close(self) -> None: ...

@@ -1,0 +1,116 @@
+"""Finding a user's object by its name, and telling them when their code raises."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from harness.contracts.errors import HarnessError, InputError
+
+_OWN_FOLDER = str(Path(__file__).parents[1])
+
+
+class UserCodeError(HarnessError):
+    pass
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    """An exception in this block comes out with the user's part of its traceback."""
+    try:
+        yield
+    except HarnessError:
+        raise
+    except Exception as error:
+        if str(error).startswith("DataLoader worker"):  # it died, and left no traceback
+            raise
+        summary = traceback.TracebackException.from_exception(error)
+        summary.stack[:] = [frame for frame in summary.stack if not _is_plumbing(frame.filename)]
+        text = "".join(summary.format()).strip()
+        explained = UserCodeError(f"Your code raised {type(error).__name__}.\n{text}")
+        explained.details = {"traceback": text}
+        raise explained from None
+
+
+def _is_plumbing(filename: str) -> bool:
+    return filename.startswith((_OWN_FOLDER, "<frozen")) or filename.endswith("contextlib.py")
+
+
+def is_library(filename: str) -> bool:
+    installed = "-packages" in filename or filename.startswith(os.path.dirname(os.__file__))
+    return installed or _is_plumbing(filename)
+
+
+def check_reference(key: str, reference: str) -> tuple[str, str]:
+    """Its module or file, and the name in it. Runs none of the user's code."""
+    place, _, name = reference.rpartition(":")
+    if not place or not all(part.isidentifier() for part in name.split(".")):
+        raise InputError(f"{key}={reference} must be pkg.module:name or file.py:name.")
+    if _is_file(place) and not Path(place).expanduser().is_file():
+        raise InputError(f"{key}: there is no file {Path(place).expanduser().absolute()}.")
+    return place, name
+
+
+def _is_file(place: str) -> bool:
+    return place.lower().endswith(".py") or "/" in place
+
+
+def find(key: str, reference: str, afresh: bool = False) -> Any:
+    """`afresh` runs the user's module again, as a new process would."""
+    place, name = check_reference(key, reference)
+    arguments, sys.argv = sys.argv, [place]  # ours would confuse a script that parses them
+    try:
+        with user_code():
+            found: Any = (
+                _from_file(place, afresh) if _is_file(place) else _imported(key, place, afresh)
+            )
+    finally:
+        sys.argv = arguments
+    for part in name.split("."):
+        if not hasattr(found, part):
+            names = [
+                own
+                for own, value in getattr(found, "__dict__", {}).items()
+                if not own.startswith("_") and not isinstance(value, ModuleType)
+            ]
+            raise InputError(f"{key}: {place} has no `{name}`. It has: {', '.join(names)[:400]}.")
+        found = getattr(found, part)
+    return found
+
+
+def _imported(key: str, name: str, afresh: bool) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    if afresh and not is_library(getattr(sys.modules.get(name), "__file__", None) or "<frozen"):
+        del sys.modules[name]
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # one that it imports
+        raise InputError(
+            f"{key}: there is no module {name} in {os.getcwd()} or on Python's path. Set "
+            "PYTHONPATH, or give file.py:name."
+        ) from None
+
+
+def _from_file(place: str, afresh: bool) -> ModuleType:
+    path = Path(place).expanduser().absolute()
+    if str(path.parent) not in sys.path:  # for its neighbours, and for spawned workers
+        sys.path.insert(0, str(path.parent))
+    name = path.stem
+    if getattr(sys.modules.get(name), "__file__", str(path)) != str(path):
+        name = f"{name}_of_the_user"  # a file named like a library must not replace it
+    if afresh or getattr(sys.modules.get(name), "__file__", None) != str(path):
+        spec = importlib.util.spec_from_file_location(name, path)
+        if spec is None or spec.loader is None:
+            raise InputError(f"{path} is no Python file: its name must end in .py.")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

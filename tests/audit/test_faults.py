@@ -1,0 +1,107 @@
+"""Each known fault is found, by its name, and its corrected twin passes with no finding."""
+
+import pytest
+
+from tests.support.ranks import audit, custom
+
+SET_EPOCH, BY_ID = "data.set_epoch=true", "data.id_key=id"
+
+
+def kinds(report):
+    return {own.kind for own in report.audit.findings}
+
+
+FAULTS = {
+    "workers replay": ("replayed", {}, 1, "fail", {"duplicated"}),
+    "ranks shuffle apart": ("seeded_by_rank", {}, 2, "fail", {"duplicated", "missing"}),
+    "a last batch spills": ("spilling", {}, 4, "fail", {"duplicated"}),
+    "uneven steps": ("uneven", {}, 2, "fail", {"uneven_steps"}),
+    "a remainder is dropped": ("remainder_dropped", {}, 2, "fail", {"missing"}),
+    "persistent workers": ("persistent", {}, 1, "pass", {"same_order_every_epoch"}),
+    "a copied generator": ("copied_generator", {}, 1, "pass", {"same_random_across_workers"}),
+    "too few shards": ("few_shards", {}, 1, "pass", {"idle_workers"}),
+    "a small buffer": ("buffered", {}, 1, "pass", {"poor_shuffle"}),
+    "resume forgets the epoch": ("Resumable", {"fault": "epoch"}, 1, "fail", {"resume_mismatch"}),
+    "resume loses an epoch": ("Resumable", {"fault": "boundary"}, 1, "fail", {"resume_mismatch"}),
+    "resume works once": ("Resumable", {"fault": "twice"}, 1, "fail", {"resume_mismatch"}),
+    "a million dicts": ("million_dicts", {}, 1, "pass", {"memory_growth"}),
+    "a swap on error": ("swapping", {}, 1, "fail", {"duplicated", "missing"}),
+    "a swap among random samples": (
+        "swapping",
+        {"noisy": True},
+        1,
+        "fail",
+        {"duplicated", "missing"},
+    ),
+}
+
+
+@pytest.mark.parametrize("identity", ["data.id_key=null", BY_ID])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_and_its_twin(fault, identity):
+    name, args, ranks, verdict, expected = FAULTS[fault]
+    if name == "million_dicts" and identity == BY_ID:
+        pytest.skip("its samples are bare numbers")
+    options = [identity] + [SET_EPOCH] * (name == "persistent")
+    faulty = audit(*custom(name, *options, **args), ranks=ranks)
+    assert (faulty.audit.verdict, kinds(faulty)) == (verdict, expected), faulty.audit
+    assert all(own.count and own.ranks and own.fix for own in faulty.audit.findings)
+    twin = audit(*custom(name, *options, fixed=True, **args), ranks=ranks)
+    assert (twin.audit.verdict, twin.audit.findings) == ("pass", []), twin.notes
+
+
+def test_a_finding_gives_counts_examples_and_workers():
+    (found,) = (report := audit(*custom("replayed", BY_ID))).audit.findings
+    assert (found.count, found.examples[0], found.workers) == (30, "id 0", [0, 1, 2, 3])
+    assert (report.audit.expected, report.audit.delivered) == (10, 40)
+    assert "get_worker_info" in found.message
+    assert any("sharding was not tested" in warning for warning in report.notes.warnings)
+
+
+def test_set_epoch_is_called_only_when_asked():
+    assert kinds(audit(*custom("distributed"), ranks=2)) == {"same_order_every_epoch"}
+    assert kinds(audit(*custom("distributed", SET_EPOCH), ranks=2)) == set()
+
+
+@pytest.mark.parametrize(
+    ("target", "ranks", "expected"),
+    [
+        (custom("distributed", SET_EPOCH, size=10), 3, {"duplicated": 2}),
+        (custom("distributed", SET_EPOCH, size=22, drop_last=True), 2, {"missing": 6}),
+        (custom("Rows", "batch_size=5", "drop_last=true"), 2, {"missing": 4}),
+    ],
+    ids=["the sampler's padding", "drop_last", "our drop_last"],
+)
+def test_what_a_design_explains_fails_only_a_strict_audit(target, ranks, expected):
+    report = audit(*target, ranks=ranks).audit
+    assert (report.verdict, {own.kind: own.count for own in report.findings}) == ("pass", expected)
+    assert audit(*target, "audit.strict=true", ranks=ranks).audit.verdict == "fail"
+
+
+def test_sampling_with_replacement_is_a_warning():
+    report = audit(*custom("weighted"))
+    assert (report.audit.verdict, kinds(report)) == ("pass", {"duplicated", "missing"})
+
+
+@pytest.mark.parametrize("name", ["twins", "noisy_stream"])
+def test_where_content_cannot_decide_nothing_is_guessed(name):
+    report = audit(*custom(name))
+    assert (report.audit.verdict, kinds(report)) == ("unchecked", set())
+    assert any("data.id_key" in warning for warning in report.notes.warnings)
+
+
+@pytest.mark.parametrize(("fixed", "verdict"), [(False, "fail"), (True, "partial")])
+def test_an_endless_loader_ends_with_the_budget(fixed, verdict):
+    assert audit(*custom("endless", "audit.budget_s=3", fixed=fixed)).audit.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("uneven", {"uneven_steps"}), ("replayed", {"duplicated"}), ("distributed", set())],
+)
+def test_a_simulation_of_many_ranks(name, expected):
+    options = [SET_EPOCH] * (name == "distributed")
+    report = audit(*custom(name, "audit.simulate_ranks=4", *options))
+    assert kinds(report) == expected
+    assert report.notes.details["simulation"]["ranks"] == 4
+    assert any("simulation" in warning for warning in report.notes.warnings)

@@ -1,0 +1,264 @@
+"""Loaders as users write them. Each has a known fault, unless it is `fixed`."""
+
+import random
+import weakref
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
+
+
+class Rows(Dataset):
+    def __init__(self, size=64):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return {"id": index, "x": torch.full((3,), index / 7)}
+
+
+class Stream(IterableDataset):
+    """Yields a row for each number that `numbers(worker, workers)` gives."""
+
+    def __init__(self, numbers, row=Rows().__getitem__):
+        self.numbers, self.row = numbers, row
+
+    def __iter__(self):
+        info = get_worker_info()
+        return map(self.row, self.numbers(*((info.id, info.num_workers) if info else (0, 1))))
+
+
+def replayed(fixed=False):
+    stream = Stream(lambda worker, workers: range(worker, 10, workers) if fixed else range(10))
+    return DataLoader(stream, num_workers=4)
+
+
+def seeded_by_rank(rank, world_size, fixed=False):
+    epochs = iter(range(99))
+
+    def numbers(*_):
+        shards = random.Random(next(epochs) + (0 if fixed else rank * 3)).sample(range(4), 4)
+        return [5 * shard + n for shard in shards[rank::world_size] for n in range(5)]
+
+    return DataLoader(Stream(numbers), batch_size=5)
+
+
+def spilling(rank, world_size, fixed=False):
+    first, end = (10 * own // world_size for own in (rank, rank + 1))
+    end = end if fixed else first + -(-(end - first) // 3) * 3
+    return [{"id": torch.arange(at, min(at + 3, end)) % 10} for at in range(first, end, 3)]
+
+
+def uneven(rank, world_size, fixed=False):
+    return DataLoader(
+        Rows(22),
+        batch_size=2,
+        sampler=range(22)[rank::world_size] if fixed else range(22)[12 * rank : 12 * rank + 12],
+    )
+
+
+def remainder_dropped(rank, world_size, fixed=False):
+    each = 9 // world_size
+    files = range(9)[rank::world_size] if fixed else range(rank * each, (rank + 1) * each)
+    return DataLoader(
+        Stream(lambda *_: [3 * f + n for f in files for n in range(3)]), batch_size=16
+    )
+
+
+def distributed(size=64, drop_last=False):
+    rows = Rows(size)
+    return DataLoader(rows, 4, sampler=DistributedSampler(rows), drop_last=drop_last)
+
+
+def weighted():
+    return DataLoader(Rows(), 4, sampler=WeightedRandomSampler([1] * 64, 64))
+
+
+class Reshuffling(IterableDataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        info = get_worker_info()
+        order = random.Random(self.epoch).sample(range(64), 64)
+        return map(Rows().__getitem__, order[info.id :: info.num_workers])
+
+
+def persistent(fixed=False):
+    return DataLoader(Reshuffling(), 4, num_workers=2, persistent_workers=not fixed)
+
+
+class Augmented(Rows):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return {"id": index, "x": self.rng.normal(size=3)}
+
+
+def reseed(_):
+    get_worker_info().dataset.rng = np.random.default_rng(get_worker_info().seed)
+
+
+def copied_generator(fixed=False):
+    return DataLoader(Augmented(), 4, True, num_workers=2, worker_init_fn=reseed if fixed else None)
+
+
+def few_shards(fixed=False):
+    shards = np.split(np.arange(40), 4 if fixed else 1)
+    stream = Stream(lambda worker, workers: [n for own in shards[worker::workers] for n in own])
+    return DataLoader(stream, 2, num_workers=4)
+
+
+def buffered(fixed=False):
+    def numbers(*_):
+        buffer = []
+        for number in range(20_000):
+            buffer.append(number)
+            if len(buffer) >= (20_000 if fixed else 1024):
+                yield buffer.pop(random.randrange(len(buffer)))
+        yield from random.sample(buffer, len(buffer))
+
+    return DataLoader(Stream(numbers, lambda n: {"id": n, "label": n // 2000}), batch_size=100)
+
+
+class Resumable:
+    """`fault` is what its state gets wrong."""
+
+    def __init__(self, fault=None, fixed=False):
+        self.fault, self.epoch, self.position, self.resumed_at = None if fixed else fault, 0, 0, 0
+
+    def __iter__(self):
+        order = random.Random(self.epoch).sample(range(40), 40)
+        for self.position in range(self.position + 4, 41, 4):
+            yield {"id": torch.tensor(order[self.position - 4 : self.position])}
+        self.epoch, self.position, self.resumed_at = self.epoch + 1, 0, 0
+
+    def state_dict(self):
+        if self.fault == "boundary" and self.epoch and not self.position:
+            return {"epoch": self.epoch - 1, "position": 40}
+        position = self.position - self.resumed_at * (self.fault == "twice")
+        return {"epoch": 0 if self.fault == "epoch" else self.epoch, "position": position}
+
+    def load_state_dict(self, state):
+        self.epoch, self.position = state["epoch"], state["position"]
+        self.resumed_at = self.position
+
+
+class Records(Dataset):
+    def __init__(self, fixed):
+        self.records = np.arange(10**6) if fixed else [{"n": n} for n in range(10**6)]
+
+    def __len__(self):
+        return 20_000
+
+    def __getitem__(self, index):
+        record = self.records[index * 50]
+        return record["n"] if isinstance(record, dict) else record
+
+
+def million_dicts(fixed=False):
+    return DataLoader(Records(fixed), 200, shuffle=True, num_workers=2)
+
+
+class Swapping(Rows):
+    def __init__(self, fixed=False, noisy=False):
+        super().__init__()
+        self.bad, self.noisy = () if fixed else (7, 30), noisy
+
+    def __getitem__(self, index):
+        try:
+            if index in self.bad:
+                raise OSError("a bad file")
+            return super().__getitem__(index) | ({"x": torch.rand(3)} if self.noisy else {})
+        except OSError:
+            return self[index + 1]
+
+
+def swapping(fixed=False, noisy=False):
+    return DataLoader(Swapping(fixed, noisy), 4, shuffle=True, num_workers=2)
+
+
+def twins():
+    return DataLoader(torch.arange(64.0).clip(max=62), 4, shuffle=True)
+
+
+def noisy_stream():
+    return DataLoader(Stream(lambda *_: range(20), lambda n: torch.rand(3)), 4, num_workers=2)
+
+
+def endless(fixed=False):
+    def numbers(worker, workers):
+        while True:
+            yield from range(worker, 200, workers) if fixed else range(200)
+
+    return DataLoader(Stream(numbers), 4, num_workers=2)
+
+
+def stateful(workers=2):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(Rows(), 4, shuffle=True, num_workers=workers)
+
+
+def nodes():
+    from torchdata import nodes
+
+    order = nodes.SamplerWrapper(DistributedSampler(Rows()))
+    return nodes.Batcher(nodes.Mapper(order, Rows().__getitem__), 4, drop_last=False)
+
+
+def hub_rows(streaming=False):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"id": [f"row {n}" for n in range(64)], "n": range(64)})
+    return rows.to_iterable_dataset(num_shards=4) if streaming else rows
+
+
+def data_module():
+    import lightning
+
+    class Module(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.rows = Rows(32 * self.trainer.world_size)
+
+        def train_dataloader(self):
+            return DataLoader(self.rows, batch_size=4)
+
+    return Module()
+
+
+def ragged():
+    """It fails if a batch is still alive two batches later."""
+    alive = []
+    for first in range(0, 20, 5):
+        assert not any(own() is not None for own in alive[:-1])
+        batch = {"a": {"clips": [torch.full((n + 1, 2), n) for n in range(first, first + 5)]}}
+        alive.append(weakref.ref(batch["a"]["clips"][0]))
+        yield batch
+
+
+def as_lists(samples):
+    return [sample["id"] for sample in samples]
+
+
+class Raising(Rows):
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"ratio": 1 / (index - 9)}
+
+
+def raising():
+    return DataLoader(Raising(), 4, num_workers=1)

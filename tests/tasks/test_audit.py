@@ -1,0 +1,27 @@
+import subprocess
+import sys
+
+from tests.support.command import run
+from tests.support.images import photos, write_files
+from tests.support.ranks import LOADERS, custom
+
+
+def test_a_failed_audit_through_the_command(tmp_path):
+    command = run(tmp_path, "task=audit", *custom("Resumable", fault="epoch"), "ranks=2", expect=3)
+    result = command.result
+    messages = {own["kind"]: own["message"] for own in result["audit"]["findings"]}
+    assert (result["status"], set(messages)) == ("ok", {"duplicated", "resume_mismatch"})
+    assert "in a new process" in messages["resume_mismatch"]
+    assert "FAIL: 80 of 40 samples, 40 repeated" in command.output
+    assert "samples/s" not in command.output
+
+
+def test_the_training_example_resumes_exactly(tmp_path):
+    def train(checkpoint, steps):
+        script, data = LOADERS.parents[2] / "examples/train.py", f"data.path={tmp_path / 'data'}"
+        command = [sys.executable, script, tmp_path / checkpoint, str(steps), data, "batch_size=8"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    write_files(tmp_path / "data", photos())
+    assert train("a.pt", 4) + train("a.pt", 8) == (whole := train("b.pt", 8))
+    assert "step 8" in whole
