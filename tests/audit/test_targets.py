@@ -19,7 +19,7 @@ FEW = "batch_size=5", "backend.workers=2"
         pytest.param(custom("Rows", *FEW, "backend=dali_cpu"), 2, 64, True, marks=pytest.mark.dali),
         (custom("Rows", *FEW, f"data.collate={LOADERS}:as_lists", "data.limit=20"), 1, 20, True),
         (custom("hub_rows", *FEW, "data.id_key=id"), 2, 64, True),
-        (custom("hub_rows", *FEW, streaming=True), 1, 64, True),
+        (custom("hub_rows", "backend.workers=0", streaming=True), 1, 64, True),
         (custom("stateful"), 1, 64, True),
         (custom("stateful", "data.rebuild=true", "backend.workers=0"), 1, 64, True),
         (custom("nodes"), 2, 64, True),

@@ -29,8 +29,8 @@ class Rows(Dataset):
 class Stream(IterableDataset):
     """Yields a row for each number that `numbers(worker, workers)` gives."""
 
-    def __init__(self, numbers, row=Rows().__getitem__):
-        self.numbers, self.row = numbers, row
+    def __init__(self, numbers, row=None):
+        self.numbers, self.row = numbers, row or Rows().__getitem__
 
     def __iter__(self):
         info = get_worker_info()
@@ -143,7 +143,8 @@ class Resumable:
 
     def __iter__(self):
         order = random.Random(self.epoch).sample(range(40), 40)
-        for self.position in range(self.position + 4, 41, 4):
+        while self.position < 40:
+            self.position += 4
             yield {"id": torch.tensor(order[self.position - 4 : self.position])}
         self.epoch, self.position, self.resumed_at = self.epoch + 1, 0, 0
 

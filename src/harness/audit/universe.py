@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.audit.keys import among, count_keys
+from harness.audit.keys import among, count_keys, without
 from harness.audit.ledger import Ledger
 from harness.contracts.plan import Ids
 from harness.subjects.subject import Traits
 
-_DISTINCT_ENOUGH = 0.9
+_DISTINCT_ENOUGH = 0.7
 _NAME_THEM = "Set data.id_key to where a batch holds its ids."
 _VARYING = f"Samples differ from pass to pass, so their content can't tell them apart. {_NAME_THEM}"
 _ALIKE = f"Some samples have equal content, which may be the data's or a repeat. {_NAME_THEM}"
@@ -43,9 +43,11 @@ def universe_of(
         return Universe(traits.size)
     if reference is not None:
         return _by_reference(first, reference, identity == "content")
-    if identity == "content":
-        return _by_content(epochs, traits)
-    return Universe()
+    if len(epochs) < 2 or not all(ledger.whole for ledger in epochs[1]):
+        return (
+            Universe(tells_repeats=False, doubt=_VARYING) if identity == "content" else Universe()
+        )
+    return _by_content(epochs, traits) if identity == "content" else _by_both_epochs(epochs)
 
 
 def identity_of(ledgers: Sequence[Ledger]) -> str:
@@ -57,15 +59,19 @@ def _by_reference(ledgers: Sequence[Ledger], reference: Ledger, by_content: bool
     if by_content and len(alone.distinct) < _DISTINCT_ENOUGH * alone.total:
         return Universe(tells_repeats=False, stable=False, doubt=_ALIKE)
     ambiguous = np.unique(alone.extra) if by_content else alone.extra[:0]
-    seen = count_keys(ledgers).distinct
-    foreign = seen[~among(seen, alone.distinct)]
+    seen = count_keys(ledgers)
+    foreign, is_systematic = (
+        without(seen.distinct, alone.distinct),
+        4 * len(seen.extra) > seen.total,
+    )
     del seen
     # If all its batches were full, it may have dropped the last.
     if len(foreign) >= (sizes[0] if len(sizes) and np.ptp(sizes) == 0 else 1):
-        other = "One rank alone gives other ids than these, so what is missing can't be told."
-        return Universe(
-            None, None, ambiguous, stable=not by_content, doubt=_VARYING if by_content else other
-        )
+        if by_content:  # a few random samples may be equal by chance
+            return Universe(
+                tells_repeats=is_systematic and not len(ambiguous), stable=False, doubt=_VARYING
+            )
+        return Universe(doubt="One rank alone gives other ids, so what is missing can't be told.")
     keys = np.union1d(alone.distinct, foreign) if len(foreign) else alone.distinct
     size = len(keys) + len(alone.extra) * by_content
     return Universe(size, keys, ambiguous, doubt=_ALIKE if len(ambiguous) else None)
@@ -73,8 +79,6 @@ def _by_reference(ledgers: Sequence[Ledger], reference: Ledger, by_content: bool
 
 def _by_content(epochs: Sequence[Sequence[Ledger]], traits: Traits) -> Universe:
     first = count_keys(epochs[0])
-    if len(epochs) < 2 or not all(ledger.whole for ledger in epochs[1]):
-        return Universe(tells_repeats=False, doubt=_VARYING)
     second = count_keys(epochs[1]).distinct
     new = len(second) - int(among(second, first.distinct).sum())
     sizes = np.concatenate([ledger.counts.load() for ledger in epochs[0]])
@@ -88,4 +92,15 @@ def _by_content(epochs: Sequence[Sequence[Ledger]], traits: Traits) -> Universe:
     if len(first.extra):
         stable = len(first.distinct) >= _DISTINCT_ENOUGH * first.total
         return Universe(tells_repeats=False, stable=stable, doubt=_ALIKE)
-    return Universe(traits.size)
+    return Universe(traits.size or first.total + new)
+
+
+def _by_both_epochs(epochs: Sequence[Sequence[Ledger]]) -> Universe:
+    """Unless the second goes on where the first stopped, as in a stream cut into epochs."""
+    first, second = (count_keys(ledgers).distinct for ledgers in epochs)
+    new = without(second, first)
+    if 2 * len(new) > len(second):
+        return Universe(doubt="Each epoch gives other ids, so what is missing can't be told.")
+    del second
+    keys = np.union1d(first, new) if len(new) else first
+    return Universe(len(keys), keys)

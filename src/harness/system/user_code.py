@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -30,12 +31,23 @@ def user_code() -> Iterator[None]:
     except Exception as error:
         if str(error).startswith("DataLoader worker"):  # it died, and left no traceback
             raise
-        summary = traceback.TracebackException.from_exception(error)
-        summary.stack[:] = [frame for frame in summary.stack if not _is_plumbing(frame.filename)]
-        text = "".join(summary.format()).strip()
+        text = _users_part("".join(traceback.format_exception(error)))
         explained = UserCodeError(f"Your code raised {type(error).__name__}.\n{text}")
         explained.details = {"traceback": text}
         raise explained from None
+
+
+def _users_part(text: str) -> str:
+    """Without our frames, or the libraries' that lead up to the user's first."""
+    in_worker = text.partition("\nOriginal ")[2]  # a DataLoader's words for a worker's traceback
+    kept, reached = [], False
+    for part in re.split(r"(?m)^(?=\S|  File )", in_worker or text):
+        if frame := re.match(r'  File "(.*?)"', part):
+            reached |= not is_library(frame[1])
+            if not reached or _is_plumbing(frame[1]):
+                continue
+        kept.append(part)
+    return "".join(kept).strip() if reached else text.strip()
 
 
 def _is_plumbing(filename: str) -> bool:

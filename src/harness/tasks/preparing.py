@@ -8,7 +8,9 @@ from harness.loader.config import LoaderConfig
 from harness.tasks.job import Job
 
 
-def prepare(job: Job, config: LoaderConfig | None = None) -> Workload | None:
+def prepare(
+    job: Job, config: LoaderConfig | None = None, scanning: bool = False
+) -> Workload | None:
     """The workload, on one supervisor of each node. A user's code runs only in trials."""
     config, crew = config or job.config, job.crew
     crew.together(config.check)
@@ -19,13 +21,15 @@ def prepare(job: Job, config: LoaderConfig | None = None) -> Workload | None:
             job.result.warnings.append(f"This is a subset: data.limit={data.limit}.")
         return None
     # One supervisor checks the index against the files. Other nodes then take its word.
-    own = crew.together(lambda: _index(job, config, refresh=True) if crew.leads else None)
-    return crew.together(lambda: own or (_index(job, config, False) if crew.leads_node else None))
+    own = crew.together(lambda: _index(job, config, True, scanning) if crew.leads else None)
+    return crew.together(
+        lambda: own or (_index(job, config, False, False) if crew.leads_node else None)
+    )
 
 
-def _index(job: Job, config: LoaderConfig, refresh: bool) -> Workload:
+def _index(job: Job, config: LoaderConfig, refresh: bool, scanning: bool) -> Workload:
     data, began = config.data, time.perf_counter()
-    workload = config.open_workload(job.progress, refresh)
+    workload = config.open_workload(job.progress, refresh, scanning)
     notes = Notes(
         {
             "index_s": time.perf_counter() - began,

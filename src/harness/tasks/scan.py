@@ -26,17 +26,13 @@ def scan(task: PartConfig, job: Job) -> None:
     out = Path(config.scan.out or job.folder / "exclude.txt").expanduser().absolute()
     if not out.parent.is_dir():
         raise InputError(f"scan.out={out} is in no folder that exists. Make it first.")
-    job.crew.together(config.check)
-    workload = job.crew.together(
-        lambda: config.open_workload(job.progress, True, scanning=True) if job.crew.leads else None
-    )
-    prepare(job, config)
+    workload = prepare(job, config, scanning=True)
     bad = dict(workload.skipped | workload.suspects()) if workload else {}
     if config.scan.decode:
         spec = TrialSpec(config, config.measure, task="scan")
         report = run_ranks(spec, job.crew, job.logs, job.progress, "Scan")[0].report
         bad |= report.notes.details["bad_files"] if report else {}
-    if workload is None:
+    if workload is None or not job.crew.leads:
         return
     remarks = {
         kind: {"what": own.what, "count": len(own.places), "examples": own.places[:_EXAMPLES]}
