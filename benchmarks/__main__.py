@@ -13,6 +13,8 @@ NAMES = (
     "mix_scale",
     "pinyin_speed",
     "image_speed",
+    "overheads",
+    "tuner",
 )
 
 if __name__ == "__main__":

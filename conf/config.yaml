@@ -27,7 +27,10 @@ measure:
   repeats: 3       # trials, each in fresh processes
   timeout_s: null  # a trial's deadline; null: only a stall of five minutes ends it
   step_ms: 0       # the training step to feed; 0 runs flat out
+  step: null       # or your own, as pkg.module:fn or file.py:fn; it is given each batch
   cache: warm      # or cold
+
+profile: false  # one more trial, which lists the workers' hottest functions
 
 audit:
   budget_s: 600         # when it runs out, the verdict is partial
@@ -38,6 +41,12 @@ audit:
 scan:
   decode: true  # false reads only headers
   out: null     # the list for data.exclude; null: exclude.txt in the output folder
+
+tune:
+  budget_s: 600
+  utilization: 0.95  # with a step, the cheapest setting that feeds it this well wins
+  seconds: null      # a trial's window; null: 1 to 5 s, by the budget
+  memory_mb: null    # for all ranks; null: 80% of what is free
 
 baseline: null            # an earlier result.json: exit 4 if this run is slower
 baseline_tolerance: 0.05  # the share by which it may be slower, beyond the noise

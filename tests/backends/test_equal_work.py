@@ -105,7 +105,7 @@ def test_dalis_reader_follows_a_plan_through_many_pipelines(vp9):
     overrides = "backend=dali_cpu", "backend.workers=1", "sampler=distributed", "data.step=2"
     with small_loader(vp9, *overrides) as loader:
         batches = list(loader)
-        assert ids_of(batches) == [ids.tolist() for ids in loader.feed.planned(0, 0, len(loader))]
+        assert ids_of(batches) == [ids.tolist() for ids in loader.feed.planned(0, 0)]
         assert_true_frames(loader, batches)
 
 

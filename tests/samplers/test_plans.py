@@ -33,7 +33,7 @@ def flat(steps):
 def assert_runs_feed_the_steps(steps, catalog):
     held = set()
     for step in steps:
-        for run, _ in step.runs:
+        for run, *_ in step.runs:
             if catalog.locality:
                 assert len(set(np.searchsorted(catalog.locality.bounds, run, side="right"))) == 1
             assert held.isdisjoint(run.tolist())

@@ -39,7 +39,7 @@ def audit(*overrides, ranks=1):
 def bench(*overrides, ranks=1):
     config = compose(["device=cpu", *overrides])
     config.check()
-    return _on_ranks(bench_rank, TrialSpec(config, config.measure), ranks)
+    return _on_ranks(bench_rank, TrialSpec(config, config.measure, times_stages=True), ranks)
 
 
 def _on_ranks(work, spec, ranks):

@@ -133,6 +133,7 @@ def judged(
         reference = record_reference(config, cores, clock)
         whole &= reference.whole
     universe = universe_of(epochs, traits, reference if reference and reference.whole else None)
+    universe.is_rough = not whole
     verdict = Verdict(judge_epochs(epochs, traits, universe), whole=whole)
     verdict.doubts += filter(None, [universe.doubt])
     verdict.notes.details |= {

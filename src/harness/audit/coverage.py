@@ -26,7 +26,7 @@ def judge_epoch(ledgers: Sequence[Ledger], traits: Traits, universe: Universe) -
         skipped=sum(ledger.skipped for ledger in ledgers),
         findings=[*_off_plan(ledgers), *(_uneven(ledgers) if whole else ())],
     )
-    if not whole and not traits.ours and traits.is_stream:
+    if traits.is_stream and (not whole or (universe.is_rough and not universe.tells_repeats)):
         audit.findings += endless_repeats(ledgers) if identity_of(ledgers) != "none" else []
         return audit
     if not universe.tells_repeats:

@@ -25,6 +25,7 @@ class Universe:
     )  # their repeats say nothing
     tells_repeats: bool = True
     stable: bool = True  # a sample has the same key on every pass
+    is_rough: bool = False  # time ran out before the evidence was in
     doubt: str | None = None  # why a clean count is not yet a pass
 
 

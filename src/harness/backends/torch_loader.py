@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from harness.backends.config import TorchConfig
 from harness.backends.workers import prepare_worker, read_run, require_shared_memory, start_method
-from harness.contracts.backend import Resources
+from harness.contracts.backend import Backend, Resources
 from harness.contracts.plan import Run
 from harness.contracts.workload import Block, Notes, Workload
 from harness.system import usage
 
 
-class TorchLoader:
+class TorchLoader(Backend):
     def __init__(self, config: TorchConfig, workload: Workload, resources: Resources) -> None:
         require_shared_memory(resources)
         self.notes = Notes({"decoder": workload.decoder})

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from harness.config.secrets import redact, secret_values
+from harness.config.secrets import redact, secret_values, without_secrets
 from harness.contracts.errors import InputError
 from harness.report.config import WandbConfig
 from harness.report.summary import print_summary, print_wandb, print_warnings
@@ -18,7 +18,7 @@ def sweep_details(folder: Path, label: str) -> dict[str, str]:
 
 def record(result: Result, folder: Path) -> Result:
     """Write and show the result without its secrets, and return it so."""
-    result = Result.model_validate(redact(result.model_dump(), secret_values(result.config)))
+    result = without_secrets(result)
     result.write(folder)
     print_summary(result, folder)
     return result

@@ -86,6 +86,8 @@ def _clear(folder: Path) -> None:
     """A job that is requeued or run again comes back to the same folder."""
     for log in folder.glob("logs/trial-*.log"):
         log.unlink()
+    for earlier in folder.glob(f"trials/*/{RESULT_FILE}"):
+        earlier.unlink()
     if "SLURM_RESTART_COUNT" in os.environ:
         (folder / RESULT_FILE).unlink(missing_ok=True)
 

@@ -142,7 +142,7 @@ def _show(jobs: Sequence[SweepJob], folder: Path) -> list[Result]:
     results = read_results([job.folder for job in jobs if job.folder.exists()])[0]
     if results:
         present(compare(results), folder / PAGE_FILE)
-    return list(results.values())
+    return [own for path, own in results.items() if any(path.parent == j.folder for j in jobs)]
 
 
 def _exit_code(results: Sequence[Result]) -> int:

@@ -12,6 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 _INPUT_PATHS = (
     "data.path",
     "data.media_root",
+    "measure.step",
     "data.target",
     "data.collate",
     "data.exclude",

@@ -17,9 +17,17 @@ from harness.data.motion.config import MotionConfig
 from harness.data.pinyin_stream.config import PinyinConfig
 from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.loader.config import LoaderConfig
-from harness.measure.config import MeasureConfig, ScanConfig
+from harness.measure.config import MeasureConfig
 from harness.report.config import ReportConfig, WandbConfig
 from harness.samplers.config import ChunkedConfig, FlopBalanceConfig, NativeConfig, SamplerConfig
+from harness.system.user_code import check_reference
+from harness.tuning.config import TuneConfig
+
+
+@dataclass
+class ScanConfig:
+    decode: bool
+    out: str | None
 
 
 @dataclass
@@ -32,6 +40,8 @@ class Config(LoaderConfig):
     measure: MeasureConfig
     audit: AuditConfig
     scan: ScanConfig
+    tune: TuneConfig
+    profile: bool
     baseline: str | None
     baseline_tolerance: float
     wandb: WandbConfig
@@ -47,6 +57,11 @@ class Config(LoaderConfig):
                 f"baseline_tolerance={self.baseline_tolerance} is out of range: it is a share, "
                 "such as 0.05 for 5%."
             )
+
+    def check_inputs(self) -> None:
+        super().check_inputs()
+        if self.measure.step:
+            check_reference("measure.step", self.measure.step)
 
 
 _SCHEMAS = {

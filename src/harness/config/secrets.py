@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.contracts.errors import InputError
+from harness.results.record import Result
 
 REDACTED = "<redacted>"
 
@@ -78,3 +79,7 @@ def redact(node: Any, secrets: list[str], key: str = "") -> Any:
         for secret in secrets:
             node = node.replace(secret, REDACTED)
     return node
+
+
+def without_secrets(result: Result) -> Result:
+    return Result.model_validate(redact(result.model_dump(), secret_values(result.config)))

@@ -22,24 +22,27 @@ class Resources:
     sample_bytes: int
 
 
-class Backend(Protocol):
+class Engine(Protocol):
     notes: Notes
 
-    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
-        """A block for each run, in order, on the device. One call is live at a time."""
+    def stage_ms(self, runs: Iterator[Run]) -> dict[str, float]:
+        """A sample's time in the stages that run where no timer of ours reaches, on these runs."""
+        return {}
 
     def close(self) -> None: ...
 
 
-class NativeReader(Protocol):
+class Backend(Engine, Protocol):
+    def blocks(self, runs: Iterator[Run]) -> Generator[Block, None, None]:
+        """A block for each run, in order, on the device. One call is live at a time."""
+
+
+class NativeReader(Engine, Protocol):
     """A backend that shards and shuffles by itself, following no plan."""
 
-    notes: Notes
     steps: int
 
     def batches(
         self, epoch: int, start: int, bookmark: Any
     ) -> Generator[tuple[Block, Any], None, None]:
         """A block for each step, and the bookmark (plain data) that resumes after it."""
-
-    def close(self) -> None: ...

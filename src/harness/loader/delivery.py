@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from harness.contracts.backend import Engine
 from harness.contracts.plan import Ids
 from harness.contracts.workload import Block, Reader, Tally
 from harness.data.config import DataConfig
@@ -19,6 +20,7 @@ class Delivery(NamedTuple):
 
 
 class Feed(Protocol):
+    backend: Engine
     failed: set[int]  # planned ids that became padding
     skipped: dict[str, str]  # the files, rows and lines found bad so far, and why
 
@@ -32,8 +34,6 @@ class Feed(Protocol):
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
         """The ids that each step from `start` on should deliver, or None where there is no plan."""
         return None
-
-    def close(self) -> None: ...
 
 
 class Intake:

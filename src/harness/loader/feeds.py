@@ -60,15 +60,12 @@ class PlannedFeed(Feed):
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
         return (step.ids.ravel() for step in self.sampler.plan(epoch).walk(start))
 
-    def close(self) -> None:
-        self.backend.close()
-
 
 @dataclass
 class NativeFeed(Feed):
     workload: SampleWorkload
     data: DataConfig
-    reader: NativeReader
+    backend: NativeReader
     device: torch.device
     failed: set[int] = field(default_factory=set)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -76,12 +73,12 @@ class NativeFeed(Feed):
 
     @property
     def steps(self) -> int:
-        return self.reader.steps
+        return self.backend.steps
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         intake = Intake(self.workload, self.data, self.skipped)
         self.skipped_in[epoch] = 0
-        for block, after in self.reader.batches(epoch, start, bookmark):
+        for block, after in self.backend.batches(epoch, start, bookmark):
             intake.admit(block)
             usage.count("samples_read", len(block.ids))
             bad = np.isin(block.ids, list(block.failures))
@@ -89,9 +86,6 @@ class NativeFeed(Feed):
             block.ids[bad] = PADDING
             samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
             yield intake.deliver(*_cut(self.workload, block.ids, samples, None, self.device), after)
-
-    def close(self) -> None:
-        self.reader.close()
 
 
 def _cut(

@@ -128,7 +128,7 @@ class Loader:
             try:
                 self._stop(_CLOSE_S)
             finally:
-                self.feed.close()
+                self.feed.backend.close()
 
     def __enter__(self) -> "Loader":
         return self

@@ -117,9 +117,6 @@ class StreamFeed(Feed):
             batch, tally = self.workload.join([part[1] for part in parts], size, self.device)
         return intake.deliver(with_ids(batch, ids), ids, tally, bookmark)
 
-    def close(self) -> None:
-        self.backend.close()
-
 
 def _size(parts: list[_Part]) -> int:
     return sum(len(part[0]) for part in parts)

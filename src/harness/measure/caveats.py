@@ -33,6 +33,10 @@ def caveats(trials: Sequence[Trial]) -> Notes:
             "Most slots were padding, which takes time and counts for nothing. Use more data, "
             "fewer ranks or a lower data.max_samples."
         )
+    if shrunk := first.amounts.get("shrunk_rows"):
+        notes.warnings.append(
+            f"In the first trial's window, {shrunk:,} rows got fewer tiles to fit data.max_length."
+        )
     if reread := sum(trial.amounts.get("reread_after_dali", 0) for trial in trials):
         notes.warnings.append(
             f"DALI's reader failed on some batches, so ours read those {reread:,} samples."

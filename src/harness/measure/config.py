@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from harness.contracts.errors import require_at_least, require_one_of
+from harness.contracts.errors import InputError, require_at_least, require_one_of
 
 
 @dataclass
@@ -11,6 +11,7 @@ class MeasureConfig:
     timeout_s: float | None
     step_ms: float
     cache: str
+    step: str | None = None
 
     def __post_init__(self) -> None:
         require_at_least("measure.seconds", self.seconds, 0.001)
@@ -19,9 +20,9 @@ class MeasureConfig:
         require_at_least("measure.timeout_s", self.timeout_s, 0.001)
         require_at_least("measure.step_ms", self.step_ms, 0)
         require_one_of("measure.cache", self.cache, ("warm", "cold"))
+        if self.step and self.step_ms:
+            raise InputError("measure.step takes the place of measure.step_ms. Leave one out.")
 
-
-@dataclass
-class ScanConfig:
-    decode: bool
-    out: str | None
+    @property
+    def is_paced(self) -> bool:
+        return bool(self.step or self.step_ms)

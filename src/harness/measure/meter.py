@@ -33,6 +33,7 @@ class Reading:
     first_batch_s: float
     warmup_steps: int
     epochs: int  # whole epochs' worth of steps in the window; 0 if it is part of one
+    epoch_before: int  # of the step before the window; -1 if there is none
     cpu_s: float
     window: NDArray[np.float64]  # a row for each Step; `end` counts from the window's start
     turnovers_s: list[float]
@@ -88,6 +89,7 @@ class Meter:
             first_batch_s=steps[0].wait_s,
             warmup_steps=warmup,
             epochs=self._config.epochs or whole,
+            epoch_before=steps[warmup - 1].epoch if warmup else -1,
             cpu_s=cpu_end_s - cpu_s,
             window=window,
             turnovers_s=[

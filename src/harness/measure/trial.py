@@ -41,6 +41,8 @@ def join_ranks(
     p50, p99 = 1000 * np.percentile(steady, [50, 99])
     by_rank = (reading.turnovers_s for reading in readings)
     turnovers = np.array([max(waits) for waits in zip_longest(*by_rank, fillvalue=0)])
+    epochs = first.column("epoch")
+    starts = np.diff(epochs, prepend=first.epoch_before) > 0
     return Trial(
         repeat=repeat,
         samples=samples,
@@ -51,6 +53,7 @@ def join_ranks(
         queue_depth=depth,
         epochs=first.epochs,
         turnover_s=turnovers.mean() if len(turnovers) else None,
+        starting_s=waits[:, starts].max(axis=0).sum(),
         wait_p50_ms=p50,
         wait_p99_ms=p99,
         utilization=_utilization(readings),

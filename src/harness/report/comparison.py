@@ -116,6 +116,8 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
 
 def _settings(result: Result) -> dict[str, Any]:
     settings = measured_settings(result.config)
+    if isinstance(best := result.details.get("best"), dict):  # a tuning run's figures are of these
+        settings |= best
     if ranks := launched_ranks(result):
         settings["ranks"] = ranks
     return settings

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from harness.report.advice_rows import ADVICE_ROWS, TUNE_ROWS
 from harness.report.check_rows import CHECK_ROWS
 from harness.report.figures import abridged, counted, figure, interval, unit_of
 from harness.report.terminal import console, plain, print_error
@@ -19,7 +20,13 @@ def print_summary(result: Result, folder: Path) -> None:
     if result.status == "ok":
         out.print(plain(f"\n{' · '.join(title_parts(result))}", "bold"))
         for label, text in summary_rows(result):
-            style = "bold red" if text.startswith("FAIL") else "bold" if label == "Rate" else ""
+            style = (
+                "bold red"
+                if text.startswith("FAIL")
+                else "bold"
+                if label in ("Rate", "Use")
+                else ""
+            )
             out.print(plain(f"  {label:<10}", "dim") + plain(text, style))
         print_warnings(result.warnings)
     else:
@@ -69,13 +76,6 @@ def _baseline(result: Result) -> list[str]:
     return [f"{verdict} than noise and tolerance allow, at {against}"]
 
 
-def _feeds(result: Result) -> list[str]:
-    if result.metrics.utilization is None:
-        return []
-    step_ms = result.config["measure"]["step_ms"]
-    return [f"a step of {step_ms:g} ms {result.metrics.utilization:.1%} of the time"]
-
-
 def _known(*parts: tuple[str, float | None]) -> list[str]:
     line = ", ".join(form.format(figure(value)) for form, value in parts if value is not None)
     return [line] if line else []
@@ -110,7 +110,8 @@ def _loader(result: Result) -> list[str]:
     parts = [
         batch and f"batch {batch}",
         workers + counted(cores, "core"),
-        "decoder" in details and f"decoded by {details['decoder']}",
+        details.get("decoder") not in (None, "nothing", "your dataset")
+        and f"decoded by {details['decoder']}",
         "counted_by" in details and f"samples counted by {details['counted_by']}",
         f"to {details['device']}",
     ]
@@ -186,7 +187,7 @@ def _skipped(result: Result) -> list[str]:
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Rate": _rate,
     "Baseline": _baseline,
-    "Feeds": _feeds,
+    **ADVICE_ROWS,
     **CHECK_ROWS,
     "Wait": _wait,
     "Phases": _phases,
@@ -199,4 +200,5 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Data": _data,
     "Sources": _sources,
     "Skipped": _skipped,
+    **TUNE_ROWS,
 }

@@ -65,6 +65,7 @@ def columns_of(comparison: Comparison) -> list[Column]:
                 run.result.audit.verdict if run.rate.mean or run.result.audit.delivered else None
             ),
         ),
+        Column("bottleneck", "limit", lambda run: run.result.details.get("bottleneck")),
         Column("outcome", "outcome", lambda run: run.outcome),
     ]
     runs = comparison.runs

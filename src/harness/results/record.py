@@ -89,7 +89,8 @@ class RankFigures(_Record):
     wait_s: float  # for its own batches
     step_s: float  # in the training step
     meet_s: float  # for other ranks
-    cpu_s: float
+    cpu_s: float  # the step's left out
+    work_ms: float | None = None  # of its workers, for each sample that they read
     peak_pss_mb: float | None = None
     peak_gpu_mb: float | None = None
 
@@ -112,12 +113,14 @@ class Trial(_Record):
     queue_depth: int  # batches that the loader may read ahead
     epochs: int  # whole epochs' worth of steps in the window; 0 if it is part of one
     turnover_s: float | None  # the mean wait for a later epoch's first batch
+    starting_s: float = 0  # of the window, spent waiting for the first batches of epochs
     wait_p50_ms: float
     wait_p99_ms: float
     utilization: float | None
     resident_share: float | None = None  # of the data in the page cache, before the trial
     idle_share: float | None = None
     amounts: dict[str, int] = {}  # totals of what the workload counts, such as `tokens`
+    dali_stage_ms: dict[str, float] = {}  # for a sample, from shortened pipelines
     audit: Audit
     timeline: Timeline
     ranks: list[RankFigures]

@@ -16,6 +16,8 @@ _INCIDENTAL = (
     "report",
     "audit",
     "scan",
+    "tune",
+    "profile",
     "baseline",
     "baseline_tolerance",
 )
@@ -55,7 +57,7 @@ def title_parts(result: Result) -> list[str]:
     task, data = settings.get("task"), settings.get("data.target") or settings.get("data")
     rest = (
         [result.details["loader"]]
-        if "loader" in result.details
+        if result.details.get("as_is")
         else [settings.get("sampler"), settings.get("backend")]
     )
     return list(map(str, [task] * (task not in ("bench", None)) + [data] + rest * (task != "scan")))
@@ -81,6 +83,7 @@ def work_of(result: Result) -> dict[str, str]:
         if key.partition(".")[0] == "data" and key not in _HOW_IT_IS_READ
     }
     work["measure.step_ms"] = settings.get("measure.step_ms")  # a step caps the rate
+    work["measure.step"] = settings.get("measure.step")
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.get("data_fingerprint", settings.get("data.path"))
     return {key: json.dumps(value) for key, value in sorted(work.items())}

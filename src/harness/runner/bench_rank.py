@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import chain
 from pkgutil import resolve_name
@@ -25,10 +25,11 @@ from harness.measure.trial import idle_share, join_ranks, rank_figures
 from harness.results.record import Audit
 from harness.runner.peers import join_peers
 from harness.runner.protocol import Pulse, Report, TrialSpec
+from harness.runner.tallied import Tallied, find_step
 from harness.subjects.opening import open_subject
 from harness.subjects.ours import Ours
-from harness.subjects.subject import Arrival, Subject
-from harness.system import usage
+from harness.subjects.subject import Subject
+from harness.system import profile, usage
 from harness.system.placement import Placement
 
 
@@ -39,13 +40,16 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
     peers = join_peers(spec, placement, pulse)
 
     pulse.enter("opening the loader")
+    step = find_step(spec.measure.step)
+    if spec.profile:
+        os.environ[profile.VARIABLE] = "1"
     began = time.perf_counter()
     with closing(open_subject(config, placement, _Beating(pulse), peers.group)) as subject:
         init_s = time.perf_counter() - began
         start = _seek_start(spec, subject)
         peers.meet(False)  # nothing is read ahead until the loader is iterated
         usage.drain()  # opening is no part of any batch
-        tallied = _Tallied(subject, start.epoch)
+        tallied = Tallied(subject, start.epoch, step)
         reading = Meter(
             tallied,
             spec.measure,
@@ -54,6 +58,7 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
             start.step,
             peers.meet,
             lambda done: pulse.enter("timing" if done else "warming up", done),
+            tallied.train if step else None,
         ).run()
         pulse.enter("finishing", 1)
         memory = memory_bytes(process.pid for process in process_tree(os.getpid()))
@@ -61,6 +66,8 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         for arrival in tallied.first_epoch:
             recorder.add(arrival)
         ledger = recorder.finish(len(tallied.first_epoch) == reading.epoch_steps)
+        peers.meet(False)
+        hidden = subject.hidden_stage_ms() if spec.times_stages and not placement.rank else {}
 
     figures = rank_figures(
         reading,
@@ -71,6 +78,10 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         init_s=init_s,
     )
     window = tallied.tallies[reading.warmup_steps :][: len(reading.window)]
+    own = _total(window)
+    figures.cpu_s = max(0, figures.cpu_s - own["step_ns"] / 1e9)
+    if own["busy_ns"] and own["samples_read"]:
+        figures.work_ms = own["busy_ns"] / own["samples_read"] / 1e6
     own_skipped = subject.loader.skipped if isinstance(subject, Ours) else {}
     if not (gathered := peers.gather((reading, figures, ledger, own_skipped, window))):
         return Report(memory_bytes=memory)
@@ -79,12 +90,10 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
     trial = join_ranks(spec.repeat, readings, list(ranks), subject.queue_depth, audit)
     if steps := min(map(len, tallies)):
         trial.idle_share = idle_share([[own["cost"] for own in rank[:steps]] for rank in tallies])
-    amounts: Counter[str] = Counter()
-    for tally in chain(*tallies):
-        amounts.update(tally)
-    trial.amounts = dict(amounts)
+    trial.amounts, trial.dali_stage_ms = dict(_total(chain(*tallies))), hidden
     details = {
         "epoch_steps": reading.epoch_steps,
+        "batch_bytes": tallied.batch_bytes,
         "collectives": peers.transport,
         "skipped_files": {path: why for files in skipped for path, why in files.items()},
     }
@@ -92,6 +101,13 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
     if isinstance(subject, Ours):
         notes |= subject.loader.workload.summarise(joined(own.keys for own in ledgers))
     return Report(notes, trial, memory_bytes=memory)
+
+
+def _total(tallies: Iterable[Tally]) -> Counter[str]:
+    amounts: Counter[str] = Counter()
+    for tally in tallies:
+        amounts.update(tally)
+    return amounts
 
 
 def _audit(spec: TrialSpec, subject: Subject, ledgers: Sequence[Ledger]) -> Audit:
@@ -106,24 +122,6 @@ def _audit(spec: TrialSpec, subject: Subject, ledgers: Sequence[Ledger]) -> Audi
             universe = Universe(sum(len(own.keys) + own.skipped for own in ledgers))
     audit = judge_epoch(ledgers, subject.traits, universe)
     return conclude(audit, whole or bool(universe.doubt), audit.expected is not None)
-
-
-class _Tallied:
-    """Each batch's samples, epoch after epoch, with a note of what else it held."""
-
-    def __init__(self, subject: Subject, first_epoch: int) -> None:
-        self._subject, self._first, self._next = subject, first_epoch, first_epoch
-        self.tallies: list[Tally] = []
-        self.first_epoch: list[Arrival] = []
-
-    def __iter__(self) -> Iterator[int]:
-        epoch, self._next = self._next, self._next + 1
-        for arrival in self._subject.epoch(epoch):
-            arrival = arrival._replace(batch=None)  # kept ones use up file descriptors
-            self.tallies.append(arrival.tally)
-            if epoch == self._first:
-                self.first_epoch.append(arrival)
-            yield arrival.samples
 
 
 class _Beating(Progress):

@@ -69,11 +69,11 @@ class JoinedCrew(Crew):
 
     def abort_trial(self) -> None:
         with suppress(dist.DistError):
-            self._store.set("aborted", "1")
+            self._store.set(f"aborted-{self._trial}", "1")
 
     def trial_aborted(self) -> bool:
         try:
-            return self._store.check(["aborted"])
+            return any(self._store.check([key]) for key in ("aborted", f"aborted-{self._trial}"))
         except dist.DistError:
             return True
 
@@ -81,7 +81,7 @@ class JoinedCrew(Crew):
         """torchrun ends every task when one dies, so a signal may only be the echo of that."""
         if self.leads:
             with suppress(dist.DistError):
-                self.abort_trial()
+                self._store.set("aborted", "1")
                 self._await_farewells(self._followers, _PARTING_S)
                 if self._lost:
                     return _lost_error(min(self._lost))
@@ -91,7 +91,7 @@ class JoinedCrew(Crew):
         exit_code = result.exit_code
         with suppress(dist.DistError, HarnessError):
             self._put(f"farewell/{self._rank}", (result.status, exit_code, result.error))
-            self.abort_trial()
+            self._store.set("aborted", "1")  # every trial from now on
             if self.leads:
                 # Our store must outlive its readers.
                 self._await_farewells(self._followers, _SILENT_S, key="gone")

@@ -100,7 +100,8 @@ def join_peers(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Peers:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)
-    return Peers(placement, device, spec.store, pulse, spec.loader.data.name == "custom")
+    has_user_code = spec.loader.data.name == "custom" or bool(spec.measure.step)
+    return Peers(placement, device, spec.store, pulse, has_user_code)
 
 
 def require_own_gpus(gpu_by_rank: list[str]) -> None:

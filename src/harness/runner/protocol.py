@@ -38,6 +38,9 @@ class TrialSpec:
     repeat: int = 0
     start_share: float = 0  # of the way through the epoch
     store: StoreAddress | None = None  # where ranks meet if another launcher started the job
+    times_stages: bool = False  # those of DALI, after the window
+    profile: bool = False
+    memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
     task: str = "bench"  # a rank runs harness.runner.TASK_rank
     options: Any = None  # of that task
     supervisor: int = field(default_factory=os.getpid)

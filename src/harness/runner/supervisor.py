@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from harness.contracts.errors import HarnessError
 from harness.contracts.progress import Progress
 from harness.contracts.workload import Notes
 from harness.measure.resources import memory_bytes, process_tree
@@ -19,6 +20,7 @@ from harness.runner.protocol import (
     SPEC_FILE,
     STAGES,
     Pulse,
+    Report,
     TrialSpec,
     receive,
     send,
@@ -95,6 +97,9 @@ def _supervise(
             outcome.files = trace.files_being_read(rank_folder)
             outcome.stacks = trace.dumped_stacks(rank_folder)
             outcome.report = receive(rank_folder / REPORT_FILE)
+            if _is_over_memory(spec, outcomes):
+                limit = f"The trial took more than its limit of {spec.memory_mb:,.0f} MB."
+                outcome.report = Report(error=HarnessError(limit))
             if outcome.report:
                 outcome.memory_bytes = max(outcome.memory_bytes, outcome.report.memory_bytes or 0)
     finally:
@@ -129,6 +134,13 @@ def _watch(
             for outcome in outcomes.values():
                 _sample_memory(outcome)
             sample_at = now + (time.monotonic() - now) / _SAMPLING_SHARE
+            if _is_over_memory(spec, outcomes):
+                return None, False
+
+
+def _is_over_memory(spec: TrialSpec, outcomes: dict[Path, Outcome]) -> bool:
+    held = sum(outcome.memory_bytes for outcome in outcomes.values())
+    return spec.memory_mb is not None and held > 1e6 * spec.memory_mb
 
 
 def _sample_memory(outcome: Outcome) -> None:

@@ -138,7 +138,9 @@ def _streamed(
     reconfigure(
         loader, replace(backend, persistent=backend.persistent and not takes_epoch), workers, device
     )
-    return Probed(loader, replace(data, set_epoch=takes_epoch), device, deep)
+    subject = Probed(loader, replace(data, set_epoch=takes_epoch), device, deep)
+    subject.notes.details["as_is"] = False
+    return subject
 
 
 def _torch_backend(config: LoaderConfig) -> TorchConfig:

@@ -38,7 +38,7 @@ class Ready(Subject):
         self.queue_depth = _ASSUMED_DEPTH
         self.steps: int | None = None
         self.traits = Traits(is_stream=True, opaque=True)
-        self.notes = Notes({"loader": type(loader).__name__, "device": device.type})
+        self.notes = Notes({"loader": type(loader).__name__, "as_is": True, "device": device.type})
         if config.set_epoch and not self.epoch_setters:
             raise InputError(
                 "data.set_epoch=true, but neither the loader, its sampler nor its dataset has a "

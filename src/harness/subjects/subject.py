@@ -46,6 +46,9 @@ class Subject(Protocol):
     def planned(self, epoch: int, start: int = 0) -> Iterator[Ids] | None:
         """Each step's ids or indices, if they can be told without reading anything."""
 
+    def hidden_stage_ms(self) -> dict[str, float]:
+        return {}
+
     def sample(self, key: int) -> Any:
         """From `dataset`."""
         return self.dataset[key]

@@ -39,9 +39,10 @@ def run_audit(
     options: AuditConfig,
     other: BackendConfig | None = None,
     number: int = 0,
+    within_s: float | None = None,
 ) -> Report:
     # Ranks may rightly wait for each other for most of the budget.
-    timeout_s = job.config.measure.timeout_s or options.budget_s + STALL_S
+    timeout_s = within_s or job.config.measure.timeout_s or options.budget_s + STALL_S
     measure = replace(job.config.measure, timeout_s=timeout_s)
     spec = TrialSpec(config, measure, number, task="audit", options=(options, other))
     report = run_ranks(spec, job.crew, job.logs, job.progress, "Audit")[0].report

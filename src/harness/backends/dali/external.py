@@ -11,7 +11,7 @@ from harness.backends.config import DaliConfig
 from harness.backends.dali.orders import OrderRing, ReadOrder, unpack
 from harness.backends.dali.pipeline import cause_of, define_pipeline
 from harness.backends.workers import require_shared_memory, start_method, worker_died
-from harness.contracts.backend import Resources
+from harness.contracts.backend import Backend, Resources
 from harness.contracts.plan import Run
 from harness.contracts.workload import Block, Notes, Reader
 from harness.system import usage
@@ -19,7 +19,7 @@ from harness.system import usage
 _OUTPUT_QUEUE = 1
 
 
-class ExternalSource:
+class ExternalSource(Backend):
     """One pipeline for all epochs. It never ends: with no run to read, it gets blank orders."""
 
     def __init__(

@@ -1,6 +1,7 @@
 """Building DALI pipelines, and taking their outputs into torch."""
 
 import re
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,12 @@ def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
     if (found := pipeline.reader_meta(READER)["epoch_size"]) != graph.samples:
         raise MiscountError(f"its reader finds {found:,} samples where there are {graph.samples:,}")
     return pipeline
+
+
+def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    """DALI splits the lines of its lists at spaces, so this has none in its path."""
+    parent = "/tmp" if " " in tempfile.gettempdir() else None
+    return tempfile.TemporaryDirectory(prefix="harness-dali-", dir=parent)
 
 
 def next_tensors(pipeline: Any, device: torch.device, ragged: bool = False) -> list[Any]:

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from harness.backends.config import DaliConfig
-from harness.backends.dali.pipeline import build_reader, cause_of, next_tensors
-from harness.contracts.backend import Resources
+from harness.backends.dali.pipeline import build_reader, cause_of, next_tensors, scratch_folder
+from harness.backends.dali.stage_times import time_graphs
+from harness.contracts.backend import Backend, Resources
 from harness.contracts.plan import Ids, Run
 from harness.contracts.workload import Block, DaliGraphs, Notes
 from harness.system import usage
@@ -32,7 +33,7 @@ class _Started(NamedTuple):
     scratch: "tempfile.TemporaryDirectory[str]"
 
 
-class PlannedReader:
+class PlannedReader(Backend):
     def __init__(self, config: DaliConfig, graphs: DaliGraphs, resources: Resources) -> None:
         self._graphs, self._resources = graphs, resources
         self._gpu = resources.device.index if config.needs_gpu else None
@@ -63,9 +64,7 @@ class PlannedReader:
         return len(taken), [self._read(s, self._builder.submit(self._start, s)) for s in shares]
 
     def _start(self, runs: list[Ids]) -> _Started:
-        # DALI splits the lines of its lists at spaces.
-        parent = "/tmp" if " " in tempfile.gettempdir() else None
-        scratch = tempfile.TemporaryDirectory(prefix="harness-dali-", dir=parent)
+        scratch = scratch_folder()
         pipeline = build_reader(
             self._graphs.planned(runs, Path(scratch.name)),
             self._gpu,
@@ -111,6 +110,9 @@ class PlannedReader:
             if not np.array_equal(block.ids, run):
                 raise RuntimeError("its reader gave other samples than it was asked for")
             yield block
+
+    def stage_ms(self, runs: Iterator[Run]) -> dict[str, float]:
+        return time_graphs(self._graphs, (run.ids for run in runs), self._gpu)
 
     def close(self) -> None:
         self._builder.shutdown(cancel_futures=True)

@@ -1,21 +1,22 @@
 """DALI's own sharding and shuffling: `sampler=native`."""
 
 import base64
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from harness.backends.config import DaliConfig
 from harness.backends.dali.pipeline import MiscountError, build_reader, cause_of, next_tensors
-from harness.contracts.backend import Resources
+from harness.backends.dali.stage_times import time_graphs
+from harness.contracts.backend import NativeReader, Resources
 from harness.contracts.errors import InputError, UnsupportedError
-from harness.contracts.plan import PADDING, Share
+from harness.contracts.plan import PADDING, Run, Share
 from harness.contracts.workload import Block, DaliGraph, Workload
 from harness.samplers.config import NativeConfig
 
 _REMEDY = "Use sampler=chunked, which names a bad file and can skip it."
 
 
-class ShardedReader:
+class ShardedReader(NativeReader):
     """One pipeline for as long as epochs follow one another, as in DALI's own iterators."""
 
     def __init__(
@@ -108,6 +109,9 @@ class ShardedReader:
                 self._next = (epoch + 1, 0)
             checkpoint = base64.b64encode(self._pipeline.checkpoint()).decode()
             yield block, {"first_epoch": self._first_epoch, "checkpoint": checkpoint}
+
+    def stage_ms(self, runs: Iterator[Run]) -> dict[str, float]:
+        return time_graphs(self._graphs, (run.ids for run in runs), self._gpu)
 
     def close(self) -> None:
         self._pipeline = None

@@ -1,7 +1,7 @@
 """DALI's operators on a flat batch of items, such as all the images of several samples."""
 
 from collections.abc import Generator, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -9,14 +9,18 @@ import torch
 from harness.backends.config import DaliConfig
 from harness.backends.dali.external import ExternalSource
 from harness.backends.dali.pipeline import cause_of, define_pipeline, wait_for_copies
-from harness.contracts.backend import Resources
+from harness.backends.dali.stage_times import time_stage
+from harness.contracts.backend import Backend, Resources
 from harness.contracts.plan import Run
 from harness.contracts.workload import Block, DaliStage
+from harness.system import usage
+from harness.system.trace import in_trial
 
 _MOST_ITEMS = 64
+_TIMED_ITEMS = 8
 
 
-class StagedSource:
+class StagedSource(Backend):
     """One pipeline runs the Python read path in parallel, and feeds a second that does the rest.
 
     They are apart because all outputs of a DALI pipeline have the same number of samples.
@@ -29,6 +33,8 @@ class StagedSource:
         self._gpu = resources.device.index if config.needs_gpu else None
         self._source = ExternalSource(config, stage.reader, resources, reason)
         self._pipeline = self._build()
+        self._first_items: list[dict[str, Any]] = []  # to time the stages on
+        self._samples = self._items = 0
         self.notes = self._source.notes | stage.notes
 
     def _build(self) -> Any:
@@ -49,6 +55,7 @@ class StagedSource:
             samples = [dict(block.samples()) for block in blocks]
             items = {id_: self._stage.items(s) for own in samples for id_, s in own.items()}
             processed = self._process([item for own in items.values() for item in own])
+            self._note(items, processed)
             outputs = iter(processed)
             for block, own in zip(blocks, samples, strict=True):
                 finished, failures = {}, dict(block.failures)
@@ -57,9 +64,21 @@ class StagedSource:
                     if errors := [result for result in results if isinstance(result, str)]:
                         failures[id_] = errors[0]
                     else:
-                        finished[id_] = self._stage.finish(sample, results)
+                        with usage.stage("main_collate"):
+                            finished[id_] = self._stage.finish(sample, results)
                 wait_for_copies(self._resources.device)
                 yield block.holding(finished, failures)
+
+    def _note(self, items: dict[int, list[dict[str, Any]]], processed: list[Any]) -> None:
+        self._samples, self._items = self._samples + len(items), self._items + len(processed)
+        if in_trial() and len(self._first_items) < _TIMED_ITEMS:
+            pairs = zip(chain(*items.values()), processed, strict=True)
+            self._first_items += [item for item, result in pairs if not isinstance(result, str)]
+
+    def stage_ms(self, runs: Iterator[Run]) -> dict[str, float]:
+        if not (items := self._first_items[:_TIMED_ITEMS]):
+            return {}
+        return time_stage(self._stage, items, len(items) * self._samples / self._items, self._gpu)
 
     def _process(self, items: Sequence[dict[str, Any]]) -> list[Any]:
         """For each item, the graph's outputs or why there are none."""

@@ -76,10 +76,9 @@ def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs |
 class VideoGraphs(DaliGraphs):
     """Each graph gives resized clips, their file's number and their first frame's number."""
 
-    stages = ("decode", "transform")
-
     def __init__(self, clips: VideoClips, device: str, fused: bool, warnings: list[str]) -> None:
         self._clips, self._device, self._fused = clips, device, fused
+        self.stages = () if fused else ("decode", "transform")
         self._orientations = clips.videos["orientation"].to_numpy()
         reader = "readers.video_resize" if fused else "experimental.readers.video"
         decoder = "nvdec" if device == "gpu" else "dali"

@@ -67,7 +67,7 @@ class Probe:
             self._marks.contents = np.fromiter(map(fingerprint, own), np.int64)
             if indices is not None:
                 self._marks.tags = np.fromiter(map(tag, own), np.int64)
-        with usage.stage("collate"):
+        with usage.whole_stage("collate"):
             return self._collate(samples)
 
     def around(self, dataset: Any, index: Any, batched: bool, read: Callable[[], Any]) -> Marked:

@@ -31,6 +31,9 @@ def summary(result: Result) -> dict[str, Any]:
         "world_size": result.env.get("world_size"),
         "workers": result.details.get("workers"),
         "decoder": result.details.get("decoder"),
+        "bottleneck": result.details.get("bottleneck"),
+        "advice": result.details.get("diagnosis", {}).get("advice"),
+        "best": result.details.get("tune", {}).get("overrides"),
         "sample_data": result.details.get("sample_data"),
         "warnings": "\n".join(result.warnings),
         "audit/findings": "\n".join(own.message for own in result.audit.findings) or None,
@@ -57,11 +60,12 @@ def history(result: Result) -> list[dict[str, float]]:
     return rows
 
 
-def ranks_table(result: Result) -> tuple[list[str], list[list[Any]]]:
-    columns = list(RankFigures.model_fields)
-    rows = [
-        [trial.repeat, *(getattr(rank, column) for column in columns)]
+def tables(result: Result) -> dict[str, list[dict[str, Any]]]:
+    """The rows of each that has any."""
+    ranks = [
+        {"repeat": trial.repeat} | {key: getattr(rank, key) for key in RankFigures.model_fields}
         for trial in result.trials
         for rank in trial.ranks
     ]
-    return ["repeat", *columns], rows
+    named = {RANKS_TABLE: ranks, "tune_trials": result.details.get("tune", {}).get("trials")}
+    return {name: rows for name, rows in named.items() if rows}

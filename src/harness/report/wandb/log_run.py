@@ -40,9 +40,8 @@ def log_run(folder: str, mode: Any, project: str, entity: str | None, group: str
     run.define_metric("timeline/*", step_metric=content.TIME_AXIS, summary="none")
     for row in content.history(result):
         run.log(row)
-    columns, rows = content.ranks_table(result)
-    if rows:
-        run.log({content.RANKS_TABLE: wandb.Table(columns=list(columns), data=rows)})
+    for name, rows in content.tables(result).items():
+        run.log({name: wandb.Table(list(rows[0]), [list(row.values()) for row in rows])})
     run.summary.update(content.summary(result))
     artifact = wandb.Artifact(f"result-{run.id}", type="result")
     artifact.add_file(str(path))

@@ -1,0 +1,59 @@
+"""Sampling which function a worker is in, for `profile=true`."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+VARIABLE = "HARNESS_PROFILE"
+_PREFIX = "in:"
+_EVERY_S = 0.002
+_LISTED = 10
+
+_watched: set[int] = set()
+
+
+@contextmanager
+def profiled(count: Callable[[str, int], None]) -> Iterator[None]:
+    """While this thread is in the block, its time is counted by function."""
+    if VARIABLE not in os.environ:
+        yield
+        return
+    _start_sampler(os.getpid(), count)
+    _watched.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _watched.discard(threading.get_ident())
+
+
+@cache
+def _start_sampler(pid: int, count: Callable[[str, int], None]) -> None:
+    def sample() -> None:
+        last = time.perf_counter_ns()
+        while True:
+            time.sleep(_EVERY_S)
+            # A call that holds the GIL delays the sample, and so is charged its whole time.
+            elapsed, last = time.perf_counter_ns() - last, time.perf_counter_ns()
+            for thread, frame in sys._current_frames().items():
+                if thread in _watched:
+                    code = frame.f_code
+                    file = "/".join(PurePath(code.co_filename).parts[-2:])
+                    count(f"{_PREFIX}{code.co_name} ({file}:{code.co_firstlineno})", elapsed)
+
+    _watched.clear()
+    threading.Thread(target=sample, name="harness-profile", daemon=True).start()
+
+
+def hottest(amounts: Mapping[str, int]) -> list[dict[str, Any]]:
+    """By their own time on the clock, which holds the compiled code that they call."""
+    times = {
+        key.removeprefix(_PREFIX): ns for key, ns in amounts.items() if key.startswith(_PREFIX)
+    }
+    ranked = sorted(times, key=times.__getitem__, reverse=True)[:_LISTED]
+    return [{"function": name, "share": times[name] / sum(times.values())} for name in ranked]

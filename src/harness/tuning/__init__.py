@@ -1,0 +1,1 @@
+"""Searching for the settings that load fastest, or that feed a step most cheaply."""
