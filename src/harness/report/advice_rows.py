@@ -10,7 +10,8 @@ _HOTTEST = 6
 
 def _bottleneck(result: Result) -> list[str]:
     own = result.details["diagnosis"]
-    return [f"{result.details['bottleneck']}: {own['evidence']}", own["advice"]]
+    advice = [] if "tune" in result.details else [own["advice"]]  # the tuner has tried it
+    return [f"{result.details['bottleneck']}: {own['evidence']}", *advice]
 
 
 def _stages(result: Result) -> list[str]:
@@ -49,7 +50,7 @@ def _tuned(result: Result) -> list[str]:
     elif tune["speedup"] < 1.05:
         lines = [f"A cheaper setting feeds the step as well, {runs}."]
     else:
-        lines = [f"{tune['speedup']:.2f}× the rate of your settings, {runs}."]
+        lines = [f"{tune['speedup']:.2f}× the rate that it started from, {runs}."]
     if tune["target"] and (result.metrics.utilization or 0) < tune["target"]:
         lines.append(f"No setting was shown to feed the step {tune['target']:.0%} of the time.")
     return lines
@@ -66,9 +67,13 @@ def _paste(result: Result) -> list[str]:
 
 def _trials(result: Result) -> list[str]:
     tune = result.details["tune"]
-    lost = [own for own in tune["trials"] if own["outcome"] != "ok"]
-    reasons = [f"not {own['setting']}: {own['outcome'].splitlines()[0]}" for own in lost]
-    return [f"{len(tune['trials'])}, in {tune['report']}", *reasons]
+    chosen, reasons = tune["overrides"].split(), {}
+    for own in tune["trials"]:
+        if own["outcome"] != "ok":
+            changes = " ".join(word for word in own["setting"].split() if word not in chosen)
+            reasons[own["outcome"].splitlines()[0]] = changes
+    rejected = [f"not {changes}: {why}" for why, changes in reasons.items()]
+    return [f"{len(tune['trials'])}, in {tune['report']}", *rejected]
 
 
 ADVICE_ROWS: dict[str, Callable[[Result], list[str]]] = {

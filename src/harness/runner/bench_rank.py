@@ -62,6 +62,7 @@ def bench_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         ).run()
         pulse.enter("finishing", 1)
         memory = memory_bytes(process.pid for process in process_tree(os.getpid()))
+        tallied.close()
         recorder = Recorder(subject, placement.rank, start.epoch, deep=False, start=start.step)
         for arrival in tallied.first_epoch:
             recorder.add(arrival)

@@ -1,7 +1,7 @@
 """A subject as the meter sees it, and the user's training step on its batches."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -31,10 +31,12 @@ class Tallied:
         self.tallies: list[Tally] = []
         self.first_epoch: list[Arrival] = []
         self.batch_bytes = 0
+        self._arrivals: Generator[Arrival, None, None] | None = None
 
     def __iter__(self) -> Iterator[int]:
         epoch, self._next = self._next, self._next + 1
-        for arrival in self._subject.epoch(epoch):
+        self._arrivals = self._subject.epoch(epoch)
+        for arrival in self._arrivals:
             if not self.tallies:
                 self.batch_bytes = sum(
                     getattr(own, "nbytes", 0) for own in tree_leaves(arrival.batch)
@@ -46,6 +48,11 @@ class Tallied:
                 self.first_epoch.append(arrival)
             yield arrival.samples
             self._batch = None
+
+    def close(self) -> None:
+        """Left to the garbage collector, a DataLoader waits 5 s for each of its workers."""
+        if self._arrivals:
+            self._arrivals.close()
 
     def train(self) -> None:
         assert self._step
