@@ -25,6 +25,8 @@ def timers_share(*overrides):
     os.environ[trace.FOLDER_VARIABLE] = tempfile.mkdtemp()
     calls, clock = [], time.thread_time_ns
 
+    usage._TIMED_EVERY_NS = 0  # so that no unit is passed over
+
     def cost(timer):
         began = time.process_time()
         for _ in range(5000):

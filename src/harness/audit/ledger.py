@@ -27,7 +27,7 @@ def identify(arrival: Arrival, deep: bool) -> tuple[Identity, Ids]:
     if arrival.slots is not None:
         return "index" if marks else "id", arrival.slots[arrival.slots != PADDING]
     if marks and marks.indices is not None:
-        return "index", marks.indices
+        return "index", np.array(marks.indices, np.int64)
     if marks and marks.contents is not None:
         return "content", marks.contents
     if deep:

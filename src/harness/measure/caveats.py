@@ -8,6 +8,7 @@ from harness.results.record import Trial
 from harness.results.statistics import spread
 
 _NOTABLE = 0.1
+_BRIEF_S = 0.001
 
 
 def caveats(trials: Sequence[Trial]) -> Notes:
@@ -32,6 +33,12 @@ def caveats(trials: Sequence[Trial]) -> Notes:
         notes.warnings.append(
             "Most slots were padding, which takes time and counts for nothing. Use more data, "
             "fewer ranks or a lower data.max_samples."
+        )
+    is_probed = "collate_ns" in first.amounts
+    if first.seconds / first.steps < _BRIEF_S * (10 if is_probed else 1):
+        notes.warnings.append(
+            f"A batch takes only {1000 * first.seconds / first.steps:.2g} ms, and watching it up "
+            f"to {0.2 if is_probed else 0.05} ms, so the rate is understated."
         )
     if shrunk := first.amounts.get("shrunk_rows"):
         notes.warnings.append(

@@ -1,7 +1,7 @@
 """What this process has used since it was last asked: time in each stage, requests and bytes.
 
-Workers send their counts along with each block. Times are nanoseconds of CPU, but for the blocked
-and the busy time, and are taken only in a trial.
+Workers send their counts along with each block. Times are in nanoseconds, and are taken only in a
+trial. Where units of work are short, only some are timed, and each stands for those passed over.
 """
 
 import os
@@ -9,17 +9,35 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing import parent_process
 
 from harness.system.profile import profiled
 from harness.system.trace import in_trial
 
+_TIMED_EVERY_NS = 25 * 10**6  # timing a unit takes under a hundredth of that
+_UNTIMED = nullcontext()
+
+
+class _Thread(threading.local):
+    weight = 1  # the units that the current one stands for; 0 if it is passed over
+    passed_over = 0
+    due_ns = 0
+    staged_ns = 0
+    claimed_ns = 0  # blocked time that a stage has taken on
+
+
+@dataclass
+class _Spent:
+    blocked_ns: int = 0  # neither running nor waiting for a core
+    cpu_ns: int = 0
+
+
 _totals: Counter[str] = Counter()
 _lock = threading.Lock()
-_thread = threading.local()
-_staged_ns = _claimed_ns = 0
+_thread = _Thread()
+_staged_ns = 0  # on all threads
 
 
 def count(name: str, amount: int = 1) -> None:
@@ -38,63 +56,66 @@ def drain() -> dict[str, int]:
 def stage(name: str) -> Iterator[None]:
     """Charge this thread's CPU time to a stage, but for what inner stages claim."""
     global _staged_ns
-    if not in_trial():
+    if not (_thread.weight and in_trial()):
         yield
         return
-    began, inner = time.thread_time_ns(), getattr(_thread, "staged_ns", 0)
-    try:
-        yield
-    finally:
-        whole = time.thread_time_ns() - began
-        own = whole - (getattr(_thread, "staged_ns", 0) - inner)
-        _thread.staged_ns = inner + whole
-        with _lock:
-            _totals[f"{name}_ns"] += own
-            _staged_ns += own
+    began, inner = time.thread_time_ns(), _thread.staged_ns
+    yield
+    whole = time.thread_time_ns() - began
+    own, _thread.staged_ns = whole - (_thread.staged_ns - inner), inner + whole
+    with _lock:
+        _totals[f"{name}_ns"] += own * _thread.weight
+        _staged_ns += own
+
+
+def whole_stage(name: str) -> AbstractContextManager[None]:
+    """A stage that is also charged the time that it is blocked, which would count as reading."""
+    return _whole_stage(name) if _thread.weight and in_trial() else _UNTIMED
 
 
 @contextmanager
-def whole_stage(name: str) -> Iterator[None]:
-    """A stage that is also charged the time that it is blocked, which would count as reading."""
-    global _claimed_ns
-    with _blocked_time() as blocked, stage(name):
+def _whole_stage(name: str) -> Iterator[None]:
+    with _spending() as spent, stage(name):
         yield
-    count(f"{name}_ns", blocked.ns)
-    _claimed_ns += blocked.ns
+    _charge(name, spent.blocked_ns)
+    _thread.claimed_ns += spent.blocked_ns
 
 
 @contextmanager
 def working(rest: str) -> Iterator[None]:
     """Around one unit of a worker's work. CPU time that no stage claims is charged to `rest`."""
-    if not in_trial():
-        yield
-        return
-    began, staged, claimed = time.perf_counter_ns(), _staged_ns, _claimed_ns
-    with _blocked_time() as blocked, profiled(count):
-        yield
-    count(f"{rest}_ns", max(0, blocked.cpu_ns - (_staged_ns - staged)))
-    count("blocked_ns", max(0, blocked.ns - (_claimed_ns - claimed)))
-    count("busy_ns", time.perf_counter_ns() - began)
+    began = time.perf_counter_ns()
+    is_due = began >= _thread.due_ns and in_trial()
+    _thread.weight = is_due * (_thread.passed_over + 1)
+    try:
+        if not is_due:
+            _thread.passed_over += 1
+            yield
+            return
+        _thread.passed_over, _thread.due_ns = 0, began + _TIMED_EVERY_NS
+        staged, claimed = _staged_ns, _thread.claimed_ns
+        with _spending() as spent, profiled(count):
+            yield
+        _charge(rest, spent.cpu_ns - (_staged_ns - staged))
+        _charge("blocked", spent.blocked_ns - (_thread.claimed_ns - claimed))
+        _charge("busy", time.perf_counter_ns() - began)
+    finally:
+        _thread.weight = 1
 
 
-@dataclass
-class _Blocked:
-    ns: int = 0  # neither running nor waiting for a core
-    cpu_ns: int = 0
+def _charge(name: str, nanoseconds: int) -> None:
+    count(f"{name}_ns", max(0, nanoseconds) * _thread.weight)
 
 
 @contextmanager
-def _blocked_time() -> Iterator[_Blocked]:
-    blocked = _Blocked()
-    if not in_trial():
-        yield blocked
-        return
+def _spending() -> Iterator[_Spent]:
     # A worker's threads all serve its work. A rank has others, which don't.
-    cpu_clock = time.process_time_ns if parent_process() else time.thread_time_ns
+    cpu_clock, spent = time.process_time_ns if parent_process() else time.thread_time_ns, _Spent()
     queued, wall, cpu = _queued_ns(), time.perf_counter_ns(), cpu_clock()
-    yield blocked
-    blocked.cpu_ns = cpu_clock() - cpu
-    blocked.ns = max(0, time.perf_counter_ns() - wall - blocked.cpu_ns - (_queued_ns() - queued))
+    yield spent
+    spent.cpu_ns = cpu_clock() - cpu
+    waited = time.perf_counter_ns() - wall - spent.cpu_ns
+    spent.blocked_ns = max(0, waited - (_queued_ns() - queued))
 
 
 def _queued_ns() -> int:
@@ -105,8 +126,8 @@ def _queued_ns() -> int:
 
 
 def _start_afresh() -> None:
-    global _lock
-    _lock = threading.Lock()
+    global _lock, _thread
+    _lock, _thread = threading.Lock(), _Thread()
     _totals.clear()
 
 

@@ -8,8 +8,9 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,18 +27,25 @@ from harness.system.trace import trace_reading
 _MEMORY_EVERY_S = 1
 
 
-@dataclass
+@dataclass(slots=True)
 class Marks:
     """What was seen of one batch."""
 
     worker: int = 0
     samples: int | None = None  # None if the dataset gives whole batches
-    indices: Ids | None = None  # the sampler's
+    indices: list[int] | None = None  # the sampler's
     contents: Ids | None = None
     tags: Ids | None = None
     drawn_from: dict[str, int] = field(default_factory=dict)  # generators in use, and their states
     copied_bytes: int = 0  # of its parent's memory, so far
     usage: dict[str, int] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Several times faster than the default, which counts where batches are small."""
+        return Marks, _ALL_FIELDS(self)
+
+
+_ALL_FIELDS = attrgetter(*(own.name for own in fields(Marks)))
 
 
 class Marked(NamedTuple):
@@ -75,6 +83,8 @@ class Probe:
         worker = get_worker_info()
         marks = self._marks = Marks(worker.id if worker else 0, indices=_integers(index))
         self._batched, self._fetches = batched, self._fetches + 1
+        if self._fetches == 1:
+            trace_reading("")  # so that it can be asked for its stacks
         if not self._deep or not multiprocessing.parent_process():
             return Marked(read(), marks)
         self._look_at_memory()
@@ -106,12 +116,14 @@ def _dirty_bytes() -> tuple[int, int]:
     return 0, 0
 
 
-def _integers(index: Any) -> Ids | None:
+def _integers(index: Any) -> list[int] | None:
     """None for a stream, and for a sampler that gives other keys."""
+    if type(index) is list and (not index or type(index[0]) is int):
+        return index
     with suppress(ValueError, TypeError):
         indices = np.asarray(index)
         if indices.dtype.kind in "iu" and indices.ndim <= 1:
-            return indices.astype(np.int64).ravel()
+            return list(indices.ravel().tolist())
     return None
 
 
@@ -125,7 +137,6 @@ def watch_fetchers() -> None:
         def through_probe(fetcher: Any, index: Any) -> Any:
             if not isinstance(probe := fetcher.collate_fn, Probe):
                 return plain(fetcher, index)
-            trace_reading("")  # so that it can be asked for its stacks
             own = fetcher.dataset, index if indexed else None, fetcher.auto_collation
             with usage.working("transform"):
                 marked = probe.around(*own, lambda: plain(fetcher, index))

@@ -75,7 +75,7 @@ class UserDataset(Workload):
         with user_code():
             marked = self._probe.around(self.dataset, wanted, True, batch)
         ids = np.array([id_ for id_ in wanted if id_ not in failures], np.int64)
-        marked.marks.indices = ids
+        marked.marks.indices = ids.tolist()
         return Block(ids, {"batch": marked}, {}, failures)
 
     def _prepare(self, run: Run) -> None:
