@@ -23,3 +23,10 @@ def loader(rank, world_size, size=2048, workers=2):
     dataset = Noise(size)
     sampler = DistributedSampler(dataset, world_size, rank)
     return DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=workers)
+
+
+def step(batch):
+    """For `measure.step`: a stand-in for a forward and a backward pass."""
+    weights = torch.zeros(10, 3 * 64 * 64, device=batch["image"].device, requires_grad=True)
+    scores = batch["image"].flatten(1) @ weights.T
+    torch.nn.functional.cross_entropy(scores, batch["label"]).backward()

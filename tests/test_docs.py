@@ -1,22 +1,32 @@
-"""The manual's commands compose, its Python runs, and its links lead somewhere."""
+"""The manual's commands compose and run, its Python runs, and its links lead somewhere."""
 
+import os
 import re
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from harness.config.compose import compose, register_launchers
+from tests.support import workloads
+from tests.support.command import Command
+from tests.support.install import install
+from tests.support.results import write_result
+from tests.support.s3 import point_at, serving, upload
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 TEXT = "\n".join(text for _, text in sorted(PAGES.items()))
+COMMAND = re.compile(r"(?m)(?:^|\| `)((?:srun )?(?:python|torchrun) [^`\n]*=[^`\n]*)")
+BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=30"]
 
 
 @pytest.mark.parametrize("arguments", re.findall(r"-m harness ([^`\n]*=[^`\n]*)", TEXT))
 def test_a_command_names_real_settings(arguments):
     register_launchers()
-    overrides = [word.partition(",")[0] for word in shlex.split(arguments)]
+    overrides = [word.partition(",")[0] for word in shlex.split(arguments, comments=True)]
     assert compose([word for word in overrides if word != "--multirun"]).task.name
 
 
@@ -26,6 +36,44 @@ def test_a_python_example_runs(code, h264):
     exec(code.replace("/videos", str(h264)), names)
     assert names["clips"].shape[1:] == (4, 224, 224, 3)
     assert names["state"]["version"] == 1
+
+
+@pytest.fixture(scope="module")
+def places(tmp_path_factory):
+    """What stands in for the manual's paths, and the environment of an installed copy."""
+    folder = tmp_path_factory.mktemp("manual")
+    workloads.videos(folder / "videos")
+    workloads.pictures(folder / "images")
+    workloads.text(folder / "corpus")
+    with serving(folder) as server:
+        point_at(server)
+        own = {f"=/{name}": f"={folder / name}" for name in ("videos", "images", "corpus")}
+        own["=s3://bucket/images"] = f"={upload(server, folder / 'images')}"
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        yield own, {"PYTHONPATH": str(install(folder)), "PATH": path}
+
+
+@pytest.mark.slurm
+@pytest.mark.parametrize(
+    "page", [p for p in sorted(PAGES) if COMMAND.search(PAGES[p])], ids=lambda p: p.name
+)
+def test_a_pages_commands_run_in_order(page, places, tmp_path):
+    """As written, but briefly. One that needs a GPU or W&B's server must say so, and exit 2."""
+    paths, env = places
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    write_result(tmp_path / "outputs/earlier")
+    for line in COMMAND.findall(PAGES[page]):
+        expected = {3} if "# exits 3" in line else {0, 4} if "baseline=" in line else {0}
+        if re.search(r"backend=dali_gpu|slurm_gpu|task=workspace", line):
+            expected = {1, 2} if "slurm_gpu" in line else {2}
+        for written, real in paths.items():
+            line = line.replace(written, real)
+        words = shlex.split(line, comments=True) + BRIEFLY * ("-m harness" in line)
+        command = Command(tmp_path, *words, launcher=(), env=env, default_folder=True).finish()
+        assert command.code in expected and "Traceback" not in command.output, (
+            line,
+            command.output,
+        )
 
 
 def test_links_lead_to_files():

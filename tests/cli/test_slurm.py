@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.command import ENDLESS, ONE_EPOCH, Command, run, wait_for
 from tests.support.faults import FAULTS, assert_blames_rank_1, planted
+from tests.support.ranks import LOADERS, custom
 
 pytestmark = pytest.mark.slurm
 TWO_NODES = "launcher=slurm_cpu", "nodes=2", "slurm.partition=debug"
@@ -109,3 +110,14 @@ def test_ctrl_c_cancels_the_job(tmp_path, h264):
     command.rank(1)
     os.killpg(command.process.pid, signal.SIGINT)
     assert command.finish().code == 130
+
+
+def test_a_users_loader_is_audited_and_tuned_on_two_nodes(tmp_path):
+    result = run(tmp_path / "a", *TWO_NODES, "task=audit", *custom("uneven"), expect=3).results[0]
+    assert [own["kind"] for own in result["audit"]["findings"]] == ["uneven_steps"]
+    slow = f"{LOADERS.with_name('slow_loaders.py')}:Slow"
+    target = custom(slow, "batch_size=2", "backend.workers=1", wait_s=0.03, most_workers=1)
+    options = "task=tune", "tune.seconds=0.2", "tune.budget_s=150"
+    details = run(tmp_path / "b", *TWO_NODES, *target, *options).results[0]["details"]
+    crashed, following = details["tune"]["trials"][1:3]
+    assert ("worker died" in crashed["outcome"], following["outcome"]) == (True, "ok")

@@ -9,11 +9,14 @@ from harness.config.compose import compose_node, resolved, shipped_folder
 from harness.config.secrets import redact, secret_values
 
 _TEMPLATE = """\
-Measures how fast a data loader is, and whether it delivers the right samples.
+Says how fast a data loader is, whether it delivers the right samples, and what to change.
 
   python -m harness                                       on generated videos
   python -m harness data.path=/videos backend=dali_cpu    on your own
+  python -m harness data=custom data.target=train.py:fn   on your own loader
   python -m harness data.path=/videos measure.step_ms=80  can it feed an 80 ms step?
+  python -m harness data.path=/videos task=audit          is every sample delivered once?
+  python -m harness data.path=/videos task=tune           which settings are best?
   python -m harness --multirun backend.workers=2,4,8      compare settings
   python -m harness task=report report.runs=outputs       compare earlier runs
 
