@@ -8,6 +8,7 @@ import pytest
 from harness.config.compose import compose
 from harness.contracts.errors import UnsupportedError
 from harness.contracts.progress import Progress
+from tests.support.images import photos, write_files
 from tests.support.mixes import chat, write_lines
 from tests.support.videos import write_video
 
@@ -86,3 +87,10 @@ def test_the_image_graph(tmp_path):
     stage = config.open_workload(Progress(), refresh=True).dali_stage("gpu")
     on_gpu = {(name, "gpu") for name in ("Resize", "Slice", "CropMirrorNormalize")}
     assert checked_operators(stage.define) >= {("decoders__Image", "mixed"), *on_gpu}
+
+
+def test_the_image_folders_graphs(tmp_path):
+    graphs = graphs_for(write_files(tmp_path, photos(4)), "data=image_folder", sharded=True)
+    expected = {("readers__File", "cpu"), ("decoders__Image", "mixed"), ("Resize", "gpu")}
+    assert checked_operators(graphs.planned([np.arange(3)], tmp_path).define) == expected
+    assert checked_operators(graphs.sharded(SHARDING).define) == expected

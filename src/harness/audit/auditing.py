@@ -3,26 +3,24 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 from harness.audit.against import compare_backends
 from harness.audit.config import AuditConfig
-from harness.audit.findings import conclude
-from harness.audit.judging import Epochs, add_findings, are_whole, judge_epochs
+from harness.audit.judging import Verdict, add_findings, are_whole, judge_epochs, judged
 from harness.audit.ledger import Ledger
 from harness.audit.plans import plan_ledger
 from harness.audit.recording import Clock, record_epoch
-from harness.audit.reference import needs_reference, record_reference
+from harness.audit.reference import needs_reference
 from harness.audit.resume_check import Outcome, ResumeCheck, resume_findings
 from harness.audit.swaps import find_swaps
-from harness.audit.universe import Universe, identity_of, universe_of
+from harness.audit.universe import Universe
 from harness.backends.config import BackendConfig
 from harness.contracts.errors import InputError, UnsupportedError
 from harness.contracts.progress import Progress
 from harness.contracts.workload import Notes
 from harness.loader.config import LoaderConfig
-from harness.results.record import Audit
 from harness.subjects.opening import open_subject
 from harness.subjects.ours import Ours
 from harness.subjects.subject import Subject, Traits
@@ -30,7 +28,6 @@ from harness.system.placement import Placement
 
 SHEET_FILE = "contact_sheet.png"
 _PLAN_SHARE, _EPOCH_SHARE = 0.5, 0.7  # of the time left, at most
-_TOLD_APART = {"id": "their ids", "index": "sampler indices and content", "content": "content"}
 
 
 class Company(Protocol):
@@ -43,24 +40,7 @@ class Company(Protocol):
     def leave(self) -> None: ...
 
 
-@dataclass
-class Verdict:
-    audit: Audit = field(default_factory=Audit)
-    notes: Notes = field(default_factory=Notes)
-    files: dict[str, bytes] = field(default_factory=dict)
-    whole: bool = True
-    doubts: list[str] = field(default_factory=list)
-
-    def concluded(self, strict: bool) -> "Verdict":
-        conclude(self.audit, self.whole, not self.doubts, strict)
-        if not self.whole:
-            self.notes.warnings.append("audit.budget_s ran out before all was checked.")
-        elif self.audit.verdict != "fail":
-            self.notes.warnings += self.doubts
-        return self
-
-
-def audit_rank(
+def run_audit(
     config: LoaderConfig,
     options: AuditConfig,
     other: BackendConfig | None,
@@ -123,31 +103,6 @@ def audit_rank(
             "One rank ran, so sharding was not tested. Add ranks=2 or audit.simulate_ranks=8."
         )
     return verdict.concluded(options.strict)
-
-
-def judged(
-    config: LoaderConfig, epochs: Epochs, traits: Traits, cores: int, clock: Clock
-) -> tuple[Verdict, Universe]:
-    whole, reference = are_whole(epochs), None
-    if all(own.whole for own in epochs[0]) and needs_reference(traits, len(epochs[0])):
-        reference = record_reference(config, cores, clock)
-        whole &= reference.whole
-    universe = universe_of(epochs, traits, reference if reference and reference.whole else None)
-    universe.is_rough = not whole
-    verdict = Verdict(judge_epochs(epochs, traits, universe), whole=whole)
-    verdict.doubts += filter(None, [universe.doubt])
-    verdict.notes.details |= {
-        "told_apart_by": _TOLD_APART.get(identity_of(epochs[0])),
-        "steps": [own.steps for own in epochs[0]],
-        "epochs_seen": sum(all(own.whole for own in ledgers) for ledgers in epochs),
-    }
-    if traits.opaque and not traits.ours:
-        verdict.notes.details["unchecked"] = [
-            "idle_workers",
-            "same_random_across_workers",
-            "memory_growth",
-        ]
-    return verdict, universe
 
 
 def _two_epochs(

@@ -1,16 +1,66 @@
-"""From all ranks' ledgers to findings."""
+"""From all ranks' ledgers to a verdict."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from harness.audit.coverage import judge_epoch
+from harness.audit.findings import conclude
 from harness.audit.ledger import Ledger
 from harness.audit.order import judge_order
-from harness.audit.universe import Universe
+from harness.audit.recording import Clock
+from harness.audit.reference import needs_reference, record_reference
+from harness.audit.universe import Universe, identity_of, universe_of
 from harness.audit.workers import judge_workers
+from harness.contracts.workload import Notes
+from harness.loader.config import LoaderConfig
 from harness.results.record import Audit, Finding
 from harness.subjects.subject import Traits
 
 Epochs = Sequence[Sequence[Ledger]]
+
+_TOLD_APART = {"id": "their ids", "index": "sampler indices and content", "content": "content"}
+
+
+@dataclass
+class Verdict:
+    audit: Audit = field(default_factory=Audit)
+    notes: Notes = field(default_factory=Notes)
+    files: dict[str, bytes] = field(default_factory=dict)
+    whole: bool = True
+    doubts: list[str] = field(default_factory=list)
+
+    def concluded(self, strict: bool) -> "Verdict":
+        conclude(self.audit, self.whole, not self.doubts, strict)
+        if not self.whole:
+            self.notes.warnings.append("audit.budget_s ran out before all was checked.")
+        elif self.audit.verdict != "fail":
+            self.notes.warnings += self.doubts
+        return self
+
+
+def judged(
+    config: LoaderConfig, epochs: Epochs, traits: Traits, cores: int, clock: Clock
+) -> tuple[Verdict, Universe]:
+    whole, reference = are_whole(epochs), None
+    if all(own.whole for own in epochs[0]) and needs_reference(traits, len(epochs[0])):
+        reference = record_reference(config, cores, clock)
+        whole &= reference.whole
+    universe = universe_of(epochs, traits, reference if reference and reference.whole else None)
+    universe.is_rough = not whole
+    verdict = Verdict(judge_epochs(epochs, traits, universe), whole=whole)
+    verdict.doubts += filter(None, [universe.doubt])
+    verdict.notes.details |= {
+        "told_apart_by": _TOLD_APART.get(identity_of(epochs[0])),
+        "steps": [own.steps for own in epochs[0]],
+        "epochs_seen": sum(all(own.whole for own in ledgers) for ledgers in epochs),
+    }
+    if traits.opaque and not traits.ours:
+        verdict.notes.details["unchecked"] = [
+            "idle_workers",
+            "same_random_across_workers",
+            "memory_growth",
+        ]
+    return verdict, universe
 
 
 def judge_epochs(epochs: Epochs, traits: Traits, universe: Universe) -> Audit:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from harness.audit.auditing import Verdict, judged
+from harness.audit.judging import Verdict, judged
 from harness.audit.ledger import Ledger
 from harness.audit.plans import plan_ledger
 from harness.audit.recording import Clock, record_epoch, record_plan

@@ -2,7 +2,7 @@
 
 import time
 
-from harness.audit import auditing
+from harness.audit.auditing import run_audit
 from harness.audit.recording import Clock
 from harness.audit.simulation import simulate
 from harness.runner.peers import join_peers
@@ -20,7 +20,7 @@ def audit_rank(spec: TrialSpec, placement: Placement, pulse: Pulse) -> Report:
         lambda: pulse.enter("reading", (time.time() - began) / options.budget_s),
     )
     if peers:
-        verdict = auditing.audit_rank(spec.loader, options, other, placement, peers, clock)
+        verdict = run_audit(spec.loader, options, other, placement, peers, clock)
     else:
         verdict = simulate(
             spec.loader, options.simulate_ranks, options.strict, placement.cores, clock

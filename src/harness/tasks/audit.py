@@ -23,7 +23,7 @@ def audit(task: PartConfig, job: Job) -> None:
         other = backend_named("audit.against", config.audit.against, like=config.backend)
         prepare(job, replace(config, backend=other))
     prepare(job)
-    report = run_audit(job, config, config.audit, other)
+    report = audit_in_trial(job, config, config.audit, other)
     assert report.audit
     result.audit = report.audit
     result.add(report.notes)
@@ -33,7 +33,7 @@ def audit(task: PartConfig, job: Job) -> None:
         result.details["against"]["contact_sheet"] = str(job.folder / name)
 
 
-def run_audit(
+def audit_in_trial(
     job: Job,
     config: LoaderConfig,
     options: AuditConfig,

@@ -17,7 +17,7 @@ from harness.measure.bottleneck import SATURATED
 from harness.report.comparison import setting_text
 from harness.results.record import Audit, Finding, Result
 from harness.runner.protocol import TrialSpec
-from harness.tasks.audit import run_audit
+from harness.tasks.audit import audit_in_trial
 from harness.tasks.job import Job
 from harness.tasks.preparing import prepare
 from harness.tasks.timing import Timing
@@ -124,7 +124,7 @@ class Trials:
             )
             self._started += 1
             try:
-                report = run_audit(
+                report = audit_in_trial(
                     job, self._config(setting), options, None, self._started, max(1, left)
                 )
                 self._audits[setting] = report.audit or Audit()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from nvidia.dali import Pipeline
 
-from harness.contracts.workload import READER, DaliGraph
+from harness.contracts.dali import READER, DaliGraph
 from harness.system import usage
 
 

@@ -19,8 +19,9 @@ from harness.backends.config import DaliConfig
 from harness.backends.dali.pipeline import build_reader, cause_of, next_tensors, scratch_folder
 from harness.backends.dali.stage_times import time_graphs
 from harness.contracts.backend import Backend, Resources
+from harness.contracts.dali import DaliGraphs
 from harness.contracts.plan import Ids, Run
-from harness.contracts.workload import Block, DaliGraphs, Notes
+from harness.contracts.workload import Block, Notes
 from harness.system import usage
 
 _GPU_LANES = 4  # each holds a decoder's surfaces in GPU memory

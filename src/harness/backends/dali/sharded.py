@@ -8,9 +8,10 @@ from harness.backends.config import DaliConfig
 from harness.backends.dali.pipeline import MiscountError, build_reader, cause_of, next_tensors
 from harness.backends.dali.stage_times import time_graphs
 from harness.contracts.backend import NativeReader, Resources
+from harness.contracts.dali import DaliGraph
 from harness.contracts.errors import InputError, UnsupportedError
 from harness.contracts.plan import PADDING, Run, Share
-from harness.contracts.workload import Block, DaliGraph, Workload
+from harness.contracts.workload import Block, Workload
 from harness.samplers.config import NativeConfig
 
 _REMEDY = "Use sampler=chunked, which names a bad file and can skip it."

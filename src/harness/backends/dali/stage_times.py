@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from harness.backends.dali.pipeline import build_reader, define_pipeline, scratch_folder
+from harness.contracts.dali import DaliGraphs, DaliStage
 from harness.contracts.plan import Ids
-from harness.contracts.workload import DaliGraphs, DaliStage
 
 _SECONDS = 1.0  # for each stage, at most
 _MOST_RUNS, _BATCH = 8, 4

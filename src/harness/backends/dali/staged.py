@@ -11,8 +11,9 @@ from harness.backends.dali.external import ExternalSource
 from harness.backends.dali.pipeline import cause_of, define_pipeline, wait_for_copies
 from harness.backends.dali.stage_times import time_stage
 from harness.contracts.backend import Backend, Resources
+from harness.contracts.dali import DaliStage
 from harness.contracts.plan import Run
-from harness.contracts.workload import Block, DaliStage
+from harness.contracts.workload import Block
 from harness.system import usage
 from harness.system.trace import in_trial
 

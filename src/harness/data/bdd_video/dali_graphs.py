@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.contracts.dali import READER, DaliGraph, DaliGraphs
 from harness.contracts.errors import UnsupportedError
 from harness.contracts.plan import PADDING, Ids
-from harness.contracts.workload import READER, Block, DaliGraph, DaliGraphs, Notes
+from harness.contracts.workload import Block, Notes
 from harness.media.orientation import Orientation, upright_tensor
 
 if TYPE_CHECKING:

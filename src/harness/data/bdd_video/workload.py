@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.contracts.dali import DaliGraphs
 from harness.contracts.errors import InputError
 from harness.contracts.plan import Catalog, Ids, Locality, Run, Shape
 from harness.contracts.workload import (
     Block,
-    DaliGraphs,
     Notes,
     Preparation,
     Remark,

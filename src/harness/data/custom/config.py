@@ -3,6 +3,7 @@ from typing import Any
 
 from harness.contracts.errors import InputError, UnsupportedError
 from harness.data.config import DataConfig
+from harness.storage.s3_client import Access
 from harness.system.user_code import check_reference
 
 
@@ -21,10 +22,10 @@ class CustomConfig(DataConfig):
         check_reference("data.target", self.target)
         if self.collate is not None:
             check_reference("data.collate", self.collate)
-        if self.path is not None or self.exclude is not None:
+        if self.path is not None or self.exclude is not None or self.access != Access():
             raise InputError(
-                "data.path and data.exclude don't reach your code. Pass it what it needs as "
-                "+data.args.NAME=VALUE."
+                "data.path, data.exclude and the S3 settings don't reach your code. Pass it what "
+                "it needs as +data.args.NAME=VALUE."
             )
         if bucketed:
             raise UnsupportedError("sampler.buckets can't resize your samples. Leave it out.")

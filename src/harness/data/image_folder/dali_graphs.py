@@ -12,16 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.contracts.dali import READER, DaliGraph, DaliGraphs, DaliStage
 from harness.contracts.plan import Ids, Run
-from harness.contracts.workload import (
-    READER,
-    Block,
-    DaliGraph,
-    DaliGraphs,
-    DaliStage,
-    Notes,
-    Tensors,
-)
+from harness.contracts.workload import Block, Notes, Tensors
 from harness.data.image_folder.reading import ImageReader
 from harness.storage.s3_path import S3Path
 from harness.storage.s3_settings import why_only_boto

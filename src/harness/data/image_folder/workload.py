@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.contracts.dali import DaliGraphs, DaliStage
 from harness.contracts.errors import InputError
 from harness.contracts.plan import Catalog, Run, Shape
 from harness.contracts.workload import (
     Block,
-    DaliGraphs,
-    DaliStage,
     Notes,
     Preparation,
     Remark,

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from harness.contracts.dali import DaliStage
 from harness.contracts.errors import InputError, UnsupportedError
 from harness.contracts.plan import Catalog, Ids, Packing, Run, Shape
 from harness.contracts.workload import (
     Block,
-    DaliStage,
     Notes,
     Preparation,
     Remark,
