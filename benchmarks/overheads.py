@@ -25,7 +25,7 @@ def timers_share(*overrides):
     os.environ[trace.FOLDER_VARIABLE] = tempfile.mkdtemp()
     calls, clock = [], time.thread_time_ns
 
-    usage._TIMED_EVERY_NS = 0  # so that no unit is passed over
+    usage._STALE_NS = usage._NOTABLE_NS = -1  # the costliest path, every time
 
     def cost(timer):
         began = time.process_time()

@@ -11,6 +11,7 @@ from harness.audit.ledger import Ledger
 from harness.audit.recording import Clock
 from harness.audit.universe import Universe
 from harness.subjects.subject import Arrival, Traits
+from tests.support.corpora import documents, write_corpus
 from tests.support.loading import CPU_BACKENDS
 from tests.support.ranks import audit
 from tests.support.workloads import WORKLOADS
@@ -26,6 +27,13 @@ def test_every_workload_passes(tmp_path, write, backend, ranks):
     assert (report.audit.verdict, report.audit.findings) == ("pass", [])
     assert report.audit.delivered == report.audit.expected
     assert report.notes.details["plan_checked"] and len(report.notes.details["resume_s"]) >= 4
+
+
+@pytest.mark.parametrize("cap", ["null", "9000"])
+def test_a_streams_ids_may_differ_from_epoch_to_epoch(tmp_path, cap):
+    path = write_corpus(tmp_path / "a.txt", documents(400))
+    report = audit("data=pinyin_stream", f"data.path={path}", f"data.max_samples={cap}")
+    assert (report.audit.verdict, report.audit.findings) == ("pass", [])
 
 
 @pytest.mark.parametrize("data", ["bdd_video", "pinyin_stream"])

@@ -17,6 +17,10 @@ FAULTS = {
     "a last batch spills": ("spilling", {}, 4, "fail", {"duplicated"}),
     "uneven steps": ("uneven", {}, 2, "fail", {"uneven_steps"}),
     "a remainder is dropped": ("remainder_dropped", {}, 2, "fail", {"missing"}),
+    "each rank holds too short a shard": ("own_shard", {}, 2, "fail", {"missing"}),
+    "index lists leave a hole": ("listed_indices", {}, 2, "fail", {"missing"}),
+    "collate drops a sample": ("dropped_by_collate", {}, 1, "fail", {"missing"}),
+    "draws that vary": ("word_dropout", {}, 1, "pass", {"same_random_across_workers"}),
     "persistent workers": ("persistent", {}, 1, "pass", {"same_order_every_epoch"}),
     "a copied generator": ("copied_generator", {}, 1, "pass", {"same_random_across_workers"}),
     "too few shards": ("few_shards", {}, 1, "pass", {"idle_workers"}),
@@ -68,9 +72,10 @@ def test_set_epoch_is_called_only_when_asked():
     [
         (custom("distributed", SET_EPOCH, size=10), 3, {"duplicated": 2}),
         (custom("distributed", SET_EPOCH, size=22, drop_last=True), 2, {"missing": 6}),
+        (custom("Prefetcher", SET_EPOCH), 2, {"duplicated": 1}),
         (custom("Rows", "batch_size=5", "drop_last=true"), 2, {"missing": 4}),
     ],
-    ids=["the sampler's padding", "drop_last", "our drop_last"],
+    ids=["the sampler's padding", "drop_last", "inside a wrapper", "our drop_last"],
 )
 def test_what_a_design_explains_fails_only_a_strict_audit(target, ranks, expected):
     report = audit(*target, ranks=ranks).audit

@@ -25,6 +25,7 @@ FEW = "batch_size=5", "backend.workers=2"
         (custom("nodes"), 2, 64, True),
         (custom("data_module"), 2, 64, False),
         (custom("ragged"), 1, 20, False),
+        (custom("spent"), 1, 64, False),
         (
             custom(f"{EXAMPLES}/pytorch_loader.py:loader", "data.set_epoch=true", size=256),
             2,

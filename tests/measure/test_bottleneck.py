@@ -36,6 +36,7 @@ def diagnosed(*overrides, ranks=1):
         (custom(f"{SLOW}:loader", wait_s=0.01, collate_s=0.04), 1, "unknown"),
         (custom(f"{SLOW}:loader", f"measure.step={SLOW}:step", workers=1, prefetch=1), 1, "none"),
         (custom(f"{SLOW}:loader", wait_s=0.01), 2, "read"),
+        (custom(f"{SLOW}:stalling"), 1, "read"),
         (custom(f"{SLOW}:one_slow_rank"), 2, "straggler"),
         (custom(f"{SLOW}:Slow", "batch_size=4", wait_s=0.01), 1, "read"),
         (custom(f"{SLOW}:opaque", wait_s=0.02), 1, "read"),

@@ -39,6 +39,18 @@ def loader(wait_s=0.0, spin_s=0.0, collate_s=0.0, start_s=0.0, workers=2, prefet
     )
 
 
+def stalling():
+    """Fetches a shard, and then serves it from memory."""
+
+    def numbers(*_):
+        for number in range(10**6):
+            if number % 16 == 0:
+                time.sleep(0.1)
+            yield number
+
+    return DataLoader(Stream(numbers), 4, num_workers=1)
+
+
 def one_slow_rank(rank):
     return loader(wait_s=0.02 if rank == 1 else 0.001, workers=1)
 

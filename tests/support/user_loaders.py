@@ -10,7 +10,9 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    Subset,
     WeightedRandomSampler,
+    default_collate,
     get_worker_info,
 )
 
@@ -234,7 +236,7 @@ def data_module():
 
     class Module(lightning.LightningDataModule):
         def setup(self, stage):
-            self.rows = Rows(32 * self.trainer.world_size)
+            self.rows = Rows(64 * self.trainer.accumulate_grad_batches)
 
         def train_dataloader(self):
             return DataLoader(self.rows, batch_size=4)
@@ -263,3 +265,52 @@ class Raising(Rows):
 
 def raising():
     return DataLoader(Raising(), 4, num_workers=1)
+
+
+def own_shard(rank, world_size, fixed=False):
+    each = 42 // world_size if fixed else 40 // world_size + 2 * (world_size == 1)
+    return DataLoader(Subset(Rows(42), range(rank * each, (rank + 1) * each)), 7)
+
+
+def listed_indices(rank, world_size, fixed=False):
+    indices = range(40)[rank :: world_size * (1 if fixed or world_size == 1 else 2)]
+    return DataLoader(Rows(40), 5, sampler=indices)
+
+
+class SometimesNone(Rows):
+    def __getitem__(self, index):
+        return None if index == 5 else super().__getitem__(index)
+
+
+def dropped_by_collate(fixed=False):
+    def collate(samples):
+        return default_collate([sample for sample in samples if sample is not None])
+
+    return DataLoader(Rows() if fixed else SometimesNone(), 4, collate_fn=collate)
+
+
+class WordDropout(Rows):
+    def __init__(self, fixed):
+        super().__init__()
+        self.fixed, self.chance = fixed, random.Random(0)
+
+    def __getitem__(self, index):
+        if self.fixed:
+            self.chance.seed(index)
+        return {"id": index, "kept": sum(self.chance.random() for _ in range(90 * index + 9))}
+
+
+def word_dropout(fixed=False):
+    return DataLoader(WordDropout(fixed), 4, num_workers=2)
+
+
+class Prefetcher:
+    def __init__(self):
+        self.loader = distributed(size=21)
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def spent():
+    return iter(DataLoader(Rows(), 4))

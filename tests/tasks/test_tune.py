@@ -21,7 +21,7 @@ def test_tuning_survives_a_crash_and_confirms_its_winner(tmp_path):
 
 def test_a_stream_that_repeats_itself_gains_nothing(tmp_path):
     command = run(
-        tmp_path, *custom(f"{SLOW}:repeating", "backend.prefetch=2"), *QUICK, "tune.budget_s=200"
+        tmp_path, *custom(f"{SLOW}:repeating", "data.id_key=id"), *QUICK, "tune.budget_s=200"
     )
     details = command.result["details"]
     assert details["best"]["backend.workers"] <= 1

@@ -14,8 +14,8 @@ from harness.audit.plans import plan_ledger
 from harness.audit.recording import Clock, record_epoch
 from harness.audit.reference import needs_reference
 from harness.audit.resume_check import Outcome, ResumeCheck, resume_findings
-from harness.audit.swaps import find_swaps
-from harness.audit.universe import Universe
+from harness.audit.swaps import Swaps, find_swaps
+from harness.audit.universe import Universe, identity_of
 from harness.backends.config import BackendConfig
 from harness.contracts.errors import InputError, UnsupportedError
 from harness.contracts.progress import Progress
@@ -88,6 +88,8 @@ def run_audit(
         )
         add_findings(audit, plan.findings, "In the plan: ")
         details["plan_checked"] = are_whole(planned)
+    if identity_of(epochs[0]) != "index":  # they proved to be each rank's own
+        swaps = Swaps()
     add_findings(audit, swaps.findings)
     if swaps.findings:
         audit.missing, audit.duplicated = (
@@ -95,6 +97,7 @@ def run_audit(
         )
     verdict.doubts += filter(None, [swaps.doubt])
     verdict.notes.warnings += filter(None, [swaps.caveat])
+    details["has_state"] = check is not None
     _add_resume(verdict, resumed, universe.stable)
     if other:
         _add_comparison(verdict, config, other, placement, clock)

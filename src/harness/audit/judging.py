@@ -8,7 +8,7 @@ from harness.audit.findings import conclude
 from harness.audit.ledger import Ledger
 from harness.audit.order import judge_order
 from harness.audit.recording import Clock
-from harness.audit.reference import needs_reference, record_reference
+from harness.audit.reference import needs_reference, of_all_ranks, record_reference, traits_alone
 from harness.audit.universe import Universe, identity_of, universe_of
 from harness.audit.workers import judge_workers
 from harness.contracts.workload import Notes
@@ -42,6 +42,9 @@ def judged(
     config: LoaderConfig, epochs: Epochs, traits: Traits, cores: int, clock: Clock
 ) -> tuple[Verdict, Universe]:
     whole, reference = are_whole(epochs), None
+    is_indexed = config.data.name == "custom" and not traits.is_stream
+    if is_indexed and len(epochs[0]) > 1:
+        traits = of_all_ranks(traits, traits_alone(config, cores), epochs)
     if all(own.whole for own in epochs[0]) and needs_reference(traits, len(epochs[0])):
         reference = record_reference(config, cores, clock)
         whole &= reference.whole

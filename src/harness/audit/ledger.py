@@ -90,7 +90,7 @@ class Ledger:
         self.padded += 0 if arrival.slots is None else len(arrival.slots) - arrival.samples
         if marks is None:
             return
-        self.by_row &= marks.indices is None or len(marks.indices) == arrival.samples
+        self.by_row &= marks.samples is not None or len(marks.indices or keys) == arrival.samples
         if self.identity == "index" and marks.contents is not None and marks.tags is not None:
             self.contents.extend(marks.contents[: len(keys)])
             self.tags.extend(marks.tags[: len(keys)])
@@ -113,9 +113,17 @@ class Ledger:
             self.padded -= excused
             self.strayed += not excused
 
-    def by_sample(self, column: Column | None, most: int) -> Ids:
-        """A step's value, or its number, for each of the first samples."""
+    def key_by_content(self) -> None:
+        """For indices that mean something else on each rank."""
+        if self.identity == "index":
+            has_contents = len(self.contents) == len(self.keys)
+            self.identity, self.keys = (
+                ("content", self.contents) if has_contents else ("none", self.keys)
+            )
+            self.contents, self.tags = Column(), Column()
+
+    def first_workers(self, samples: int) -> Ids:
+        """The worker of each of the first samples."""
         counts = self.counts.load()
-        steps = int(np.searchsorted(np.cumsum(counts), most)) + 1
-        values = np.arange(len(counts)) if column is None else column.load()
-        return np.repeat(values[:steps], counts[:steps])[:most]
+        steps = int(np.searchsorted(np.cumsum(counts), samples)) + 1
+        return np.repeat(self.workers.load(steps), counts[:steps])[:samples]

@@ -22,7 +22,7 @@ def judge_order(epochs: Sequence[Sequence[Ledger]], traits: Traits, stable: bool
         return []
     shuffles = traits.shuffles or _is_scrambled(first)
     findings = []
-    if shuffles and len(epochs) > 1:
+    if (shuffles or (traits.takes_epoch and not _is_in_order(first[0]))) and len(epochs) > 1:
         findings += _same_order(first, epochs[1], traits)
     if not traits.ours or traits.opaque:
         findings += _poor_shuffle(epochs, bool(shuffles), stable)
@@ -39,8 +39,15 @@ def _numberings(ledger: Ledger) -> dict[str, Ids]:
 
 
 def _by_worker(ledger: Ledger, values: Ids) -> Iterator[Ids]:
-    workers = ledger.by_sample(ledger.workers, len(values))
+    workers = ledger.first_workers(len(values))
     return (values[workers == worker] for worker in np.unique(workers))
+
+
+def _is_in_order(ledger: Ledger) -> bool:
+    return any(
+        all((np.diff(own) > 0).all() for own in _by_worker(ledger, values))
+        for values in _numberings(ledger).values()
+    )
 
 
 def _is_scrambled(ledgers: Sequence[Ledger]) -> bool:
@@ -74,11 +81,11 @@ def _same_order(first: Sequence[Ledger], second: Sequence[Ledger], traits: Trait
         return []
     fix = (
         "Call set_epoch before each epoch (if your loop does, pass data.set_epoch=true). It "
-        "reaches persistent workers only through shared memory."
+        "reaches a dataset in persistent workers only through shared memory."
     )
     if traits.ours:
         fix = "There may be too few samples of each cost to swap."
-    what = f"Epoch 1 repeats the shuffled order of epoch 0, in all {compared:,} samples"
+    what = f"Epoch 1 repeats the order of epoch 0, in all {compared:,} samples"
     return [
         finding(
             "same_order_every_epoch",

@@ -61,10 +61,11 @@ def repeat_finding(extra: Ids, missing: int, ledgers: Sequence[Ledger], traits: 
     seen, world = _sightings(traced, ledgers), len(ledgers)
     batch = max(int(ledger.counts.load().max(initial=0)) for ledger in ledgers)
     at_the_end = np.isin(traced, seen.keys[seen.is_last == 1]).all()
+    is_replica = missing and 2 * len(extra) >= sum(len(ledger.keys) for ledger in ledgers)
     fails = False
     if traits.leeway == "replacement" and not _in_unison(ledgers):
         fix = "Its sampler draws with replacement, so that is by design."
-    elif traits.leeway == "dali" and len(extra) <= batch * world and at_the_end:
+    elif traits.leeway == "dali" and len(extra) <= batch * world and at_the_end and not is_replica:
         fix = (
             "DALI pads a last batch with samples of the next shard or epoch. Use "
             "LastBatchPolicy.PARTIAL, with pad_last_batch=True and reader_name."
@@ -73,7 +74,7 @@ def repeat_finding(extra: Ids, missing: int, ledgers: Sequence[Ledger], traits: 
         len(extra) < world
         and at_the_end
         and not (missing and not traits.droppable)
-        and not traits.is_stream
+        and (traits.splits or not traits.is_stream)
     ):
         fix = "The sampler pads so that ranks are even. That skews evaluation: drop them there."
     else:
@@ -118,14 +119,18 @@ def _duplicated(
     count: int, seen: _Sightings, fix: str, fails: bool, ledgers: Sequence[Ledger], by_worker: bool
 ) -> Finding:
     keys = np.unique(seen.keys)[:EXAMPLES]
-    steps = (" and ".join(map(str, seen.steps[seen.keys == key][:2])) for key in keys[:2])
+    places = [
+        f"step {step} of rank {rank}"
+        for key, rank, _, step, _ in zip(*seen, strict=True)
+        if key == keys[0]
+    ]
     return finding(
         "duplicated",
         f"{count:,} deliveries repeated a sample",
         fix,
         fails=fails,
         count=count,
-        examples=named(keys, ledgers) or [f"one at steps {own}" for own in steps],
+        examples=named(keys, ledgers) or [f"one at {' and '.join(places[:2])}"],
         ranks=seen.ranks.tolist(),
         workers=seen.workers.tolist() if by_worker else (),
     )

@@ -61,7 +61,8 @@ def simulate(
 
 
 def _ledger(subject: Subject, rank: int, epoch: int, clock: Clock) -> Ledger:
-    if (steps := subject.planned(epoch)) is None:
+    """Without a DistributedSampler, only content shows whether ranks share one dataset."""
+    if not subject.traits.splits or (steps := subject.planned(epoch)) is None:
         return record_epoch(subject, rank, epoch, clock)
     ledger = record_plan(steps, rank, None, clock)
     ledger.identity = "index"

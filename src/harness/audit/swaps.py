@@ -112,7 +112,7 @@ def _reread(subject: Subject, index: int, column: str) -> tuple[int | None, bool
 def _findings(swapped: list[int], at_least: bool, ledgers: Sequence[Ledger]) -> list[Finding]:
     count = f"{'At least ' * at_least}{len(swapped):,}"
     ranks = [own.rank for own in ledgers if among(own.keys.load(), np.sort(swapped)).any()]
-    fix = "Take bad samples out of the dataset's list, and let __getitem__ raise."
+    fix = "Let __getitem__ raise on a bad sample, and build the same dataset on every rank."
     wordings = {
         "duplicated": f"{count} indices were answered with another's sample, or a placeholder",
         "missing": f"{count} samples were never delivered, since others were swapped in",

@@ -37,13 +37,22 @@ def universe_of(
     identity = identity_of(first)
     if identity == "none":
         return Universe(tells_repeats=False, doubt="Samples were not told apart: use task=audit.")
+    if traits.ours and traits.size is None:  # a stream's ids hold for one epoch
+        return Universe()
     if traits.members is not None:
         return Universe(len(traits.members), traits.members if identity == "index" else None)
     by_row = identity == "index" or all(ledger.by_row for ledger in first)
     if identity != "content" and traits.size is not None and by_row:
         return Universe(traits.size)
-    if reference is not None:
-        return _by_reference(first, reference, identity == "content")
+    if reference is not None and (known := _by_reference(first, reference, identity == "content")):
+        return known
+    universe = _by_itself(epochs, traits, identity)
+    if reference is not None and len(first) > 1 and not universe.doubt:
+        universe.doubt = "One rank alone gives other samples, so what is missing can't be told."
+    return universe
+
+
+def _by_itself(epochs: Sequence[Sequence[Ledger]], traits: Traits, identity: str) -> Universe:
     if len(epochs) < 2 or not all(ledger.whole for ledger in epochs[1]):
         return (
             Universe(tells_repeats=False, doubt=_VARYING) if identity == "content" else Universe()
@@ -55,7 +64,10 @@ def identity_of(ledgers: Sequence[Ledger]) -> str:
     return next((ledger.identity for ledger in ledgers if ledger.steps), "none")
 
 
-def _by_reference(ledgers: Sequence[Ledger], reference: Ledger, by_content: bool) -> Universe:
+def _by_reference(
+    ledgers: Sequence[Ledger], reference: Ledger, by_content: bool
+) -> Universe | None:
+    """None if that run gave other samples than these."""
     alone, sizes = count_keys([reference]), reference.counts.load()
     if by_content and len(alone.distinct) < _DISTINCT_ENOUGH * alone.total:
         return Universe(tells_repeats=False, stable=False, doubt=_ALIKE)
@@ -68,11 +80,9 @@ def _by_reference(ledgers: Sequence[Ledger], reference: Ledger, by_content: bool
     del seen
     # If all its batches were full, it may have dropped the last.
     if len(foreign) >= (sizes[0] if len(sizes) and np.ptp(sizes) == 0 else 1):
-        if by_content:  # a few random samples may be equal by chance
-            return Universe(
-                tells_repeats=is_systematic and not len(ambiguous), stable=False, doubt=_VARYING
-            )
-        return Universe(doubt="One rank alone gives other ids, so what is missing can't be told.")
+        # A few random samples may be equal by chance, but not so many.
+        is_replayed = by_content and is_systematic and not len(ambiguous)
+        return Universe(stable=False, doubt=_VARYING) if is_replayed else None
     keys = np.union1d(alone.distinct, foreign) if len(foreign) else alone.distinct
     size = len(keys) + len(alone.extra) * by_content
     return Universe(size, keys, ambiguous, doubt=_ALIKE if len(ambiguous) else None)

@@ -20,7 +20,7 @@ def _idle(ledgers: Sequence[Ledger], traits: Traits) -> list[Finding]:
     idle = {
         own.rank: set(range(traits.workers)) - set(own.workers.load().tolist())
         for own in ledgers
-        if traits.is_stream and own.steps >= traits.workers
+        if traits.is_stream and (len(own.keys) if own.whole else own.steps) >= traits.workers
     }
     if not (count := sum(map(len, idle.values()))):
         return []
@@ -38,7 +38,7 @@ def _idle(ledgers: Sequence[Ledger], traits: Traits) -> list[Finding]:
 
 
 def _same_random(ledgers: Sequence[Ledger]) -> list[Finding]:
-    """A generator that two workers drew from, and left in the same state."""
+    """A generator that two workers drew from, along the same sequence."""
     users = defaultdict(list)
     for ledger in ledgers:
         for worker, states in ledger.drawn_from.items():

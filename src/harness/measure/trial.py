@@ -34,7 +34,10 @@ def join_ranks(
     # All ranks' samples over the whole span: a sum of their own rates would overstate it.
     samples, seconds = sum(rank.samples for rank in ranks), max(rank.seconds for rank in ranks)
     if not samples:
-        raise InputError("No sample in the timed window could be read. Pass data.on_error=fail.")
+        raise InputError(
+            "The timed window held only padding. Pass data.on_error=fail to see what can't be "
+            "read, or lower data.max_samples."
+        )
     waits = np.stack([reading.column("wait_s") for reading in readings])
     # With no warm-up the first wait is start-up, which has its own figure.
     steady = waits if first.warmup_steps or waits.shape[1] == 1 else waits[:, 1:]

@@ -46,7 +46,7 @@ def _tuned(result: Result) -> list[str]:
             if tune["speedup"]
             else ""
         )
-        lines = [f"No real gain: keep your settings.{tried}"]
+        lines = [f"No real gain{'' if tune['finished'] else ' was shown in the time'}.{tried}"]
     elif tune["speedup"] < 1.05:
         lines = [f"A cheaper setting feeds the step as well, {runs}."]
     else:

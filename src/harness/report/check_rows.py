@@ -39,7 +39,9 @@ def _checked(result: Result) -> list[str]:
 
 def _resume(result: Result) -> list[str]:
     if not (seconds := result.details["resume_s"]):
-        return ["not tested: the loader has no state_dict, or time ran out"]
+        return [
+            f"not tested: {'time ran out' if result.details['has_state'] else 'it has no state'}"
+        ]
     sound = not any(own.kind == "resume_mismatch" for own in result.audit.findings)
     ways = f"{'no fault' if sound else 'tried'} in {counted(len(seconds), 'way')}"
     return [f"{ways}; up to {figure(max(seconds.values()))} s to the first batch"]

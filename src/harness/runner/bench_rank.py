@@ -14,7 +14,7 @@ from harness.audit.coverage import judge_epoch
 from harness.audit.findings import conclude
 from harness.audit.ledger import Ledger
 from harness.audit.recording import Recorder
-from harness.audit.universe import Universe, universe_of
+from harness.audit.universe import Universe, identity_of, universe_of
 from harness.contracts.progress import Progress
 from harness.contracts.workload import Notes, Tally
 from harness.loader.assembly import choose_device
@@ -121,6 +121,9 @@ def _audit(spec: TrialSpec, subject: Subject, ledgers: Sequence[Ledger]) -> Audi
             universe = Universe(min(slots, universe.size))
         elif whole:  # each slot was held to the plan, which alone knows what the packs hold
             universe = Universe(sum(len(own.keys) + own.skipped for own in ledgers))
+    if len(ledgers) > 1 and not subject.traits.splits and not subject.traits.opaque:
+        # Each rank may have a dataset of its own, which only task=audit can tell.
+        universe = Universe(tells_repeats=identity_of(ledgers) == "id")
     audit = judge_epoch(ledgers, subject.traits, universe)
     return conclude(audit, whole or bool(universe.doubt), audit.expected is not None)
 

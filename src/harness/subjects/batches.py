@@ -1,7 +1,8 @@
 """Looking into a batch of any make."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import numbers
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,58 +13,84 @@ from harness.contracts.plan import Ids
 from harness.data.custom.fingerprints import as_array, fingerprint
 
 _DEEPEST = 32
-_MOST_FIELDS = 3  # a longer list of like things holds samples, and not fields
+_MOST_VIEWS = 3
 
 
-def columns(batch: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each part of it that may have an entry for each sample, by its key."""
-    if (fields := _fields(batch, depth)) is None:
-        if getattr(batch, "ndim", 0) or isinstance(batch, list | tuple):
+def count_samples(batch: Any) -> int:
+    """The length that most of its fields have; 1 if none has any."""
+    votes = _votes(batch, 0)
+    return max(votes, key=votes.__getitem__, default=1)
+
+
+def _votes(value: Any, depth: int) -> dict[int, float]:
+    """Each field has one vote, which a list that can be read in two ways splits."""
+    if (fields := _named(value)) is None and not isinstance(value, list | tuple):
+        return {_length(value): 1} if getattr(value, "ndim", 0) else {}
+    items = list(value if fields is None else fields.values())
+    inner = [_votes(item, depth + 1) for item in items] if depth < _DEEPEST else []
+    if fields is None and _are_alike(items):
+        lengths = {max(own, key=own.__getitem__, default=None) for own in inner}
+        if len(lengths) != 1 or (length := lengths.pop()) is None or length == len(items):
+            return {len(items): 1}
+        # So many samples, or so many views of a batch. Any other field will tell.
+        share = 0.45 if len(items) <= _MOST_VIEWS else 0.55
+        return {len(items): share, length: 1 - share}
+    if fields is None and any(map(_is_number, items)):
+        return {1: 1}  # as in (image, 3)
+    votes: dict[int, float] = defaultdict(float)
+    for own in inner:
+        for length, share in own.items():
+            votes[length] += share
+    return votes
+
+
+def columns(batch: Any, samples: int, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each part of it that has an entry for each sample, by its key."""
+    fields = _named(batch)
+    if fields is None and isinstance(batch, list | tuple):
+        is_column = len(batch) == samples and _are_alike(batch)
+        if is_column and (depth or not _votes(batch[0] if batch else None, 0).get(samples)):
             yield name, batch
-    elif depth < _DEEPEST:
-        for key, value in fields.items():
-            yield from columns(value, f"{name}.{key}" if name else str(key), depth + 1)
+            return
+        fields = dict(enumerate(batch))
+    if fields is None and getattr(batch, "ndim", None) and _length(batch) == samples:
+        yield name, batch
+    for key, value in fields.items() if fields and depth < _DEEPEST else ():
+        yield from columns(value, samples, f"{name}.{key}" if name else str(key), depth + 1)
 
 
-def _fields(value: Any, depth: int) -> Mapping[Any, Any] | None:
+def _named(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
     if hasattr(value, "_asdict"):
         return dict(value._asdict())
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value)) if _holds_fields(value, depth) else None
     is_record = hasattr(value, "__dict__") and not hasattr(value, "shape")
-    return vars(value) if is_record else None
+    return vars(value) if is_record and not isinstance(value, list | tuple) else None
 
 
-def _holds_fields(items: list[Any] | tuple[Any, ...], depth: int) -> bool:
-    """As in [images, labels], and unlike a list of strings, of records or of ragged tensors."""
-    if not items or not all(
-        getattr(own, "ndim", 0) or isinstance(own, Mapping | list | tuple) for own in items
-    ):
-        return False
-    if all(isinstance(own, Mapping) and own.keys() == items[0].keys() for own in items):
-        return False
-    kinds = {(type(own), getattr(own, "dtype", None), getattr(own, "ndim", None)) for own in items}
-    if len(kinds) > 1:
-        return True
-    if len(set(map(_length, items))) > 1:
-        return False
-    return isinstance(items, tuple) or (not depth and 1 < len(items) <= _MOST_FIELDS)
+def _are_alike(items: Sequence[Any]) -> bool:
+    """As samples are, and unlike the fields in [images, labels]."""
+
+    def kind(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return tuple(item)
+        if isinstance(item, list | tuple):
+            return list, type(item[0]) if item else None
+        return type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)
+
+    return len(set(map(kind, items)) - {(list, None), kind(None)}) <= 1
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
 
 
 def _length(column: Any) -> int:
     return int(column.size(0)) if isinstance(column, torch.Tensor) else len(column)
 
 
-def count_samples(batch: Any) -> int:
-    """The commonest length among its columns; 1 if it has none."""
-    lengths = Counter(_length(column) for _, column in columns(batch))
-    return lengths.most_common(1)[0][0] if lengths else 1
-
-
 def row_fingerprints(batch: Any, samples: int) -> Ids:
-    own = [_plain(column) for _, column in columns(batch) if _length(column) == samples]
+    own = [_plain(column) for _, column in columns(batch, samples)]
     rows = zip(*own, strict=True) if own else [batch] * samples
     return np.fromiter(map(fingerprint, rows), np.int64)
 
@@ -71,8 +98,8 @@ def row_fingerprints(batch: Any, samples: int) -> Ids:
 def whole_numbers(batch: Any, samples: int) -> dict[str, Ids]:
     """Columns that may be ids or labels: each sample's first value, where those are integers."""
     found = {}
-    for name, column in columns(batch):
-        if samples and _length(column) == samples and not getattr(column, "is_nested", False):
+    for name, column in columns(batch, samples):
+        if samples and not getattr(column, "is_nested", False):
             if isinstance(column, torch.Tensor | np.ndarray) and 0 not in column.shape:
                 corner: Any = (slice(None), *[0] * (column.ndim - 1))
                 firsts = np.asarray(_plain(column[corner]))
@@ -97,7 +124,9 @@ def names_at(batch: Any, key: str) -> Any:
     """An entry for each sample. It is a copy, so that it keeps no batch alive."""
     found = _lookup(batch, key.split("."))
     if found is None:
-        present = ", ".join(name or "(the batch itself: use .)" for name, _ in columns(batch))
+        present = ", ".join(
+            name or "(the batch itself: use .)" for name, _ in columns(batch, count_samples(batch))
+        )
         raise InputError(f"data.id_key={key} is not in the batch, which has: {present[:400]}.")
     found = _plain(found)
     if isinstance(found, list | tuple):

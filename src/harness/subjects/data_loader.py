@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,7 @@ class Probed(Ready):
         loader.collate_fn = Probe(loader.collate_fn, deep, hashes=config.id_key is None)
         self.queue_depth = max(1, loader.num_workers * (loader.prefetch_factor or 0))
         with user_code():
-            self.traits = _traits(loader)
+            self.traits = replace(_traits(loader), takes_epoch=self.traits.takes_epoch)
             if not self.traits.is_stream:
                 self.dataset = loader.dataset
                 with suppress(TypeError):  # its sampler has no length
@@ -118,6 +119,7 @@ def _traits(loader: Any) -> Traits:
         traits.size = len(loader.dataset)
     sampler = getattr(batcher, "sampler", batcher)
     if isinstance(sampler, DistributedSampler):
+        traits.splits = True
         traits.shuffles, traits.droppable = sampler.shuffle, traits.droppable + sampler.drop_last
         sampler = getattr(sampler.dataset, "_sampler", None)  # the one that Lightning wraps
     elif isinstance(sampler, SequentialSampler):

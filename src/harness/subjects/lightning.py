@@ -19,11 +19,23 @@ from harness.contracts.errors import UnsupportedError
 from harness.system.placement import Placement
 
 
+class _Trainer(SimpleNamespace):
+    """Knows this rank's place, and asks a Trainer with default settings for all else."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "package" not in vars(self):
+            raise AttributeError(name)
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+        trainer = importlib.import_module(self.package).Trainer
+        return getattr(trainer(accelerator="cpu", devices=1, **quiet), name)
+
+
 def training_loader(module: Any, package: str, placement: Placement) -> Any:
     """`package` is the one that the module's base class came from."""
     rank, world_size = placement.rank, placement.world_size
     # Data modules often ask their trainer where they are.
-    module.trainer = SimpleNamespace(
+    module.trainer = _Trainer(
+        package=package,
         global_rank=rank,
         local_rank=placement.local_rank,
         world_size=world_size,

@@ -35,6 +35,7 @@ class Ours(Subject):
         self.traits = Traits(
             size=None if catalog.stream else catalog.size,
             ours=True,
+            splits=True,
             opaque=self.is_native,
             workers=loader.notes.details["workers"],
             shuffles=getattr(config.sampler, "shuffle", not in_order),

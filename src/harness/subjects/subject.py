@@ -29,6 +29,8 @@ class Traits:
     opaque: bool = False  # we can't look inside it
     workers: int = 0
     shuffles: bool | None = None
+    takes_epoch: bool = False  # some part of it has a set_epoch, and so likely shuffles
+    splits: bool = False  # a DistributedSampler shares one dataset among the ranks
     droppable: int = 0  # samples that drop_last may cost each rank
     leeway: Literal["", "replacement", "dali"] = ""  # a design that repeats or omits samples
 

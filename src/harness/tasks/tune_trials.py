@@ -3,11 +3,13 @@
 import math
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import psutil
 
+from harness.audit.config import AuditConfig
 from harness.backends.workers import SHARED_MEMORY
 from harness.config.compose import backend_named
 from harness.config.schema import Config
@@ -15,13 +17,13 @@ from harness.config.secrets import without_secrets
 from harness.contracts.errors import HarnessError
 from harness.measure.bottleneck import SATURATED
 from harness.report.comparison import setting_text
-from harness.results.record import Audit, Finding, Result
+from harness.results.record import Audit, Result
 from harness.runner.protocol import TrialSpec
 from harness.tasks.audit import audit_in_trial
 from harness.tasks.job import Job
 from harness.tasks.preparing import prepare
 from harness.tasks.timing import Timing
-from harness.tuning.harm import new_harm
+from harness.tuning.harm import Audited, new_harm
 from harness.tuning.setting import Score, Setting
 
 _HEADROOM = 0.8
@@ -38,7 +40,7 @@ class Trials:
         free_mb = _HEADROOM * psutil.virtual_memory().available / 1e6
         self._memory_mb = job.config.tune.memory_mb or free_mb
         self._prepared = {job.config.backend.name}
-        self._audits: dict[Setting | None, Audit] = {}
+        self._audits: dict[Setting | None, Audited] = {}
         self._started, self._batch_bytes = 0, 0
         self.trial_s = 0.0  # what one has taken, lately
         self.rebuilds = False
@@ -113,31 +115,29 @@ class Trials:
             is_idle=(diagnosis["workers_busy"] or 1) < 0.5,
         )
 
-    def audit(self, setting: Setting | None) -> Audit:
+    def audited(self, setting: Setting | None) -> Audited:
         if setting not in self._audits:
-            job, left = self._job, self.time_left()
-            budget_s = min(
-                job.config.audit.budget_s, max(3, job.config.tune.budget_s / 20), left / 4
-            )
-            options = replace(
-                job.config.audit, budget_s=max(0.1, budget_s), simulate_ranks=None, against=None
-            )
+            config, left = self._job.config, self.time_left()
+            budget_s = min(config.audit.budget_s, max(3, config.tune.budget_s / 20), left / 4)
+            options = AuditConfig(max(0.1, budget_s), config.audit.strict, None, None)
             self._started += 1
-            try:
-                report = audit_in_trial(
-                    job, self._config(setting), options, None, self._started, max(1, left)
+            self._audits[setting] = Audited(Audit())
+            with suppress(HarnessError):  # an audit that counted nothing clears no setting
+                own = self._config(setting)
+                report = audit_in_trial(self._job, own, options, None, self._started, max(1, left))
+                is_counted, has_ids = (
+                    report.notes.details["epochs_seen"],
+                    getattr(own.data, "id_key", None),
                 )
-                self._audits[setting] = report.audit or Audit()
-            except HarnessError as error:
-                failure = Finding(kind="audit_failed", message=f"Its audit did not finish: {error}")
-                self._audits[setting] = Audit(verdict="fail", findings=[failure])
+                self._audits[setting] = Audited(
+                    report.audit or Audit(), bool(is_counted), bool(has_ids)
+                )
         return self._audits[setting]
 
-    def is_sound(self, setting: Setting, start: Setting | None) -> bool:
+    def is_sound(self, setting: Setting, start: Setting | None, may_multiply: bool) -> bool:
         """Whether the audit finds nothing in it that it doesn't find at the start."""
-        own = self.audit(setting)
-        is_clean = own.verdict == "pass" and not own.findings
-        if not is_clean and (harm := new_harm(own, self.audit(start))):
+        own = self.audited(setting)
+        if not own.is_clean and (harm := new_harm(own, self.audited(start), may_multiply)):
             self.rejected[setting] = harm
         return setting not in self.rejected
 
@@ -146,7 +146,7 @@ class Trials:
         for number, (setting, result) in enumerate(self.results):
             if result.status == "ok" and result.trials:
                 self._timing.conclude(result)
-                result.audit = self._audits.get(setting, result.audit).model_copy()
+                result.audit = self._audits.get(setting, Audited(result.audit)).audit.model_copy()
                 if setting in self.rejected:
                     result.audit.verdict = "fail"
                     result.warnings.append(f"The tuner rejected this. {self.rejected[setting]}")

@@ -14,6 +14,11 @@ class TuneConfig:
         require_at_least("tune.budget_s", self.budget_s, 1)
         require_at_least("tune.seconds", self.seconds, 0.001)
         require_at_least("tune.memory_mb", self.memory_mb, 1)
+        if self.seconds and 3 * self.seconds > self.budget_s:
+            raise InputError(
+                f"tune.budget_s={self.budget_s:g} has no room for trials of tune.seconds="
+                f"{self.seconds:g}. Give it at least thirty times that."
+            )
         if not 0 < self.utilization < 1:
             raise InputError(
                 f"tune.utilization={self.utilization} is out of range: it is a share below "

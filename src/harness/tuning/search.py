@@ -30,7 +30,7 @@ class Search:
 
     def run(self) -> list[Setting]:
         """The best setting, and then those that it replaced."""
-        if self.best.is_torch and self.best.workers and not self.best.persistent:
+        if self.best.is_torch and self.best.workers and self._score.is_idle:
             self._try(persistent=True)
         self._workers()
         for backend in self.backends:

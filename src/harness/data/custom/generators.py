@@ -1,18 +1,25 @@
 """The states of the random generators that a dataset can reach."""
 
-import pickle
 import random
 import sys
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 30, 6
+_MOST_TWISTS = 5000
+
+
+class State(NamedTuple):
+    course: bytes  # what seeding sets, and drawing leaves alone or, in a Mersenne Twister, twists
+    place: object
+    is_twister: bool = False
 
 
 def global_states() -> tuple[Any, ...]:
@@ -25,12 +32,12 @@ def restore_global_states(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(states[2])
 
 
-def generator_states(dataset: Any) -> dict[str, int]:
-    """A hash of each, by the name that the user's code would reach it by."""
+def generator_states(dataset: Any) -> dict[str, State]:
+    """By the name that the user's code would reach each by."""
     states = {
-        "random": random.getstate(),
-        "numpy.random": np.random.get_state(),
-        "torch's generator": _state_of(torch.default_generator),
+        "random": _twister(random.getstate()[1]),
+        "numpy.random": _of_numpy(np.random.get_state(legacy=False)),
+        "torch's generator": _of_torch(torch.default_generator),
     }
     module = getattr(sys.modules.get(type(dataset).__module__), "__dict__", {})
     pending = deque([("dataset", dataset, 0), *((n, own, _DEEPEST) for n, own in module.items())])
@@ -44,19 +51,54 @@ def generator_states(dataset: Any) -> dict[str, int]:
             states[name] = state
         elif depth < _DEEPEST:
             pending += ((name + step, own, depth + 1) for step, own in _parts(value))
-    return {name: xxhash.xxh3_64_intdigest(pickle.dumps(own)) for name, own in states.items()}
+    return states
 
 
-def _state_of(value: Any) -> Any:
+def sequence_of(state: State, origin: State | None) -> int:
+    """Equal for generators that give the same numbers, however many since `origin`."""
+    is_on_course = origin is not None and (
+        origin.course == state.course
+        or (origin.is_twister and _twists_into(origin.course, state.course))
+    )
+    return xxhash.xxh3_64_intdigest(repr(origin if is_on_course else state).encode())
+
+
+def _twists_into(first: bytes, later: bytes) -> bool:
+    twister = np.random.MT19937()
+    key = np.frombuffer(first, np.uint32)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": len(key)}}
+    for _ in range(_MOST_TWISTS):
+        twister.random_raw(len(key), output=False)
+        if twister.state["state"]["key"].tobytes() == later:
+            return True
+    return False
+
+
+def _state_of(value: Any) -> State | None:
     if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
+        return _of_numpy(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
-        return value.get_state()
+        return _of_numpy(value.get_state(legacy=False))
     if isinstance(value, torch.Generator):
-        return value.get_state().numpy().tobytes()
+        return _of_torch(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate()
+        return _twister(value.getstate()[1])
     return None
+
+
+def _twister(numbers: Sequence[int]) -> State:
+    return State(np.array(numbers[:-1], np.uint32).tobytes(), numbers[-1], is_twister=True)
+
+
+def _of_numpy(state: Any) -> State:
+    own = state["state"]
+    if state["bit_generator"] == "MT19937":
+        return _twister([*own["key"].tolist(), int(own["pos"])])
+    return State(repr(own.get("inc", own.get("key", own))).encode(), repr(state))
+
+
+def _of_torch(generator: torch.Generator) -> State:
+    return State(b"%d" % generator.initial_seed(), generator.get_state().numpy().tobytes())
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:

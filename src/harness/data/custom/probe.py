@@ -20,7 +20,7 @@ from torch.utils.data._utils import fetch
 
 from harness.contracts.plan import Ids
 from harness.data.custom.fingerprints import fingerprint, tag
-from harness.data.custom.generators import generator_states
+from harness.data.custom.generators import State, generator_states, sequence_of
 from harness.system import usage
 from harness.system.trace import trace_reading
 
@@ -36,7 +36,9 @@ class Marks:
     indices: list[int] | None = None  # the sampler's
     contents: Ids | None = None
     tags: Ids | None = None
-    drawn_from: dict[str, int] = field(default_factory=dict)  # generators in use, and their states
+    drawn_from: dict[str, int] = field(
+        default_factory=dict
+    )  # generators in use, and their sequences
     copied_bytes: int = 0  # of its parent's memory, so far
     usage: dict[str, int] = field(default_factory=dict)
 
@@ -59,6 +61,7 @@ class Probe:
     def __init__(self, collate: Callable[[Any], Any], deep: bool, hashes: bool) -> None:
         self._collate, self._deep, self._hashes = collate, deep, deep and hashes
         self._marks, self._batched, self._fetches = Marks(), True, 0
+        self._origins: dict[str, State] = {}
         self._memory: tuple[int, int] | None = None
         self._copied_bytes, self._looked = 0, 0.0
 
@@ -68,10 +71,15 @@ class Probe:
 
     def __call__(self, samples: Any) -> Any:
         listed = self._batched and isinstance(samples, list)
-        self._marks.samples = len(samples) if listed else None
-        indices = self._marks.indices
+        own, indices = samples if listed else [samples], self._marks.indices
+        if listed and any(sample is None for sample in own):  # for the collate function to drop
+            if indices is not None and len(indices) == len(own):
+                self._marks.indices = [
+                    i for i, s in zip(indices, own, strict=True) if s is not None
+                ]
+            own = [sample for sample in own if sample is not None]
+        self._marks.samples = len(own) if listed else None
         if self._hashes and (listed or (indices is not None and len(indices) == 1)):
-            own = samples if listed else [samples]
             self._marks.contents = np.fromiter(map(fingerprint, own), np.int64)
             if indices is not None:
                 self._marks.tags = np.fromiter(map(tag, own), np.int64)
@@ -89,11 +97,16 @@ class Probe:
             return Marked(read(), marks)
         self._look_at_memory()
         # A stream's first batch may shuffle it, which all workers must do alike.
-        before = generator_states(dataset) if self._fetches == 1 + (index is None) else None
+        watched = 1 + (index is None)
+        before = generator_states(dataset) if self._fetches <= watched else {}
+        self._origins = before if self._fetches == 1 else self._origins
         batch = read()
-        if before is not None:
-            after = generator_states(dataset).items()
-            marks.drawn_from = {name: own for name, own in after if before.get(name, own) != own}
+        if self._fetches == watched:
+            marks.drawn_from = {
+                name: sequence_of(state, self._origins.get(name))
+                for name, state in generator_states(dataset).items()
+                if before.get(name, state) != state
+            }
         self._look_at_memory()
         marks.copied_bytes = self._copied_bytes
         return Marked(batch, marks)

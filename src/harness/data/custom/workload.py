@@ -91,14 +91,18 @@ class UserDataset(Workload):
             torch.default_generator.manual_seed(seed)
 
     def _samples(self, ids: list[int], failures: dict[int, str]) -> Any:
-        indices, dataset = list(map(self.index_of, ids)), self.dataset
-        if self.config.on_error == "fail":
-            together = getattr(dataset, "__getitems__", None)
-            return together(indices) if together and ids else [dataset[i] for i in indices]
+        indices, skips = list(map(self.index_of, ids)), self.config.on_error == "skip"
+        if ids and not skips and (together := getattr(self.dataset, "__getitems__", None)):
+            return together(indices)
         samples = []
         for id_, index in zip(ids, indices, strict=True):
             try:
-                samples.append(dataset[index])
+                if (sample := self.dataset[index]) is None:
+                    failures[id_] = "is None"
+                else:
+                    samples.append(sample)
             except Exception as error:
+                if not skips:
+                    raise
                 failures[id_] = f"raised {type(error).__name__}: {error}"
         return samples

@@ -159,9 +159,11 @@ class _Table:
             rows = self._saved[number * self._stride : (number + 1) * self._stride]
         else:
             rows = self._batch(number)
-        for value in rows[self._row["field"]].to_pylist():
+        for value in rows[self._row["field"]]:
             try:
-                yield text_of(value)
+                yield text_of(value.as_py())
+            except UnicodeError:
+                yield LineError("is not valid UTF-8")
             except LineError as error:
                 yield error
 

@@ -4,6 +4,7 @@ import io
 import itertools
 from collections.abc import Iterator
 from functools import cache
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -33,7 +34,7 @@ from harness.storage.tables import cached_table, digest
 
 _VERSION = 1
 _HEAD_BYTES = 1 << 16
-_UNRELATED = ("readme", "license", "licence", "dataset_info")
+_UNRELATED = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 # A row for each file, or for each row group of a Parquet file.
 _SCHEMA = pa.schema(
     dict.fromkeys(("path", "name"), pa.binary())  # not all names are UTF-8
@@ -99,7 +100,7 @@ def _files(place: Location | str, config: PinyinConfig, prep: Preparation) -> li
         sizes, times = zip(*map(listing.version, listing.names), strict=True)
         return [_File(folder, "", (sum(sizes), max(times)), saved=True)]
     listing = list_files(place, EXTENSIONS)
-    related = [n for n in listing.names if not n.rpartition("/")[2].lower().startswith(_UNRELATED)]
+    related = [n for n in listing.names if PurePosixPath(n).stem.lower() not in _UNRELATED]
     return [_File(listing.root / n, n, listing.version(n)) for n in related or listing.names]
 
 

@@ -64,6 +64,8 @@ def document_in(line: bytes | None, encoding: str, is_json: bool, field: str | N
     try:
         record = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
+        if "}\r{" in text:
+            raise LineError("holds records that end in CR alone (save it with LF)") from None
         raise LineError(f"is not JSON ({error.msg}, column {error.colno})") from None
     except (RecursionError, ValueError):
         raise LineError("nests too deeply, or holds an absurd number") from None

@@ -85,6 +85,11 @@ class PinyinStream(StreamWorkload):
             "vocabulary_size": self._vocabulary.size,
         }
         self.notes = Notes(details)
+        if (config.max_samples or 0) > 2 * self.catalog.size * stream.piece_samples:
+            self.notes.warnings.append(
+                f"data.max_samples={config.max_samples} is likely far more than the corpus holds. "
+                "A lone rank then stops before len(loader), and several ranks pad up to it."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_readers": {}, "_described": None}
