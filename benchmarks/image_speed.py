@@ -99,7 +99,9 @@ def s3_claims(path, names):
     urls, raw = [path + name for name in names], "data.decode=false"
     ours = built_in, path, EPOCHS, raw
     # Given a list of files, DALI asks for each one's size in turn. Given a root, it lists them.
-    dali = {f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False, path) for n in THREADS}
+    dali = {
+        f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False, path.rstrip("/")) for n in THREADS
+    }
     dali["DALI, from a list of files"] = by_dali, urls, 32, False
     alternate({"filling the proxy": ours, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1)
     contenders = {
@@ -118,7 +120,7 @@ def claims():
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as server:
         objects = {f"a/{number}.jpg": os.urandom(100_000) for number in range(OBJECTS)}
         point_at(server)
-        path = upload(server, objects)
+        path = upload(server, objects, "objects/")
         with Proxy(server, delay_s=0.02) as proxy:
             point_at(proxy.url)
             yield from s3_claims(path, objects)

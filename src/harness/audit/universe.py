@@ -54,9 +54,8 @@ def universe_of(
 
 def _by_itself(epochs: Sequence[Sequence[Ledger]], traits: Traits, identity: str) -> Universe:
     if len(epochs) < 2 or not all(ledger.whole for ledger in epochs[1]):
-        return (
-            Universe(tells_repeats=False, doubt=_VARYING) if identity == "content" else Universe()
-        )
+        unknown = Universe(tells_repeats=False, stable=False, doubt=_VARYING)
+        return unknown if identity == "content" else Universe()
     return _by_content(epochs, traits) if identity == "content" else _by_both_epochs(epochs)
 
 
