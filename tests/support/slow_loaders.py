@@ -68,4 +68,4 @@ def repeating(workers=1):
 
 def step(batch):
     assert batch["x"].shape == (4, 3)
-    time.sleep(0.2)
+    time.sleep(0.4)

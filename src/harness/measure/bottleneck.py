@@ -8,8 +8,8 @@ from harness.contracts.workload import Notes
 from harness.measure.stages import Load, load_of
 from harness.results.record import Result, Trial
 
-FED = 0.95
-SATURATED = 0.85  # of the cores
+_FED = 0.95
+_SATURATED = 0.85  # of the cores
 _CLEARLY = 1.25
 _IDLE = 0.5
 _SLOWER_RANK = 1.5
@@ -44,7 +44,7 @@ def diagnose(result: Result) -> Notes:
 
 
 def _fed(utilization: float | None) -> Diagnosis | None:
-    if utilization is None or utilization < FED:
+    if utilization is None or utilization < _FED:
         return None
     advice = "Nothing; task=tune finds the cheapest setting that still feeds it."
     return Diagnosis("none", f"the step is fed {utilization:.1%} of the time", advice)
@@ -123,7 +123,7 @@ def _advice(stage: str, load: Load, in_rank: bool, details: dict[str, Any]) -> s
         return "Send fewer, smaller tensors: uint8 pixels, larger batches, pinned memory."
     if in_rank:
         return "Make batches smaller in bytes: one thread builds them, so workers won't help."
-    if load.workers < load.cores and load.cores_used < SATURATED * load.cores:
+    if load.workers < load.cores and load.cores_used < _SATURATED * load.cores:
         return f"Cores are idle: raise {workers} to {load.cores}."
     return {
         "decode": "Add cores, store the data smaller, or decode on a GPU with backend=dali_gpu.",

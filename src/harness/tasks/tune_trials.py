@@ -15,7 +15,6 @@ from harness.config.compose import backend_named
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
 from harness.contracts.errors import HarnessError
-from harness.measure.bottleneck import SATURATED
 from harness.report.comparison import setting_text
 from harness.results.record import Audit, Result
 from harness.runner.protocol import TrialSpec
@@ -27,6 +26,7 @@ from harness.tuning.harm import Audited, new_harm
 from harness.tuning.setting import Score, Setting
 
 _HEADROOM = 0.8
+_SATURATED = 0.97  # of the cores
 _CLOSING_S = 2  # to end a trial that is late, and to write the results
 
 
@@ -111,7 +111,7 @@ class Trials:
         return Score(
             rate=alone.trials[0].samples_per_s,
             utilization=metrics.utilization,
-            is_saturated=diagnosis["cores_used"] > SATURATED * cores,
+            is_saturated=diagnosis["cores_used"] > _SATURATED * cores,
             is_idle=(diagnosis["workers_busy"] or 1) < 0.5,
         )
 

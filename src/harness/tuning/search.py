@@ -92,6 +92,8 @@ class Search:
                 pass
             if self._score.is_idle:
                 self._try(workers=0)
+        elif too_few < 0 and self.best.workers > 1:  # the rank's own thread may need a core
+            self._try(workers=self.best.workers - max(1, self.best.workers // 8))
 
     def _fewest_workers(self, too_few: int) -> None:
         while self.best.workers - too_few > max(1, self.best.workers // 8):
