@@ -80,7 +80,7 @@ def test_links_lead_to_files():
     links = [
         path.parent / link
         for path, text in PAGES.items()
-        for link in re.findall(r"\]\(([\w./]+)", text)
+        for link in re.findall(r"\]\(([\w./-]+)", text)
     ]
     assert links
     assert [link for link in links if not link.exists()] == []

@@ -34,7 +34,7 @@ def diagnosed(*overrides, ranks=1):
         (custom(f"{SLOW}:loader", collate_s=0.05), 1, "collate"),
         (custom(f"{SLOW}:loader", start_s=0.5, size=16), 1, "startup"),
         (custom(f"{SLOW}:loader", wait_s=0.01, collate_s=0.04), 1, "unknown"),
-        (custom(f"{SLOW}:loader", f"measure.step={SLOW}:step", workers=1, prefetch=1), 1, "none"),
+        (custom(f"{SLOW}:loader", f"measure.step={SLOW}:step", workers=0), 1, "none"),
         (custom(f"{SLOW}:loader", wait_s=0.01), 2, "read"),
         (custom(f"{SLOW}:stalling"), 1, "read"),
         (custom(f"{SLOW}:one_slow_rank"), 2, "straggler"),
@@ -60,7 +60,7 @@ def test_a_planted_bottleneck_is_named(target, ranks, expected):
 def test_a_costly_decode_is_named(tmp_path, way):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (600, 600, 3), np.uint8))
     noise.save(file := io.BytesIO(), "JPEG", quality=100, subsampling=0)
-    write_files(tmp_path, {f"{number}.jpg": file.getvalue() for number in range(12)})
+    write_files(tmp_path, {f"{number}.jpg": file.getvalue() for number in range(120)})
     options = "data=image_folder", f"data.path={tmp_path}", "data.size=32", "batch_size=2"
     details = diagnosed(*options, *way.split(), "measure.epochs=1")
     assert details["bottleneck"] == "decode", details
