@@ -98,14 +98,16 @@ def local_claims():
 def s3_claims(path, names):
     urls, raw = [path + name for name in names], "data.decode=false"
     ours = built_in, path, EPOCHS, raw
-    # DALI's reader can be given a root to list, or the files.
-    dali = {f"DALI, {n} threads": (by_dali, urls, n, False, path.rstrip("/")) for n in THREADS}
+    # Given a list of files, DALI asks for each one's size in turn. Given a root, it lists them.
+    dali = {
+        f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False, path.rstrip("/")) for n in THREADS
+    }
     dali["DALI, from a list of files"] = by_dali, urls, 32, False
     alternate({"filling the proxy": ours, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1)
     contenders = {
         "one at a time": (ordinary, by_boto, urls),
         "torch_loader": ours,
-        "dali_cpu": (*ours, "backend=dali_cpu"),
+        "dali_cpu": (built_in, path, 1, raw, "backend=dali_cpu"),
     }
     rates = alternate(contenders | dali, "objects/s")
     best = max(dali, key=lambda name: np.median(rates[name]))
