@@ -84,11 +84,11 @@ def assemble(
     else:
         backend = config.backend.build(workload, resources)
         if catalog.stream:
-            feed = StreamFeed(own, config.data, pieces, backend, device)
+            feed = StreamFeed(own, config.data, backend, device, pieces)
             fingerprint |= {"rank": share.rank, "data.max_samples": catalog.stream.max_samples}
         else:
             feed = (BatchFeed if catalog.collated else PlannedFeed)(
-                own, config.data, sampler, backend, device
+                own, config.data, backend, device, sampler
             )
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.run

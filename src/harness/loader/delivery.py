@@ -1,12 +1,16 @@
 """What a feed hands to the loader, and what every feed does with a block on arrival."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
 
 from harness.contracts.backend import Engine
 from harness.contracts.plan import Ids
-from harness.contracts.workload import Block, Reader, Tally
+from harness.contracts.workload import Block, Tally, Workload
 from harness.data.config import DataConfig
 from harness.system import usage
 
@@ -19,15 +23,22 @@ class Delivery(NamedTuple):
     marks: Any = None  # what a probe saw of a user's batch
 
 
-class Feed(Protocol):
+@dataclass
+class Feed(ABC):
+    workload: Workload
+    data: DataConfig
     backend: Engine
-    failed: set[int]  # planned ids that became padding
-    skipped: dict[str, str]  # the files, rows and lines found bad so far, and why
+    device: torch.device
+    # Planned ids that became padding; and the files, rows and lines found bad so far, with why.
+    failed: set[int] = field(default_factory=set, init=False)
+    skipped: dict[str, str] = field(default_factory=dict, init=False)
 
     @property
+    @abstractmethod
     def steps(self) -> int | None:
         """In an epoch, where that is known."""
 
+    @abstractmethod
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         """The batches of an epoch from step `start` on."""
 
@@ -39,15 +50,15 @@ class Feed(Protocol):
 class Intake:
     """Applies `data.on_error` to blocks, and passes what they used on to the next delivery."""
 
-    def __init__(self, reader: Reader, data: DataConfig, skipped: dict[str, str]) -> None:
-        self._reader, self._data, self._skipped = reader, data, skipped
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
         self._usage: Counter[str] = Counter()
 
     def admit(self, block: Block) -> Block:
         if block.error:
             raise block.error
-        bad = {self._reader.source(id_): why for id_, why in block.failures.items()}
-        self._skipped |= self._data.tolerate(bad | dict(block.flaws))
+        bad = {self._feed.workload.source(id_): why for id_, why in block.failures.items()}
+        self._feed.skipped |= self._feed.data.tolerate(bad | dict(block.flaws))
         self._usage.update(block.usage)
         return block
 

@@ -13,7 +13,6 @@ import torch
 from harness.contracts.backend import Backend, NativeReader
 from harness.contracts.plan import PADDING, Ids, Sampler, Shape, Step
 from harness.contracts.workload import Block, SampleWorkload, Tally, Tensors
-from harness.data.config import DataConfig
 from harness.loader.delivery import Delivery, Feed, Intake
 from harness.system import usage
 
@@ -21,12 +20,8 @@ from harness.system import usage
 @dataclass
 class PlannedFeed(Feed):
     workload: SampleWorkload
-    data: DataConfig
     sampler: Sampler
     backend: Backend
-    device: torch.device
-    failed: set[int] = field(default_factory=set)
-    skipped: dict[str, str] = field(default_factory=dict)
 
     @property
     def steps(self) -> int:
@@ -35,7 +30,7 @@ class PlannedFeed(Feed):
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
         steps, ahead = tee(self._walk(epoch, start))
         runs = (run._replace(epoch=epoch) for step in ahead for run in step.runs)
-        intake, window = Intake(self.workload, self.data, self.skipped), dict[int, Any]()
+        intake, window = Intake(self), dict[int, Any]()
         with closing(self.backend.blocks(runs)) as blocks:
             for step in steps:
                 for _ in step.runs:
@@ -64,11 +59,7 @@ class PlannedFeed(Feed):
 @dataclass
 class NativeFeed(Feed):
     workload: SampleWorkload
-    data: DataConfig
     backend: NativeReader
-    device: torch.device
-    failed: set[int] = field(default_factory=set)
-    skipped: dict[str, str] = field(default_factory=dict)
     skipped_in: Counter[int] = field(default_factory=Counter)  # samples, by epoch
 
     @property
@@ -76,7 +67,7 @@ class NativeFeed(Feed):
         return self.backend.steps
 
     def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
-        intake = Intake(self.workload, self.data, self.skipped)
+        intake = Intake(self)
         self.skipped_in[epoch] = 0
         for block, after in self.backend.batches(epoch, start, bookmark):
             intake.admit(block)

@@ -11,13 +11,11 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
 from harness.contracts.backend import Backend
 from harness.contracts.errors import InputError
 from harness.contracts.plan import Ids, Run
 from harness.contracts.workload import Block, StreamWorkload
-from harness.data.config import DataConfig
 from harness.loader.delivery import Delivery, Feed, Intake
 from harness.loader.feeds import with_ids
 from harness.samplers.listed import padded
@@ -30,12 +28,8 @@ _Part = tuple[Ids, dict[str, Any], dict[str, int]]  # ids, their arrays, the boo
 @dataclass
 class StreamFeed(Feed):
     workload: StreamWorkload
-    data: DataConfig
     plan: PiecePlan
     backend: Backend
-    device: torch.device
-    failed: set[int] = field(default_factory=set)
-    skipped: dict[str, str] = field(default_factory=dict)
     found: dict[int, int] = field(default_factory=dict)  # the samples read so far, by epoch
 
     @property
@@ -46,7 +40,7 @@ class StreamFeed(Feed):
         share, steps = self.plan.share, self.plan.steps
         bookmark = _checked(bookmark) if start else {"window": 0, "offset": 0}
         pieces = self.plan.pieces(epoch)[bookmark["window"] * self.plan.window :]
-        intake, step = Intake(self.workload, self.data, self.skipped), start
+        intake, step = Intake(self), start
         runs = (Run(pieces[at : at + 1], None, epoch) for at in range(len(pieces)))
         with closing(self.backend.blocks(runs)) as blocks:
             parts = self._parts(map(intake.admit, blocks), epoch, start, **bookmark)
@@ -62,7 +56,7 @@ class StreamFeed(Feed):
     def padding(self, bookmark: Any) -> Delivery:
         """For a rank that has run dry while others have not."""
         start = {"window": 0, "offset": 0}
-        return self._deliver(Intake(self.workload, self.data, self.skipped), [], bookmark or start)
+        return self._deliver(Intake(self), [], bookmark or start)
 
     def owed(self, epoch: int) -> int:
         """The samples that this rank should have delivered in an epoch that it read whole."""
