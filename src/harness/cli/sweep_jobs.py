@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from harness.config.compose import resolved, without_hydra
+from harness.config.compose import compose_node, resolved, without_hydra
 from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.contracts.errors import InputError
 from harness.results.reading import read_results
 from harness.results.record import Result
-from harness.results.settings import measured_settings
+from harness.results.settings import flatten, measured_settings
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,7 @@ def plan_jobs(
         except InputError:
             config = {}  # the job itself will record why
         label = " ".join(override for override in overrides if override not in common)
-        settings = _identity(config, label)
-        same = (path for path, old in earlier.items() if _identity(old.config, label) == settings)
+        same = (path for path, old in earlier.items() if _is_same_job(old.config, config, label))
         own = next(same, None) or _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
         taken.add(own)
         # Fixed now, since a job on another node would work out another time and process id.
@@ -77,6 +77,37 @@ def plan_jobs(
         )
         jobs.append(job)
     return jobs
+
+
+def _is_same_job(stored: dict[str, Any], config: dict[str, Any], label: str) -> bool:
+    """Say whether a stored result has this job's settings.
+
+    A result from an earlier release lacks the keys that were added since. It still matches if the
+    job leaves those keys at their defaults.
+    """
+    then, now = _identity(stored, label), _identity(config, label)
+    if not then or any(key not in now or now[key] != value for key, value in then.items()):
+        return then == now
+    return all(
+        (key, now[key]) in _defaults(_group_choices(config)).items() for key in now.keys() - then
+    )
+
+
+def _group_choices(config: dict[str, Any]) -> tuple[str, ...]:
+    """Return the overrides that choose this config's groups, and change nothing else."""
+    settings = flatten(config)
+    choices = [f"{group}={settings[group]}" for group in ("task", "data", "sampler", "backend")]
+    if config.get("slurm"):
+        choices.append(f"launcher=slurm_{'gpu' if settings['slurm.gpus_per_node'] else 'cpu'}")
+    return tuple(choices)
+
+
+@cache
+def _defaults(group_choices: tuple[str, ...]) -> dict[str, Any]:
+    try:
+        return flatten(resolved(compose_node(group_choices)))
+    except InputError:  # an option from the user's --config-dir, under a name of its own
+        return {}
 
 
 def _identity(config: dict[str, Any], label: str) -> dict[str, Any]:

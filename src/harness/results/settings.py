@@ -1,7 +1,11 @@
 """Which of a result's settings matter, and whether two results measured the same work."""
 
 import json
+from functools import cache
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from harness.results.record import Result
 
@@ -74,9 +78,10 @@ def work_of(result: Result) -> dict[str, str]:
     """Rates can be compared only where this is equal.
 
     The data is known by its fingerprint, not its path, so that two copies of it on different
-    storage compare.
+    storage compare. A data key that was added after the result was written counts as its default.
     """
     settings = flatten(result.config)
+    settings = _data_defaults().get(str(settings.get("data")), {}) | settings
     work = {
         key: value
         for key, value in settings.items()
@@ -86,4 +91,27 @@ def work_of(result: Result) -> dict[str, str]:
     work["measure.step"] = settings.get("measure.step")
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.get("data_fingerprint", settings.get("data.path"))
-    return {key: json.dumps(value) for key, value in sorted(work.items())}
+    return {key: _as_text(value) for key, value in sorted(work.items())}
+
+
+def _as_text(value: Any) -> str:
+    """Write a value as JSON. A config file may say 1 where a result says 1.0, so both give "1"."""
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+@cache
+def _data_defaults() -> dict[str, dict[str, Any]]:
+    """Return the default of each `data.` key, for each workload.
+
+    The files are read as plain YAML, because Hydra is not available to this layer. A default
+    that depends on another key is therefore left out.
+    """
+    package = Path(__file__).parents[1]
+    conf = package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
+    defaults = {}
+    for path in conf.glob("data/*.yaml"):
+        content = yaml.safe_load(path.read_text("utf-8"))
+        content.pop("defaults", None)  # Hydra's list of files to include
+        settings = flatten({"data": content.get("data", content)})
+        defaults[path.stem] = {k: v for k, v in settings.items() if "${" not in str(v)}
+    return defaults
