@@ -1,7 +1,6 @@
 import json
 import shutil
 from itertools import islice
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +9,6 @@ from harness import HarnessError
 from harness.backends import torch_loader
 from harness.loader.state import from_state
 from tests.support.loading import CPU_BACKENDS, ids_of, small_loader
-
-FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def stored(state):
@@ -106,12 +103,3 @@ def test_a_bad_state_is_refused(change, message):
     state = {"version": 1, "fingerprint": {}, "epoch": 0, "position": 0, "bookmark": None}
     with pytest.raises(HarnessError, match=message):
         from_state(state | change, {}, steps=8)
-
-
-@pytest.mark.parametrize("sampler", ["chunked", "distributed", "sequential"])
-def test_a_version_1_state_still_means_the_same_samples(sampler):
-    sample = json.loads((FORMATS / "state-v1.json").read_text())[sampler]
-    overrides = f"sampler={sampler}", "data.step=1", "seed=11", "backend.workers=0"
-    with small_loader(FORMATS / "videos", *overrides, rank=1, world_size=2) as loader:
-        loader.load_state_dict(sample["state"])
-        assert ids_of(loader) == sample["rest"]

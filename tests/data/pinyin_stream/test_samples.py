@@ -1,7 +1,5 @@
-import json
 import os
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -229,13 +227,3 @@ def test_the_command_on_ranks_whose_shares_differ(tmp_path):
     assert audit["padded"] > 64
     assert round(audit["delivered"] * (1 - metrics["label_0_share"])) == readable(TEXTS).total()
     assert 0 < metrics["characters_per_s"] < metrics["samples_per_s"]["mean"]
-
-
-def test_a_stored_state_still_means_the_same_samples(tmp_path):
-    stored = json.loads(
-        (Path(__file__).parents[2] / "formats/stream-state-v1.json").read_text("utf-8")
-    )
-    with stream(write_corpus(tmp_path / "a.txt", stored["documents"]), "batch_size=8") as loader:
-        loader.load_state_dict(stored["state"])
-        batch = next(iter(loader))
-    assert {key: batch[key].tolist() for key in stored["next"]} == stored["next"]

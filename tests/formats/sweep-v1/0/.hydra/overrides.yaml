@@ -1,0 +1,9 @@
+- data=image_folder
+- data.path='images'
+- data.size=16
+- batch_size=4
+- backend.workers=1
+- measure.epochs=1
+- measure.repeats=1
+- device=cpu
+- seed=1
