@@ -6,10 +6,11 @@ import pytest
 from av.video.reformatter import Interpolation
 
 from harness.media.orientation import Orientation
+from harness.media.pyav_versions import FULL_CHROMA
 from harness.media.source import MediaError
 from harness.media.video_decode import read_frames
 from harness.media.video_probe import probe_video
-from harness.media.video_scale import FULL_CHROMA, Scaler
+from harness.media.video_scale import Scaler
 from tests.support.videos import COLOUR, damage_frames, read_marks, write_video
 
 FRAMES = 64
@@ -87,12 +88,21 @@ def test_frames_are_upright(tmp_path, rotation, mirror):
 @pytest.mark.parametrize("size", [16, 48], ids=["halved first", "direct"])
 @pytest.mark.parametrize("full_range", [False, True])
 @pytest.mark.parametrize("colorspace", [None, "bt709"])
-def test_colour_tags_are_honoured(tmp_path, colorspace, full_range, size):
-    path = write_video(tmp_path / "a.mp4", 2, colorspace=colorspace, full_range=full_range)
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv422p"])
+def test_colour_tags_are_honoured(tmp_path, pixels, colorspace, full_range, size):
+    tags = {"colorspace": colorspace, "full_range": full_range, "pixels": pixels}
+    path = write_video(tmp_path / "a.mp4", 2, **tags)
     info = probe_video(path)
     frame = read_frames(path, info, np.array(0), Scaler(), (size, size))
     assert np.abs(frame[size * 5 // 8, size // 2].astype(int) - COLOUR).max() <= 3
     assert info.plain_colour == (colorspace is None and not full_range)
+
+
+def test_metadata_that_is_not_utf8_is_tolerated(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 6)
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert numbers_read(path, [4]) == [4]
 
 
 @pytest.mark.parametrize("size", [50, 200])

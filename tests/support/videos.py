@@ -5,6 +5,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from harness.media.orientation import write_display_matrix
+
 COLOUR = (200, 40, 60)
 _BITS = 8
 
@@ -44,6 +46,7 @@ def write_video(
     full_range=False,
     options=None,
     muxer=None,
+    pixels="yuv420p",
 ):
     """`times` are the frames' timestamps in 1/30 s; in an MP4, negative ones are hidden."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,14 +55,12 @@ def write_video(
         "libvpx-vp9": {"cpu-used": "8", "deadline": "realtime", "crf": "15", "b": "0"},
     }
     settings = {"g": str(gop)} | defaults.get(codec, {}) | (options or {})
-    pixels = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+    pixels = "yuvj420p" if codec == "mjpeg" else pixels
     with av.open(str(path), "w", container_options=muxer or {}) as container:
         stream = container.add_stream(codec, 30, options=settings)
         stream.width, stream.height = size[::-1] if rotation % 180 else size
         stream.pix_fmt = pixels
         stream.codec_context.thread_count = 1
-        if rotation or mirror:
-            stream.set_display_rotation(rotation, hflip=mirror)
         conversion = {"dst_color_range": "JPEG"} if full_range or codec == "mjpeg" else {}
         if full_range:
             stream.codec_context.color_range = 2
@@ -74,13 +75,15 @@ def write_video(
             frame.pts, frame.time_base = times[number] if times else number, Fraction(1, 30)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    if rotation or mirror:
+        write_display_matrix(path, rotation, mirror)
     return path
 
 
 def damage_frames(path, first, count):
     """Overwrite some frames' data and leave the header whole, so that only decoding notices."""
     with av.open(str(path)) as container:
-        spans = [(e.pos, e.size) for e in container.streams.video[0].index_entries]
+        spans = [(packet.pos, packet.size) for packet in container.demux(video=0)]
     data = bytearray(path.read_bytes())
     for position, size in spans[first : first + count]:
         data[position : position + size] = b"\xff" * size

@@ -7,10 +7,9 @@ from typing import Any
 
 from harness.contracts.errors import InputError
 from harness.contracts.workload import Preparation
-from harness.storage.cache import cached_folder, download
+from harness.storage.cache import cached_folder, digest, download
 from harness.storage.listing import is_single_file, list_files
 from harness.storage.location import Location
-from harness.storage.tables import digest
 
 _MARKERS = ("state.json", "dataset_dict.json")
 

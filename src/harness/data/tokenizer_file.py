@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 
 from harness.contracts.errors import InputError
 from harness.contracts.workload import Preparation
-from harness.storage.cache import cached_folder
-from harness.storage.tables import digest
+from harness.data.tokenizer_versions import DOWNLOADS, parse_tokenizer
+from harness.storage.cache import cached_folder, digest
 from harness.storage.text import open_text
 
 _FILE = "tokenizer.json"
@@ -33,9 +33,9 @@ def load_tokenizer(name: str, key: str, prep: Preparation) -> Tokenizer:
     if not os.path.exists(path):
         if path.is_absolute() or name.endswith((".json", ".txt")):
             raise InputError(f"{key}: {path} does not exist. Give a file, or a hub name.")
-        path = cached_folder(prep.cache_dir / "tokenizers" / digest(name), download, prep.progress)
+        path = cached_folder(prep.cache_dir / DOWNLOADS / digest(name), download, prep.progress)
     with open_text(path / _FILE if path.is_dir() else path) as file:
         try:
-            return Tokenizer.from_str(file.read())
+            return parse_tokenizer(file.read())
         except ValueError as error:
             raise InputError(f"{key}={name} is no {_FILE}: {error}") from None

@@ -9,6 +9,7 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from harness.media.pyav_versions import open_container
 from harness.media.source import MediaError, Source, open_source
 
 RATE = 16_000
@@ -21,7 +22,7 @@ def _opened(source: Source) -> Iterator[InputContainer]:
     options = {"protocol_whitelist": "file"}
     try:
         with open_source(source) as file:
-            with av.open(file, "r", options=options, metadata_errors="ignore") as container:
+            with open_container(file, options) as container:
                 if not container.streams.audio:
                     raise MediaError("has no audio")
                 yield container

@@ -18,11 +18,10 @@ MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _EXIF_ORIENTATION = 0x0112
 _BY_EXIF = {2: 2, 3: 6, 4: 4, 5: 1, 6: 3, 7: 7, 8: 5}  # to Orientation's flags
-# With IMREAD_COLOR_RGB, these flags only set the scale.
 _REDUCTIONS = {
-    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
-    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
-    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
 }
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
@@ -75,11 +74,13 @@ def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) ->
     """A JPEG is decoded at a half, a quarter or an eighth, if its sides stay `least_side` long."""
     pixels = None
     if info.plain == "JPEG" and is_plain(data, info):
-        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
         room = min(info.height, info.width) // least_side if least_side else 1
         flags |= next((flag for factor, flag in _REDUCTIONS.items() if factor <= room), 0)
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    if pixels is None:
+    if pixels is not None:
+        cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)  # IMREAD_COLOR_RGB needs OpenCV 4.11
+    else:
         with _opened(io.BytesIO(data)) as image:
             if image.mode.startswith("I;16"):  # Pillow would clip it to white
                 pixels = np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)

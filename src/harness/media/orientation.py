@@ -1,6 +1,8 @@
 """The eight ways a picture can be stored, and how to stand it upright."""
 
+import struct
 from enum import IntFlag
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cv2
@@ -26,6 +28,21 @@ def from_display_matrix(matrix: bytes) -> Orientation:
     transposed = abs(b) > abs(a)
     across, down = (c, b) if transposed else (a, d)
     return Orientation(transposed | (across < 0) << 1 | (down < 0) << 2)
+
+
+def write_display_matrix(path: Path, degrees: int, mirrored: bool = False) -> None:
+    """Tag a one-track MP4 or MOV to be shown turned anticlockwise, and then mirrored.
+
+    PyAV can write this tag only from version 17.1.
+    """
+    cos, sin = ((1, 0), (0, 1), (-1, 0), (0, -1))[degrees // 90 % 4]
+    across = -1 if mirrored else 1
+    data = bytearray(path.read_bytes())
+    header = data.index(b"tkhd", data.rindex(b"moov"))
+    matrix_at = header + (56 if data[header + 4] else 44)  # by the header's version
+    entries = across * cos, -sin, 0, across * sin, cos
+    struct.pack_into(">5i", data, matrix_at, *(entry << 16 for entry in entries))
+    path.write_bytes(data)
 
 
 def upright_image(image: NDArray[Any], orientation: Orientation) -> NDArray[Any]:

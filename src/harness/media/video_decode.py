@@ -15,6 +15,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from harness.media.orientation import Orientation
+from harness.media.pyav_versions import CAN_USE_HEADER, open_container
 from harness.media.source import MediaError
 from harness.media.video_scale import Scaler
 from harness.storage.location import Location
@@ -51,10 +52,10 @@ def open_video(path: Location, header_only: bool = False) -> InputContainer:
     # "file:" keeps FFmpeg from taking a name with a colon for a protocol, and the whitelist keeps
     # a playlist that poses as a video from reaching the network.
     options = {"protocol_whitelist": "file"}
-    if header_only:
+    if header_only and CAN_USE_HEADER:
         options |= {"probesize": "32", "formatprobesize": "1048576", "skip_frame": "all"}
     source = f"file:{path}" if isinstance(path, Path) else path.open("rb")
-    container = av.open(source, "r", options=options, metadata_errors="ignore")
+    container = open_container(source, options)
     for stream in container.streams.video:
         if stream.codec_context is not None:
             stream.codec_context.options = {}
@@ -153,7 +154,8 @@ def _decode_from(
     with open_video(path, header_only=info.stamps == "dts") as container:
         stream = container.streams[info.stream]
         assert isinstance(stream, av.VideoStream)
-        stream.codec_context.reorder_depth = info.reorder_depth
+        if CAN_USE_HEADER and info.reorder_depth:
+            stream.codec_context.reorder_depth = info.reorder_depth
         packets = _seek(container, stream, info, key) if key else container.demux(stream)
         first = next(packets, None)
         if first is None:

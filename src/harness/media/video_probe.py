@@ -8,9 +8,9 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from harness.media.orientation import Orientation, from_display_matrix
+from harness.media.pyav_versions import CAN_USE_HEADER, FULL_RANGE, codec_name, reorder_depth
 from harness.media.source import MediaError
 from harness.media.video_decode import VideoInfo, is_shown, numbered_frames, open_video
-from harness.media.video_scale import FULL_RANGE
 from harness.storage.location import Location
 
 _TRUNCATED = "is cut short: part of its data is missing"
@@ -45,7 +45,7 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
         raise MediaError("has no video stream that FFmpeg can decode")
     decoder = stream.codec_context
-    if "mp4" in container.format.name and not _is_fragmented(path, size):
+    if "mp4" in container.format.name and not _is_fragmented(path, size) and CAN_USE_HEADER:
         packets, stamps = _listed_packets(stream, size), "dts"
     else:
         packets, stamps = _demuxed_packets(path, stream.index)
@@ -74,9 +74,9 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
         width=first.height if sideways else first.width,
         fps=float(stream.average_rate or (1 / tick_s if tick_s else 25)),
         stream=stream.index,
-        codec=decoder.codec.canonical_name,
+        codec=codec_name(decoder),
         orientation=int(orientation),
-        reorder_depth=decoder.reorder_depth,
+        reorder_depth=reorder_depth(decoder),
         key_numbers=numbers[keys].tolist(),
         key_stamps=(packets["stamp"] * stamped)[keys].tolist(),
         stamps=stamps,

@@ -6,17 +6,16 @@ import av
 import cv2
 import numpy as np
 from av.video.plane import VideoPlane
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from harness.media.orientation import Orientation, upright_image
+from harness.media.pyav_versions import is_full_range, resize_frame
 from harness.system import usage
 
 # Red's and blue's share in luma, by FFmpeg's colour space number. Untagged video is BT.601.
 _BT601 = (0.299, 0.114)
 _LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601}
-FULL_RANGE = 2
-FULL_CHROMA = 0x2000  # SWS_FULL_CHR_H_INT, which the last PyAV for Python 3.10 has no name for
 
 
 class Scaler:
@@ -36,23 +35,17 @@ class Scaler:
         rows, columns = out.shape[:2]
         size = (rows, columns) if Orientation.TRANSPOSE in orientation else (columns, rows)
         if frame.format.name not in ("yuv420p", "yuvj420p") or frame.colorspace not in _LUMA_SHARES:
-            out[:] = upright_image(self._resize(frame, size, "rgb24").to_ndarray(), orientation)
+            scaled = resize_frame(self._reformatter, frame, size, to_rgb=True)
+            out[:] = upright_image(scaled.to_ndarray(), orientation)
             return
         # The usual case. swscale's accurate step to RGB is slow, so OpenCV takes that step.
-        full_range = frame.color_range == FULL_RANGE or frame.format.name == "yuvj420p"
+        to_rgb = _to_rgb(frame.colorspace, is_full_range(frame))
         width, height = frame.width, frame.height
         if width % 4 == height % 4 == 0 and width >= 3 * size[0] and height >= 3 * size[1]:
-            small = self._resize(self._halve(frame), size, "yuv444p")
-        else:
-            small = self._resize(frame, size, "yuvj444p" if full_range else "yuv444p")
+            frame = self._halve(frame)
+        small = resize_frame(self._reformatter, frame, size, to_rgb=False)
         planes = [upright_image(_pixels(plane), orientation) for plane in small.planes]
-        cv2.transform(cv2.merge(planes), _to_rgb(frame.colorspace, full_range), out)
-
-    def _resize(self, frame: av.VideoFrame, size: tuple[int, int], pixels: str) -> av.VideoFrame:
-        # swscale widens its bilinear filter as it shrinks, so this is antialiased. Without full
-        # chroma, its RGB would lose colour detail and come out 1.5 levels too dark.
-        flags = Interpolation.BILINEAR.value | FULL_CHROMA
-        return self._reformatter.reformat(frame, *size, pixels, interpolation=flags, threads=1)
+        cv2.transform(cv2.merge(planes), to_rgb, out)
 
     def _halve(self, frame: av.VideoFrame) -> av.VideoFrame:
         """Average each 2×2 block, which OpenCV does almost for free.

@@ -1,5 +1,6 @@
 """The folder that holds all that we cache, and taking turns to write there."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,6 +15,11 @@ from harness.contracts.errors import InputError
 from harness.contracts.progress import Progress
 
 _WHOLE = ".whole"
+
+
+def digest(*parts: object) -> str:
+    """Return a short hash of plain values, to name a cache entry or a version of some data."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def cache_folder(configured: str | None) -> Path:

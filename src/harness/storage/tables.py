@@ -1,6 +1,5 @@
 """Arrow tables in the cache: built once, and memory-mapped by all who read them."""
 
-import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -9,10 +8,6 @@ import pyarrow as pa
 from harness.contracts.workload import Preparation
 from harness.storage.atomic import replacing
 from harness.storage.cache import building
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def map_table(entry: Path) -> pa.Table:

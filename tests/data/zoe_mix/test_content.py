@@ -47,7 +47,7 @@ def test_a_tokenizer_from_a_file(tmp_path):
         models.WordLevel({"?": 0, "user": 1, "assistant": 2, "hi": 3, "ok": 4}, "?")
     )
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(tmp_path / "tokenizer.json")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     batch = batch_of(tmp_path, [chat("hi hi")], f"data.tokenizer={tmp_path}")
     assert batch["input_ids"].tolist() == [[5, 1, 3, 3, 6, 5, 2, 4, 6]]
     with pytest.raises(HarnessError, match="no tokenizer"):

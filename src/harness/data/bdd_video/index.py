@@ -18,10 +18,9 @@ from harness.data.parallel import in_parallel
 from harness.media.source import MediaError
 from harness.media.video_probe import probe_video
 from harness.storage.atomic import replacing
-from harness.storage.cache import building
+from harness.storage.cache import building, digest
 from harness.storage.listing import Listing, is_single_file, list_files
 from harness.storage.location import Location
-from harness.storage.tables import digest
 
 EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
 _VERSION = 2

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.contracts.workload import Preparation
+from harness.media.orientation import write_display_matrix
 from harness.storage.atomic import replacing
 from harness.storage.cache import building
 from harness.system.cores import usable_cores
@@ -33,22 +34,28 @@ def sample_videos(prep: Preparation) -> Path:
 
 
 def write_drive(path: Path, seed: int, seconds: int) -> None:
+    rotation = _ROTATIONS[seed % len(_ROTATIONS)]
+    with replacing(path) as draft:
+        _encode(draft, scene(np.random.default_rng(seed)), rotation, seconds)
+        write_display_matrix(draft, rotation)
+
+
+def _encode(path: Path, view: NDArray[np.uint8], rotation: int, seconds: int) -> None:
     """One second is encoded, as one GOP, and stored again and again.
 
     That costs as much to decode as footage that goes on, and far less to make.
     """
-    rotation = _ROTATIONS[seed % len(_ROTATIONS)]
-    view = scene(np.random.default_rng(seed))
     # Over a single GOP, x264 gives a tenth less than the bit rate that it is asked for.
     options = {
         "preset": "superfast",
         "x264-params": f"keyint={_FPS}:scenecut=0:threads=1:bitrate=4000",
     }
-    with replacing(path) as draft, av.open(str(draft), "w", format="mov") as container:
+    with av.open(str(path), "w", format="mov") as container:
         stream = container.add_stream("libx264", _FPS, options=options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = (_HEIGHT, _WIDTH) if rotation % 180 else (_WIDTH, _HEIGHT)
-        stream.set_display_rotation(rotation)
+        stream.codec_context.width, stream.codec_context.height = (
+            (_HEIGHT, _WIDTH) if rotation % 180 else (_WIDTH, _HEIGHT)
+        )
         packets = []
         for number in range(_FPS):
             packets += stream.encode(_frame(view, number, rotation))

@@ -15,7 +15,7 @@ from harness.contracts.shuffle import subset, uniform
 from harness.contracts.workload import Block, Notes, Workload
 from harness.data.custom.config import CustomConfig
 from harness.data.custom.probe import Probe
-from harness.storage.tables import digest
+from harness.storage.cache import digest
 from harness.system.user_code import find, user_code
 
 _STAND_IN_TRIES = 100
@@ -31,6 +31,7 @@ def collate_of(config: CustomConfig) -> Callable[[Any], Any]:
 class UserDataset(Workload):
     decoder = "your dataset"
     main_stage = "transform"
+    runs_user_code = True
     fields: tuple[str, ...] = ()
     host_fields: tuple[str, ...] = ()
     growth = 1

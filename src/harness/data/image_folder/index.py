@@ -14,9 +14,10 @@ from harness.data.image_folder.config import ImageFolderConfig
 from harness.data.parallel import in_parallel
 from harness.media.image import is_plain, probe_opened
 from harness.media.source import MediaError, open_source
+from harness.storage.cache import digest
 from harness.storage.listing import list_files
 from harness.storage.location import Location
-from harness.storage.tables import cached_table, digest, table_version
+from harness.storage.tables import cached_table, table_version
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 NO_CLASS = -100

@@ -28,9 +28,9 @@ from harness.data.image_folder.index import NO_CLASS, index_images, vet_images
 from harness.data.image_folder.reading import ImageReader
 from harness.data.image_folder.samples import sample_images
 from harness.data.stacking import column, stack
+from harness.storage.cache import digest
 from harness.storage.listing import is_single_file
 from harness.storage.location import Location
-from harness.storage.tables import digest
 
 if TYPE_CHECKING:
     import torch

@@ -14,10 +14,11 @@ from harness.data.motion.config import MotionConfig
 from harness.data.motion.tensors import FEATURES, load_matrix
 from harness.data.parallel import in_parallel
 from harness.media.source import MediaError
+from harness.storage.cache import digest
 from harness.storage.listing import file_version
 from harness.storage.location import Location, locate
 from harness.storage.s3_client import Access
-from harness.storage.tables import cached_table, digest
+from harness.storage.tables import cached_table
 from harness.storage.text import read_json_array
 
 BLANK_FRAMES = 100  # for a test record with no motion

@@ -31,8 +31,8 @@ from harness.data.motion.tensors import (
 )
 from harness.data.stacking import column, stack_ragged
 from harness.media.source import MediaError
+from harness.storage.cache import digest
 from harness.storage.location import Location, fetched, locate
-from harness.storage.tables import digest
 
 if TYPE_CHECKING:
     import torch

@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 from harness.contracts.errors import HarnessError, InputError, StorageError
 from harness.contracts.workload import Preparation
 from harness.data.saved_dataset import quiet_datasets
-from harness.storage.cache import cached_folder, download
+from harness.storage.cache import cached_folder, digest, download
 from harness.storage.ranged import RangedFile
-from harness.storage.tables import digest
 
 SCHEME = "hf://"
 

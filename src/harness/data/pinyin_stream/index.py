@@ -27,10 +27,10 @@ from harness.data.pinyin_stream.lines import (
 )
 from harness.data.pinyin_stream.samples import sample_corpus
 from harness.data.saved_dataset import is_saved_dataset, load_saved, local_split
-from harness.storage.cache import is_whole
+from harness.storage.cache import digest, is_whole
 from harness.storage.listing import list_files
 from harness.storage.location import Location
-from harness.storage.tables import cached_table, digest
+from harness.storage.tables import cached_table
 
 _VERSION = 1
 _HEAD_BYTES = 1 << 16

@@ -10,6 +10,7 @@ from harness.contracts.errors import InputError
 from harness.contracts.workload import Preparation
 from harness.data.pinyin_stream.readings import CODE_POINTS
 from harness.data.tokenizer_file import load_tokenizer
+from harness.data.tokenizer_versions import vocabulary_of
 from harness.storage.text import open_text
 
 _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
@@ -58,4 +59,4 @@ def _tokens(name: str, prep: Preparation) -> dict[str, int]:
     if name.lower().endswith(".txt"):
         with open_text(Path(name).expanduser()) as file:
             return {line.rstrip("\n"): number for number, line in enumerate(file)}
-    return dict(load_tokenizer(name, "data.vocabulary", prep).compile().get_vocab())
+    return vocabulary_of(load_tokenizer(name, "data.vocabulary", prep))

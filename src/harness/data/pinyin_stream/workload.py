@@ -29,7 +29,7 @@ from harness.data.pinyin_stream.index import index_corpus
 from harness.data.pinyin_stream.readings import readable
 from harness.data.pinyin_stream.spans import Spans, cut_spans
 from harness.data.pinyin_stream.vocabulary import load_vocabulary
-from harness.storage.tables import digest
+from harness.storage.cache import digest
 from harness.system import usage
 
 if TYPE_CHECKING:

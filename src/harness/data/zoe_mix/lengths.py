@@ -15,7 +15,8 @@ from harness.data.zoe_mix.layout import Layouts
 from harness.data.zoe_mix.records import RowError
 from harness.data.zoe_mix.row_file import RowFile
 from harness.data.zoe_mix.selection import Selection
-from harness.storage.tables import cached_table, digest
+from harness.storage.cache import digest
+from harness.storage.tables import cached_table
 
 _VERSION = 1
 _CHUNK = 500

@@ -15,9 +15,10 @@ from harness.data.zoe_mix.config import ZoeMixConfig
 from harness.data.zoe_mix.records import read_records
 from harness.data.zoe_mix.rows import KINDS, SCHEMA, to_row
 from harness.media.source import Source
+from harness.storage.cache import digest
 from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
-from harness.storage.tables import cached_table, digest, table_version
+from harness.storage.tables import cached_table, table_version
 
 _VERSION = 1
 _BATCH = 1000

@@ -5,34 +5,28 @@ from tokenizers import Tokenizer, decoders, models
 from harness.contracts.errors import InputError
 from harness.contracts.workload import Preparation
 from harness.data.tokenizer_file import load_tokenizer
-from harness.storage.tables import digest
+from harness.data.tokenizer_versions import TextEncoder
+from harness.storage.cache import digest
 
 SPECIAL = ("<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|audio_pad|>")
+# Stored loader states hold this. It is fixed because each version of `tokenizers` would write the
+# same byte tokenizer as other text.
+_BYTE_TOKENIZER_FINGERPRINT = "ecf914fd60d5cb24"
 
 
 class ChatTokenizer:
     def __init__(self, name: str | None, prep: Preparation) -> None:
         try:
-            tokenizer = (
-                _byte_tokenizer() if name is None else load_tokenizer(name, "data.tokenizer", prep)
-            )
-            own = tokenizer.compile()
+            tokenizer = load_tokenizer(name, "data.tokenizer", prep) if name else _byte_tokenizer()
+            self._encoder = TextEncoder(tokenizer, SPECIAL)
         except ValueError as error:
             raise InputError(f"data.tokenizer={name} is no tokenizer.json: {error}") from None
-        self.added = [token for token in SPECIAL if own.token_to_id(token) is None] if name else []
-        tokenizer.add_special_tokens(SPECIAL)
-        tokenizer.padding = tokenizer.truncation = None
-        self._compiled = tokenizer.compile()
-        self.fingerprint = digest(tokenizer.to_str())
-        self.start, self.end, self.image, self.audio = (
-            self._compiled.token_to_id(token) or 0 for token in SPECIAL
-        )
+        self.added = self._encoder.added if name else []
+        self.fingerprint = digest(tokenizer.to_str()) if name else _BYTE_TOKENIZER_FINGERPRINT
+        self.start, self.end, self.image, self.audio = self._encoder.special_ids
 
     def encode(self, text: str) -> list[int]:
-        """Text that spells a special token stays text."""
-        if not text:
-            return []
-        return self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+        return self._encoder.encode(text) if text else []
 
 
 def _byte_tokenizer() -> Tokenizer:

@@ -30,8 +30,8 @@ from harness.data.zoe_mix.samples import sample_mix
 from harness.data.zoe_mix.selection import Selection
 from harness.data.zoe_mix.tiling import anyres
 from harness.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.storage.cache import digest
 from harness.storage.location import Location, locate
-from harness.storage.tables import digest
 
 if TYPE_CHECKING:
     import torch

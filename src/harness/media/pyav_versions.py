@@ -1,0 +1,60 @@
+"""Everything that differs between the versions of PyAV that the harness supports."""
+
+from typing import Any, BinaryIO
+
+import av
+from av.container import InputContainer
+from av.video.reformatter import Interpolation, VideoReformatter
+
+_MAJOR = int(av.__version__.partition(".")[0])
+
+# From version 17, PyAV shows an MP4's list of packets and lets us set a decoder's reorder depth.
+# Both are needed to index and open an MP4 from its header alone.
+CAN_USE_HEADER = _MAJOR >= 17
+
+LIMITED_RANGE, FULL_RANGE = 1, 2  # FFmpeg's colour ranges
+FULL_CHROMA = 0x2000  # SWS_FULL_CHR_H_INT, which has a name only from PyAV 18
+
+
+def open_container(source: str | BinaryIO, options: dict[str, str]) -> InputContainer:
+    """Open a media file for reading, whatever the encoding of its metadata."""
+    # Version 19 always tolerates metadata that is not UTF-8, and has dropped the argument.
+    tolerant: dict[str, Any] = {"metadata_errors": "ignore"} if _MAJOR < 19 else {}
+    container: InputContainer = av.open(source, "r", options=options, **tolerant)
+    return container
+
+
+def codec_name(decoder: av.CodecContext) -> str:
+    """Return the format's name, such as "av1". Before 14.2, only the decoder's name is known."""
+    return str(getattr(decoder.codec, "canonical_name", decoder.name))
+
+
+def reorder_depth(decoder: av.VideoCodecContext) -> int:
+    """Return how many frames the decoder holds back to sort them, or 0 if PyAV doesn't say."""
+    return decoder.reorder_depth if CAN_USE_HEADER else 0
+
+
+def is_full_range(frame: av.VideoFrame) -> bool:
+    return frame.color_range == FULL_RANGE or frame.format.name.startswith("yuvj")
+
+
+def resize_frame(
+    reformatter: VideoReformatter, frame: av.VideoFrame, size: tuple[int, int], to_rgb: bool
+) -> av.VideoFrame:
+    """Scale a frame on one thread, to RGB or else to 4:4:4 planes in its own colour range."""
+    # swscale widens its bilinear filter as it shrinks, so this is antialiased. Without full
+    # chroma, its RGB would lose colour detail and come out 1.5 levels too dark.
+    options: dict[str, Any] = {"interpolation": Interpolation.BILINEAR.value | FULL_CHROMA}
+    if _MAJOR >= 17:
+        options["threads"] = 1
+        keeps_full_range = is_full_range(frame)
+    else:
+        # These versions see the range in the format's name, and not in the frame's tag.
+        keeps_full_range = frame.format.name.startswith("yuvj")
+        if to_rgb:
+            # They apply the colour tags only if source and destination differ. RGB has no range,
+            # so naming the other one for it changes nothing else.
+            ranges = (FULL_RANGE, LIMITED_RANGE)[:: 1 if is_full_range(frame) else -1]
+            options["src_color_range"], options["dst_color_range"] = ranges
+    pixel_format = "rgb24" if to_rgb else "yuvj444p" if keeps_full_range else "yuv444p"
+    return reformatter.reformat(frame, *size, pixel_format, **options)
