@@ -29,7 +29,7 @@ class TorchLoader(Backend):
         pool: dict[str, Any] = {
             "prefetch_factor": resources.prefetch,
             "persistent_workers": config.persistent,
-            "worker_init_fn": partial(prepare_worker, threads=config.threads),
+            "worker_init_fn": partial(prepare_worker, workload, config.threads),
             "multiprocessing_context": start_method(config.start_method),
         }
         self._loader = _QuietLoader(

@@ -4,8 +4,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import cv2
-
 from harness.contracts.backend import Resources
 from harness.contracts.errors import HarnessError, UnsupportedError
 from harness.contracts.plan import Run
@@ -16,9 +14,13 @@ from harness.system.trace import in_trial, trace_reading
 SHARED_MEMORY = Path("/dev/shm")
 
 
-def prepare_worker(worker: int = 0, threads: int = 1) -> None:
-    """The workers are the parallelism, and a pool of threads would hang after a fork."""
-    cv2.setNumThreads(threads if threads > 1 else 0)
+def prepare_worker(reader: Reader, threads: int = 1, worker_id: int = 0) -> None:
+    """Limit a worker's thread pools: the workers are the parallelism.
+
+    A user's dataset gets what torch's DataLoader would give it, so its OpenCV is left alone.
+    """
+    if "cv2" in sys.modules and not reader.runs_user_code:
+        sys.modules["cv2"].setNumThreads(threads if threads > 1 else 0)
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(threads)
 

@@ -1,4 +1,4 @@
-"""`python -m harness`: Hydra's command line, with our messages and exit statuses."""
+"""The `harness` command: Hydra's command line, with our messages and exit statuses."""
 
 import io
 import os
@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from functools import cache
+from importlib.metadata import version
 
 import hydra
 from omegaconf import DictConfig, OmegaConf
@@ -23,7 +24,12 @@ from harness.system.placement import launcher_placement
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=|~")
 
 
-def main(arguments: list[str]) -> int:
+def main() -> int:
+    """Run the command that `sys.argv` holds, and return its exit status."""
+    arguments = sys.argv[1:]
+    if "--version" in arguments:  # Hydra would answer with its own
+        print(f"harness {version('loader-harness')}")
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII locale must not cost the summary
         sys.stdout.reconfigure(errors="backslashreplace")
     # Hydra's parser wants the overrides side by side, with no flag among them.

@@ -95,6 +95,7 @@ class Reader(Protocol):
 
     decoder: str
     main_stage: str = "decode"  # where its time goes, outside the stages that it marks
+    runs_user_code: bool = False
     fields: tuple[str, ...]  # the arrays of a block
     host_fields: tuple[str, ...]  # those of them that stay on the CPU until the batch is cut
 

@@ -76,7 +76,8 @@ def _supervise(
     outcomes = {folder / str(rank): Outcome(rank, log) for rank in crew.ranks}
     for rank_folder in outcomes:
         rank_folder.mkdir()
-    env = SINGLE_THREADED | os.environ
+    # A user's loader must run with the threads that it has in their own job.
+    env = ({} if spec.loader.data.name == "custom" else SINGLE_THREADED) | os.environ
     if len(outcomes) == 1:
         group = ProcessGroup("harness.runner.rank", [str(folder)], log, env)
     else:

@@ -59,7 +59,7 @@ class ReadOrder:
     ring: OrderRing
 
     def __call__(self, batch_info: Any) -> list[list[Any]]:
-        prepare_worker()  # DALI has no hook for a worker's start
+        prepare_worker(self.reader)  # DALI has no hook for a worker's start
         run = self.ring.get(batch_info.iteration)
         block = read_run(self.reader, run) if run else Block.ragged({}, {})
         plain = {name: a for name, a in block.arrays.items() if isinstance(a, np.ndarray)}
