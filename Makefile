@@ -3,7 +3,7 @@ EXTRAS ?= dali,dev
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench compat resolve
 
 setup: $(READY)
 
@@ -26,3 +26,9 @@ test: lint
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+resolve: $(READY)
+	$(BIN)/python tools/compat.py resolve
+
+compat: $(READY)
+	$(BIN)/python tools/compat.py run $(ONLY)
