@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.rig import Claim, alternate, command_rate, drives, in_fresh_process, ratio
 from harness import open_loader
-from harness.measure.config import MeasureConfig
-from harness.measure.meter import Meter
+from harness.config.settings import MeasureConfig
+from harness.tasks.bench.meter import Meter
 
 BATCH, BATCH_S, WORKERS = 8, 0.4, 8
 

@@ -10,9 +10,9 @@ import psutil
 
 from benchmarks.rig import DATA, Claim, in_fresh_process
 from harness.config.compose import compose
-from harness.contracts.plan import PADDING, Catalog, Packing, Share
-from harness.measure.trial import idle_share
-from harness.samplers.choose import build_sampler
+from harness.loading.plan import PADDING, Catalog, Packing, Sharding
+from harness.loading.samplers.choose import build_sampler
+from harness.results.statistics import idle_share
 from tests.support.mixes import chat
 
 LENGTH, RANKS, BATCH = 32768, 8, 4
@@ -25,13 +25,13 @@ def catalog_of(rows, packed):
         text = random.lognormal(np.log(600), 1, len(part))
         part[:] = (text + 7 * 1024 * (random.random(len(part)) < 0.2)).clip(1, LENGTH)
     return Catalog(
-        rows, 1, "", run_length=4, costs=costs, packing=Packing(LENGTH) if packed else None
+        rows, 1, "", chunk_size=4, costs=costs, packing=Packing(LENGTH) if packed else None
     )
 
 
 def batches_of(sampler, catalog, epoch=0):
     config = compose([f"sampler={sampler}"]).sampler
-    shares = [Share(BATCH, rank=rank, world_size=RANKS) for rank in range(RANKS)]
+    shares = [Sharding(BATCH, rank=rank, world_size=RANKS) for rank in range(RANKS)]
     plans = [build_sampler(config, catalog, share).plan(epoch) for share in shares]
     return [[step.ids[step.ids != PADDING] for step in plan.walk(0)] for plan in plans]
 
@@ -39,7 +39,9 @@ def batches_of(sampler, catalog, epoch=0):
 def plan_50_million():
     catalog, config = catalog_of(50_000_000, packed=True), compose(["sampler=flop_balance"]).sampler
     began = time.perf_counter()
-    for _ in build_sampler(config, catalog, Share(BATCH, rank=17, world_size=64)).plan(0).walk(0):
+    for _ in (
+        build_sampler(config, catalog, Sharding(BATCH, rank=17, world_size=64)).plan(0).walk(0)
+    ):
         pass
     return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 

@@ -11,13 +11,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.rig import DATA, Claim, alternate, ratio
 from harness import open_loader
-from harness.contracts.progress import Progress
-from harness.contracts.workload import Preparation
-from harness.data.bdd_video.samples import scene
-from harness.data.zoe_mix.config import NORMALISATIONS
-from harness.data.zoe_mix.tiling import anyres
-from harness.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.loading.data.bdd_video.samples import scene
+from harness.loading.data.zoe_mix.config import NORMALISATIONS
+from harness.loading.data.zoe_mix.tiling import anyres
+from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.loading.workload import IndexContext
 from harness.system.cores import usable_cores
+from harness.system.progress import Progress
 from tests.support.mixes import chat, write_lines
 
 ROWS, BATCH, SIZE, TILE_TOKENS, LENGTH = 192, 4, 448, 1024, 32768
@@ -43,7 +43,7 @@ class PerRow(Dataset):
 
     def __init__(self, path):
         self.folder, self.rows = path.parent, [json.loads(line) for line in path.open()]
-        self.tokenizer = ChatTokenizer(None, Preparation(DATA, 0, Progress(), False))
+        self.tokenizer = ChatTokenizer(None, IndexContext(DATA, Progress(), False, seed=0))
         self.mean, self.std = np.array(NORMALISATIONS["imagenet"], np.float32)
 
     def __len__(self):

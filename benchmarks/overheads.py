@@ -12,10 +12,10 @@ import torch
 from benchmarks.rig import Claim, in_fresh_process
 from harness import open_loader
 from harness.config.compose import compose
-from harness.runner.audit_rank import audit_rank
-from harness.runner.protocol import Pulse, TrialSpec
 from harness.system import trace, usage
 from harness.system.placement import Placement
+from harness.tasks.audit.rank import audit_rank
+from harness.trials.protocol import Heartbeat, TrialSpec
 
 SAMPLES = 10**7
 
@@ -65,7 +65,7 @@ def audit_mb():
     )
     spec = TrialSpec(config, config.measure, options=(config.audit, None))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    audit = audit_rank(spec, Placement(0, 1, 0, 1, 1), Pulse(Path(tempfile.mkdtemp()))).audit
+    audit = audit_rank(spec, Placement(0, 1, 0, 1, 1), Heartbeat(Path(tempfile.mkdtemp()))).audit
     assert (audit.verdict, audit.delivered) == ("pass", SAMPLES)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
 

@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from benchmarks.rig import DATA, Claim, alternate, ratio
 from harness import open_loader
-from harness.data.pinyin_stream.samples import json_lines
-from harness.data.pinyin_stream.vocabulary import load_vocabulary
-from harness.measure.resources import memory_bytes, process_tree
+from harness.loading.data.pinyin_stream.samples import json_lines
+from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary
 from harness.system.cores import usable_cores
+from harness.system.processes import memory_bytes, process_tree
 
 BATCH, RUN = 1024, re.compile("[\u4e00-\u9fff]+")
 

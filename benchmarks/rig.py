@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.data.bdd_video.samples import write_drive
+from harness.loading.data.bdd_video.samples import write_drive
 from harness.storage.cache import cache_folder
 from harness.system.cores import SINGLE_THREADED
 

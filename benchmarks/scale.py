@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
 from harness.config.compose import compose
-from harness.contracts.plan import Catalog, Locality, Share
-from harness.contracts.progress import Progress
-from harness.measure.resources import memory_bytes, process_tree
+from harness.loading.plan import Catalog, Locality, Sharding
+from harness.system.processes import memory_bytes, process_tree
+from harness.system.progress import Progress
 
 
 def collection(files):
@@ -52,7 +52,7 @@ def memory_growth(folder, backend):
 
     peaks = [0] * 4
     with open_loader(f"data.path={folder}", f"backend={backend}", "data.size=64") as loader:
-        steps = 2000 * loader.feed.sampler.footprint.run // 32
+        steps = 2000 * loader.batcher.sampler.footprint.chunk // 32
         for step, _ in zip(range(steps), loader, strict=False):
             if step % 20 == 0:
                 used = memory_bytes(process.pid for process in process_tree(os.getpid()))
@@ -66,7 +66,7 @@ def plan_epoch(sampler):
     catalog = Catalog(30_000_000, 602_112, "", Locality(bounds, bounds[:-1] // 300))
     config = compose([f"sampler={sampler}"]).sampler
     began = time.perf_counter()
-    for _ in config.build(catalog, Share(32, rank=17, world_size=64)).plan(0).walk(0):
+    for _ in config.build(catalog, Sharding(32, rank=17, world_size=64)).plan(0).walk(0):
         pass
     return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 

@@ -107,7 +107,7 @@ def fewest_files(folder):
         return min(
             len({loader.describe(id_)["path"] for id_ in ids})
             for epoch in range(20)
-            for ids in loader.feed.planned(epoch, 0)
+            for ids in loader.batcher.planned(epoch, 0)
         )
 
 

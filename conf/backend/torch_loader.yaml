@@ -2,7 +2,7 @@ defaults:
   - /hydra/harness_schema/torch@_here_
   - _self_
 
-_target_: harness.backends.torch_loader.TorchLoader
+_target_: harness.loading.backends.torch_loader.TorchLoader
 name: torch_loader
 workers: null  # null: this rank's share of the usable cores
 prefetch: 3    # runs in flight for each worker

@@ -2,7 +2,7 @@ defaults:
   - /hydra/harness_schema/bdd_video@_here_
   - _self_
 
-_target_: harness.data.bdd_video.workload.VideoClips
+_target_: harness.loading.data.bdd_video.workload.VideoClips
 name: bdd_video
 path: null      # a folder of videos, or one; null: generated samples
 limit: null     # a seeded subset of this many files

@@ -2,7 +2,7 @@ defaults:
   - /hydra/harness_schema/image_folder@_here_
   - _self_
 
-_target_: harness.data.image_folder.workload.ImageFolder
+_target_: harness.loading.data.image_folder.workload.ImageFolder
 name: image_folder
 path: null        # root/<class>/<image>, or a flat folder; null: generated samples
 limit: null       # a seeded subset of this many images

@@ -2,7 +2,7 @@ defaults:
   - /hydra/harness_schema/motion@_here_
   - _self_
 
-_target_: harness.data.motion.workload.Motions
+_target_: harness.loading.data.motion.workload.Motions
 name: motion
 path: null         # a JSON array of records, or a list of such files; null: generated samples
 limit: null        # a seeded subset of this many records

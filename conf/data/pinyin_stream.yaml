@@ -6,7 +6,7 @@ defaults:
 batch_size: 1024
 
 data:
-  _target_: harness.data.pinyin_stream.workload.PinyinStream
+  _target_: harness.loading.data.pinyin_stream.workload.PinyinStream
   name: pinyin_stream
   path: null         # files, a folder, a saved dataset or a hub name; null: generated samples
   limit: null        # a seeded subset of this many files

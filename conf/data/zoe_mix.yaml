@@ -6,7 +6,7 @@ defaults:
 batch_size: 4  # one sequence can hold hundreds of MB of tiles
 
 data:
-  _target_: harness.data.zoe_mix.workload.ZoeMix
+  _target_: harness.loading.data.zoe_mix.workload.ZoeMix
   name: zoe_mix
   path: null        # a mix file, or one file of conversations; null: generated samples
   limit: null       # a seeded subset of this many rows

@@ -2,5 +2,5 @@ defaults:
   - /hydra/harness_schema/sampler@_here_
   - _self_
 
-_target_: harness.samplers.distributed.Distributed
+_target_: harness.loading.samplers.listed.Distributed
 name: distributed

@@ -2,5 +2,5 @@ defaults:
   - /hydra/harness_schema/task@_here_
   - _self_
 
-_target_: harness.tasks.bench.bench
+_target_: harness.tasks.bench.task.bench
 name: bench

@@ -2,5 +2,5 @@ defaults:
   - /hydra/harness_schema/task@_here_
   - _self_
 
-_target_: harness.tasks.scan.scan
+_target_: harness.tasks.scan.task.scan
 name: scan

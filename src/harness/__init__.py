@@ -5,7 +5,7 @@ The public API is `open_loader` and `HarnessError`. Everything else in the packa
 
 from typing import TYPE_CHECKING, Any
 
-from harness.contracts.errors import HarnessError
+from harness.system.errors import HarnessError
 
 if TYPE_CHECKING:
     from harness.api import open_loader

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness.adapters.builtin import BuiltinAdapter
+from harness.adapters.opening import open_adapter
 from harness.config.compose import compose
-from harness.contracts.errors import InputError
-from harness.contracts.progress import Progress
-from harness.loader.loader import Loader
-from harness.subjects.opening import open_subject
-from harness.subjects.ours import Ours
+from harness.loading.loader import Loader
+from harness.system.errors import InputError
 from harness.system.placement import Placement, launcher_placement
+from harness.system.progress import Progress
 
 
 def open_loader(
@@ -26,11 +26,11 @@ def open_loader(
     config = compose(overrides)
     config.check()
     placement, group = _placement(rank, world_size, group)
-    subject = open_subject(config, placement, Progress(), group, refresh=True)
-    if not isinstance(subject, Ours):
-        subject.close()
+    adapter = open_adapter(config, placement, Progress(), group, refresh=True)
+    if not isinstance(adapter, BuiltinAdapter):
+        adapter.close()
         raise InputError("data.target needs nothing of open_loader: iterate it yourself.")
-    return subject.loader
+    return adapter.loader
 
 
 def _placement(rank: int | None, world_size: int | None, group: Any) -> tuple[Placement, Any]:

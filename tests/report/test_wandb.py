@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.report.config import WandbConfig
+from harness.config.settings import WandbConfig
 from harness.report.wandb import child, content, server
 from harness.report.wandb.publish import publish
 from harness.results.reading import read_result

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from harness import HarnessError, open_loader
-from harness.contracts.plan import Run
-from harness.data.bdd_video.samples import write_drive
+from harness.loading.data.bdd_video.samples import write_drive
+from harness.loading.plan import Chunk
 from harness.storage import s3_client
 from harness.system import usage
 from tests.support.command import run
@@ -89,7 +89,7 @@ def test_a_video_is_read_in_ranges(tmp_path, server):
     with open_loader(
         f"data.path={path}", "backend.workers=0", "sampler=distributed", "batch_size=1"
     ) as loader:
-        loader.workload.read(Run(np.array([100])))
+        loader.workload.read(Chunk(np.array([100])))
     assert 0 < usage.drain()["bytes_fetched"] < (tmp_path / "long.mov").stat().st_size / 4
 
 

@@ -49,7 +49,7 @@ class Command:
                 with suppress(psutil.Error):
                     env = process.environ()
                     if (
-                        "harness.runner.rank" in process.cmdline()
+                        "harness.trials.rank" in process.cmdline()
                         and int(env.get("RANK", env.get("SLURM_PROCID", 0))) == number
                         and (workers := process.children())
                         and sum(workers[-1].cpu_times()[:2]) > 0.2

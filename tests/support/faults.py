@@ -5,8 +5,8 @@ from tests.support.command import with_startup_code
 _AT_ITS_THIRD_STEP = """
 import os, signal, sys, time
 rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))
-if "harness.runner.rank" in sys.orig_argv and rank == "1":
-    from harness.runner.protocol import Pulse
+if "harness.trials.rank" in sys.orig_argv and rank == "1":
+    from harness.trials.protocol import Pulse
     enter, calls = Pulse.enter, []
     def planted_fault(*arguments):
         enter(*arguments)

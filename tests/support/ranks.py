@@ -8,15 +8,15 @@ from pathlib import Path
 
 import datasets  # noqa: F401 (so that no rank waits for it)
 
-from harness.audit import resume_check, resuming
+from harness.adapters.opening import open_adapter
 from harness.config.compose import backend_named, compose
-from harness.contracts.progress import Progress
-from harness.runner.audit_rank import audit_rank
-from harness.runner.bench_rank import bench_rank
-from harness.runner.protocol import Pulse, TrialSpec
-from harness.subjects.opening import open_subject
 from harness.system import trace
 from harness.system.placement import Placement
+from harness.system.progress import Progress
+from harness.tasks.audit import resume_check, resuming
+from harness.tasks.audit.rank import audit_rank
+from harness.tasks.bench.rank import bench_rank
+from harness.trials.protocol import Heartbeat, TrialSpec
 from tests.support.s3 import free_port
 
 LOADERS = Path(__file__).with_name("user_loaders.py")
@@ -62,8 +62,8 @@ def _rank(work, spec, rank, world_size, env):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         place = {"RANK": str(rank), "WORLD_SIZE": str(world_size), trace.FOLDER_VARIABLE: folder}
         os.environ.update(env | place)
-        return work(spec, Placement(rank, world_size, rank, world_size, 2), Pulse(Path(folder)))
+        return work(spec, Placement(rank, world_size, rank, world_size, 2), Heartbeat(Path(folder)))
 
 
 def _resume_here(config, placement, *rest):
-    return resuming.resume(lambda: open_subject(config, placement, Progress(), deep=True), *rest)
+    return resuming.resume(lambda: open_adapter(config, placement, Progress(), deep=True), *rest)

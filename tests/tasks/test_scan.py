@@ -3,8 +3,8 @@ import pytest
 
 from harness import open_loader
 from harness.config.compose import compose
-from harness.contracts.progress import Progress
 from harness.storage.exclusions import read_exclusions, write_exclusions
+from harness.system.progress import Progress
 from tests.support import workloads
 from tests.support.command import run
 from tests.support.images import write_files

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from harness.config.compose import compose_node, resolved, shipped_folder
+from harness.config.compose import compose_node, resolved
 from harness.config.secrets import redact, secret_values
+from harness.system.shipped import shipped_folder
 
 _TEMPLATE = """\
 Says how fast a data loader is, whether it delivers the right samples, and what to change.

@@ -3,33 +3,38 @@
 import os
 import re
 import signal
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
 from pathlib import Path
+from types import FrameType
 
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from harness.cli.ending import record, send_to_wandb, sweep_details
-from harness.cli.signals import Terminated, interruptible
 from harness.cli.slurm import TIME_LIMIT
 from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
-from harness.contracts.errors import DeadlineError, InputError
+from harness.config.secrets import redact, secret_values, without_secrets
+from harness.config.settings import WandbConfig
+from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import TerminalProgress
+from harness.report.wandb.publish import publish
 from harness.results.environment import describe_environment
 from harness.results.record import RESULT_FILE, Result
-from harness.runner.crew import Crew
+from harness.system.errors import DeadlineError, InputError
 from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job
+from harness.trials.supervisor_group import SupervisorGroup
 
 SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
 
 
 def run_job(composed: DictConfig) -> int:
     """Run the task, record and show its result, and return the exit status."""
-    hydra, leads = HydraConfig.get(), launcher_placement().rank == 0
+    hydra, is_leader = HydraConfig.get(), launcher_placement().rank == 0
     folder = Path(hydra.runtime.output_dir)
     if composed.task.name in SHOWING_TASKS:
         config = to_settings(composed)
@@ -40,7 +45,7 @@ def run_job(composed: DictConfig) -> int:
     sweeping = hydra.mode == RunMode.MULTIRUN
     if sweeping:
         result.details["sweep"] = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
-    crew, requeueable, valid = Crew(1), False, False
+    supervisors, requeueable, valid = SupervisorGroup(1), False, False
     with interruptible():
         try:
             result.config = resolved(composed)
@@ -48,25 +53,25 @@ def run_job(composed: DictConfig) -> int:
             valid = True
             for key in drop_unknown_keys(config):
                 result.warnings.append(f"{key} is not a setting of the harness, which ignores it.")
-            if leads:
+            if is_leader:
                 _clear(folder)
-            crew = _crew(config, launcher_placement())
-            result.env = describe_environment(crew.world_size)
-            with closing(TerminalProgress(quiet=not leads)) as progress:
-                config.task.build(Job(config, folder, crew, progress, result))
+            supervisors = _supervisor_group(config, launcher_placement())
+            result.env = describe_environment(supervisors.world_size)
+            with closing(TerminalProgress(quiet=not is_leader)) as progress:
+                config.task.build(Job(config, folder, supervisors, progress, result))
         except KeyboardInterrupt as interruption:
             requeueable = isinstance(interruption, Terminated) and "SUBMITIT_EXECUTOR" in os.environ
-            result.fail(crew.explain_interruption() or interruption)
+            result.fail(supervisors.explain_interruption() or interruption)
         except Exception as error:
             # submitit raises this from a signal handler, shortly before the time limit.
             out_of_time = type(error).__name__ == "UncompletedJobError"
             result.fail(DeadlineError(TIME_LIMIT) if out_of_time else error)
-        if leads:
+        if is_leader:
             result = record(result, folder)
             # A mistyped command is no run, but a sweep has a run for each job.
             if (valid or sweeping) and not requeueable:
                 send_to_wandb(result, folder)
-        exit_code = crew.part(result)
+        exit_code = supervisors.leave(result)
     if requeueable:
         # Slurm may be about to requeue the job. If we returned, submitit would call it finished.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -92,19 +97,70 @@ def _clear(folder: Path) -> None:
         (folder / RESULT_FILE).unlink(missing_ok=True)
 
 
-def _crew(config: Config, placement: Placement) -> Crew:
+def _supervisor_group(config: Config, placement: Placement) -> SupervisorGroup:
     if placement.world_size == 1:
         if config.nodes > 1:
             raise InputError(
                 f"nodes={config.nodes} needs a cluster. Add launcher=slurm_cpu or "
                 "launcher=slurm_gpu, or start the command with srun or torchrun."
             )
-        return Crew(config.ranks)
+        return SupervisorGroup(config.ranks)
     if config.ranks not in (1, placement.local_size):
         raise InputError(
             f"ranks={config.ranks}, but the launcher started {placement.local_size} on this node. "
             "Make them agree, or leave ranks out."
         )
-    from harness.runner.joined import JoinedCrew  # brings in torch
+    from harness.trials.distributed_group import DistributedSupervisorGroup  # brings in torch
 
-    return JoinedCrew(placement)
+    return DistributedSupervisorGroup(placement)
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which is handled like Ctrl-C."""
+
+    def __str__(self) -> str:
+        return "Stopped by SIGTERM."
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """The first signal raises. A second one does not cut the clean-up short."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        for each in numbers:
+            signal.signal(each, signal.SIG_IGN)
+        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+
+    before = [signal.signal(number, interrupt) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+
+
+def sweep_details(folder: Path, label: str) -> dict[str, str]:
+    """The sweep that a job belongs to, and the overrides that set it apart there."""
+    return {"name": f"{folder.parent.name}/{folder.name}", "label": label}
+
+
+def record(result: Result, folder: Path) -> Result:
+    """Write and show the result without its secrets, and return it so."""
+    result = without_secrets(result)
+    result.write(folder)
+    print_summary(result, folder)
+    return result
+
+
+def send_to_wandb(result: Result, folder: Path) -> None:
+    try:
+        config = WandbConfig(*(result.config["wandb"][key.name] for key in fields(WandbConfig)))
+        notes = publish(config, folder)
+    except (KeyError, InputError, KeyboardInterrupt):
+        return  # its own settings are what the job failed on, or the user won't wait
+    notes.warnings = redact(notes.warnings, secret_values({}))
+    result.add(notes)
+    result.write(folder)
+    print_warnings(notes.warnings)
+    print_wandb(result)

@@ -12,14 +12,15 @@ import hydra
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli.help import help_text
-from harness.config.compose import register_launchers, shipped_folder
+from harness.config.compose import register_launchers
 from harness.config.mistakes import explained
 from harness.config.quoting import quote_paths
 from harness.config.schema import register_schemas
 from harness.config.secrets import refuse_literal_secrets
-from harness.contracts.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError
 from harness.report.terminal import print_error
+from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError
 from harness.system.placement import launcher_placement
+from harness.system.shipped import shipped_folder
 
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=|~")
 
@@ -81,6 +82,6 @@ def _run_name() -> str:
     name = f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}"
     if launcher_placement().world_size == 1:
         return name
-    from harness.runner.store import agreed  # brings in torch
+    from harness.trials.store import agreed  # brings in torch
 
     return agreed("run-name", name)

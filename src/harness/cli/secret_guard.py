@@ -6,8 +6,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config.secrets import refuse_literal_secrets
-from harness.contracts.errors import InputError
 from harness.report.terminal import print_error
+from harness.system.errors import InputError
 
 
 class SecretGuard(Callback):

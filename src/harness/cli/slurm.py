@@ -13,7 +13,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from harness.contracts.errors import DeadlineError, HarnessError, InputError, UnsupportedError
+from harness.system.errors import DeadlineError, HarnessError, InputError, UnsupportedError
 
 # Slurm accepts a job that breaks a limit, and keeps it pending for good with such a reason.
 _HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|\w+PerJob(Limit)?")

@@ -13,23 +13,28 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from harness.cli import slurm
-from harness.cli.ending import record, send_to_wandb, sweep_details
-from harness.cli.job import SHOWING_TASKS, run_job
-from harness.cli.signals import interruptible
+from harness.cli.job import (
+    SHOWING_TASKS,
+    interruptible,
+    record,
+    run_job,
+    send_to_wandb,
+    sweep_details,
+)
 from harness.cli.sweep_jobs import SweepJob, plan_jobs
 from harness.config.compose import to_settings, without_hydra
-from harness.contracts.errors import (
+from harness.report.comparison import compare
+from harness.report.summary import print_summary
+from harness.report.terminal import console, plain
+from harness.results.reading import read_results
+from harness.results.record import RESULT_FILE, Result
+from harness.system.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
     EXIT_INTERRUPTED,
     InputError,
     require_at_least,
 )
-from harness.report.comparison import compare
-from harness.report.summary import print_summary
-from harness.report.terminal import console, plain
-from harness.results.reading import read_results
-from harness.results.record import RESULT_FILE, Result
 from harness.system.placement import launcher_placement
 from harness.tasks.report import PAGE_FILE, present
 
@@ -43,7 +48,7 @@ def run_sweep(context: HydraContext, master: DictConfig, arguments: list[str]) -
 
     placement = launcher_placement()
     if placement.world_size > 1:
-        from harness.runner.store import agreed  # brings in torch
+        from harness.trials.store import agreed  # brings in torch
 
         numbers = json.loads(agreed("pending", json.dumps([job.number for job in pending])))
         pending = [jobs[number] for number in numbers]

@@ -14,10 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 from harness.config.compose import compose_node, resolved, without_hydra
 from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
-from harness.contracts.errors import InputError
 from harness.results.reading import read_results
 from harness.results.record import Result
 from harness.results.settings import flatten, measured_settings
+from harness.system.errors import InputError
 
 
 @dataclass(frozen=True)

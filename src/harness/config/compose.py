@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any, cast
 
 import yaml
@@ -13,17 +12,12 @@ from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from harness.backends.config import BackendConfig, DaliConfig
 from harness.config.mistakes import explained
 from harness.config.quoting import quote_paths
 from harness.config.schema import Config, register_schemas
-from harness.contracts.errors import require_one_of
-
-
-def shipped_folder(name: str) -> Path:
-    """A top-level folder of the project: inside the package if built, else in the checkout."""
-    package = Path(__file__).parents[1]
-    return package / name if (package / name).is_dir() else package.parents[1] / name
+from harness.loading.backends.config import BackendConfig, DaliConfig
+from harness.system.errors import require_one_of
+from harness.system.shipped import shipped_folder
 
 
 def register_launchers() -> None:

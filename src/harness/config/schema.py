@@ -5,34 +5,37 @@ from dataclasses import dataclass
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from harness.audit.config import AuditConfig
-from harness.backends.config import DaliConfig, TorchConfig
-from harness.config.launchers import SlurmConfig
-from harness.contracts.errors import InputError, require_at_least
-from harness.contracts.part import PartConfig
-from harness.data.bdd_video.config import BddVideoConfig
-from harness.data.custom.config import CustomConfig
-from harness.data.image_folder.config import ImageFolderConfig
-from harness.data.motion.config import MotionConfig
-from harness.data.pinyin_stream.config import PinyinConfig
-from harness.data.zoe_mix.config import ZoeMixConfig
-from harness.loader.config import LoaderConfig
-from harness.measure.config import MeasureConfig
-from harness.report.config import ReportConfig, WandbConfig
-from harness.samplers.config import ChunkedConfig, FlopBalanceConfig, NativeConfig, SamplerConfig
+from harness.adapters.config import CustomConfig
+from harness.config.settings import (
+    AuditConfig,
+    MeasureConfig,
+    ReportConfig,
+    ScanConfig,
+    SlurmConfig,
+    TuneConfig,
+    WandbConfig,
+)
+from harness.loading.backends.config import DaliConfig, TorchConfig
+from harness.loading.component import ComponentConfig
+from harness.loading.config import LoaderConfig
+from harness.loading.data.bdd_video.config import BddVideoConfig
+from harness.loading.data.image_folder.config import ImageFolderConfig
+from harness.loading.data.motion.config import MotionConfig
+from harness.loading.data.pinyin_stream.config import PinyinConfig
+from harness.loading.data.zoe_mix.config import ZoeMixConfig
+from harness.loading.samplers.config import (
+    ChunkedConfig,
+    FlopBalanceConfig,
+    NativeConfig,
+    SamplerConfig,
+)
+from harness.system.errors import InputError, require_at_least
 from harness.system.user_code import check_reference
-from harness.tuning.config import TuneConfig
-
-
-@dataclass
-class ScanConfig:
-    decode: bool
-    out: str | None
 
 
 @dataclass
 class Config(LoaderConfig):
-    task: PartConfig
+    task: ComponentConfig
     ranks: int
     nodes: int
     resume: bool
@@ -66,7 +69,7 @@ class Config(LoaderConfig):
 
 _SCHEMAS = {
     "config": Config,
-    "task": PartConfig,
+    "task": ComponentConfig,
     "bdd_video": BddVideoConfig,
     "zoe_mix": ZoeMixConfig,
     "motion": MotionConfig,

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness.contracts.errors import InputError
 from harness.results.record import Result
+from harness.system.errors import InputError
 
 REDACTED = "<redacted>"
 

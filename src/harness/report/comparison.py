@@ -16,7 +16,7 @@ _LABELLED_SETTINGS = 4
 
 
 @dataclass
-class Run:
+class Chunk:
     name: str  # its folder, below the one that all runs share
     result: Result
     settings: dict[str, Any]
@@ -44,12 +44,12 @@ class Run:
 class Group:
     """Runs on the same work: the ranked ones first, fastest first."""
 
-    runs: list[Run]
+    runs: list[Chunk]
     title: str = ""
     answer: str = ""
 
     @property
-    def ranked(self) -> list[Run]:
+    def ranked(self) -> list[Chunk]:
         return [run for run in self.runs if run.place]
 
     @property
@@ -60,12 +60,12 @@ class Group:
 @dataclass
 class Comparison:
     groups: list[Group]
-    unmeasured: list[Run]
+    unmeasured: list[Chunk]
     differing: list[str]  # the settings that are not the same in every run
     problems: list[str] = field(default_factory=list)  # files that were passed over
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[Chunk]:
         return [run for group in self.groups for run in group.runs] + self.unmeasured
 
     @property
@@ -98,10 +98,10 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
     paths = [path.parent if path.name == "result.json" else path for path in results]
     shared = os.path.commonpath([path.absolute().parent for path in paths])
     runs = [
-        Run(os.path.relpath(path, shared), result, _settings(result))
+        Chunk(os.path.relpath(path, shared), result, _settings(result))
         for path, result in zip(paths, results.values(), strict=True)
     ]
-    by_work: dict[tuple[tuple[str, str], ...], list[Run]] = {}
+    by_work: dict[tuple[tuple[str, str], ...], list[Chunk]] = {}
     unmeasured = []
     for run in runs:
         if run.result.status == "ok" and run.rate.mean:
@@ -139,13 +139,13 @@ def setting_text(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def pairs(run: Run, keys: Sequence[str]) -> str:
+def pairs(run: Chunk, keys: Sequence[str]) -> str:
     return " ".join(
         f"{key}={setting_text(run.settings[key])}" for key in keys if key in run.settings
     )
 
 
-def _label(runs: Sequence[Run]) -> None:
+def _label(runs: Sequence[Chunk]) -> None:
     keys = differing([run.settings for run in runs])
     labels = [pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
     uses = Counter(labels)
@@ -165,7 +165,7 @@ def _title(groups: Sequence[Group]) -> None:
         group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
 
 
-def _rank(runs: list[Run]) -> Group:
+def _rank(runs: list[Chunk]) -> Group:
     _label(runs)
     runs.sort(key=lambda run: (run.result.audit.verdict == "fail", -(run.rate.mean or 0)))
     sound = [run for run in runs if run.result.audit.verdict != "fail"]
@@ -181,7 +181,7 @@ def _rank(runs: list[Run]) -> Group:
     return group
 
 
-def _answer(sound: Sequence[Run], tied: Sequence[Run], unit: str) -> str:
+def _answer(sound: Sequence[Chunk], tied: Sequence[Chunk], unit: str) -> str:
     if not sound:
         return "Every run failed its audit, so none wins."
     best, rate = sound[0], f"{figure(sound[0].rate.mean or 0)} {unit}"

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from harness.report.command import command_of
-from harness.report.comparison import Comparison, Group, Run, differing, pairs
+from harness.report.comparison import Chunk, Comparison, Group, differing, pairs
 from harness.report.figures import counted
 from harness.report.summary import summary_rows
 from harness.report.table import columns_of
@@ -48,7 +48,7 @@ def _chart_data(group: Group) -> dict[str, Any]:
     return {"unit": group.unit, "runs": [_point(run, keys) for run in group.ranked]}
 
 
-def _point(run: Run, keys: list[str]) -> dict[str, Any]:
+def _point(run: Chunk, keys: list[str]) -> dict[str, Any]:
     result = run.result
     return {
         "name": run.name,

@@ -8,7 +8,7 @@ from rich import box
 from rich.measure import Measurement
 from rich.table import Table
 
-from harness.report.comparison import Comparison, Run, setting_text
+from harness.report.comparison import Chunk, Comparison, setting_text
 from harness.report.figures import figure
 from harness.report.terminal import console, plain
 
@@ -17,11 +17,11 @@ from harness.report.terminal import console, plain
 class Column:
     key: str  # its header in the CSV file
     title: str
-    value: Callable[[Run], Any]
+    value: Callable[[Chunk], Any]
     show: Callable[[Any], str] = str
     numeric: bool = False
 
-    def text(self, run: Run) -> str:
+    def text(self, run: Chunk) -> str:
         value = self.value(run)
         return "" if value is None else self.show(value)
 

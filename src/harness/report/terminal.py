@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from harness.contracts.progress import Progress
+from harness.system.progress import Progress
 
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LOG_EVERY_S = 30

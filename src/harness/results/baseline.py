@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.contracts.errors import InputError
-from harness.contracts.workload import Notes
 from harness.results.reading import read_result
 from harness.results.record import RESULT_FILE, Result
 from harness.results.settings import HARDWARE, work_of
 from harness.results.statistics import bounds
+from harness.system.errors import InputError
+from harness.system.notes import Notes
 
 
 @dataclass(frozen=True)

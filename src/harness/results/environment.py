@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from harness.backends.config import dali_version
+from harness.loading.backends.config import dali_version
 from harness.system.cores import usable_cores
 from harness.system.gpus import gpu_names
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from harness.contracts.errors import InputError
 from harness.results.record import RESULT_FILE, SCHEMA, Result
+from harness.system.errors import InputError
 
 MAX_BYTES = 64 * 10**6
 MAX_DEPTH = 32

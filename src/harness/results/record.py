@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from harness.contracts.errors import EXIT_FAILED, EXIT_INTERRUPTED, HarnessError
-from harness.contracts.workload import Notes
 from harness.storage.atomic import replacing
+from harness.system.errors import EXIT_FAILED, EXIT_INTERRUPTED, HarnessError
+from harness.system.notes import Notes
 
 SCHEMA = 1
 RESULT_FILE = "result.json"

@@ -2,12 +2,12 @@
 
 import json
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from harness.results.record import Result
+from harness.system.shipped import shipped_folder
 
 HARDWARE = ("cpu", "usable_cores", "gpus")  # of a result's `env`
 
@@ -106,10 +106,8 @@ def _data_defaults() -> dict[str, dict[str, Any]]:
     The files are read as plain YAML, because Hydra is not available to this layer. A default
     that depends on another key is therefore left out.
     """
-    package = Path(__file__).parents[1]
-    conf = package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
     defaults = {}
-    for path in conf.glob("data/*.yaml"):
+    for path in shipped_folder("conf").glob("data/*.yaml"):
         content = yaml.safe_load(path.read_text("utf-8"))
         content.pop("defaults", None)  # Hydra's list of files to include
         settings = flatten({"data": content.get("data", content)})

@@ -3,6 +3,9 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from harness.results.record import Interval, Metrics, Trial
 
 
@@ -83,3 +86,10 @@ def _median(values: Iterable[float | None]) -> float | None:
 def _peak(by_trial: Iterable[list[float | None]]) -> float | None:
     totals = [sum(filter(None, ranks)) for ranks in by_trial if None not in ranks]
     return max(totals, default=None)
+
+
+def idle_share(costs: ArrayLike) -> float:
+    """The time that ranks would idle if a step took as long as its batch costs; [ranks, steps]."""
+    by_rank = np.asarray(costs, np.float64)
+    greatest = by_rank.max(axis=0).mean()
+    return float(1 - by_rank.mean() / greatest) if greatest else 0.0

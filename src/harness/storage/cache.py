@@ -5,16 +5,26 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import filelock
 import platformdirs
 
-from harness.contracts.errors import InputError
-from harness.contracts.progress import Progress
+from harness.system.errors import InputError
+from harness.system.progress import Progress
 
 _WHOLE = ".whole"
+
+
+@dataclass(frozen=True)
+class CacheContext:
+    """Where a cache entry is kept, and how it is built."""
+
+    cache_dir: Path
+    progress: Progress
+    refresh: bool  # False trusts the entry: this run has already checked it against its sources
 
 
 def digest(*parts: object) -> str:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from harness.contracts.errors import InputError
 from harness.storage.atomic import replacing
 from harness.storage.location import Location
 from harness.storage.text import read_lines
+from harness.system.errors import InputError
 
 _HEADER = "# For data.exclude. Each entry follows the reason for it.\n"
 _PART = re.compile(r"(?s)(.*) row (\d+)")

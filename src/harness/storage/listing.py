@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.contracts.errors import InputError
 from harness.storage.location import Location, require_path
 from harness.storage.s3_path import S3Path
+from harness.system.errors import InputError
 
 
 class Listing(NamedTuple):

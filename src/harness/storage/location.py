@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from harness.contracts.errors import InputError
 from harness.storage.s3_client import Access
 from harness.storage.s3_path import SCHEME, S3Path, held
+from harness.system.errors import InputError
 
 Location: TypeAlias = Path | S3Path
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from harness.contracts.errors import EXIT_BAD_INPUT, StorageError
 from harness.system import usage
+from harness.system.errors import EXIT_BAD_INPUT, StorageError
 
 T = TypeVar("T")
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from harness.contracts.workload import Preparation
 from harness.storage.atomic import replacing
-from harness.storage.cache import building
+from harness.storage.cache import CacheContext, building
 
 
 def map_table(entry: Path) -> pa.Table:
@@ -19,7 +18,7 @@ def cached_table(
     schema: pa.Schema,
     version: Callable[[], str],
     build: Callable[[], Iterable[pa.RecordBatch]],
-    prep: Preparation,
+    context: CacheContext,
     outdated: Callable[[pa.Table], bool] = lambda table: False,
 ) -> pa.Table:
     """The table at `entry`, built anew unless it was made from this version of its sources.
@@ -35,13 +34,13 @@ def cached_table(
         fresh = wanted is None or table_version(table) == wanted
         return table if fresh and table.schema.equals(schema) else None
 
-    if not prep.refresh and (table := current(None)) is not None:
+    if not context.refresh and (table := current(None)) is not None:
         return table
     wanted = version()
     found = current(wanted)
     if found is not None and not outdated(found):
         return found
-    with building(entry, prep.progress):
+    with building(entry, context.progress):
         # Whoever held the lock may have done the work.
         if found is not None or current(wanted) is None:
             with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:

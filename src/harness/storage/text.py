@@ -7,8 +7,8 @@ from typing import Any, TextIO
 
 import yaml
 
-from harness.contracts.errors import InputError
 from harness.storage.location import Location
+from harness.system.errors import InputError
 
 MAX_JSON_BYTES = 4 * 10**9  # a JSON array is parsed whole
 MAX_LIST_BYTES = 10**9

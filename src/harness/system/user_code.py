@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.contracts.errors import HarnessError, InputError
+from harness.system.errors import HarnessError, InputError
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
 

@@ -4,12 +4,12 @@ from contextlib import closing
 from pathlib import Path
 
 from harness.config.schema import Config
-from harness.contracts.errors import InputError
-from harness.contracts.part import PartConfig
+from harness.loading.component import ComponentConfig
 from harness.report.terminal import TerminalProgress, console, plain
+from harness.system.errors import InputError
 
 
-def preview(task: PartConfig, config: Config, folder: Path) -> None:
+def preview(task: ComponentConfig, config: Config, folder: Path) -> None:
     if config.data.name != "zoe_mix":
         raise InputError("task=preview shows a mix of conversations. Add data=zoe_mix.")
     path = Path(config.report.out or folder / "preview.xlsx").expanduser().absolute()
@@ -17,8 +17,10 @@ def preview(task: PartConfig, config: Config, folder: Path) -> None:
         raise InputError(f"report.out={path} must end in .xlsx.")
     config.check_inputs()
 
-    from harness.data.zoe_mix.preview import write_preview  # slow to import, so after the checks
-    from harness.data.zoe_mix.workload import ZoeMix
+    from harness.loading.data.zoe_mix.preview import (
+        write_preview,  # slow to import, so after the checks
+    )
+    from harness.loading.data.zoe_mix.workload import ZoeMix
 
     with closing(TerminalProgress()) as progress:
         workload = config.open_workload(progress, refresh=True)

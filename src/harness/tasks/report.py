@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from harness.config.schema import Config
-from harness.contracts.errors import InputError
-from harness.contracts.part import PartConfig
+from harness.loading.component import ComponentConfig
 from harness.report.comparison import Comparison, compare
 from harness.report.page import write_page
 from harness.report.spreadsheet import write_csv
 from harness.report.table import print_comparison
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
+from harness.system.errors import InputError
 
 PAGE_FILE = "report.html"
 
 
-def report(task: PartConfig, config: Config, folder: Path) -> None:
+def report(task: ComponentConfig, config: Config, folder: Path) -> None:
     runs = config.report.runs
     paths = [Path(str(run)).expanduser() for run in (runs if isinstance(runs, list) else [runs])]
     for path in paths:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from harness.config.schema import Config
-from harness.contracts.errors import HarnessError, InputError
-from harness.contracts.part import PartConfig
+from harness.loading.component import ComponentConfig
 from harness.report.terminal import console, plain
 from harness.report.wandb import child, server
+from harness.system.errors import HarnessError, InputError
 
 
-def workspace(task: PartConfig, config: Config, folder: Path) -> None:
+def workspace(task: ComponentConfig, config: Config, folder: Path) -> None:
     if obstacle := server.why_offline():
         raise InputError(f"A workspace is saved on W&B's server, but {obstacle}.")
     try:

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness.contracts.errors import HarnessError
-from harness.runner.processes import ProcessGroup
+from harness.system.errors import HarnessError
+from harness.system.processes import ProcessGroup
 
 _DEADLINE_S = 60
 

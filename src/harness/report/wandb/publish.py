@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from harness.contracts.errors import HarnessError
-from harness.contracts.workload import Notes
-from harness.report.config import WandbConfig
+from harness.config.settings import WandbConfig
 from harness.report.wandb import child, server
+from harness.system.errors import HarnessError
+from harness.system.notes import Notes
 
 
 def publish(config: WandbConfig, folder: Path) -> Notes:

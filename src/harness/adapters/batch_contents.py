@@ -1,0 +1,148 @@
+"""Looking into a batch of any make."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.adapters.fingerprints import as_array, fingerprint
+from harness.loading.plan import Ids
+from harness.system.errors import InputError
+
+_DEEPEST = 32
+_MOST_VIEWS = 3
+
+
+def count_samples(batch: Any) -> int:
+    """The length that most of its fields have; 1 if none has any."""
+    votes = _votes(batch, 0)
+    return max(votes, key=votes.__getitem__, default=1)
+
+
+def _votes(value: Any, depth: int) -> dict[int, float]:
+    """Each field has one vote, which a list that can be read in two ways splits."""
+    if (fields := _named(value)) is None and not isinstance(value, list | tuple):
+        return {_length(value): 1} if getattr(value, "ndim", 0) else {}
+    items = list(value if fields is None else fields.values())
+    inner = [_votes(item, depth + 1) for item in items] if depth < _DEEPEST else []
+    if fields is None and _are_alike(items):
+        lengths = {max(own, key=own.__getitem__, default=None) for own in inner}
+        if len(lengths) != 1 or (length := lengths.pop()) is None or length == len(items):
+            return {len(items): 1}
+        # So many samples, or so many views of a batch. Any other field will tell.
+        share = 0.45 if len(items) <= _MOST_VIEWS else 0.55
+        return {len(items): share, length: 1 - share}
+    if fields is None and any(map(_is_number, items)):
+        return {1: 1}  # as in (image, 3)
+    votes: dict[int, float] = defaultdict(float)
+    for own in inner:
+        for length, share in own.items():
+            votes[length] += share
+    return votes
+
+
+def columns(batch: Any, samples: int, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each part of it that has an entry for each sample, by its key."""
+    fields = _named(batch)
+    if fields is None and isinstance(batch, list | tuple):
+        is_column = len(batch) == samples and _are_alike(batch)
+        if is_column and (depth or not _votes(batch[0] if batch else None, 0).get(samples)):
+            yield name, batch
+            return
+        fields = dict(enumerate(batch))
+    if fields is None and getattr(batch, "ndim", None) and _length(batch) == samples:
+        yield name, batch
+    for key, value in fields.items() if fields and depth < _DEEPEST else ():
+        yield from columns(value, samples, f"{name}.{key}" if name else str(key), depth + 1)
+
+
+def _named(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    is_record = hasattr(value, "__dict__") and not hasattr(value, "shape")
+    return vars(value) if is_record and not isinstance(value, list | tuple) else None
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    """As samples are, and unlike the fields in [images, labels]."""
+
+    def kind(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return tuple(item)
+        if isinstance(item, list | tuple):
+            return list, type(item[0]) if item else None
+        return type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)
+
+    return len(set(map(kind, items)) - {(list, None), kind(None)}) <= 1
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
+
+
+def _length(column: Any) -> int:
+    return int(column.size(0)) if isinstance(column, torch.Tensor) else len(column)
+
+
+def row_fingerprints(batch: Any, samples: int) -> Ids:
+    own = [_plain(column) for _, column in columns(batch, samples)]
+    rows = zip(*own, strict=True) if own else [batch] * samples
+    return np.fromiter(map(fingerprint, rows), np.int64)
+
+
+def whole_numbers(batch: Any, samples: int) -> dict[str, Ids]:
+    """Columns that may be ids or labels: each sample's first value, where those are integers."""
+    found = {}
+    for name, column in columns(batch, samples):
+        if samples and not getattr(column, "is_nested", False):
+            if isinstance(column, torch.Tensor | np.ndarray) and 0 not in column.shape:
+                corner: Any = (slice(None), *[0] * (column.ndim - 1))
+                firsts = np.asarray(_plain(column[corner]))
+            elif isinstance(column[0], int):
+                firsts = np.asarray(column)
+            else:
+                continue
+            if firsts.dtype.kind in "iu" or (
+                firsts.dtype.kind == "f" and np.all(np.isfinite(firsts)) and not np.any(firsts % 1)
+            ):
+                found[name] = firsts.astype(np.int64)
+    return found
+
+
+def _plain(column: Any) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column.unbind() if column.is_nested else as_array(column)
+    return column
+
+
+def names_at(batch: Any, key: str) -> Any:
+    """An entry for each sample. It is a copy, so that it keeps no batch alive."""
+    found = _lookup(batch, key.split("."))
+    if found is None:
+        present = ", ".join(
+            name or "(the batch itself: use .)" for name, _ in columns(batch, count_samples(batch))
+        )
+        raise InputError(f"data.id_key={key} is not in the batch, which has: {present[:400]}.")
+    found = _plain(found)
+    if isinstance(found, list | tuple):
+        return [np.array(_plain(own)) if hasattr(own, "shape") else own for own in found]
+    return np.array(found, ndmin=1)
+
+
+def _lookup(value: Any, path: list[str]) -> Any:
+    if not any(path):
+        return value
+    if isinstance(value, Mapping):
+        key: Any = ".".join(path) if ".".join(path) in value else path[0]
+        return _lookup(value.get(key), path[key.count(".") + 1 :])
+    if isinstance(value, list | tuple) and not hasattr(value, path[0]):
+        if path[0].isdecimal():
+            return _lookup(value[int(path[0])], path[1:]) if int(path[0]) < len(value) else None
+        each = [_lookup(own, path) for own in value]  # a list of samples
+        return None if any(own is None for own in each) else each
+    return _lookup(getattr(value, path[0], None), path[1:])

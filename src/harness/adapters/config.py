@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from typing import Any
+
+from harness.loading.data.config import DataConfig
+from harness.storage.s3_client import Access
+from harness.system.errors import InputError, UnsupportedError
+from harness.system.user_code import check_reference
+
+
+@dataclass
+class CustomConfig(DataConfig):
+    target: str | None
+    args: dict[str, Any]
+    collate: str | None
+    id_key: str | None
+    set_epoch: bool
+    rebuild: bool
+
+    def check(self, sampler: str, bucketed: bool) -> None:
+        if self.target is None:
+            raise InputError("data=custom needs data.target=pkg.module:name or file.py:name.")
+        check_reference("data.target", self.target)
+        if self.collate is not None:
+            check_reference("data.collate", self.collate)
+        if self.path is not None or self.exclude is not None or self.access != Access():
+            raise InputError(
+                "data.path, data.exclude and the S3 settings don't reach your code. Pass it what "
+                "it needs as +data.args.NAME=VALUE."
+            )
+        if bucketed:
+            raise UnsupportedError("sampler.buckets can't resize your samples. Leave it out.")

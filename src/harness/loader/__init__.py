@@ -1,1 +1,0 @@
-"""Joins a workload, a sampler and a backend into a loader to train with."""

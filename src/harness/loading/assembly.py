@@ -1,0 +1,138 @@
+"""Building a loader from its settings."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness.loading.backends.config import BackendConfig
+from harness.loading.backends.interface import Resources
+from harness.loading.background import READY_BATCHES
+from harness.loading.batchers.base import Batcher
+from harness.loading.batchers.sampled import CollatedBatcher, NativeBatcher, PlannedBatcher
+from harness.loading.batchers.stream import StreamBatcher
+from harness.loading.config import LoaderConfig
+from harness.loading.loader import Loader
+from harness.loading.plan import Footprint, Sharding
+from harness.loading.samplers.choose import build_sampler, plan_pieces
+from harness.loading.samplers.config import NativeConfig
+from harness.loading.workload import Workload
+from harness.system.errors import InputError, UnsupportedError
+from harness.system.notes import Notes
+from harness.system.placement import Placement
+
+
+def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
+    """This rank's own GPU, whether it sees all of the node's or one; else the CPU."""
+    if config.device != "cpu" and torch.cuda.is_available():
+        # A program that has already chosen its device knows better than the launcher.
+        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return torch.device("cuda", chosen or placement.local_rank % torch.cuda.device_count())
+    if config.backend.needs_gpu or config.device == "cuda":
+        raise UnsupportedError(
+            "torch sees no GPU: check CUDA_VISIBLE_DEVICES, and that torch is a CUDA build. "
+            "To run on the CPU, use backend=dali_cpu or backend=torch_loader with device=auto."
+        )
+    return torch.device("cpu")
+
+
+def workers_of(config: LoaderConfig, placement: Placement) -> int:
+    return placement.cores if config.backend.workers is None else config.backend.workers
+
+
+def sharding_of(config: LoaderConfig, rank: int, world_size: int) -> Sharding:
+    return Sharding(config.batch_size, config.drop_last, config.seed, rank, world_size)
+
+
+def assemble(
+    config: LoaderConfig, workload: Workload, placement: Placement, group: Any = None
+) -> Loader:
+    """`group` is the process group in which a stream's ranks agree on the end of an epoch."""
+    catalog, device = workload.catalog, choose_device(config, placement)
+    sharding = sharding_of(config, placement.rank, placement.world_size)
+    workers = workers_of(config, placement)
+    fingerprint = {
+        "data": catalog.fingerprint,
+        "seed": sharding.seed,
+        "batch_size": sharding.batch_size,
+        "drop_last": sharding.drop_last,
+        "world_size": sharding.world_size,
+    } | config.sampler.order_settings()
+
+    native, size = isinstance(config.sampler, NativeConfig), sharding.batch_size
+    if native:  # one reader, whose unit of work is the batch
+        footprint = Footprint(size, 0, size, catalog.sample_bytes)
+    elif stream := catalog.stream:
+        pieces = plan_pieces(config.sampler, stream, sharding)
+        chunk = stream.piece_samples
+        footprint = Footprint(chunk, 2 * pieces.window * chunk, size, catalog.sample_bytes)
+    else:
+        sampler = build_sampler(config.sampler, catalog, sharding)
+        footprint = sampler.footprint
+    readers = 1 if native else max(1, workers)
+    prefetch, notes = fit_prefetch(config.backend, workload, footprint, readers)
+    resources = Resources(device, workers, prefetch, footprint.chunk, footprint.sample_bytes)
+
+    batcher: Batcher
+    own: Any = workload  # its catalog says which kind it is
+    if native:
+        backend = config.sampler.build(config.backend, workload, resources, sharding)
+        batcher = NativeBatcher(own, config.data, backend, device)
+        # The position is inside this rank's reader, and means nothing to any other.
+        fingerprint |= {"rank": sharding.rank, "reader": backend.notes.details["dali_reader"]}
+    else:
+        backend = config.backend.build(workload, resources)
+        if catalog.stream:
+            batcher = StreamBatcher(own, config.data, backend, device, pieces)
+            fingerprint |= {"rank": sharding.rank, "data.max_samples": catalog.stream.max_samples}
+        else:
+            batcher = (CollatedBatcher if catalog.collated else PlannedBatcher)(
+                own, config.data, backend, device, sampler
+            )
+
+    ahead = footprint.window // 2 + readers * prefetch * footprint.chunk
+    depth = -(-ahead // footprint.batch) + READY_BATCHES
+    notes |= backend.notes | Notes({"workers": workers, "device": device.type})
+    return Loader(
+        workload,
+        batcher,
+        device,
+        fingerprint,
+        workload.notes | notes,
+        min(depth, batcher.steps or depth),
+        bool if group is None else partial(_any_rank, group),
+    )
+
+
+def _any_rank(group: Any, vote: bool) -> bool:
+    on_gpu = dist.get_backend(group) == "nccl"
+    votes = torch.tensor([int(vote)], device="cuda" if on_gpu else "cpu")
+    dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+    return bool(votes.item())
+
+
+def fit_prefetch(
+    config: BackendConfig, workload: Workload, footprint: Footprint, readers: int
+) -> tuple[int, Notes]:
+    """The deepest prefetch, up to the one asked for, that fits."""
+    sample_bytes = footprint.sample_bytes
+    window = (footprint.window + footprint.batch) * sample_bytes
+    batches = READY_BATCHES * footprint.batch * sample_bytes * workload.growth
+    per_prefetch = readers * footprint.chunk * sample_bytes
+    prefetch = min(config.prefetch, (config.memory_mb * 10**6 - window - batches) // per_prefetch)
+    if prefetch < 1:
+        raise InputError(
+            f"backend.memory_mb={config.memory_mb} is too little: the shuffle window takes "
+            f"{window / 1e6:,.0f} MB, ready batches {batches / 1e6:,.0f} MB and runs being read "
+            f"{per_prefetch / 1e6:,.0f} MB. Raise it to "
+            f"{(window + batches + per_prefetch) // 10**6 + 1}, or lower sampler.interleave, "
+            "batch_size or backend.workers."
+        )
+    notes = Notes({"prefetch": prefetch})
+    if prefetch < config.prefetch:
+        notes.warnings.append(
+            f"backend.prefetch={config.prefetch} was lowered to {prefetch} to stay within "
+            f"backend.memory_mb={config.memory_mb}."
+        )
+    return prefetch, notes

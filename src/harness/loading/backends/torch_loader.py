@@ -1,0 +1,130 @@
+"""torch's DataLoader, with a run as its unit of work."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from harness.loading.backends.config import TorchConfig
+from harness.loading.backends.interface import Backend, Resources
+from harness.loading.backends.workers import (
+    prepare_worker,
+    read_chunk,
+    require_shared_memory,
+    start_method,
+)
+from harness.loading.plan import Chunk
+from harness.loading.workload import Block, Workload
+from harness.system import usage
+from harness.system.notes import Notes
+
+
+class TorchLoader(Backend):
+    def __init__(self, config: TorchConfig, workload: Workload, resources: Resources) -> None:
+        require_shared_memory(resources)
+        self.notes = Notes({"decoder": workload.decoder})
+        self._device, self._host_fields = resources.device, workload.host_fields
+        self._orders = _Orders()
+        buffers = (resources.prefetch + 1) * len(workload.fields)
+        # While we hold a worker's buffer, torch need not map it again.
+        self._mapped: deque[torch.Tensor] = deque(maxlen=resources.workers * buffers)
+        pool: dict[str, Any] = {
+            "prefetch_factor": resources.prefetch,
+            "persistent_workers": config.persistent,
+            "worker_init_fn": partial(prepare_worker, workload, config.threads),
+            "multiprocessing_context": start_method(config.start_method),
+        }
+        self._loader = _QuietLoader(
+            _ChunkDataset(workload),
+            batch_size=None,
+            sampler=self._orders,
+            collate_fn=_Outbox(resources.prefetch + 1 if resources.workers else 0),
+            num_workers=resources.workers,
+            pin_memory=config.pin_memory and self._device.type == "cuda",
+            generator=torch.Generator(),  # or each epoch would draw from the model's generator
+            **(pool if resources.workers else {}),
+        )
+        # Starts the workers, with nothing to do yet, from the caller's thread.
+        self._pool = iter(self._loader) if config.persistent else None
+
+    def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
+        self._orders.chunks = chunks
+        for block in self._loader:
+            with usage.stage("main_transfer"):
+                arrays = {name: self._keep(name, array) for name, array in block.arrays.items()}
+            yield block._replace(arrays=arrays)
+
+    def _keep(self, name: str, array: Any) -> Any:
+        """A copy: the worker will reuse its buffer, and a block waits a window to be cut."""
+        if not isinstance(array, torch.Tensor):
+            return array
+        if self._device.type != "cpu" and name not in self._host_fields:
+            return array.to(self._device, non_blocking=True)
+        if not array.is_shared():
+            return array
+        self._mapped.append(array)
+        # NumPy asks for huge pages, which makes its copy several times cheaper than torch's.
+        return torch.from_numpy(array.numpy().copy())
+
+    def close(self) -> None:
+        # DataLoader has no public way to stop persistent workers.
+        if shutdown := getattr(self._pool, "_shutdown_workers", None):
+            shutdown()
+        self._mapped.clear()
+
+
+class _QuietLoader(DataLoader[Block]):
+    def check_worker_number_rationality(self) -> None:
+        """torch warns of more workers than cores, which slow storage can call for."""
+
+
+class _Orders:
+    """A sampler whose runs can be replaced while the workers live on."""
+
+    def __init__(self) -> None:
+        self.chunks: Iterator[Chunk] = iter(())
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return self.chunks
+
+
+class _ChunkDataset(Dataset[Block]):
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+
+    def __getitem__(self, chunk: Chunk) -> Block:
+        return read_chunk(self._workload, chunk)
+
+
+class _Outbox:
+    """Puts a worker's arrays into shared buffers that it uses in rotation.
+
+    Fresh shared memory for each run would cost a page fault for every 4 kB, on both sides. A
+    worker is never more than `prefetch` runs ahead of the one being copied out, so one more set
+    of buffers than that is enough.
+    """
+
+    def __init__(self, buffers: int) -> None:
+        self._count = buffers
+        self._buffers: dict[str, deque[torch.Tensor | None]] = {}
+
+    def __call__(self, block: Any) -> Block:
+        arrays = {
+            name: self._place(name, torch.from_numpy(own)) if isinstance(own, np.ndarray) else own
+            for name, own in block.arrays.items()
+        }
+        return Block(*block)._replace(arrays=arrays)
+
+    def _place(self, name: str, array: torch.Tensor) -> torch.Tensor:
+        if not self._count or not array.nbytes:
+            return array
+        buffers = self._buffers.setdefault(name, deque([None] * self._count))
+        buffer = buffers.popleft()
+        if buffer is None or len(buffer) < array.nbytes:
+            buffer = torch.empty(array.nbytes, dtype=torch.uint8).share_memory_()
+        buffers.append(buffer)
+        return buffer[: array.nbytes].view(array.dtype).view(array.shape).copy_(array)

@@ -1,0 +1,71 @@
+"""What the backends' worker processes have in common."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from harness.loading.backends.interface import Resources
+from harness.loading.plan import Chunk
+from harness.loading.workload import Block, Reader
+from harness.system import usage
+from harness.system.errors import HarnessError, UnsupportedError
+from harness.system.trace import in_trial, trace_reading
+
+SHARED_MEMORY = Path("/dev/shm")
+
+
+def prepare_worker(reader: Reader, threads: int = 1, worker_id: int = 0) -> None:
+    """Limit a worker's thread pools: the workers are the parallelism.
+
+    A user's dataset gets what torch's DataLoader would give it, so its OpenCV is left alone.
+    """
+    if "cv2" in sys.modules and not reader.runs_user_code:
+        sys.modules["cv2"].setNumThreads(threads if threads > 1 else 0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(threads)
+
+
+def read_chunk(reader: Reader, chunk: Chunk) -> Block:
+    """An error travels in the block, since each backend would bury it in a traceback."""
+    if in_trial():
+        trace_reading(reader.source(int(chunk.ids[0])))
+    try:
+        with usage.working(reader.main_stage):
+            block = reader.read(chunk)
+    except HarnessError as error:
+        block = Block.ragged({}, {})._replace(error=error)
+    trace_reading("")
+    return block._replace(usage=usage.drain())
+
+
+def start_method(configured: str, may_fork: bool = True) -> str:
+    if configured != "auto":
+        return configured
+    return "fork" if sys.platform == "linux" and may_fork else "spawn"
+
+
+def require_shared_memory(resources: Resources) -> None:
+    """Blocks cross from workers in shared memory. When that runs out, workers die of SIGBUS."""
+    if not resources.workers or not SHARED_MEMORY.is_dir():
+        return
+    chunks = resources.workers * (resources.prefetch + 1)
+    needed = chunks * resources.chunk_samples * resources.sample_bytes
+    free = shutil.disk_usage(SHARED_MEMORY).free
+    if needed > free:
+        raise UnsupportedError(
+            f"{resources.workers} workers with {resources.prefetch} runs in flight each need "
+            f"{needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which has {free / 1e6:,.0f} MB free. "
+            "Lower backend.workers or backend.prefetch, or enlarge it (Docker: --shm-size)."
+        )
+
+
+def is_worker_death(error: BaseException) -> bool:
+    """torch raises this from a signal handler, so it can surface anywhere in the main thread."""
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker")
+
+
+def worker_died(cause: object) -> HarnessError:
+    return HarnessError(
+        f"A loader worker died ({str(cause).strip().rstrip('.')}). If it ran out of memory, "
+        "lower backend.workers or backend.prefetch."
+    )

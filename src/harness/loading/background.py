@@ -1,0 +1,73 @@
+"""Cutting batches on a thread of their own, while the caller trains on the last one."""
+
+import queue
+import threading
+from collections.abc import Generator
+from contextlib import closing, nullcontext, suppress
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from harness.loading.backends.workers import is_worker_death, worker_died
+from harness.loading.batchers.base import Delivery
+
+READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
+_POLL_S = 0.1
+
+
+class BackgroundThread:
+    def __init__(self, deliveries: Generator[Delivery, None, None], device: torch.device) -> None:
+        self._device = device
+        self._ready: queue.Queue[Delivery | BaseException | None] = queue.Queue(READY_BATCHES - 1)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(
+            target=self._produce, args=(deliveries,), name="harness-batches", daemon=True
+        )
+        self._thread.start()
+
+    def take(self) -> Delivery | None:
+        """The next delivery, complete on its device, or None at the end."""
+        try:
+            item = self._ready.get()
+            if isinstance(item, BaseException):
+                raise item
+        except RuntimeError as error:
+            if is_worker_death(error):
+                raise worker_died(error) from error
+            raise
+        if item is not None:
+            for tensor in tree_leaves(item.batch) if self._device.type == "cuda" else ():
+                # Made on our stream: it must not be reused under the caller.
+                if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+                    tensor.record_stream(torch.cuda.current_stream(self._device))
+        return item
+
+    def stop(self, timeout_s: float | None = None) -> None:
+        """Let the batch in hand finish, and end the thread."""
+        self._stopping.set()
+        with suppress(queue.Empty):
+            self._ready.get_nowait()
+        self._thread.join(timeout_s)
+
+    def _produce(self, deliveries: Generator[Delivery, None, None]) -> None:
+        try:
+            stream = None
+            if self._device.type == "cuda":
+                torch.cuda.set_device(self._device)
+                stream = torch.cuda.Stream(self._device)
+            with closing(deliveries), torch.cuda.stream(stream) if stream else nullcontext():
+                for delivery in deliveries:
+                    if stream:
+                        stream.synchronize()
+                    if not self._offer(delivery):
+                        return
+            self._offer(None)
+        except BaseException as error:
+            self._offer(error)
+
+    def _offer(self, item: Delivery | BaseException | None) -> bool:
+        while not self._stopping.is_set():
+            with suppress(queue.Full):
+                self._ready.put(item, timeout=_POLL_S)
+                return not self._stopping.is_set()
+        return False

@@ -1,0 +1,66 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.loading.backends.config import BackendConfig, DaliConfig
+from harness.loading.data.config import DataConfig
+from harness.loading.samplers.config import FlopBalanceConfig, NativeConfig, SamplerConfig
+from harness.loading.workload import IndexContext, Workload
+from harness.storage.cache import cache_folder
+from harness.system.errors import InputError, UnsupportedError, require_at_least, require_one_of
+from harness.system.progress import Progress
+
+
+@dataclass
+class LoaderConfig:
+    data: DataConfig
+    sampler: SamplerConfig
+    backend: BackendConfig
+    batch_size: int
+    drop_last: bool
+    seed: int
+    device: str
+    cache_dir: str | None
+
+    def __post_init__(self) -> None:
+        require_at_least("batch_size", self.batch_size, 1)
+        require_at_least("seed", self.seed, 0)
+        require_one_of("device", self.device, ("auto", "cpu", "cuda"))
+
+    def check(self) -> None:
+        """Refuse what can't work, before any work starts."""
+        has_reader = isinstance(self.backend, DaliConfig) or self.data.name == "custom"
+        if isinstance(self.sampler, NativeConfig) and not has_reader:
+            raise UnsupportedError(
+                f"sampler=native needs a reader that shards by itself, and backend="
+                f"{self.backend.name} has none. Use sampler=distributed for torch's own order."
+            )
+        if self.backend.needs_gpu and self.device == "cpu":
+            raise UnsupportedError(
+                f"backend={self.backend.name} delivers on the GPU. Leave device=cpu out."
+            )
+        self.backend.check_machine()
+        self.check_inputs()
+
+    def check_inputs(self) -> None:
+        """The part of `check` that is the same on every machine."""
+        self.data.check(self.sampler.name, self._bucketed)
+        cache = cache_folder(self.cache_dir)
+        local = [data.resolve() for data in self.data.locations() if isinstance(data, Path)]
+        if any(map(cache.resolve().is_relative_to, local)):
+            raise InputError(
+                f"The cache, {cache}, is inside data.path, and data folders are never written to. "
+                "Set cache_dir to a folder elsewhere."
+            )
+
+    @property
+    def _bucketed(self) -> bool:
+        return isinstance(self.sampler, FlopBalanceConfig) and bool(self.sampler.buckets)
+
+    def open_workload(self, progress: Progress, refresh: bool, scanning: bool = False) -> Workload:
+        balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
+        cache, for_dali = cache_folder(self.cache_dir), isinstance(self.backend, DaliConfig)
+        context = IndexContext(
+            cache, progress, refresh, self.seed, balanced, self._bucketed, for_dali, scanning
+        )
+        workload: Workload = self.data.build(context)
+        return workload

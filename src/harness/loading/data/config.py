@@ -1,0 +1,95 @@
+"""Settings that every workload has, and what they mean."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from harness.loading.component import ComponentConfig
+from harness.storage.exclusions import Exclusions, read_exclusions
+from harness.storage.location import Location, locate, require_path
+from harness.storage.s3_client import Access
+from harness.system.errors import InputError, require_at_least, require_one_of
+
+_NAMED_FILES = 20
+_LONGEST_SIDE = 8192
+_MOST_REQUESTS = 1024
+
+
+@dataclass
+class DataConfig(ComponentConfig):
+    takes_several_paths: ClassVar[bool] = False
+
+    path: Any
+    limit: int | None
+    on_error: str
+    exclude: str | None
+    concurrency: int
+    anonymous: bool
+
+    def __post_init__(self) -> None:
+        require_at_least("data.limit", self.limit, 1)
+        if not 1 <= self.concurrency <= _MOST_REQUESTS:
+            raise InputError(
+                f"data.concurrency={self.concurrency} is out of range: use 1 to {_MOST_REQUESTS}."
+            )
+        require_one_of("data.on_error", self.on_error, ("fail", "skip"))
+        if isinstance(self.path, dict | list) and not self.takes_several_paths:
+            raise InputError(f"data={self.name} takes one data.path, not a list.")
+        if self.path in ("", []):
+            raise InputError("data.path is empty: give a path, or leave it out to use samples.")
+
+    @property
+    def access(self) -> Access:
+        return Access(self.anonymous, self.concurrency)
+
+    def locations(self) -> list[Location]:
+        """Where the user's data is; nowhere for generated samples."""
+        typed = self.path if isinstance(self.path, list) else [self.path] * (self.path is not None)
+        paths = [locate(str(path), self.access) for path in typed]
+        for path in paths:
+            require_path(path)
+        return paths
+
+    def excluded(self) -> Exclusions:
+        return (
+            Exclusions()
+            if self.exclude is None
+            else read_exclusions(locate(self.exclude, self.access))
+        )
+
+    def for_scanning(self) -> "DataConfig":
+        """Settings under which an epoch reads everything, and stops at nothing."""
+        return replace(self, on_error="skip")
+
+    def check(self, sampler: str, bucketed: bool) -> None:
+        """Refuse settings that can't work with the sampler's."""
+
+    def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
+        """Raise, naming these files or rows, unless the user chose to skip them."""
+        if bad_files and self.on_error == "fail":
+            raise BadFilesError(bad_files)
+        return bad_files
+
+
+def require_side(size: int) -> None:
+    if not 1 <= size <= _LONGEST_SIDE:
+        raise InputError(
+            f"data.size={size} is out of range: use 1 to the limit of {_LONGEST_SIDE}."
+        )
+
+
+class BadFilesError(InputError):
+    """Names the first files in its message, and all of them in its details."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        super().__init__(files)
+        self.files = files
+        self.details = {"bad_files": files}
+
+    def __str__(self) -> str:
+        count = len(self.files)
+        lines = [f"  {path}: {why}" for path, why in list(self.files.items())[:_NAMED_FILES]]
+        if count > _NAMED_FILES:
+            lines.append(f"  and {count - _NAMED_FILES:,} more (details.bad_files in result.json)")
+        head = f"{count:,} files or rows can't be read:" if count > 1 else "This can't be read:"
+        remedy = "Repair or remove what is named, or pass data.on_error=skip to go on without it."
+        return "\n".join([head, *lines, remedy])

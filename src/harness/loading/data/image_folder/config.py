@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+from harness.loading.data.config import DataConfig, require_side
+from harness.system.errors import UnsupportedError, require_at_least, require_one_of
+
+
+@dataclass
+class ImageFolderConfig(DataConfig):
+    size: int
+    decode: bool
+    dali_reader: str
+    read_ahead: bool
+    dont_use_mmap: bool
+    prefetch_queue_depth: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_side(self.size)
+        require_at_least("data.prefetch_queue_depth", self.prefetch_queue_depth, 1)
+        require_one_of("data.dali_reader", self.dali_reader, ("file", "external"))
+
+    def check(self, sampler: str, bucketed: bool) -> None:
+        if bucketed:
+            raise UnsupportedError(
+                "sampler.buckets can't size an image_folder, whose images all come at data.size. "
+                "Leave it out, or list the images in a zoe_mix."
+            )

@@ -1,0 +1,93 @@
+"""The images of a folder with their labels; and, for DALI, which of them it may be given."""
+
+import os
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+
+from harness.loading.data.image_folder.config import ImageFolderConfig
+from harness.loading.data.parallel import in_parallel
+from harness.loading.media.image import is_plain, probe_opened
+from harness.loading.media.source import MediaError, open_source
+from harness.loading.shuffle import subset
+from harness.loading.workload import IndexContext
+from harness.storage.cache import digest
+from harness.storage.listing import list_files
+from harness.storage.location import Location
+from harness.storage.tables import cached_table, table_version
+from harness.system.progress import tracked
+
+EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+NO_CLASS = -100
+_VERSION = 1
+_TAIL_BYTES = 1024
+# Names are bytes: not all are UTF-8. `files` and `classes` count those before `data.limit`.
+_SCHEMA = pa.schema(
+    {"name": pa.binary()} | dict.fromkeys(("label", "size", "files", "classes"), pa.int64())
+)
+_HEADERS = pa.schema({"plain": pa.bool_(), "turned": pa.bool_(), "error": pa.string()})
+
+
+def index_images(path: Location, config: ImageFolderConfig, context: IndexContext) -> pa.Table:
+    @cache
+    def listed() -> tuple[list[str], list[str], list[tuple[int, int]]]:
+        context.progress.update("Listing images", 0, None)
+        listing = list_files(path, EXTENSIONS)
+        chosen = subset(len(listing.names), config.limit, context.seed).tolist()
+        names = [listing.names[number] for number in chosen]
+        return listing.names, names, list(map(listing.version, names))
+
+    def build() -> Iterator[pa.RecordBatch]:
+        every, names, versions = listed()
+        classes = sorted({name.partition("/")[0] for name in every if "/" in name})
+        labels = {name: label for label, name in enumerate(classes)}
+        columns = {
+            "name": list(map(os.fsencode, names)),
+            "label": [labels.get(n.partition("/")[0], NO_CLASS) if classes else 0 for n in names],
+            "size": [size for size, _ in versions],
+            "files": [len(every)] * len(names),
+            "classes": [len(classes)] * len(names),
+        }
+        yield pa.RecordBatch.from_pydict(columns, _SCHEMA)
+
+    entry = _entry("index", path, config, context)
+    return cached_table(entry, _SCHEMA, lambda: digest(listed()), build, context)
+
+
+def vet_images(
+    root: Location, index: pa.Table, config: ImageFolderConfig, context: IndexContext
+) -> pa.Table:
+    """From each image's first and last bytes. DALI would decode a bomb, and grey out a cut file."""
+
+    def vet(rows: pa.Table) -> Iterator[dict[str, Any]]:
+        paths = [root / os.fsdecode(name) for name in rows["name"].to_pylist()]
+        headers = in_parallel(_header, paths, str, near=root)
+        return tracked(headers, len(paths), "Checking images", context.progress)
+
+    return cached_table(
+        _entry("headers", root, config, context),
+        _HEADERS,
+        lambda: table_version(index),
+        lambda: [pa.RecordBatch.from_pylist(list(vet(index)), _HEADERS)],
+        context,
+        lambda known: any(
+            not own.get("error") for own in vet(index.filter(known["error"].is_valid()))
+        ),
+    )
+
+
+def _entry(kind: str, path: Location, config: ImageFolderConfig, context: IndexContext) -> Any:
+    name = digest(str(path.resolve()), config.path, config.limit and (config.limit, context.seed))
+    return context.cache_dir / "image_folder" / f"{kind}-v{_VERSION}-{name}.arrow"
+
+
+def _header(path: Location) -> dict[str, Any]:
+    try:
+        with open_source(path) as file:
+            info = probe_opened(file)
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return {"plain": is_plain(file.read(), info), "turned": bool(info.orientation)}
+    except MediaError as error:
+        return {"plain": False, "turned": False, "error": str(error)}

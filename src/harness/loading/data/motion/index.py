@@ -1,0 +1,114 @@
+"""The records of the motion files, each with its number of frames."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import pyarrow as pa
+
+from harness.loading.data.motion.config import MotionConfig
+from harness.loading.data.motion.tensors import FEATURES, load_matrix
+from harness.loading.data.parallel import in_parallel
+from harness.loading.media.source import MediaError
+from harness.loading.shuffle import subset
+from harness.loading.workload import IndexContext
+from harness.storage.cache import digest
+from harness.storage.listing import file_version
+from harness.storage.location import Location, locate
+from harness.storage.s3_client import Access
+from harness.storage.tables import cached_table
+from harness.storage.text import read_json_array
+from harness.system.errors import InputError
+from harness.system.progress import tracked
+
+BLANK_FRAMES = 100  # for a test record with no motion
+_VERSION = 1
+_TEXTS = ("motion", "reference", "embedding", "caption", "global_id", "error")
+_SCHEMA = pa.schema(
+    dict.fromkeys(("file", "row", "frames", "records"), pa.int32())
+    | dict.fromkeys(_TEXTS, pa.string())
+)
+_CAPTION_KEYS = ("caption", "prompt", "text", "short_annot")
+_EMBEDDING_ENDINGS = ("emb_path", "embed_path", "embedding_path", "prompt_emb")
+
+
+def index_motions(
+    paths: Sequence[Location], config: MotionConfig, context: IndexContext
+) -> pa.Table:
+    """`records` is how many there are before `data.limit`."""
+    name = digest(
+        [str(path.resolve()) for path in paths],
+        config.split,
+        config.limit and (config.limit, context.seed),
+    )
+
+    @cache
+    def chosen() -> list[dict[str, Any]]:
+        records = [
+            {"file": file, "row": row} | _fields(record, path, config)
+            for file, path in enumerate(paths)
+            for row, record in enumerate(read_json_array(path))
+        ]
+        kept = subset(len(records), config.limit, context.seed).tolist()
+        return [records[number] | {"records": len(records)} for number in kept]
+
+    def version() -> str:
+        motions = [locate(own["motion"], config.access) for own in chosen() if own.get("motion")]
+        return digest(chosen(), list(in_parallel(file_version, motions, str, near=paths[0])))
+
+    def build() -> Iterator[pa.RecordBatch]:
+        rows = in_parallel(
+            partial(_with_frames, config.access),
+            chosen(),
+            lambda record: str(record.get("motion")),
+            near=paths[0],
+        )
+        measured = tracked(rows, len(chosen()), "Indexing motions", context.progress)
+        yield pa.RecordBatch.from_pylist(list(measured), _SCHEMA)
+
+    entry = context.cache_dir / "motion" / f"index-v{_VERSION}-{name}.arrow"
+    return cached_table(entry, _SCHEMA, version, build, context)
+
+
+def _fields(record: Any, path: Location, config: MotionConfig) -> dict[str, str | None]:
+    split = config.split
+    if not isinstance(record, dict):
+        return {"error": "is not a JSON object"}
+    own = {
+        key.strip().lower(): str(value).encode(errors="replace").decode()
+        for key, value in record.items()
+        if isinstance(value, str | int) and value != ""
+    }
+    embedding = next((own[key] for key in own if key.endswith(_EMBEDDING_ENDINGS)), None)
+    is_test = {"prompt", "global_id"} <= own.keys()
+    if split == "train" and is_test:
+        raise InputError(
+            f"{path} holds test records (`prompt`, `global_id`), which must not be trained on. "
+            "Read it with data.split=test."
+        )
+    if split == "test" and not is_test:
+        return {"error": "lacks the `prompt` and `global_id` of a test record"}
+    if split == "train" and not (embedding and "motion_path" in own):
+        return {
+            "error": f"needs `motion_path` and `prompt_emb_path`, but has: {', '.join(own)[:200]}"
+        }
+    names = {
+        "motion": own.get("motion_path"),
+        "reference": own.get("ref_motion_path"),
+        "embedding": embedding,
+    }
+    return {
+        key: name and str(locate(name, config.access, path.parent)) for key, name in names.items()
+    } | {
+        "caption": next((own[key] for key in _CAPTION_KEYS if key in own), None),
+        "global_id": own.get("global_id"),
+    }
+
+
+def _with_frames(access: Access, record: dict[str, Any]) -> dict[str, Any]:
+    if not record.get("motion"):
+        return record | {"frames": BLANK_FRAMES}
+    try:
+        return record | {"frames": len(load_matrix(locate(record["motion"], access), FEATURES))}
+    except MediaError as error:
+        return record | {"frames": 0, "error": f"{record['motion']} {error}"}

@@ -1,0 +1,46 @@
+"""Loading .npy and .pt files without running pickled code."""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.loading.media.source import MediaError, read_bytes, require_file
+from harness.storage.location import Location
+
+FEATURES = 276
+REFERENCE_COLUMNS = np.r_[0:126, 258:270]
+EMBEDDING_WIDTH = 4096
+MAX_EMBEDDING_TOKENS = 226
+
+
+def load_matrix(path: Location, width: int) -> NDArray[Any]:
+    """[rows, width], memory-mapped where the format allows, so that its shape costs little."""
+    require_file(path)
+    file = path if isinstance(path, Path) else io.BytesIO(read_bytes(path))
+    try:
+        if path.suffix.lower() in (".pt", ".pth"):
+            array = _load_torch(file)
+        else:
+            array = np.load(file, "r" if isinstance(file, Path) else None)
+    except pickle.UnpicklingError:
+        raise MediaError("is damaged, or holds pickled objects, which are never loaded") from None
+    except (OSError, ValueError, EOFError, RuntimeError, KeyError, IndexError):
+        raise MediaError("is damaged, or is not a plain .npy or .pt tensor") from None
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
+        raise MediaError("holds no tensor of numbers")
+    if array.shape[-1:] != (width,) or array.size != np.prod(array.shape[-2:]):
+        raise MediaError(f"has the shape {list(array.shape)}, where [n, {width}] is needed")
+    return array.reshape(-1, width)
+
+
+def _load_torch(file: Path | io.BytesIO) -> Any:
+    import torch
+
+    loaded = torch.load(file, map_location="cpu", weights_only=True)
+    if isinstance(loaded, dict):
+        loaded = loaded.get("motion", next(iter(loaded.values())) if len(loaded) == 1 else None)
+    return loaded.detach().float().numpy() if isinstance(loaded, torch.Tensor) else None

@@ -1,0 +1,176 @@
+"""Motions with their references and prompt embeddings, as a workload."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from harness.loading.data.motion.config import MotionConfig
+from harness.loading.data.motion.index import BLANK_FRAMES, index_motions
+from harness.loading.data.motion.samples import sample_motions
+from harness.loading.data.motion.tensors import (
+    EMBEDDING_WIDTH,
+    FEATURES,
+    MAX_EMBEDDING_TOKENS,
+    REFERENCE_COLUMNS,
+    load_matrix,
+)
+from harness.loading.data.stacking import column, stack_ragged
+from harness.loading.media.source import MediaError
+from harness.loading.plan import Catalog, Chunk, Shape
+from harness.loading.workload import Block, Counters, IndexContext, SampleWorkload, Slots, Tensors
+from harness.storage.cache import digest
+from harness.storage.location import Location, fetched, locate
+from harness.system.errors import InputError
+from harness.system.notes import Notes
+
+if TYPE_CHECKING:
+    import torch
+
+_WIDTHS = {"motion": FEATURES, "ref_motion": len(REFERENCE_COLUMNS), "prompt_emb": EMBEDDING_WIDTH}
+_FILES = ("motion", "reference", "embedding")
+_RUN_LENGTH = 8
+_TYPICAL_BYTES = 2_000_000
+
+
+class Motions(SampleWorkload):
+    decoder = "numpy"
+    fields: tuple[str, ...] = tuple(_WIDTHS)
+    host_fields: tuple[str, ...] = ()
+    growth = 2  # padding
+
+    def __init__(self, config: MotionConfig, context: IndexContext) -> None:
+        self._paths = config.locations() or [sample_motions(config.split, context)]
+        self._access = config.access
+        self._mean, self._std = (
+            _statistic(config, "mean_path", 0),
+            _statistic(config, "std_path", 1),
+        )
+        self._std[self._std == 0] = 1  # a feature that never varies
+        self._index = index = index_motions(self._paths, config, context)
+        frames, files, rows = (index[key].to_numpy() for key in ("frames", "file", "row"))
+        wanted, excluded = np.ones(len(index), bool), config.excluded()
+        for file, path in enumerate(self._paths):
+            wanted &= (files != file) | ~np.isin(rows, list(excluded.rows_of(path)))
+        bad = index.filter(index["error"].is_valid().to_numpy() & wanted).to_pylist()
+        self.skipped = {f"{self._paths[row['file']]} row {row['row']}": row["error"] for row in bad}
+        config.tolerate(self.skipped)
+
+        usable = index["error"].is_null().to_numpy() & wanted
+        in_range = (config.min_frames <= frames) & (frames <= config.max_frames)
+        kept = usable & (in_range | (config.split == "test"))
+        self._records = np.concatenate(
+            [
+                np.tile(np.flatnonzero(kept & (files == file)), repeats)
+                for file, repeats in enumerate(config.duplicate_meta)
+            ]
+        )
+        left_out = int(usable.sum() - kept.sum())
+        outside = f"outside {config.min_frames}–{config.max_frames} frames"
+        if not len(self._records):
+            raise InputError(
+                f"data.path gives no motion: of {len(index):,} records, {len(bad):,} are bad and "
+                f"{left_out:,} are {outside}. Check data.min_frames and data.max_frames."
+            )
+        rows = np.column_stack([files, rows, frames])[kept]
+        self.catalog = Catalog(
+            size=len(self._records),
+            sample_bytes=_TYPICAL_BYTES,
+            fingerprint=digest(
+                rows.tobytes(), config.duplicate_meta, [p.name for p in self._paths]
+            ),
+            chunk_size=_RUN_LENGTH,
+            costs=frames[self._records],
+            ordered=config.split == "test",
+        )
+        details = {
+            "files": len(self._paths),
+            "available": f"{index['records'][0].as_py():,} records",
+            "sample_unit": "motions",
+            "records_out_of_range": left_out,
+        }
+        self.notes = Notes(
+            details, [f"Records left out as {outside}: {left_out:,}."] * bool(left_out)
+        )
+
+    def _record(self, sample_id: int) -> dict[str, Any]:
+        record: dict[str, Any] = self._index.slice(self._records[sample_id], 1).to_pylist()[0]
+        return record
+
+    def describe(self, sample_id: int) -> dict[str, Any]:
+        record = self._record(sample_id)
+        own = {key: record[key] for key in ("row", "caption", "global_id", "frames")}
+        return {"path": str(self._paths[record["file"]]), "motion_path": record["motion"]} | own
+
+    def read(self, run: Chunk) -> Block:
+        samples, failures = {}, {}
+        records = {id_: self._record(id_) for id_ in run.ids.tolist()}
+        names = (record[key] for record in records.values() for key in _FILES)
+        with fetched(locate(name, self._access) for name in names if name):
+            for id_, record in records.items():
+                try:
+                    samples[id_] = self._sample(record)
+                except MediaError as error:
+                    failures[id_] = str(error)
+        return Block.ragged(samples, failures)
+
+    def _sample(self, record: dict[str, Any]) -> dict[str, NDArray[np.float32]]:
+        def load(key: str, width: int) -> NDArray[np.float32]:
+            try:
+                return np.array(load_matrix(locate(record[key], self._access), width), np.float32)
+            except MediaError as error:
+                raise MediaError(f"{record[key]} {error}") from None
+
+        def standardised(key: str) -> NDArray[np.float32]:
+            return (load(key, FEATURES) - self._mean) / self._std
+
+        motion = (
+            standardised("motion") if record["motion"] else np.zeros((BLANK_FRAMES, FEATURES), "f")
+        )
+        reference = standardised("reference") if record["reference"] else motion
+        prompt = (
+            load("embedding", EMBEDDING_WIDTH)
+            if record["embedding"]
+            else np.zeros((0, EMBEDDING_WIDTH), "f")
+        )
+        if len(prompt) > MAX_EMBEDDING_TOKENS:
+            raise MediaError(
+                f"{record['embedding']} has {len(prompt)} tokens, over {MAX_EMBEDDING_TOKENS}"
+            )
+        columns = np.ascontiguousarray(reference[:, REFERENCE_COLUMNS])
+        return {"motion": motion, "ref_motion": columns, "prompt_emb": prompt}
+
+    def collate(
+        self, slots: Slots, shape: Shape | None, device: torch.device
+    ) -> tuple[Tensors, Counters]:
+        import torch  # not at the top: indexing should not wait for it
+
+        batch = {}
+        for name, width in _WIDTHS.items():
+            batch[name], lengths = stack_ragged(column(slots, name), (width,), device)
+            batch[f"{name}_mask"] = (
+                torch.arange(batch[name].shape[1], device=device) < lengths[:, None]
+            )
+        frames = sum(len(sample["motion"]) for (sample,) in slots if sample)
+        return batch, {"cost": frames, "filled": frames, "positions": batch["motion_mask"].numel()}
+
+    def files(self) -> list[Location]:
+        columns = (pc.unique(self._index[key]).drop_null().to_pylist() for key in _FILES)
+        return [*self._paths, *(locate(name, self._access) for own in columns for name in own)]
+
+
+def _statistic(config: MotionConfig, key: str, default: float) -> NDArray[np.float32]:
+    if (name := getattr(config, key)) is None:
+        return np.full(FEATURES, default, np.float32)
+    try:
+        values = load_matrix(locate(name, config.access), FEATURES)
+        if len(values) != 1 or not np.isfinite(values).all():
+            raise MediaError("is not one row of finite numbers")
+    except MediaError as error:
+        raise InputError(
+            f"data.{key}: {name} {error}. Give a file of {FEATURES} numbers."
+        ) from None
+    return np.array(values[0], np.float32)

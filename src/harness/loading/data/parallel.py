@@ -1,0 +1,70 @@
+"""Indexing in parallel, without hanging on a file that never answers."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+from harness.storage.s3_path import S3Path
+from harness.system.cores import usable_cores
+from harness.system.errors import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_STALL_S = 600
+_work: Any = None  # in a forked worker
+
+
+def in_parallel(
+    work: Callable[[T], R],
+    items: Sequence[T],
+    name: Callable[[T], str],
+    holds_gil: bool = False,
+    near: object = None,
+) -> Iterator[R]:
+    """Each item's result, in order.
+
+    Threads outnumber the cores in order to hide latency: most of all if the items lie `near`
+    a location in S3. Work that holds
+    the GIL is forked where that is safe: a library can't spawn from an unguarded script.
+    """
+    forking = holds_gil and sys.platform == "linux" and len(items) > 1
+    if forking:
+        workers = min(len(items), usable_cores())
+        pool = multiprocessing.get_context("fork").Pool(workers, _start_worker, (work,))
+    else:
+        remote = near.access.concurrency if isinstance(near, S3Path) else None
+        pool = ThreadPool(remote or min(32, 2 * usable_cores()))
+    with pool:
+        results = pool.imap(_do if forking else work, items)
+        for item in items:
+            try:
+                yield results.next(_STALL_S)
+            except multiprocessing.TimeoutError:
+                raise InputError(
+                    f"{name(item)}: no answer in {_STALL_S} s while indexing. "
+                    "Check that its storage responds, or remove it."
+                ) from None
+
+
+def _start_worker(work: Any) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _do(item: Any) -> Any:
+    return _work(item)

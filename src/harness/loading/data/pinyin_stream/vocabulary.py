@@ -1,0 +1,62 @@
+"""Token ids, one for each character."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.loading.data.pinyin_stream.readings import CODE_POINTS
+from harness.loading.data.tokenizer_file import load_tokenizer
+from harness.loading.data.tokenizer_versions import vocabulary_of
+from harness.loading.workload import IndexContext
+from harness.storage.text import open_text
+from harness.system.errors import InputError
+
+_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+# Fixed, so that a trained model keeps its meaning. docs/pinyin.md lists them.
+_RANGES = (
+    (0x20, 0x7E),
+    (0x2010, 0x2027),
+    (0x3000, 0x303F),
+    (0xFF01, 0xFF5E),
+    (0x4E00, 0x9FFF),
+    (0x3400, 0x4DBF),
+    (0xE815, 0xE864),
+    (0xF900, 0xFAFF),
+    (0x20000, 0x323AF),
+)
+
+
+class Vocabulary(NamedTuple):
+    ids: NDArray[np.int32]  # by code point
+    start: int
+    separator: int
+    size: int
+
+
+def load_vocabulary(name: str | None, context: IndexContext) -> Vocabulary:
+    if name is None:
+        codes = np.concatenate([np.arange(first, last + 1) for first, last in _RANGES])
+        ids = np.full(CODE_POINTS, _SPECIAL.index("[UNK]"), np.int32)
+        ids[codes] = len(_SPECIAL) + np.arange(len(codes))
+        return Vocabulary(ids, 2, 3, len(_SPECIAL) + len(codes))
+    tokens = _tokens(name, context)
+    if tokens.get("[PAD]") != 0 or not all(token in tokens for token in _SPECIAL):
+        raise InputError(
+            f"data.vocabulary={name} is not a BERT vocabulary: it needs {', '.join(_SPECIAL)}, "
+            "with [PAD] as id 0, since label 0 ends the input."
+        )
+    ids = np.full(CODE_POINTS, tokens["[UNK]"], np.int32)
+    characters = {token: id_ for token, id_ in tokens.items() if len(token) == 1}
+    capitals = {c.upper(): id_ for c, id_ in characters.items() if c.isascii()}  # if it is uncased
+    for character, id_ in (capitals | characters).items():
+        ids[ord(character)] = id_
+    return Vocabulary(ids, tokens["[CLS]"], tokens["[SEP]"], max(tokens.values()) + 1)
+
+
+def _tokens(name: str, context: IndexContext) -> dict[str, int]:
+    if name.lower().endswith(".txt"):
+        with open_text(Path(name).expanduser()) as file:
+            return {line.rstrip("\n"): number for number, line in enumerate(file)}
+    return vocabulary_of(load_tokenizer(name, "data.vocabulary", context))

@@ -1,0 +1,205 @@
+"""Decoding frames by number: frame i is the i-th frame that a player shows."""
+
+import heapq
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from harness.loading.media.orientation import Orientation
+from harness.loading.media.pyav_versions import CAN_USE_HEADER, open_container
+from harness.loading.media.source import MediaError
+from harness.loading.media.video_scale import Scaler
+from harness.storage.location import Location
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    """What indexing learns about a file."""
+
+    frames: int
+    height: int  # upright
+    width: int
+    fps: float  # on average
+    stream: int
+    codec: str
+    orientation: int
+    reorder_depth: int
+    # Where decoding can start. `key_numbers` count the frames stored before each keyframe, which
+    # is the keyframe's own number unless its GOP is open. The first entry is the file's start.
+    key_numbers: Sequence[int]
+    key_stamps: Sequence[int]
+    stamps: str  # what those stamps are: "dts", "pts", or "none" if timestamps can't be trusted
+    variable_rate: bool
+    plain_colour: bool  # 8-bit BT.601 in the codec's usual range
+    plain_layout: bool  # one video stream, none of whose frames is hidden
+    header_frames: int  # 0 if it doesn't say
+
+
+def open_video(path: Location, header_only: bool = False) -> InputContainer:
+    """FFmpeg decodes a file's first frames to learn about it, which takes a tenth of a run's time.
+
+    An MP4's header says enough, so `header_only` skips that.
+    """
+    # "file:" keeps FFmpeg from taking a name with a colon for a protocol, and the whitelist keeps
+    # a playlist that poses as a video from reaching the network.
+    options = {"protocol_whitelist": "file"}
+    if header_only and CAN_USE_HEADER:
+        options |= {"probesize": "32", "formatprobesize": "1048576", "skip_frame": "all"}
+    source = f"file:{path}" if isinstance(path, Path) else path.open("rb")
+    container = open_container(source, options)
+    for stream in container.streams.video:
+        if stream.codec_context is not None:
+            stream.codec_context.options = {}
+            stream.codec_context.thread_count = 1
+    return container
+
+
+def is_shown(packet: "av.Packet[Any]", codec: str) -> bool:
+    if not packet.size or packet.is_discard:
+        return False
+    # VP8 stores reference-only frames as packets of their own, marked in their first byte.
+    return codec != "vp8" or bool(memoryview(packet)[0] & 0x10)
+
+
+def numbered_frames(
+    stream: av.VideoStream, packets: Iterable["av.Packet[Any]"], number: int, timed: bool
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Decode packets, the first of which follows `number` frames.
+
+    Where timestamps can be trusted, a frame that the decoder drops leaves a gap in the numbers
+    and doesn't shift the rest.
+    """
+    codec = stream.codec_context.name
+    awaited: list[int] = []
+    for packet in packets:
+        if timed and packet.pts is not None and is_shown(packet, codec):
+            heapq.heappush(awaited, packet.pts)
+        for frame in stream.decode(packet):
+            if timed and frame.pts is not None:
+                while awaited and awaited[0] < frame.pts:
+                    heapq.heappop(awaited)
+                    number += 1
+                if not awaited or heapq.heappop(awaited) != frame.pts:
+                    raise MediaError("its frames are not in the order of their timestamps")
+            yield number, frame
+            number += 1
+
+
+def read_frames(
+    path: Location,
+    info: VideoInfo,
+    numbers: NDArray[np.int64],
+    scaler: Scaler,
+    size: tuple[int, int],
+) -> NDArray[np.uint8]:
+    """The upright RGB frames with these numbers, in an array of their shape plus [H,W,3].
+
+    Each frame is decoded and scaled once, however often it is asked for.
+    """
+    pixels = np.empty((*numbers.shape, *size, 3), np.uint8)
+    slots: dict[int, list[tuple[int, ...]]] = {}
+    for slot in np.ndindex(numbers.shape):
+        slots.setdefault(int(numbers[slot]), []).append(slot)
+    orientation = Orientation(info.orientation)
+    try:
+        for number, frame in _frames(path, info, sorted(slots)):
+            first, *others = slots[number]
+            scaler.scale(frame, orientation, pixels[first])
+            for slot in others:
+                pixels[slot] = pixels[first]
+    except (av.FFmpegError, OSError) as error:
+        raise MediaError(f"can't be decoded ({error.strerror})") from None
+    return pixels
+
+
+def _frames(
+    path: Location, info: VideoInfo, wanted: list[int]
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    def key_before(number: int) -> int:
+        return bisect_right(info.key_numbers, number) - 1
+
+    wanted = wanted[::-1]
+    key = key_before(wanted[-1])
+    while wanted:
+        remaining = len(wanted)
+        with closing(_decode_from(path, info, key, last=wanted[0])) as decoded:
+            for number, frame in decoded:
+                if number < wanted[-1]:
+                    continue
+                if number > wanted[-1] or frame.is_corrupt:
+                    break
+                yield wanted.pop(), frame
+                if not wanted or key_before(wanted[-1]) > key_before(number) + 1:
+                    break  # seeking is now cheaper than decoding on
+        if len(wanted) < remaining:
+            key = key_before(wanted[-1]) if wanted else 0
+        elif key > 0 and key == key_before(wanted[-1]):
+            key -= 1  # in an open GOP, the first frames need the GOP before
+        else:
+            raise MediaError(f"frame {wanted[-1]} is damaged or missing")
+
+
+def _decode_from(
+    path: Location, info: VideoInfo, key: int, last: int
+) -> Generator[tuple[int, av.VideoFrame], None, None]:
+    with open_video(path, header_only=info.stamps == "dts") as container:
+        stream = container.streams[info.stream]
+        assert isinstance(stream, av.VideoStream)
+        if CAN_USE_HEADER and info.reorder_depth:
+            stream.codec_context.reorder_depth = info.reorder_depth
+        packets = _seek(container, stream, info, key) if key else container.demux(stream)
+        first = next(packets, None)
+        if first is None:
+            return
+        timed = info.stamps != "none"
+        needed = _until_keyframe(chain([first], packets), last + 1 - info.key_numbers[key], info)
+        for number, frame in numbered_frames(stream, needed, info.key_numbers[key], timed):
+            # A frame shown before its keyframe may refer to pictures that we have not decoded.
+            if not (key and timed and (frame.pts or 0) < (first.pts or 0)):
+                yield number, frame
+
+
+def _until_keyframe(
+    packets: Iterable["av.Packet[Any]"], frames: int, info: VideoInfo
+) -> Iterator["av.Packet[Any]"]:
+    """At the first keyframe past so many frames, drain the decoder.
+
+    Left alone, it would decode that keyframe, the costliest frame, before giving up the last ones.
+    """
+    for packet in packets:
+        if frames <= 0 and packet.is_keyframe:
+            yield av.Packet()
+            return
+        frames -= is_shown(packet, info.codec)
+        yield packet
+
+
+def _seek(
+    container: InputContainer, stream: av.VideoStream, info: VideoInfo, key: int
+) -> Iterator["av.Packet[Any]"]:
+    """The packets from this keyframe on. Demuxers seek roughly, so check where each try lands."""
+    stamps, kind = info.key_stamps, "pts" if info.stamps == "pts" else "dts"
+    targets = [stamps[key], stamps[key - 1], stamps[0]]
+    if info.stamps == "dts":
+        # MP4 seeks by presentation time, in which a keyframe comes somewhat after its stamp.
+        gop = stamps[min(key + 1, len(stamps) - 1)] - stamps[key] or stamps[key] - stamps[key - 1]
+        targets.insert(0, stamps[key] + gop // 2)
+    for target in targets:
+        container.seek(target, stream=stream)
+        packets = container.demux(stream)
+        for packet in packets:
+            stamp = getattr(packet, kind)
+            if packet.is_keyframe and stamp is not None and stamp >= stamps[key]:
+                if stamp == stamps[key]:
+                    return chain([packet], packets)
+                break
+    raise MediaError(f"the keyframe at frame {info.key_numbers[key]} is missing")

@@ -1,0 +1,142 @@
+"""Learning a video's true frame count and its keyframes. Headers lie about both."""
+
+import struct
+
+import av
+import numpy as np
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from harness.loading.media.orientation import Orientation, from_display_matrix
+from harness.loading.media.pyav_versions import (
+    CAN_USE_HEADER,
+    FULL_RANGE,
+    codec_name,
+    reorder_depth,
+)
+from harness.loading.media.source import MediaError
+from harness.loading.media.video_decode import VideoInfo, is_shown, numbered_frames, open_video
+from harness.storage.location import Location
+
+_TRUNCATED = "is cut short: part of its data is missing"
+_BT601 = (2, 5, 6)  # FFmpeg's unspecified, BT.470BG and SMPTE 170M
+_DURATION_SLACK_S = 0.25
+
+
+# A row for each packet, in the order stored. `stamp` is _NO_STAMP where a packet has none.
+_PACKETS = np.dtype([("stamp", np.int64), ("keyframe", bool), ("shown", bool), ("end", np.int64)])
+_NO_STAMP = -(2**63)
+
+
+def probe_video(path: Location) -> VideoInfo:
+    """Of a plain MP4 or MOV this reads the header and the first frame; of others, every packet."""
+    try:
+        if not (size := path.stat().st_size):
+            raise MediaError("is empty")
+        with open_video(path, header_only=True) as container:
+            # To choose among several streams, FFmpeg needs a closer look.
+            if "mp4" in container.format.name and len(container.streams.video) == 1:
+                return _probe(path, size, container)
+        with open_video(path) as container:
+            return _probe(path, size, container)
+    except av.InvalidDataError:
+        raise MediaError("is cut short, damaged or not a video") from None
+    except (av.FFmpegError, OSError) as error:
+        raise MediaError(f"can't be read ({error.strerror})") from None
+
+
+def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
+    stream = container.streams.best("video")
+    if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        raise MediaError("has no video stream that FFmpeg can decode")
+    decoder = stream.codec_context
+    if "mp4" in container.format.name and not _is_fragmented(path, size) and CAN_USE_HEADER:
+        packets, stamps = _listed_packets(stream, size), "dts"
+    else:
+        packets, stamps = _demuxed_packets(path, stream.index)
+
+    # Frames before the first that decodes (a cut in mid-GOP) are never shown.
+    undecodable, first = next(
+        numbered_frames(stream, container.demux(stream), 0, stamps != "none"), (0, None)
+    )
+    if first is None:
+        raise MediaError("has no frame that can be decoded")
+
+    shown, stamped = packets["shown"], packets["stamp"] != _NO_STAMP
+    numbers = np.cumsum(shown) - shown - undecodable
+    # Without timestamps to sort B-frames by, only counting from the start is exact.
+    seekable = stamps != "none" or not decoder.has_b_frames
+    keys = packets["keyframe"] & stamped & (numbers > 0) & seekable
+    keys[0] = True
+    gaps = np.diff(np.sort(packets["stamp"][stamped & (shown | (stamps == "dts"))]))
+    matrix = first.side_data.get("DISPLAYMATRIX")
+    orientation = from_display_matrix(bytes(matrix)) if matrix else Orientation.UPRIGHT
+    sideways = Orientation.TRANSPOSE in orientation
+    tick_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
+    return VideoInfo(
+        frames=int(shown.sum()) - undecodable,
+        height=first.width if sideways else first.height,
+        width=first.height if sideways else first.width,
+        fps=float(stream.average_rate or (1 / tick_s if tick_s else 25)),
+        stream=stream.index,
+        codec=codec_name(decoder),
+        orientation=int(orientation),
+        reorder_depth=reorder_depth(decoder),
+        key_numbers=numbers[keys].tolist(),
+        key_stamps=(packets["stamp"] * stamped)[keys].tolist(),
+        stamps=stamps,
+        variable_rate=bool(len(gaps) and np.ptp(gaps) > max(1, 0.1 * np.median(gaps))),
+        plain_colour=first.colorspace in _BT601
+        and (first.color_range == FULL_RANGE) == (decoder.name == "mjpeg")
+        and first.format.components[0].bits == 8,
+        header_frames=stream.frames,
+        plain_layout=len(container.streams.video) == 1 and bool(shown.all()) and not undecodable,
+    )
+
+
+def _is_fragmented(path: Location, file_size: int) -> bool:
+    """Whether an MP4 keeps samples in fragments, which its header doesn't list."""
+    fragmented, position = False, 0
+    with path.open("rb") as file:
+        while position < file_size:
+            file.seek(position)
+            size, kind, long_size = struct.unpack(">I4sQ", file.read(16).ljust(16))
+            size = long_size if size == 1 else size
+            fragmented |= kind == b"moof"
+            if size < 8:  # 0 stands for the rest of the file
+                break
+            position += size
+    if fragmented and position > file_size:
+        raise MediaError(_TRUNCATED)
+    return fragmented
+
+
+def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
+    entries = stream.index_entries
+    rows = [(e.timestamp, e.is_keyframe, not e.is_discard, e.pos + e.size) for e in entries]
+    packets = np.array(rows, _PACKETS)
+    if (packets["end"] > file_size).any():
+        raise MediaError(_TRUNCATED)
+    return packets
+
+
+def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]:
+    found, end_s, cut = [], 0.0, False
+    with open_video(path) as container:
+        codec = container.streams[index].codec_context.name
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base:
+                end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.size and packet.stream.index == index:
+                found.append((packet.pts, packet.dts, packet.is_keyframe, is_shown(packet, codec)))
+                cut = packet.is_corrupt
+        # Matroska ends at a cut without complaint, but its header still has the whole duration.
+        if "matroska" in container.format.name and container.duration:
+            cut = end_s < container.duration / av.time_base - _DURATION_SLACK_S
+        # AVI stores no presentation times: FFmpeg's are guesses.
+        timed = container.format.name != "avi" and all(pts is not None for pts, *_ in found)
+    if cut:
+        raise MediaError(_TRUNCATED)
+    stamps = (pts if timed else _NO_STAMP if dts is None else dts for pts, dts, *_ in found)
+    rows = [(stamp, *packet[2:], 0) for stamp, packet in zip(stamps, found, strict=True)]
+    return np.array(rows, _PACKETS), "pts" if timed else "none"

@@ -1,0 +1,80 @@
+"""Scaling decoded frames to RGB, antialiased and with their colour tags honoured."""
+
+from functools import cache
+
+import av
+import cv2
+import numpy as np
+from av.video.plane import VideoPlane
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+from harness.loading.media.orientation import Orientation, upright_image
+from harness.loading.media.pyav_versions import is_full_range, resize_frame
+from harness.system import usage
+
+# Red's and blue's share in luma, by FFmpeg's colour space number. Untagged video is BT.601.
+_BT601 = (0.299, 0.114)
+_LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601}
+
+
+class Scaler:
+    """Keep one for many frames: setting up its filters costs more than scaling a frame."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()
+        self._halved: av.VideoFrame | None = None
+        self._halved_planes: list[NDArray[np.uint8]] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Scaler, ()
+
+    @usage.stage("transform")
+    def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
+        """Write the frame, upright, into `out`."""
+        rows, columns = out.shape[:2]
+        size = (rows, columns) if Orientation.TRANSPOSE in orientation else (columns, rows)
+        if frame.format.name not in ("yuv420p", "yuvj420p") or frame.colorspace not in _LUMA_SHARES:
+            scaled = resize_frame(self._reformatter, frame, size, to_rgb=True)
+            out[:] = upright_image(scaled.to_ndarray(), orientation)
+            return
+        # The usual case. swscale's accurate step to RGB is slow, so OpenCV takes that step.
+        to_rgb = _to_rgb(frame.colorspace, is_full_range(frame))
+        width, height = frame.width, frame.height
+        if width % 4 == height % 4 == 0 and width >= 3 * size[0] and height >= 3 * size[1]:
+            frame = self._halve(frame)
+        small = resize_frame(self._reformatter, frame, size, to_rgb=False)
+        planes = [upright_image(_pixels(plane), orientation) for plane in small.planes]
+        cv2.transform(cv2.merge(planes), to_rgb, out)
+
+    def _halve(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """Average each 2×2 block, which OpenCV does almost for free.
+
+        That quarters swscale's work, and moves pixels by under one level on average.
+        """
+        shape = frame.width // 2, frame.height // 2
+        if self._halved is None or (self._halved.width, self._halved.height) != shape:
+            self._halved = av.VideoFrame(*shape, "yuv420p")
+            self._halved_planes = [_pixels(plane) for plane in self._halved.planes]
+        for plane, halved in zip(frame.planes, self._halved_planes, strict=True):
+            cv2.resize(_pixels(plane), halved.shape[::-1], halved, interpolation=cv2.INTER_AREA)
+        return self._halved
+
+
+@cache
+def _to_rgb(colorspace: int, full_range: bool) -> NDArray[np.float64]:
+    """The affine map from a Y, Cb, Cr triple."""
+    red, blue = _LUMA_SHARES[colorspace]
+    green = 1 - red - blue
+    from_cb, from_cr = 2 * (1 - blue), 2 * (1 - red)
+    linear = np.array(
+        [[1, 0, from_cr], [1, -from_cb * blue / green, -from_cr * red / green], [1, from_cb, 0]]
+    )
+    if not full_range:
+        linear *= [255 / 219, 255 / 224, 255 / 224]
+    return np.column_stack([linear, -linear @ [0 if full_range else 16, 128, 128]])
+
+
+def _pixels(plane: VideoPlane) -> NDArray[np.uint8]:
+    shape, strides = (plane.height, plane.width), (plane.line_size, 1)
+    return np.ndarray(shape, np.uint8, memoryview(plane), strides=strides)

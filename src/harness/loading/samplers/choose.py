@@ -1,0 +1,42 @@
+"""Building the sampler that the settings name, for this catalog."""
+
+from harness.loading.plan import Catalog, Sampler, Sharding, Stream
+from harness.loading.samplers.config import ChunkedConfig, SamplerConfig
+from harness.loading.samplers.listed import Sequential
+from harness.loading.samplers.packing import Packed
+from harness.loading.samplers.pieces import PiecePlan
+from harness.system.errors import InputError, UnsupportedError
+
+
+def build_sampler(config: SamplerConfig, catalog: Catalog, sharding: Sharding) -> Sampler:
+    sampler: Sampler
+    if catalog.ordered:
+        # `chunked` is the default, so it says nothing of what the user wants.
+        if config.name not in ("chunked", "sequential") or sharding.drop_last:
+            raise UnsupportedError(
+                "A test split is read in order and whole. Use sampler=sequential, drop_last=false."
+            )
+        sampler = Sequential(config, catalog, sharding)
+    elif catalog.packing:
+        sampler = Packed(lambda packs: config.build(packs, sharding), catalog, sharding)
+    else:
+        sampler = config.build(catalog, sharding)
+    if not sampler.steps:
+        raise _no_batch(catalog.size, sharding)
+    return sampler
+
+
+def plan_pieces(config: SamplerConfig, stream: Stream, sharding: Sharding) -> PiecePlan:
+    shuffle = isinstance(config, ChunkedConfig)
+    plan = PiecePlan(stream, sharding, getattr(config, "interleave", 1), shuffle)
+    if stream.max_samples is not None and not plan.steps:
+        raise _no_batch(stream.max_samples, sharding)
+    return plan
+
+
+def _no_batch(samples: int, sharding: Sharding) -> InputError:
+    return InputError(
+        f"drop_last=true leaves no batch: {samples:,} samples don't fill one of "
+        f"{sharding.batch_size} on each of {sharding.world_size} ranks. Lower batch_size, or pass "
+        "drop_last=false."
+    )

@@ -1,0 +1,77 @@
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.loading.component import ComponentConfig
+from harness.storage.text import read_yaml
+from harness.system.errors import InputError, require_at_least
+
+_LANDSCAPE = [(240, 360, 0.2), (360, 540, 0.5), (480, 720, 0.3)]
+_SQUARE = [(256, 256, 0.2), (384, 384, 0.5), (512, 512, 0.3)]
+DEFAULT_BUCKETS = [*_LANDSCAPE, *((w, h, weight) for h, w, weight in _LANDSCAPE), *_SQUARE]
+MAX_BUCKETS = 60
+
+
+class Bucket(NamedTuple):
+    height: int
+    width: int
+    weight: float
+
+
+@dataclass
+class SamplerConfig(ComponentConfig):
+    def order_settings(self) -> dict[str, object]:
+        """The settings that shape the order, by config key: a checkpoint must match them."""
+        own = [field.name for field in fields(self)[len(fields(ComponentConfig)) :]]
+        return {"sampler": self.name} | {f"sampler.{key}": getattr(self, key) for key in own}
+
+
+@dataclass
+class ChunkedConfig(SamplerConfig):
+    interleave: int
+
+    def __post_init__(self) -> None:
+        require_at_least("sampler.interleave", self.interleave, 1)
+
+
+@dataclass
+class NativeConfig(SamplerConfig):
+    """Makes no plan: its target is the backend's own reader."""
+
+    shuffle: bool
+    stick_to_shard: bool
+
+
+@dataclass
+class FlopBalanceConfig(SamplerConfig):
+    buckets: Any  # as typed; from __post_init__ on, None or a list of [height, width, weight]
+
+    def __post_init__(self) -> None:
+        table = self.buckets
+        if table is None or table is False:
+            self.buckets = None
+            return
+        if table is True or table == "default":
+            table = DEFAULT_BUCKETS
+        elif isinstance(table, str):
+            table = read_yaml(Path(table).expanduser())
+        if not isinstance(table, list) or not 0 < len(table) <= MAX_BUCKETS:
+            raise InputError(
+                f"sampler.buckets must be `default`, or a list of up to {MAX_BUCKETS} "
+                "[height, width, weight] entries, or a YAML file that holds one."
+            )
+        self.buckets = [list(_bucket(number, entry)) for number, entry in enumerate(table, 1)]
+
+
+def _bucket(number: int, entry: Any) -> Bucket:
+    try:
+        height, width, weight = entry
+        bucket = Bucket(int(height), int(width), float(weight))
+        if 16 <= min(bucket[:2]) <= max(bucket[:2]) <= 4096 and 0 < bucket.weight < float("inf"):
+            return bucket
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(
+        f"sampler.buckets: entry {number} must be [height, width, weight], with sides of 16 to "
+        "4096 and a weight above 0."
+    )

@@ -1,1 +1,0 @@
-"""Timing and checking an iterable of batches."""

@@ -1,1 +1,0 @@
-"""Trials: fresh processes, their ranks and their deadlines."""

@@ -1,0 +1,1 @@
+"""`task=audit`: whether a loader delivers every sample once, shuffles and resumes."""

@@ -1,0 +1,167 @@
+"""The supervisors of a job that torchrun or srun started: one for each task.
+
+Followers talk only to the leader, rank 0. No one blocks on the store: each wait also watches for
+a farewell or a stopped heartbeat, so that a lost supervisor is named and hangs nobody.
+"""
+
+import itertools
+import os
+import pickle
+import subprocess
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from harness.results.record import Result
+from harness.system.errors import HarnessError
+from harness.system.placement import Placement
+from harness.trials.protocol import StoreAddress
+from harness.trials.store import JOIN_S, job_store, store_address
+from harness.trials.supervisor_group import SupervisorGroup
+
+T = TypeVar("T")
+
+_BEAT_S = 0.5
+_SILENT_S = 12
+_PARTING_S = 3  # a launcher that has begun to end the job leaves us little time
+_jobs = itertools.count()
+
+
+class DistributedSupervisorGroup(SupervisorGroup):
+    def __init__(self, placement: Placement) -> None:
+        self.ranks, self.world_size = [placement.rank], placement.world_size
+        self.is_leader, self.is_node_leader = placement.rank == 0, placement.local_rank == 0
+        self._rank, self._job = placement.rank, f"job-{next(_jobs)}"
+        self._followers = range(1, self.world_size)
+        self._store = dist.PrefixStore(self._job, job_store())
+        self._round = self._trial = 0
+        self._lost: set[int] = set()
+        self._left = threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def all_gather(self, value: Any) -> list[Any]:
+        self._round += 1
+        name = f"round-{self._round}"
+        try:
+            if not self.is_leader:
+                self._put(f"{name}/{self._rank}", value)
+                return list(self._collect(name, [0])[0])
+            values = [value, *self._collect(name, self._followers)]
+            self._put(f"{name}/0", values)
+            return values
+        except dist.DistError as error:
+            raise HarnessError(f"Lost the connection to rank 0: {error}") from None
+
+    def run_together(self, work: Callable[[], T]) -> T:
+        done = work()  # if it raises, the others hear of it when this supervisor parts
+        self.all_gather(None)
+        return done
+
+    def next_store(self) -> StoreAddress:
+        self._trial += 1
+        address = store_address()
+        return address._replace(prefix=f"{address.prefix}/{self._job}/trial-{self._trial}")
+
+    def abort_trial(self) -> None:
+        with suppress(dist.DistError):
+            self._store.set(f"aborted-{self._trial}", "1")
+
+    def trial_aborted(self) -> bool:
+        try:
+            return any(self._store.check([key]) for key in ("aborted", f"aborted-{self._trial}"))
+        except dist.DistError:
+            return True
+
+    def explain_interruption(self) -> HarnessError | None:
+        """torchrun ends every task when one dies, so a signal may only be the echo of that."""
+        if self.is_leader:
+            with suppress(dist.DistError):
+                self._store.set("aborted", "1")
+                self._await_farewells(self._followers, _PARTING_S)
+                if self._lost:
+                    return _lost_error(min(self._lost))
+        return None
+
+    def leave(self, result: Result) -> int:
+        exit_code = result.exit_code
+        with suppress(dist.DistError, HarnessError):
+            self._put(f"farewell/{self._rank}", (result.status, exit_code, result.error))
+            self._store.set("aborted", "1")  # every trial from now on
+            if self.is_leader:
+                # Our store must outlive its readers.
+                self._await_farewells(self._followers, _SILENT_S, key="gone")
+            else:
+                # A launcher ends all tasks when one fails, so wait until the result is written.
+                if not self._lost:
+                    exit_code = self._collect("farewell", [0])[0][1]
+                self._store.set(f"gone/{self._rank}", "1")
+        self._left.set()
+        if self.is_leader and self._lost:
+            _end_slurm_step()
+        return exit_code
+
+    def _beat(self) -> None:
+        with suppress(dist.DistError):
+            while not self._left.is_set():
+                self._store.add(f"beats/{self._rank}", 1)
+                self._left.wait(_BEAT_S)
+
+    def _put(self, key: str, value: Any) -> None:
+        self._store.set(key, zlib.compress(pickle.dumps(value)))  # type: ignore[arg-type]
+
+    def _get(self, key: str) -> Any:
+        return pickle.loads(zlib.decompress(self._store.get(key)))
+
+    def _collect(self, name: str, ranks: Iterable[int]) -> list[Any]:
+        heard = dict.fromkeys(ranks, (0, time.monotonic()))
+        values = {}
+        while waiting := [rank for rank in heard if rank not in values]:
+            for rank in waiting:
+                has_left = self._store.check([f"farewell/{rank}"])
+                if self._store.check([f"{name}/{rank}"]):
+                    values[rank] = self._get(f"{name}/{rank}")
+                elif has_left:
+                    raise _parting_error(rank, *self._get(f"farewell/{rank}"))
+                elif (beats := self._store.add(f"beats/{rank}", 0)) != heard[rank][0]:
+                    heard[rank] = beats, time.monotonic()
+                elif time.monotonic() - heard[rank][1] > (_SILENT_S if beats else JOIN_S):
+                    self._lost.add(rank)
+                    raise _lost_error(rank)
+            time.sleep(0.02)
+        return [values[rank] for rank in heard]
+
+    def _await_farewells(self, ranks: Iterable[int], seconds: float, key: str = "farewell") -> None:
+        """Those that don't answer in time are lost."""
+        deadline, waiting = time.monotonic() + seconds, set(ranks) - self._lost
+        while waiting and time.monotonic() < deadline:
+            time.sleep(0.02)
+            waiting = {rank for rank in waiting if not self._store.check([f"{key}/{rank}"])}
+        self._lost |= waiting
+
+
+def _parting_error(rank: int, status: Any, exit_code: int, message: str | None) -> HarnessError:
+    error = HarnessError(f"Rank {rank}: {message}" if rank else message)
+    error.status, error.exit_code, error.details = status, exit_code, {"failed_rank": rank}
+    return error
+
+
+def _lost_error(rank: int) -> HarnessError:
+    error = HarnessError(
+        f"Rank {rank}: its task stopped answering. It was killed or frozen, or its node was lost. "
+        "See the launcher's log."
+    )
+    error.details = {"failed_rank": rank}
+    return error
+
+
+def _end_slurm_step() -> None:
+    """A frozen task would hold the allocation until its time limit."""
+    if "SLURM_STEP_ID" in os.environ:
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        with suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(["scancel", "--signal=KILL", step], timeout=30)

@@ -1,0 +1,114 @@
+"""The ranks of one trial, as one of them sees the others."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness.loading.assembly import choose_device
+from harness.loading.backends.workers import is_worker_death
+from harness.system.errors import HarnessError, UnsupportedError
+from harness.system.fake_process_group import fake_process_group
+from harness.system.placement import Placement
+from harness.trials.protocol import Heartbeat, StoreAddress, TrialSpec
+
+FOREVER = timedelta(days=7)  # deadlines are the supervisor's job
+
+
+class LostPeerError(HarnessError):
+    pass
+
+
+class RankGroup:
+    def __init__(
+        self,
+        placement: Placement,
+        device: torch.device,
+        store: StoreAddress | None,
+        heartbeat: Heartbeat,
+        lone_group: bool = False,
+    ) -> None:
+        """`lone_group` makes a process group even for one rank, since a user's code may ask it."""
+        self._leaving = ExitStack()
+        self._size, self._rank, self._heartbeat = placement.world_size, placement.rank, heartbeat
+        self.transport: str | None = None
+        self.group: Any = None
+        if self._size == 1:
+            if lone_group:
+                self._leaving.enter_context(fake_process_group(0, 1, placement.cores))
+            return
+        on_gpu = device.type == "cuda"
+        self.transport = "nccl" if on_gpu else "gloo"
+        with self._meeting():
+            shared = None
+            if store:
+                client = dist.TCPStore(store.host, store.port, timeout=FOREVER)
+                shared = dist.PrefixStore(store.prefix, client)
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+                rank=self._rank,
+                world_size=self._size,
+                store=shared,
+                timeout=FOREVER,
+            )
+        self.group = dist.group.WORLD
+        self._leaving.callback(dist.destroy_process_group)
+        if on_gpu:
+            require_own_gpus(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
+        self._vote = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def meet(self, vote: bool) -> bool:
+        """Wait for every rank, as gradients would, and tell whether any voted yes."""
+        if self._size == 1:
+            return vote
+        with self._meeting():
+            dist.all_reduce(self._vote.fill_(vote), dist.ReduceOp.MAX)
+            return bool(self._vote.item())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        if self._size == 1:
+            return [value]
+        values = [None] * self._size if self._rank == 0 else None
+        with self._meeting():
+            dist.gather_object(value, values, dst=0)
+        return values or []
+
+    def leave(self) -> None:
+        """After this, the process is free to pretend that it is another rank."""
+        self.meet(False)
+        self._leaving.close()
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        self._heartbeat.beat(meeting=True)
+        try:
+            yield
+        except RuntimeError as error:
+            if is_worker_death(error):
+                raise
+            raise LostPeerError(f"It lost touch with the other ranks: {error}") from error
+        self._heartbeat.beat()
+
+
+def join_peers(spec: TrialSpec, placement: Placement, heartbeat: Heartbeat) -> RankGroup:
+    """Also takes this rank's GPU, if it has one."""
+    device = choose_device(spec.loader, placement)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)
+    has_user_code = spec.loader.data.name == "custom" or bool(spec.measure.step)
+    return RankGroup(placement, device, spec.store, heartbeat, has_user_code)
+
+
+def require_own_gpus(gpu_by_rank: list[str]) -> None:
+    """Ranks that share a GPU would measure their contention."""
+    for rank, gpu in enumerate(gpu_by_rank):
+        if (first := gpu_by_rank.index(gpu)) != rank:
+            raise UnsupportedError(
+                f"Ranks {first} and {rank} would share one GPU. Run one rank for each GPU, or "
+                "pass device=cpu."
+            )

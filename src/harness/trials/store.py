@@ -1,0 +1,61 @@
+"""The key-value store through which the tasks of a torchrun or srun job find each other."""
+
+import os
+import re
+from datetime import timedelta
+from functools import cache
+
+import torch.distributed as dist
+
+from harness.system.errors import HarnessError, InputError
+from harness.system.placement import launcher_placement
+from harness.trials.protocol import StoreAddress
+
+JOIN_S = 300
+
+
+def store_address() -> StoreAddress:
+    env = os.environ
+    prefix = f"harness/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    if "SLURM_STEP_ID" in env:
+        # Distinct for jobs that share a node, and below the ports that the kernel hands out.
+        port = 20000 + (int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])) % 10000
+        host = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
+        return StoreAddress(host, int(env.get("MASTER_PORT", port)), prefix)
+    if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
+        raise InputError(
+            "RANK and WORLD_SIZE say that this is one of several ranks, but MASTER_ADDR and "
+            "MASTER_PORT don't say where the others are. Set all four, or none."
+        )
+    return StoreAddress(env["MASTER_ADDR"], int(env["MASTER_PORT"]), prefix)
+
+
+def first_host(nodes: str) -> str:
+    """Of a Slurm list such as gpu[007-009,012],login1."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+@cache
+def job_store() -> dist.Store:
+    """One connection for all the jobs of a sweep: a second rendezvous on one port fails."""
+    address = store_address()
+    served_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    try:
+        store = dist.TCPStore(
+            address.host,
+            address.port,
+            is_master=launcher_placement().rank == 0 and not served_by_torchrun,
+            timeout=timedelta(seconds=JOIN_S),
+            wait_for_workers=False,
+        )
+    except RuntimeError as error:
+        raise HarnessError(
+            f"Ranks can't meet at {address.host}:{address.port} ({str(error).splitlines()[0]}). "
+            "Set MASTER_ADDR to rank 0's address and MASTER_PORT to a free port."
+        ) from None
+    return dist.PrefixStore(address.prefix, store)
+
+
+def agreed(key: str, proposal: str) -> str:
+    """The first rank's proposal, on every rank."""
+    return job_store().compare_set(key, "", proposal).decode()

@@ -1,0 +1,50 @@
+"""The supervisors of one run.
+
+Started alone, one supervisor runs every rank. Under torchrun or srun each task is a supervisor
+with one rank, which it starts afresh for every trial.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from harness.results.record import Result
+from harness.system.errors import HarnessError
+from harness.trials.protocol import StoreAddress
+
+T = TypeVar("T")
+
+
+class SupervisorGroup:
+    """A lone supervisor, which has no one to agree with."""
+
+    def __init__(self, ranks: int) -> None:
+        self.ranks = list(range(ranks))  # those that this supervisor starts
+        self.world_size = ranks
+        self.is_leader = True  # prepares the data and writes the result
+        self.is_node_leader = True  # looks after the node's page cache
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every supervisor's value, in order of rank."""
+        return [value]
+
+    def run_together(self, work: Callable[[], T]) -> T:
+        """Do this supervisor's work and wait for the others'. If any fails, all raise."""
+        return work()
+
+    def next_store(self) -> StoreAddress | None:
+        """Where the next trial's ranks find each other, unless we launch them all ourselves."""
+        return None
+
+    def abort_trial(self) -> None:
+        """Tell the other supervisors that the current trial has failed."""
+
+    def trial_aborted(self) -> bool:
+        return False
+
+    def explain_interruption(self) -> HarnessError | None:
+        """The failure of another supervisor that a signal to this one was the echo of, if any."""
+        return None
+
+    def leave(self, result: Result) -> int:
+        """Leave the job, once the leader has written its result, and return its exit status."""
+        return result.exit_code

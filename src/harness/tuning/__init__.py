@@ -1,1 +1,0 @@
-"""Searching for the settings that load fastest, or that feed a step most cheaply."""

@@ -1,0 +1,118 @@
+"""The meter against simulated loaders on a simulated clock, so that nothing here is timed."""
+
+import pytest
+
+from harness.config.settings import MeasureConfig
+from harness.results.record import Audit
+from harness.tasks.bench import meter
+from harness.tasks.bench.caveats import caveats
+from harness.tasks.bench.figures import join_ranks, rank_figures
+
+
+class Clock:
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(meter, "time", clock := Clock())
+    return clock
+
+
+class Simulated:
+    """Makes a batch of 8 samples every `batch_s`, `burst` at a time, after `start_s`.
+
+    `queued` batches are ready when the first is. It holds back `window` batches, as a shuffle
+    buffer does, and lets them go at the end of the epoch.
+    """
+
+    def __init__(self, clock, batch_s, steps=10**6, burst=1, queued=0, window=0, start_s=0):
+        vars(self).update(locals())
+
+    def __len__(self):
+        return self.steps
+
+    def __iter__(self):
+        began = self.clock.now + self.start_s
+        for step in range(self.steps):
+            made = min(self.steps, -(-(step + 1 + self.window) // self.burst) * self.burst)
+            self.clock.now = max(self.clock.now, began + max(0, made - self.queued) * self.batch_s)
+            yield 8
+
+
+def read(loader, depth, seconds=2, epochs=None, step_ms=0, sized=True):
+    config = MeasureConfig(seconds, epochs, 1, None, step_ms, "warm")
+    return meter.Meter(loader, config, depth, len(loader) if sized else None).run()
+
+
+def trial_of(*readings, depth=1):
+    ranks = [
+        rank_figures(reading, rank=rank, host="", device="cpu", cores=2, init_s=0)
+        for rank, reading in enumerate(readings)
+    ]
+    return join_ranks(0, readings, ranks, depth, Audit())
+
+
+@pytest.mark.parametrize(
+    ("shape", "depth"),
+    [
+        ({}, 2),
+        ({"queued": 64, "start_s": 5}, 64),
+        ({"burst": 16}, 32),
+        ({"burst": 7, "queued": 14}, 14),
+        ({"steps": 100, "window": 20}, 24),
+        ({"steps": 9, "window": 6}, 8),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("seconds", [0.5, 2, 3])
+@pytest.mark.parametrize("sized", [True, False])
+def test_the_rate_is_the_loaders_true_one(clock, shape, depth, seconds, sized):
+    trial = trial_of(read(Simulated(clock, 0.04, **shape), depth, seconds, sized=sized))
+    assert trial.samples_per_s == pytest.approx(200, rel=0.005)
+    assert trial.seconds >= seconds - 1e-9
+    assert trial.utilization is None
+
+
+def test_a_short_window_is_lengthened_or_flagged(clock):
+    assert trial_of(read(Simulated(clock, 0.04), 50, seconds=0.1)).steps >= 100
+    slow = trial_of(read(Simulated(clock, 2), 50, seconds=0.1), depth=50)
+    assert "reads up to 50 ahead" in caveats([slow]).warnings[0]
+
+
+@pytest.mark.parametrize(("step_ms", "utilization"), [(10, 0.25), (36, 0.9), (80, 1)])
+def test_a_full_queue_does_not_flatter_utilization(clock, step_ms, utilization):
+    trial = trial_of(read(Simulated(clock, 0.04, queued=64), 64, step_ms=step_ms))
+    assert trial.utilization == pytest.approx(utilization, rel=0.01)
+
+
+def test_whole_epochs_include_their_start_but_utilization_does_not(clock):
+    reading = read(Simulated(clock, 0.01, steps=10, start_s=3), 2, epochs=1, step_ms=100)
+    trial = trial_of(reading)
+    assert (trial.epochs, trial.samples, reading.epoch_steps) == (1, 80, 10)
+    assert (reading.first_batch_s, trial.seconds) == pytest.approx((3.01, 4.01))
+    assert trial.utilization == pytest.approx(1)
+
+
+def test_turnover_is_reported_apart(clock):
+    trial = trial_of(read(Simulated(clock, 0.01, steps=10, start_s=1), 2, epochs=3))
+    assert (trial.epochs, trial.turnover_s) == (3, pytest.approx(1.01))
+
+
+def test_the_slowest_rank_sets_the_pace_and_is_named(clock):
+    readings = [read(Simulated(clock, s, steps=10), 2, epochs=1) for s in (0.01, 0.1, 0.01)]
+    trial = trial_of(*readings)
+    assert trial.samples_per_s == pytest.approx(240)
+    assert caveats([trial]).details["straggler"]["rank"] == 1
+
+
+def test_a_wide_spread_is_flagged(clock):
+    trials = [trial_of(read(Simulated(clock, s), 2)) for s in (0.1, 0.105, 0.13)]
+    assert not caveats(trials[:2]).warnings
+    assert "differ by" in caveats(trials).warnings[0]
