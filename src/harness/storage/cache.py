@@ -1,4 +1,4 @@
-"""The folder that holds all that we cache, and taking turns to write there."""
+"""The cache folder, and building each entry in it once, however many processes want it."""
 
 import hashlib
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import filelock
 import platformdirs
@@ -15,7 +15,9 @@ import platformdirs
 from harness.system.errors import InputError
 from harness.system.progress import Progress
 
-_WHOLE = ".whole"
+T = TypeVar("T")
+
+_COMPLETE_MARKER = ".whole"
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,30 @@ def digest(*parts: object) -> str:
 
 
 def cache_folder(configured: str | None) -> Path:
+    """Return `cache_dir` if it is set, else $HARNESS_CACHE_DIR, else the user's cache folder."""
     chosen = configured or os.environ.get("HARNESS_CACHE_DIR")
     return Path(chosen or platformdirs.user_cache_dir("harness")).expanduser().absolute()
 
 
+def load_or_build(
+    entry: Path, load: Callable[[], T | None], build: Callable[[], T], progress: Progress
+) -> T:
+    """Return what `load` finds in the cache. If that is None, return what `build` makes.
+
+    Only one process at a time builds `entry`, and the others then load its work. Loading takes
+    no lock, so a complete cache may be read-only.
+    """
+    value = load()
+    if value is not None:
+        return value
+    with _locked(entry, progress):
+        value = load()  # whoever held the lock may have done the work
+        return build() if value is None else value
+
+
 @contextmanager
-def building(entry: Path, progress: Progress) -> Iterator[None]:
-    """Be the only process that builds this entry. The lock ends with its holder."""
+def _locked(entry: Path, progress: Progress) -> Iterator[None]:
+    """Hold the entry's lock. The system releases it if this process dies."""
     lock = filelock.FileLock(entry.with_name(entry.name + ".lock"))
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -60,21 +79,27 @@ def building(entry: Path, progress: Progress) -> Iterator[None]:
 
 
 def cached_folder(folder: Path, fill: Callable[[Path], None], progress: Progress) -> Path:
-    """A folder that `fill` has filled, once."""
-    if not is_whole(folder):
-        with building(folder, progress):
-            if not is_whole(folder):  # whoever held the lock may have done the work
-                folder.mkdir(exist_ok=True)
-                fill(folder)
-                (folder / _WHOLE).touch()
-    return folder
+    """Return `folder`, after calling `fill` on it unless an earlier call has completed.
+
+    After an interruption, `fill` is called again and finds what it had written.
+    """
+
+    def build() -> Path:
+        folder.mkdir(exist_ok=True)
+        fill(folder)
+        (folder / _COMPLETE_MARKER).touch()
+        return folder
+
+    return load_or_build(folder, lambda: folder if is_whole(folder) else None, build, progress)
 
 
 def is_whole(folder: Path) -> bool:
-    return (folder / _WHOLE).exists()
+    """Return whether `cached_folder` has finished filling this folder."""
+    return (folder / _COMPLETE_MARKER).exists()
 
 
 def download(file: BinaryIO, destination: Path) -> None:
+    """Copy an open file to `destination`, and close it."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     with file, destination.open("wb") as copy:
         shutil.copyfileobj(file, copy, 1 << 22)

@@ -55,6 +55,11 @@ def list_files(path: Location, extensions: Collection[str]) -> Listing:
     return Listing(path, names, known)
 
 
+def data_root(path: Location) -> Location:
+    """Return the folder that file names start from: `path`, or its parent if it is one file."""
+    return path.parent if is_single_file(path) else path
+
+
 def is_single_file(path: Location) -> bool:
     """In S3 a name can be both an object and a prefix. It is then taken for the folder."""
     try:

@@ -1,4 +1,8 @@
-"""Arrow tables in the cache: built once, and memory-mapped by all who read them."""
+"""Arrow tables in the cache.
+
+Most are built whole by `cached_table`, and memory-mapped by every process that reads them. One
+that is updated row by row goes through `read_table` and `save_table` instead.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -6,11 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from harness.storage.atomic import replacing
-from harness.storage.cache import CacheContext, building
-
-
-def map_table(entry: Path) -> pa.Table:
-    return pa.ipc.open_stream(pa.memory_map(str(entry))).read_all()
+from harness.storage.cache import CacheContext, load_or_build
 
 
 def cached_table(
@@ -21,34 +21,71 @@ def cached_table(
     context: CacheContext,
     outdated: Callable[[pa.Table], bool] = lambda table: False,
 ) -> pa.Table:
-    """The table at `entry`, built anew unless it was made from this version of its sources.
+    """Return the table at `entry`, building it unless it was made from this version of its sources.
 
-    `outdated` is a last look at one that was: a file that it calls bad may have been mended.
+    `outdated` can reject a table whose version matches: a file that the table calls bad may have
+    been repaired. Neither it nor `version` is called for a table that `context` trusts.
     """
+    if not context.refresh:
+        trusted = _map_if_valid(entry, schema)
+        if trusted is not None:
+            return trusted
+    current_version = version()
 
-    def current(wanted: str | None) -> pa.Table | None:
-        try:
-            table = map_table(entry)
-        except (OSError, pa.ArrowException):
-            return None  # missing or damaged
-        fresh = wanted is None or table_version(table) == wanted
-        return table if fresh and table.schema.equals(schema) else None
+    def load() -> pa.Table | None:
+        table = _map_if_valid(entry, schema)
+        return table if table is not None and table_version(table) == current_version else None
 
-    if not context.refresh and (table := current(None)) is not None:
-        return table
-    wanted = version()
-    found = current(wanted)
-    if found is not None and not outdated(found):
-        return found
-    with building(entry, context.progress):
-        # Whoever held the lock may have done the work.
-        if found is not None or current(wanted) is None:
-            with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
-                with pa.ipc.new_stream(sink, schema.with_metadata({"version": wanted})) as writer:
-                    for batch in build():
-                        writer.write_batch(batch)
+    def write() -> pa.Table:
+        versioned = schema.with_metadata({"version": current_version})
+        with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
+            with pa.ipc.new_stream(sink, versioned) as writer:
+                for batch in build():
+                    writer.write_batch(batch)
         return map_table(entry)
+
+    # `outdated` is asked only about a table from before this call, not one that we waited for.
+    existing = load()
+    if existing is None:
+        return load_or_build(entry, load, write, context.progress)
+    if outdated(existing):
+        return load_or_build(entry, lambda: None, write, context.progress)
+    return existing
 
 
 def table_version(table: pa.Table) -> str:
+    """Return the version of the sources that `cached_table` built this table from."""
     return str((table.schema.metadata or {}).get(b"version", b"").decode())
+
+
+def map_table(entry: Path) -> pa.Table:
+    """Memory-map a table that `cached_table` wrote."""
+    return pa.ipc.open_stream(pa.memory_map(str(entry))).read_all()
+
+
+def _map_if_valid(entry: Path, schema: pa.Schema) -> pa.Table | None:
+    try:
+        table = map_table(entry)
+    except (OSError, pa.ArrowException):
+        return None  # missing or damaged
+    return table if table.schema.equals(schema) else None
+
+
+def read_table(entry: Path, schema: pa.Schema) -> pa.Table:
+    """Return the table that `save_table` wrote, or an empty one if it is missing or damaged.
+
+    It is read, not mapped: on a shared file system another job may replace the file at any time.
+    """
+    try:
+        table = pa.ipc.open_file(pa.py_buffer(entry.read_bytes())).read_all()
+        table.validate(full=True)
+    except (OSError, pa.ArrowException):
+        return schema.empty_table()
+    return table if table.schema.equals(schema) else schema.empty_table()
+
+
+def save_table(entry: Path, table: pa.Table) -> None:
+    """Replace the file at `entry` with this table, atomically."""
+    with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table)

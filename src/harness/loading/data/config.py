@@ -1,6 +1,7 @@
 """Settings that every workload has, and what they mean."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from harness.loading.component import ComponentConfig
@@ -50,11 +51,14 @@ class DataConfig(ComponentConfig):
         return paths
 
     def excluded(self) -> Exclusions:
-        return (
-            Exclusions()
-            if self.exclude is None
-            else read_exclusions(locate(self.exclude, self.access))
-        )
+        """Return the entries of the `data.exclude` file, which is read only once."""
+        return self._exclusions
+
+    @cached_property
+    def _exclusions(self) -> Exclusions:
+        if self.exclude is None:
+            return Exclusions()
+        return read_exclusions(locate(self.exclude, self.access))
 
     def for_scanning(self) -> "DataConfig":
         """Settings under which an epoch reads everything, and stops at nothing."""

@@ -1,4 +1,7 @@
-"""The frame index of a folder of videos: one Arrow file in the cache, a row for each video."""
+"""The frame index of a folder of videos: one Arrow file in the cache, with a row for each video.
+
+Probing reads every packet of a video, so the index is refreshed file by file, never rebuilt whole.
+"""
 
 import os
 import time
@@ -16,10 +19,10 @@ from harness.loading.media.video_probe import probe_video
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
-from harness.storage.atomic import replacing
-from harness.storage.cache import building, digest
-from harness.storage.listing import Listing, is_single_file, list_files
+from harness.storage.cache import digest, load_or_build
+from harness.storage.listing import Listing, data_root, list_files
 from harness.storage.location import Location
+from harness.storage.tables import read_table, save_table
 from harness.system.progress import tracked
 
 EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
@@ -51,77 +54,85 @@ _SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS)
 def index_videos(
     path: Location, limit: int | None, context: IndexContext
 ) -> tuple[Location, pa.Table, int]:
-    """The folder, the rows of the chosen videos under it, and how many videos it holds."""
-    entry = (
-        context.cache_dir / "bdd_video" / f"index-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
-    )
-    known = _load(entry)
-    if not context.refresh and len(known):
-        rows = _take(known, subset(len(known), limit, context.seed))
-        if not rows["size"].null_count:
-            return path.parent if is_single_file(path) else path, rows, len(known)
+    """Return the root folder, the rows of the videos that `limit` picks, and the count of all."""
+    key = digest(str(path.resolve()))
+    entry = context.cache_dir / "bdd_video" / f"index-v{_VERSION}-{key}.arrow"
+    if not context.refresh:
+        trusted = read_table(entry, _SCHEMA)
+        if len(trusted):
+            rows = _take(trusted, subset(len(trusted), limit, context.seed))
+            if not rows["size"].null_count:  # all of them have been probed
+                return data_root(path), rows, len(trusted)
 
     context.progress.update("Listing videos", 0, None)
     listing = list_files(path, EXTENSIONS)
-    root, listed = listing.root, listing.names
-    names = pa.array([os.fsencode(name) for name in listed], pa.binary())
-    chosen = subset(len(names), limit, context.seed)
-    versions = np.array([listing.version(listed[i]) for i in chosen.tolist()])
-    table = _align(known, names)
-    if table is not known or len(_stale(table, chosen, versions)):
-        with building(entry, context.progress):
-            table = _align(_load(entry), names)  # whoever held the lock may have done the work
-            stale = _stale(table, chosen, versions)
-            table = _update(entry, table, listing, [listed[i] for i in stale], context)
-    return root, _take(table, chosen), len(names)
+    chosen = subset(len(listing.names), limit, context.seed)
+    table = _refresh(entry, listing, chosen, context)
+    return listing.root, _take(table, chosen), len(listing.names)
+
+
+def _refresh(entry: Path, listing: Listing, chosen: Ids, context: IndexContext) -> pa.Table:
+    """Return the index with a row for each listed file, and with the `chosen` rows up to date."""
+    names = pa.array([os.fsencode(name) for name in listing.names], pa.binary())
+    versions = np.array([listing.version(listing.names[row]) for row in chosen.tolist()])
+    stored = _SCHEMA.empty_table()  # what `load` last read, for `update` to start from
+
+    def load() -> pa.Table | None:
+        nonlocal stored
+        stored = read_table(entry, _SCHEMA)
+        if _has_names(stored, names) and not len(_stale_rows(stored, chosen, versions)):
+            return stored
+        return None
+
+    def update() -> pa.Table:
+        table = _align(stored, names)
+        stale = [listing.names[row] for row in _stale_rows(table, chosen, versions)]
+        return _probe_and_save(entry, table, listing, stale, context)
+
+    return load_or_build(entry, load, update, context.progress)
 
 
 def _take(table: pa.Table, rows: Ids) -> pa.Table:
     return table if len(rows) == len(table) else table.take(rows)
 
 
-def _stale(table: pa.Table, chosen: Ids, versions: Ids) -> Ids:
-    """Rows to probe. Bad files are among them: a permission or a mount may have been fixed."""
-    known = np.stack([table[key].fill_null(-1).to_numpy() for key in ("size", "mtime")], axis=1)
-    changed = (known[chosen] != versions).any(axis=1)
+def _stale_rows(table: pa.Table, chosen: Ids, versions: Ids) -> Ids:
+    """Return the chosen rows whose files are new, changed or bad.
+
+    Bad files are tried again because a permission or a mount may have been fixed.
+    """
+    stored = np.stack([table[key].fill_null(-1).to_numpy() for key in ("size", "mtime")], axis=1)
+    changed = (stored[chosen] != versions).any(axis=1)
     stale: Ids = chosen[changed | table["error"].is_valid().to_numpy()[chosen]]
     return stale
 
 
+def _has_names(table: pa.Table, names: pa.Array) -> bool:
+    return bool(table["name"].equals(pa.chunked_array([names])))
+
+
 def _align(table: pa.Table, names: pa.Array) -> pa.Table:
-    """A row for each name: the first that the table has for it, else an empty one."""
-    if table["name"].equals(pa.chunked_array([names])):
+    """Return a row for each name: the first that the table has for it, else an empty one."""
+    if _has_names(table, names):
         return table
     rows = pc.index_in(names, value_set=table["name"].combine_chunks())
     return table.take(rows).set_column(0, "name", names).combine_chunks()
 
 
-def _load(entry: Path) -> pa.Table:
-    try:
-        # Read, not mapped: on a shared file system another job may replace the file.
-        table = pa.ipc.open_file(pa.py_buffer(entry.read_bytes())).read_all()
-        table.validate(full=True)
-    except (OSError, pa.ArrowException):
-        return _SCHEMA.empty_table()  # missing or damaged, and rebuilt either way
-    return table if table.schema == _SCHEMA else _SCHEMA.empty_table()
-
-
-def _update(
+def _probe_and_save(
     entry: Path, table: pa.Table, listing: Listing, names: list[str], context: IndexContext
 ) -> pa.Table:
-    """Probe these files, saving as we go, so that an interrupted run loses little."""
-    fresh: list[dict[str, Any]] = []
+    """Probe these files into the table, saving as we go so that an interrupted run loses little."""
+    unsaved: list[dict[str, Any]] = []
 
     def save() -> pa.Table:
-        merged = pa.concat_tables([pa.Table.from_pylist(fresh, _SCHEMA), table])
+        merged = pa.concat_tables([pa.Table.from_pylist(unsaved, _SCHEMA), table])
         merged = _align(merged, table["name"].combine_chunks())
-        with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
-            with pa.ipc.new_file(sink, _SCHEMA) as writer:
-                writer.write_table(merged)
-        fresh.clear()
+        save_table(entry, merged)
+        unsaved.clear()
         return merged
 
-    saved = time.monotonic()
+    saved_at = time.monotonic()
     # FFmpeg releases the GIL, so threads will do.
     rows = in_parallel(
         partial(_probe, listing), names, lambda name: str(listing.root / name), near=listing.root
@@ -130,9 +141,10 @@ def _update(
         for row in tracked(
             rows, len(names), "Indexing videos", context.progress, " It can resume."
         ):
-            fresh.append(row)
-            if time.monotonic() - saved > _SAVE_EVERY_S:
-                table, saved = save(), time.monotonic()
+            unsaved.append(row)
+            if time.monotonic() - saved_at > _SAVE_EVERY_S:
+                table = save()
+                saved_at = time.monotonic()
     finally:
         table = save()
     return table

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from harness.loading.media.orientation import write_display_matrix
 from harness.loading.workload import IndexContext
 from harness.storage.atomic import replacing
-from harness.storage.cache import building
+from harness.storage.cache import load_or_build
 from harness.system.cores import usable_cores
 
 _FILES = 16
@@ -22,15 +22,22 @@ _ROTATIONS = (0, 90, 0, 270)
 
 
 def sample_videos(context: IndexContext) -> Path:
+    """Return the folder of sample videos, after generating any that it lacks."""
     folder = context.cache_dir / "bdd_video" / "samples-v1"
     paths = [folder / f"drive-{number:02}.mov" for number in range(_FILES)]
-    if not all(path.exists() for path in paths):
-        with building(folder, context.progress), ThreadPool(min(_FILES, usable_cores())) as pool:
-            folder.mkdir(exist_ok=True)
-            missing = [(path, n, _SECONDS) for n, path in enumerate(paths) if not path.exists()]
+
+    def load() -> Path | None:
+        return folder if all(path.exists() for path in paths) else None
+
+    def build() -> Path:
+        folder.mkdir(exist_ok=True)
+        missing = [(path, seed, _SECONDS) for seed, path in enumerate(paths) if not path.exists()]
+        with ThreadPool(min(_FILES, usable_cores())) as pool:
             for done, _ in enumerate(pool.imap(lambda job: write_drive(*job), missing), 1):
                 context.progress.update("Generating sample videos", done, len(missing))
-    return folder
+        return folder
+
+    return load_or_build(folder, load, build, context.progress)
 
 
 def write_drive(path: Path, seed: int, seconds: int) -> None:

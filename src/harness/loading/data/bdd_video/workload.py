@@ -53,10 +53,7 @@ class VideoClips(SampleWorkload):
         self.config, self.bucketed = config, context.bucketed
         (path,) = config.locations() or [sample_videos(context)]
         self.root, index, available = index_videos(path, config.limit, context)
-        if excluded := config.excluded():
-            names = map(os.fsdecode, index["name"].to_pylist())
-            index = index.filter(pa.array([not excluded.has(self.root, name) for name in names]))
-        self.index = index
+        self.index = index = config.excluded().drop_files(index, self.root)
         bad = index.filter(index["error"].is_valid()).select(["name", "error"]).to_pylist()
         self.skipped = {str(self.root / os.fsdecode(row["name"])): row["error"] for row in bad}
         config.tolerate(self.skipped)

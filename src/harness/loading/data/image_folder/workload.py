@@ -6,7 +6,6 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
@@ -28,7 +27,7 @@ from harness.loading.workload import (
     Tensors,
 )
 from harness.storage.cache import digest
-from harness.storage.listing import is_single_file
+from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
@@ -46,16 +45,16 @@ class ImageFolder(SampleWorkload):
         self.config, self.skipped = config, {}
         (path,) = config.locations() or [sample_images(context)]
         index = index_images(path, config, context)
-        root = path.parent if is_single_file(path) else path
+        root = data_root(path)
         headers, whole = None, ImageReader(root, index, config)
         if config.decode and (context.scanning or (context.for_dali and not why_not_dali(whole))):
             headers = vet_images(root, index, config, context)
-        if excluded := config.excluded():
-            names = map(os.fsdecode, index["name"].to_pylist())
-            kept = pa.array([not excluded.has(root, name) for name in names])
-            index, headers = index.filter(kept), None if headers is None else headers.filter(kept)
-            if not len(index):
-                raise InputError(f"data.exclude leaves no image in {path}.")
+            headers = config.excluded().drop_files(
+                headers.append_column("name", index["name"]), root
+            )
+        index = config.excluded().drop_files(index, root)
+        if not len(index):
+            raise InputError(f"data.exclude leaves no image in {path}.")
         self._reader, self._headers = ImageReader(root, index, config), headers
         self.decoder, self.main_stage = whole.decoder, whole.main_stage
         self.fields, self.host_fields = whole.fields, whole.host_fields
