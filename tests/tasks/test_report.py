@@ -18,7 +18,8 @@ def test_a_report_on_several_folders_passes_over_bad_results_and_needs_no_torch(
     write_result(second / "newer", schema=2)
     write_result(second / "wrong", metrics__samples_per_s="fast")
     write_result(second / "not a number", rate=float("nan"))
-    write_result(second / "sparse", details={"straggler": 3}, env={}, trials=[])
+    write_result(second / "sparse", details={}, env={}, trials=[])
+    write_result(second / "mistyped", details__straggler=3)
     for name, text in {"cut": SAMPLE.read_text()[:200], "deep": "[" * 10**5, "other": "[]"}.items():
         write_result(second / name).write_text(text)
 
@@ -28,7 +29,7 @@ def test_a_report_on_several_folders_passes_over_bad_results_and_needs_no_torch(
         tmp_path, *arguments, launcher=(sys.executable, "-X", "importtime", "-m", "harness")
     ).output
     assert "torch" not in {line.rpartition("|")[2].strip() for line in output.splitlines()}
-    for name in ("newer", "wrong", "not a number", "cut", "deep", "other"):
+    for name in ("newer", "wrong", "mistyped", "not a number", "cut", "deep", "other"):
         assert f"Passed over: {second / name / 'result.json'}" in output
         assert f"{name}/result.json" in page.read_text("utf-8")
     assert "Upgrade the harness" in output

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from harness.results.details import Details
 from harness.storage.atomic import replacing
 from harness.system.errors import EXIT_FAILED, EXIT_INTERRUPTED, HarnessError
 from harness.system.notes import Notes
@@ -141,23 +142,24 @@ class Result(_Record):
     trials: list[Trial] = []
     audit: Audit = Field(default_factory=Audit)
     warnings: list[str] = []
-    details: dict[str, Any] = {}
+    details: Details = Field(default_factory=Details)
 
     def add(self, notes: Notes) -> None:
-        merged = Notes(self.details, self.warnings) | notes
-        self.details, self.warnings = merged.details, merged.warnings
+        """Validate the notes' details and merge them in, with any warnings that are new."""
+        self.details = self.details.merged(notes.details)
+        self.warnings = list(dict.fromkeys(self.warnings + notes.warnings))
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, HarnessError):
             self.status, self.exit_code, self.error = error.status, error.exit_code, str(error)
-            self.details |= error.details
+            self.details = self.details.merged(error.details)
         elif isinstance(error, KeyboardInterrupt):
             self.status, self.exit_code = "failed", EXIT_INTERRUPTED
             self.error = str(error) or "Interrupted by Ctrl-C."
         else:
             self.status, self.exit_code = "failed", EXIT_FAILED
             self.error = f"{type(error).__name__}: {error}"
-            self.details["traceback"] = "".join(traceback.format_exception(error))
+            self.details.traceback = "".join(traceback.format_exception(error))
 
     def write(self, folder: Path) -> None:
         text = json.dumps(self.model_dump(by_alias=True), indent=1, ensure_ascii=False)

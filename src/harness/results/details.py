@@ -1,0 +1,269 @@
+"""The `details` of a result: what only some tasks, loaders or workloads have to say.
+
+Every field of `Details` is optional, and reads as None when nothing set it. A field that was never
+set is left out of the JSON, while one that was set to None is written as null.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+
+Number = int | float  # a plain `float` would write a stored 1 back as 1.0
+Switch = bool | int  # DataLoader takes any true or false value, and we record the user's
+
+
+class _Section(BaseModel):
+    """A part of the details that writes only the keys that were set, unknown ones included."""
+
+    model_config = ConfigDict(extra="allow", validate_assignment=True)
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        unset = type(self).model_fields.keys() - self.model_fields_set
+        return {key: value for key, value in serialize(self).items() if key not in unset}
+
+
+class SweepJob(_Section):
+    """The place of a run in a `--multirun` sweep."""
+
+    name: str  # the last two parts of the sweep's folder
+    label: str  # the overrides that set this job apart from the others
+
+
+class SourceRows(_Section):
+    """The rows that one source of a mix was asked for, and those that arrived."""
+
+    asked: int
+    delivered: int
+
+
+class CacheDetails(_Section):
+    """The state of the page cache during the trials."""
+
+    mode: str  # "cold" or "warm"
+    resident_share: Number | None  # of the data, before a trial; null if it can't be measured
+    verified: bool  # false if that share is unknown, or a network file system has a cache too
+
+
+class Diagnosis(_Section):
+    """The evidence for `Details.bottleneck`, and what to do about it."""
+
+    evidence: str
+    advice: str
+    stage_ms: dict[str, Number]  # for one sample; empty if the loader's workers can't be seen
+    workers_busy: Number | None  # the share of their time; null if there are none to see
+    cores_used: Number
+    cores_per_gpu: Number | None  # that it would take to keep up with the training step
+
+
+class Straggler(_Section):
+    """The rank that waited longest for its data, and so kept the others waiting."""
+
+    rank: int
+    host: str
+    wait_share: Number  # of the timed window
+    others_wait_share: Number  # the mean over the other ranks
+
+
+class BaselineVerdict(_Section):
+    """How this run's rate compares with that of a stored result."""
+
+    path: str
+    samples_per_s: Number  # the baseline's
+    ratio: Number  # this run's rate over the baseline's
+    slower: bool  # by more than noise and the tolerance allow
+
+
+class ProfiledFunction(_Section):
+    """One function in the profile of the workers."""
+
+    function: str  # its name, file and line
+    share: Number  # of the sampled time
+
+
+class Simulation(_Section):
+    """What `audit.simulate_ranks` saw."""
+
+    ranks: int
+    steps: list[int] | None  # the fewest and the most that a rank takes; null for a stream
+    idle_share: Number | None  # as in `Metrics`
+
+
+class BackendComparison(_Section):
+    """How the batches compare with those of the backend that `audit.against` names."""
+
+    backend: str
+    steps: int  # that were compared
+    greatest_pixel_gap: Number | None  # as a share of the range; null without pictures
+    contact_sheet: str | None = None  # the path of an image of the pairs that differ most
+
+
+class ScanRemark(_Section):
+    """One kind of oddity in data that can still be loaded."""
+
+    what: str  # completes a sentence that starts with the count
+    count: int
+    examples: list[str]
+
+
+class ScanDetails(_Section):
+    """What `task=scan` found. The bad files themselves are in `Details.bad_files`."""
+
+    decoded: bool  # whether files were read whole, or only their headers
+    bad: int  # files or rows
+    exclude: str  # the path of the list that was written for `data.exclude`
+    remarks: dict[str, ScanRemark]  # by kind
+
+
+class TuneTrial(_Section):
+    """One setting that the tuner ran."""
+
+    role: str  # as in `Details.tune_trial`
+    setting: str  # as overrides, or "as given"
+    samples_per_s: Number | None
+    utilization: Number | None
+    peak_pss_mb: Number | None
+    outcome: str  # "ok", or why it failed or was rejected
+
+
+class TuneDetails(_Section):
+    """What came of `task=tune`. The chosen setting is in `Details.best`."""
+
+    gain: bool  # whether fresh runs confirmed that the chosen setting beats the start
+    finished: bool  # false if the budget ran out first
+    speedup: Number | None  # the best rival's rate over the start's, in those fresh runs
+    rounds: int  # pairs of fresh runs
+    start: dict[str, Any]  # the setting that the search began with, by config key
+    target: Number | None  # the utilization to reach, if there is a training step
+    overrides: str  # the chosen setting, to paste into a command
+    dataloader: dict[str, Any] | None  # the same, as arguments of torch's DataLoader
+    trials: list[TuneTrial]
+    report: str  # the path of the page that compares the trials
+
+
+class WandbRun(_Section):
+    """Where the result was logged to Weights & Biases."""
+
+    mode: str  # "online", "offline", "disabled" or "failed"
+    id: str | None = None
+    folder: str | None = None  # what `wandb sync` takes
+    url: str | None = None  # only when online
+
+
+class Details(_Section):
+    """The facts about a run that are neither its metrics nor its audit."""
+
+    # The job
+    sweep: SweepJob | None = None
+    wandb: WandbRun | None = None
+
+    # The data
+    index_s: Number | None = None  # the time that it took to build or open the index
+    samples: int | None = None  # in an epoch; null for a stream
+    sample_unit: str | None = None  # what a sample is, in the plural: "clips", "rows"
+    data_fingerprint: str | None = None  # equal for two copies of the same data
+    sample_data: bool | None = None  # whether the data was generated, for want of `data.path`
+    limit: int | None = None  # `data.limit`
+    available: str | None = None  # what there is without that limit, as in "19 images"
+    files: int | None = None  # that are usable
+    data_bytes: Number | None = None  # of those files
+    skipped_files: dict[str, str] | None = None  # the reason, by file or row
+    bad_files: dict[str, str] | None = None  # likewise, for those that fail a run or a scan
+
+    # The data of one workload
+    files_too_short: int | None = None  # videos with too few frames for a clip
+    sample_shape: list[int] | None = None  # of a clip; null if buckets set the shapes
+    dtype: str | None = None  # of a clip
+    classes: int | None = None  # of an image folder
+    records_out_of_range: int | None = None  # motions that were left out for their length
+    pieces: int | None = None  # that a text stream is cut into
+    vocabulary_size: int | None = None  # of a text stream
+    # Of a mix, by name. Under a name such as "secrets", redaction leaves only its marker.
+    sources: dict[str, SourceRows | Literal["<redacted>"]] | None = None
+
+    # The loader
+    device: str | None = None  # that batches are delivered to: "cpu" or "cuda"
+    workers: int | None = None  # of each rank; unset if the loader doesn't show them
+    prefetch: int | None = None  # for each worker, after any lowering to fit memory
+    decoder: str | None = None
+    decoder_reason: str | None = None  # why DALI does not decode
+    dali_stages: str | None = None  # what DALI does, as in "read, decode, resize"
+    dali_reader: str | None = None  # the DALI operator that reads the files
+    dali_pipelines: int | None = None  # that run side by side
+
+    # A user's loader
+    loader: str | None = None  # the name of its class
+    as_is: bool | None = None  # true if it ran as given, with no sampler or backend of the harness
+    batch_size: Any = None  # usually an int, but a user's batch sampler may keep anything there
+    persistent: Switch | None = None  # DataLoader's `persistent_workers`
+    pin_memory: Switch | None = None
+    is_stream: bool | None = None  # whether its dataset is iterable-style
+    counted_by: str | None = None  # how samples were counted, where that was a guess
+
+    # task=bench
+    epoch_steps: int | None = None  # null if the length of an epoch is unknown
+    batch_bytes: Number | None = None
+    collectives: str | None = None  # what the ranks meet over; null for one rank
+    cache: CacheDetails | None = None
+    bottleneck: str | None = None  # the stage or cause that limits the rate
+    diagnosis: Diagnosis | None = None
+    straggler: Straggler | None = None
+    baseline: BaselineVerdict | None = None
+    profile: list[ProfiledFunction] | None = None  # the hottest first
+
+    # task=audit
+    told_apart_by: str | None = None  # what identifies a sample, as in "their ids"
+    steps: list[int] | None = None  # of each rank, in the first epoch
+    epochs_seen: int | None = None  # that every rank finished
+    unchecked: list[str] | None = None  # kinds of finding that need a view of the workers
+    plan_checked: bool | None = None  # whether the sampler's whole plan was checked too
+    has_state: bool | None = None  # whether the loader can save its position
+    resume_s: dict[str, Number] | None = None  # the wait for the first batch, by way of resuming
+    simulation: Simulation | None = None
+    against: BackendComparison | None = None
+
+    # task=scan
+    scan: ScanDetails | None = None
+
+    # task=tune
+    best: dict[str, Any] | None = None  # the chosen setting, by config key
+    tune: TuneDetails | None = None
+    tune_trial: str | None = None  # in a trial's result: "start", "search" or "confirmation"
+
+    # A failed run
+    failed_rank: int | None = None
+    traceback: str | None = None
+    stacks: str | None = None  # of the processes of a rank that hung
+
+    def merged(self, changes: Mapping[str, Any]) -> "Details":
+        """Return a validated copy with these keys replaced. A section may be given as a dict."""
+        return Details.model_validate({**self.model_dump(), **changes})
+
+    # TEMPORARY: dict-style access, until every task uses the attributes.
+    def __getitem__(self, key: str) -> Any:
+        value = self.model_dump(include={key})[key]
+        section = getattr(self, key)
+        if not isinstance(section, _Section):
+            return value
+
+        class WriteThrough(dict[str, Any]):
+            def __setitem__(self, name: str, item: Any) -> None:
+                super().__setitem__(name, item)
+                setattr(section, name, item)
+
+        return WriteThrough(value)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self, key, value)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.model_dump(include={key})
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.model_dump(include={key}).get(key, default)
+
+    def items(self) -> Any:
+        return self.model_dump().items()
+
+    # END TEMPORARY
