@@ -15,7 +15,7 @@ from harness.config.compose import compose
 from harness.system import trace, usage
 from harness.system.placement import Placement
 from harness.tasks.audit.rank import audit_rank
-from harness.trials.protocol import Heartbeat, TrialSpec
+from harness.trials.protocol import Heartbeat, RankContext
 
 SAMPLES = 10**7
 
@@ -63,9 +63,9 @@ def audit_mb():
     config = compose(
         ["data=custom", "data.target=benchmarks.overheads:Shuffled", "data.id_key=id", "device=cpu"]
     )
-    spec = TrialSpec(config, config.measure, options=(config.audit, None))
+    context = RankContext(Placement(0, 1, 0, 1, 1), Heartbeat(Path(tempfile.mkdtemp())))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    audit = audit_rank(spec, Placement(0, 1, 0, 1, 1), Heartbeat(Path(tempfile.mkdtemp()))).audit
+    audit = audit_rank(context, config, config.audit, None).audit
     assert (audit.verdict, audit.delivered) == ("pass", SAMPLES)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
 

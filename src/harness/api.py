@@ -34,7 +34,7 @@ def open_loader(
 
 
 def _placement(rank: int | None, world_size: int | None, group: Any) -> tuple[Placement, Any]:
-    """And the process group of these ranks, if they have one."""
+    """Return this rank's place, and the ranks' process group if they have one."""
     placement = launcher_placement()
     if hasattr(group, "get_group"):
         if group.ndim != 1:

@@ -6,14 +6,14 @@ _AT_ITS_THIRD_STEP = """
 import os, signal, sys, time
 rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID"))
 if "harness.trials.rank" in sys.orig_argv and rank == "1":
-    from harness.trials.protocol import Pulse
-    enter, calls = Pulse.enter, []
+    from harness.trials.protocol import Heartbeat
+    enter, calls = Heartbeat.enter, []
     def planted_fault(*arguments):
         enter(*arguments)
         calls.append(1)
         if len(calls) == 3:
             {action}
-    Pulse.enter = planted_fault
+    Heartbeat.enter = planted_fault
 """
 
 # What the rank does, and the status and cause that the result must give.

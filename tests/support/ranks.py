@@ -5,6 +5,7 @@ import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets  # noqa: F401 (so that no rank waits for it)
 
@@ -16,7 +17,8 @@ from harness.system.progress import Progress
 from harness.tasks.audit import resume_check, resuming
 from harness.tasks.audit.rank import audit_rank
 from harness.tasks.bench.rank import bench_rank
-from harness.trials.protocol import Heartbeat, TrialSpec
+from harness.tasks.bench.timing import TimedTrial
+from harness.trials.protocol import Heartbeat, RankContext
 from tests.support.s3 import free_port
 
 LOADERS = Path(__file__).with_name("user_loaders.py")
@@ -24,30 +26,33 @@ LOADERS = Path(__file__).with_name("user_loaders.py")
 
 def custom(name, *overrides, **args):
     target = name if ":" in name else f"{LOADERS}:{name}"
-    own = [f"+data.args.{key}={value}" for key, value in args.items()]
-    return "data=custom", f"data.target={target}", *own, *overrides
+    target_args = [f"+data.args.{key}={value}" for key, value in args.items()]
+    return "data=custom", f"data.target={target}", *target_args, *overrides
 
 
 def audit(*overrides, ranks=1):
     config = compose(["device=cpu", *overrides])
     config.check()
     other = config.audit.against and backend_named("", config.audit.against, config.backend)
-    spec = TrialSpec(config, config.measure, options=(config.audit, other))
-    return _on_ranks(audit_rank, spec, ranks)
+    return _on_ranks(audit_rank, (config, config.audit, other), ranks)
 
 
 def bench(*overrides, ranks=1):
     config = compose(["device=cpu", *overrides])
     config.check()
-    return _on_ranks(bench_rank, TrialSpec(config, config.measure, times_stages=True), ranks)
+    spec = TimedTrial(config, config.measure, times_stages=True)
+    trial, notes = _on_ranks(bench_rank, (spec,), ranks)
+    return SimpleNamespace(trial=trial, notes=notes)
 
 
-def _on_ranks(work, spec, ranks):
+def _on_ranks(work, arguments, ranks):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ProcessPoolExecutor(ranks, context) as pool:
-        running = [pool.submit(_rank, work, spec, rank, ranks, dict(env)) for rank in range(ranks)]
+        running = [
+            pool.submit(_rank, work, arguments, rank, ranks, dict(env)) for rank in range(ranks)
+        ]
         try:
             return running[0].result(timeout=200)
         finally:
@@ -55,15 +60,18 @@ def _on_ranks(work, spec, ranks):
                 process.kill()
 
 
-def _rank(work, spec, rank, world_size, env):
+def _rank(work, arguments, rank, world_size, env):
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.process._parent_process = None  # as in a real rank
     resume_check.resume_elsewhere = _resume_here  # a new process takes seconds; the command has it
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         place = {"RANK": str(rank), "WORLD_SIZE": str(world_size), trace.FOLDER_VARIABLE: folder}
         os.environ.update(env | place)
-        return work(spec, Placement(rank, world_size, rank, world_size, 2), Heartbeat(Path(folder)))
+        placement = Placement(rank, world_size, rank, world_size, 2)
+        return work(RankContext(placement, Heartbeat(Path(folder))), *arguments)
 
 
 def _resume_here(config, placement, *rest):
-    return resuming.resume(lambda: open_adapter(config, placement, Progress(), deep=True), *rest)
+    return resuming.resume(
+        lambda: open_adapter(config, placement, Progress(), inspect_samples=True), *rest
+    )

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from harness import HarnessError
-from harness.trials.rank_group import require_own_gpus
+from harness.trials.rank_group import require_separate_gpus
 from harness.trials.store import first_host
 from tests.support.command import ENDLESS, ONE_EPOCH, QUICK, Command, run, with_startup_code
 from tests.support.faults import assert_blames_rank_1, planted
@@ -69,7 +69,7 @@ def test_the_device_is_right_whether_a_task_sees_all_gpus_or_one(monkeypatch, vi
 
 def test_ranks_that_share_a_gpu_are_refused():
     with pytest.raises(HarnessError, match="Ranks 0 and 2 would share one GPU"):
-        require_own_gpus(["a", "b", "a"])
+        require_separate_gpus(["a", "b", "a"])
 
 
 @pytest.mark.parametrize("fault", ["raises", "is killed", "hangs"])

@@ -1,22 +1,15 @@
-"""What the meter and the audit need of a loader."""
+"""The interface through which tasks measure and audit any loader."""
 
-from collections.abc import Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
-from harness.adapters.probe import Marks
-from harness.loading.plan import Ids
-from harness.loading.workload import Counters
+from harness.loading.batchers.base import EpochCounts
+from harness.loading.plan import Ids, Integers
+from harness.loading.record import BatchRecord
+from harness.loading.state import Position
 from harness.system.notes import Notes
-
-
-class BatchRecord(NamedTuple):
-    batch: Any
-    samples: int  # padding excluded
-    counters: Counters
-    slots: Ids | None = None  # the catalog's ids, with padding
-    names: Any = None  # what the batch holds at `data.id_key`
-    marks: Marks | None = None
 
 
 @dataclass
@@ -24,36 +17,94 @@ class LoaderTraits:
     """What is known of a loader without running it."""
 
     size: int | None = None  # samples in the data
-    members: Ids | None = None  # the indices that its sampler draws on, if not all
-    ours: bool = False  # it is built in, or follows one of our plans
+    indices: Ids | None = None  # those that its sampler draws from, if not all
+    is_builtin: bool = False  # the built-in loader runs it, on any workload or a user's dataset
+    has_plan: bool = False  # `LoaderAdapter.plan_of` gives the order of every rank
     is_stream: bool = False  # its workers decide what to read
-    opaque: bool = False  # we can't look inside it
+    is_opaque: bool = False  # we can't look inside it
+    is_sharded: bool = False  # its sampler shares one dataset among the ranks
     workers: int = 0
     shuffles: bool | None = None
-    takes_epoch: bool = False  # some part of it has a set_epoch, and so likely shuffles
-    splits: bool = False  # a DistributedSampler shares one dataset among the ranks
+    has_set_epoch: bool = False  # some part of it takes the epoch, and so likely shuffles
     droppable: int = 0  # samples that drop_last may cost each rank
-    leeway: Literal["", "replacement", "dali"] = ""  # a design that repeats or omits samples
+    # Why it may repeat or omit samples by design: it draws with replacement, or DALI fills a batch.
+    inexact_by: Literal["", "replacement", "dali"] = ""
+
+    # Only of the built-in loader.
+    batch_size: int | None = None
+    drop_last: bool = False
+    packs: bool = False  # a slot of a batch holds several samples
+    pieces: int | None = None  # of a stream, whose plan lists pieces in place of samples
 
 
-class LoaderAdapter(Protocol):
+class RankPlan(NamedTuple):
+    """One rank's order in one epoch, worked out without reading anything."""
+
+    steps: Iterable[Ids]  # a stream's pieces count as one step
+    costs: Integers | None = None  # by id; None if all samples cost the same
+
+
+class LoaderAdapter(ABC):
+    """One loader on one rank.
+
+    An adapter must give `epoch` and `close`. Each other method is something that only some
+    loaders can do, and its default says that this one can't.
+    """
+
     notes: Notes
     traits: LoaderTraits
     queue_depth: int  # batches that it may read ahead
-    steps: int | None  # in an epoch, if that is certain
-    stateful: Any  # what has its state_dict and load_state_dict, or None
-    dataset: Any  # the user's, if an index can be looked up in it
+    steps: int | None = None  # in an epoch, if that is certain
+    stateful: Any = None  # the object that has its state_dict and load_state_dict
+    sets_epoch: bool = False  # `epoch` calls a set_epoch of the user's
 
-    def epoch(self, number: int) -> Generator[BatchRecord, None, None]: ...
+    @abstractmethod
+    def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
+        """Yield the batches of an epoch, each once it is complete on its device."""
 
-    def planned(self, epoch: int, start: int = 0) -> Iterator[Ids] | None:
-        """Each step's ids or indices, if they can be told without reading anything."""
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the loader's workers."""
 
-    def hidden_stage_ms(self) -> dict[str, float]:
+    def start_at(self, epoch: int, fraction: float) -> Position:
+        """Jump to this fraction of the way through an epoch, and return where it now stands."""
+        return Position()
+
+    def planned_ids(self, epoch: int, start: int) -> Iterator[Ids] | None:
+        """Return the ids that this rank's batches must hold, from step `start` on."""
+        return None
+
+    def plan_of(self, rank: int, world_size: int, epoch: int) -> RankPlan | None:
+        """Return the order of any rank in a job of any size. This works after `close` too."""
+        return None
+
+    def sampler_indices(self, epoch: int) -> Iterator[Ids] | None:
+        """Return each step's indices by drawing from the sampler, so don't also run the epoch."""
+        return None
+
+    def read_sample(self, index: int) -> Any:
+        """Read one sample of a user's map-style dataset again, in this process."""
+        raise LookupError("This loader has no dataset that can be read by index.")
+
+    def read_everything_in_one_worker(self) -> None:
+        """Use at most one worker and keep the last batch, to show what the whole data holds."""
+        return
+
+    def skipped(self) -> dict[str, str]:
+        """Return the files and rows that were left out so far, and why."""
         return {}
 
-    def sample(self, key: int) -> Any:
-        """From `dataset`."""
-        return self.dataset[key]
+    def failed_ids(self) -> set[int]:
+        """Return the planned ids that could not be read, and so became padding."""
+        return set()
 
-    def close(self) -> None: ...
+    def epoch_counts(self, epoch: int) -> EpochCounts:
+        return EpochCounts()
+
+    def summarise(self, delivered: Ids) -> Notes:
+        """Return what to report, given the ids that all ranks delivered in the first epoch."""
+        return Notes()
+
+    def untimed_stage_ms(self) -> dict[str, float]:
+        """Measure a sample's time in the stages that no timer reaches. This ends the epoch."""
+        return {}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.adapters.fingerprints import as_array, fingerprint
+from harness.adapters.hashes import as_array, content_hash
 from harness.loading.plan import Ids
 from harness.system.errors import InputError
 
@@ -92,7 +92,7 @@ def _length(column: Any) -> int:
 def row_fingerprints(batch: Any, samples: int) -> Ids:
     own = [_plain(column) for _, column in columns(batch, samples)]
     rows = zip(*own, strict=True) if own else [batch] * samples
-    return np.fromiter(map(fingerprint, rows), np.int64)
+    return np.fromiter(map(content_hash, rows), np.int64)
 
 
 def whole_numbers(batch: Any, samples: int) -> dict[str, Ids]:
@@ -120,7 +120,7 @@ def _plain(column: Any) -> Any:
     return column
 
 
-def names_at(batch: Any, key: str) -> Any:
+def ids_at(batch: Any, key: str) -> Any:
     """An entry for each sample. It is a copy, so that it keeps no batch alive."""
     found = _lookup(batch, key.split("."))
     if found is None:

@@ -1,81 +1,103 @@
-"""One of our loaders, on a built-in workload or on a dataset of the user's."""
+"""The adapter of the built-in loader."""
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from typing import Any
 
-import numpy as np
-
-from harness.adapters.base import BatchRecord, LoaderAdapter, LoaderTraits
-from harness.adapters.batch_contents import names_at
-from harness.adapters.map_dataset import DatasetWorkload
+from harness.adapters.base import LoaderAdapter, LoaderTraits, RankPlan
+from harness.adapters.batch_contents import ids_at
+from harness.loading.assembly import sharding_of
+from harness.loading.batchers.base import EpochCounts
 from harness.loading.batchers.sampled import NativeBatcher
 from harness.loading.config import LoaderConfig
 from harness.loading.loader import Loader
-from harness.loading.plan import PADDING, Ids, Sharding
+from harness.loading.plan import Ids, Sharding
+from harness.loading.record import BatchRecord
+from harness.loading.samplers.choose import build_sampler, plan_pieces
 from harness.loading.samplers.listed import Sequential
 from harness.loading.state import Position
+from harness.system.notes import Notes
 
-_TIMED_BATCH = 32
+_TIMED_BATCH_SIZE = 32
 
 
 class BuiltinAdapter(LoaderAdapter):
-    def __init__(self, loader: Loader, config: LoaderConfig) -> None:
+    """The built-in loader, on a built-in workload or on a user's map-style dataset."""
+
+    def __init__(self, loader: Loader, config: LoaderConfig, id_key: str | None = None) -> None:
         self.loader = self.stateful = loader
-        self.notes, self.queue_depth, self.steps = (
-            loader.notes,
-            loader.queue_depth,
-            loader.batcher.steps,
-        )
-        workload, catalog = loader.workload, loader.workload.catalog
-        self.dataset = workload.dataset if isinstance(workload, DatasetWorkload) else None
-        self._id_key = getattr(config.data, "id_key", None)
-        self._sampler = config.sampler
+        self.notes = loader.notes
+        self.queue_depth = loader.queue_depth
+        self.steps = loader.batcher.steps
+        self._config, self._id_key = config, id_key
+        self._catalog = catalog = loader.workload.catalog
+        is_native = isinstance(loader.batcher, NativeBatcher)
         in_order = config.sampler.name == "sequential" or catalog.ordered
+        # A pack holds any number of samples, so any number may be dropped with the last batch.
+        last_batch = catalog.size if catalog.packing else config.batch_size
         self.traits = LoaderTraits(
             size=None if catalog.stream else catalog.size,
-            ours=True,
-            splits=True,
-            opaque=self.is_native,
-            workers=loader.notes.details["workers"],
+            is_builtin=True,
+            has_plan=not is_native,
+            is_opaque=is_native,
+            is_sharded=True,
+            workers=loader.workers,
             shuffles=getattr(config.sampler, "shuffle", not in_order),
-            # A pack holds any number of samples.
-            droppable=config.drop_last * (catalog.size if catalog.packing else config.batch_size),
+            droppable=last_batch if config.drop_last else 0,
+            batch_size=config.batch_size,
+            drop_last=config.drop_last,
+            packs=catalog.packing is not None,
+            pieces=catalog.size if catalog.stream else None,
         )
-
-    @property
-    def is_native(self) -> bool:
-        return isinstance(self.loader.batcher, NativeBatcher)
 
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
         self.loader.set_epoch(number)
-        for batch in self.loader:
-            last = self.loader.last
-            assert last is not None
-            samples = int(np.count_nonzero(last.ids != PADDING))
-            names = names_at(batch, self._id_key)[:samples] if self._id_key else None
-            yield BatchRecord(batch, samples, last.counters, last.ids.ravel(), names, last.marks)
-            del batch  # kept ones use up file descriptors
-
-    def planned(self, epoch: int, start: int = 0) -> Iterator[Ids] | None:
-        return self.loader.batcher.planned(epoch, start)
-
-    def hidden_stage_ms(self) -> dict[str, float]:
-        """Stops the epoch. See `Engine.stage_ms`."""
-        catalog = self.loader.workload.catalog
-        if catalog.stream:
-            return {}
-        self.loader.seek(Position())
-        steps = Sequential(self._sampler, catalog, Sharding(_TIMED_BATCH)).plan(0).walk(0)
-        with suppress(RuntimeError):  # DALI can't pass over a bad file, as the timed loader did
-            return self.loader.batcher.backend.stage_ms(
-                chunk for step in steps for chunk in step.chunks
-            )
-        return {}
-
-    def sample(self, key: int) -> Any:
-        assert isinstance(self.loader.workload, DatasetWorkload)
-        return self.loader.workload.dataset[self.loader.workload.index_of(key)]
+        for record in self.loader.records():
+            if self._id_key:
+                record.user_ids = ids_at(record.batch, self._id_key)[: record.samples]
+            yield record
+            del record  # or its batch would live on while the next one is made
 
     def close(self) -> None:
         self.loader.close()
+
+    def start_at(self, epoch: int, fraction: float) -> Position:
+        if not self.traits.has_plan:
+            return Position()
+        step = 0 if self._catalog.stream else int(fraction * len(self.loader))
+        self.loader.seek(Position(epoch, step))
+        return Position(epoch, step)
+
+    def planned_ids(self, epoch: int, start: int) -> Iterator[Ids] | None:
+        return self.loader.batcher.planned(epoch, start)
+
+    def plan_of(self, rank: int, world_size: int, epoch: int) -> RankPlan | None:
+        if not self.traits.has_plan:
+            return None
+        sampler, catalog = self._config.sampler, self._catalog
+        sharding = sharding_of(self._config, rank, world_size)
+        if catalog.stream:
+            return RankPlan([plan_pieces(sampler, catalog.stream, sharding).pieces(epoch)])
+        steps = build_sampler(sampler, catalog, sharding).plan(epoch).walk(0)
+        return RankPlan((step.ids for step in steps), catalog.costs)
+
+    def skipped(self) -> dict[str, str]:
+        return self.loader.skipped
+
+    def failed_ids(self) -> set[int]:
+        return self.loader.batcher.failed
+
+    def epoch_counts(self, epoch: int) -> EpochCounts:
+        return self.loader.batcher.epoch_counts(epoch)
+
+    def summarise(self, delivered: Ids) -> Notes:
+        return self.loader.workload.summarise(delivered)
+
+    def untimed_stage_ms(self) -> dict[str, float]:
+        if self._catalog.stream:
+            return {}
+        self.loader.seek(Position())
+        sampler = Sequential(self._config.sampler, self._catalog, Sharding(_TIMED_BATCH_SIZE))
+        chunks = (chunk for step in sampler.plan(0).walk(0) for chunk in step.chunks)
+        with suppress(RuntimeError):  # DALI can't pass over a bad file, as the timed loader did
+            return self.loader.batcher.backend.stage_ms(chunks)
+        return {}

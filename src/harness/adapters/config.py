@@ -1,3 +1,5 @@
+"""The settings of `data=custom`."""
+
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,48 +1,55 @@
-"""A user's DALI pipeline or iterator."""
+"""The adapter of a user's DALI pipeline or iterator.
+
+DALI's iterators have no public way to reach their pipelines, so this reads private attributes.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-import torch
-
-from harness.adapters.config import CustomConfig
+from harness.adapters.base import LoaderAdapter
 from harness.adapters.iterable import END, IterableAdapter
+from harness.adapters.target import Target
 from harness.system.user_code import user_code
 
 
-class DaliAdapter(IterableAdapter):
-    """A bare pipeline gets what DALI's iterator does by default: it fills the last batch."""
+def adapt(target: Target) -> LoaderAdapter | None:
+    with user_code():
+        if target.package_of_base("Pipeline") == "nvidia":
+            return DaliAdapter(replace(target, value=_default_iterator(target.value)))
+        return DaliAdapter(target) if target.package_of_base("_DaliBaseIterator") else None
 
-    def __init__(self, found: Any, config: CustomConfig, device: torch.device, bare: bool) -> None:
-        with user_code():
-            super().__init__(_iterator_over(found) if bare else found, config, device)
-            pipelines, reader = self.loader._pipes, self.loader._reader_name
-            self.traits.size = pipelines[0].reader_meta(reader)["epoch_size"] if reader else None
-        self._used, self.traits.leeway = False, "dali"
-        self.queue_depth = pipelines[0].prefetch_queue_depth + 2
-        self.notes.details |= {
-            "batch_size": pipelines[0].max_batch_size,
-            "samples": self.traits.size,
-        }
+
+class DaliAdapter(IterableAdapter):
+    """Runs one of DALI's iterators for torch, and resets it between epochs if it needs that."""
+
+    _may_be_spent = False
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        pipeline, reader = self.loader._pipes[0], self.loader._reader_name
+        self.traits.size = pipeline.reader_meta(reader)["epoch_size"] if reader else None
+        self.traits.inexact_by = "dali"
+        self.queue_depth = pipeline.prefetch_queue_depth + 2
+        self.notes.details |= {"batch_size": pipeline.max_batch_size, "samples": self.traits.size}
 
     def _iterator(self) -> Iterator[Any]:
-        if self._used and self.loader._auto_reset == "no":
+        if self._has_run and self.loader._auto_reset == "no":
             self.loader.reset()
-        self._used = True
         return super()._iterator()
 
-    def _take(self, batches: Iterator[Any]) -> Any:
-        """It gives a batch for each of its pipelines."""
-        outputs = super()._take(batches)
+    def _next_batch(self, batches: Iterator[Any]) -> Any:
+        """Join the outputs of the iterator's pipelines into one batch."""
+        outputs = super()._next_batch(batches)
         if outputs is END or not isinstance(outputs, list) or not isinstance(outputs[0], dict):
             return outputs
         if len(outputs) == 1:
             return outputs[0]
-        return {name: [row for own in outputs for row in own[name]] for name in outputs[0]}
+        return {name: [row for output in outputs for row in output[name]] for name in outputs[0]}
 
 
-def _iterator_over(pipeline: Any) -> Any:
-    """Its batches are dicts, with the keys 0, 1 and so on."""
+def _default_iterator(pipeline: Any) -> Any:
+    """Return an iterator that fills the last batch, and gives dicts with the keys 0, 1 and so on."""
     from nvidia.dali.plugin.pytorch import DALIRaggedIterator
 
     pipeline.build()

@@ -1,138 +1,144 @@
-"""Any iterable of batches, run as it is."""
+"""The adapter of any iterable of batches, on which those of particular libraries build."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DistributedSampler
 
-from harness.adapters.base import BatchRecord, LoaderAdapter, LoaderTraits
-from harness.adapters.batch_contents import count_samples, names_at
-from harness.adapters.config import CustomConfig
-from harness.adapters.probe import Marked
+from harness.adapters.base import LoaderAdapter, LoaderTraits
+from harness.adapters.batch_contents import count_samples, ids_at
+from harness.adapters.epochs import epoch_setters, shuffles_by_epoch, wrapped_loader
+from harness.adapters.rebuild import apply_backend
+from harness.adapters.target import Target
+from harness.loading.assembly import choose_device
 from harness.loading.batchers.sampled import to_device
-from harness.loading.plan import Ids
+from harness.loading.record import BatchRecord
 from harness.system import usage
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 from harness.system.user_code import user_code
 
-_ASSUMED_DEPTH = 16
-END = object()
+_ASSUMED_QUEUE_DEPTH = 16
+END = object()  # what `_next_batch` gives at the end of an epoch; None may be a batch
+
+
+def adapt(target: Target) -> LoaderAdapter | None:
+    if not hasattr(target.value, "__iter__") or isinstance(target.value, str | bytes | Mapping):
+        return None
+    return IterableAdapter(target)
 
 
 class IterableAdapter(LoaderAdapter):
-    """`again` makes a new one, for an iterator that is spent after one epoch."""
+    """Runs a user's loader, and learns what it can from the batches alone.
 
-    def __init__(
-        self,
-        loader: Any,
-        config: CustomConfig,
-        device: torch.device,
-        again: Callable[[], Any] | None = None,
-    ) -> None:
-        self.loader, self._config, self._device, self._again = loader, config, device, again
-        self._began = False
-        self.epoch_setters = epoch_setters(loader) if config.set_epoch else []
-        has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        self.stateful, self.dataset = loader if has_state else None, None
-        self.queue_depth = _ASSUMED_DEPTH
-        self.steps: int | None = None
-        self.traits = LoaderTraits(is_stream=True, opaque=True)
-        self.traits.takes_epoch = any(map(_shuffles_by_epoch, epoch_setters(loader)))
-        if (wrapped := _wrapped(loader)) is not None:
-            self.traits.splits = isinstance(wrapped.sampler, DistributedSampler)
-        self.notes = Notes({"loader": type(loader).__name__, "as_is": True, "device": device.type})
-        if config.set_epoch and not self.epoch_setters:
+    `as_is` is False for a loader that the harness built around a user's dataset.
+    """
+
+    _may_be_spent = True  # an empty later epoch may mean an iterator that can be read only once
+
+    def __init__(self, target: Target, as_is: bool = True) -> None:
+        self.loader = loader = target.value
+        self._target = target
+        self._device = choose_device(target.config, target.placement)
+        self._has_run = False
+        self.queue_depth = _ASSUMED_QUEUE_DEPTH
+        details = {"loader": type(loader).__name__, "as_is": as_is, "device": self._device.type}
+        self.notes = Notes(details)
+        if as_is:
+            self._apply_settings()
+        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
+            self.stateful = loader
+
+        setters = epoch_setters(loader)
+        if target.data.set_epoch and not setters:
             raise InputError(
                 "data.set_epoch=true, but neither the loader, its sampler nor its dataset has a "
                 "set_epoch. Leave it out."
             )
+        self.call_set_epoch_on(setters if target.data.set_epoch else [])
+        self.traits = LoaderTraits(
+            is_stream=True,
+            is_opaque=True,
+            is_sharded=isinstance(
+                getattr(wrapped_loader(loader), "sampler", None), DistributedSampler
+            ),
+            has_set_epoch=any(map(shuffles_by_epoch, setters)),
+        )
+
+    def _apply_settings(self) -> None:
+        """Apply `data.rebuild`, and object to the settings that a ready loader would ignore."""
+        config, data = self._target.config, self._target.data
+        if data.collate:
+            raise InputError("data.collate is for a dataset. A ready loader keeps its own.")
+        if data.rebuild:
+            apply_backend(self.loader, config, self._target.placement)
+        elif config.backend.workers is not None or config.backend.name != "torch_loader":
+            self.notes.warnings.append(
+                "Your loader ran as it is: backend, sampler and batch_size don't apply to it. "
+                "data.rebuild=true gives a DataLoader the backend's settings."
+            )
+
+    def call_set_epoch_on(self, setters: list[Any]) -> None:
+        """Choose the objects whose `set_epoch` is called before each epoch."""
+        self._epoch_setters = setters
+        self.sets_epoch = bool(setters)
 
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
         with user_code():
-            self.announce(number)
+            self._set_epoch(number)
             batches = self._iterator()
-        record = self._next(batches)
-        if record is None and self._began and self._again and self.stateful is None:
+        record = self._next_record(batches)
+        if record is None and self._has_run and self._may_be_spent and self.stateful is None:
             with user_code():
-                self.loader = self._again()
+                self.loader = self._target.make_again()
                 batches = self._iterator()
-            record = self._next(batches)
-        self._began = True
+            record = self._next_record(batches)
+        self._has_run = True
         while record is not None:
             yield record
-            del record
-            record = self._next(batches)
+            del record  # or its batch would live on while the next one is made
+            record = self._next_record(batches)
 
-    def announce(self, epoch: int) -> None:
-        for own in self.epoch_setters:
-            own.set_epoch(epoch)
+    def close(self) -> None:
+        self.loader = self.stateful = None
+        self._target = replace(self._target, value=None)
+
+    def _set_epoch(self, epoch: int) -> None:
+        for setter in self._epoch_setters:
+            setter.set_epoch(epoch)
 
     def _iterator(self) -> Iterator[Any]:
         batches: Iterator[Any] = iter(self.loader)
         return batches
 
-    def _take(self, batches: Iterator[Any]) -> Any:
+    def _next_batch(self, batches: Iterator[Any]) -> Any:
         with usage.working("loader"):
             return next(batches, END)
 
-    def _next(self, batches: Iterator[Any]) -> BatchRecord | None:
+    def _next_record(self, batches: Iterator[Any]) -> BatchRecord | None:
         with user_code():
-            batch, marks = self._take(batches), None
+            batch = self._next_batch(batches)
         if batch is END:
             return None
-        if isinstance(batch, Marked):
-            batch, marks = batch
-        names = (
-            names_at(batch, self._config.id_key)
-            if self._config.id_key and batch is not None
-            else None
-        )
-        if names is not None:
-            samples = len(names)
-        elif marks is not None and marks.samples is not None:
-            samples = marks.samples
-        else:
-            samples = count_samples(batch)
-            self.notes.details["counted_by"] = "the batch's first axis"
-        batch = to_device(batch, self._device)
+        record = batch if isinstance(batch, BatchRecord) else BatchRecord(batch)
+        self._count_samples(record)
+        record.batch = to_device(record.batch, self._device)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        used = usage.drain() | (marks.usage if marks else {})
-        return BatchRecord(
-            batch, samples, used | {"cost": samples, "samples_read": samples}, None, names, marks
-        )
+        counted = {"cost": record.samples, "samples_read": record.samples}
+        record.counters = usage.drain() | record.counters | counted
+        return record
 
-    def planned(self, epoch: int, start: int = 0) -> Iterator[Ids] | None:
-        return None
-
-    def close(self) -> None:
-        self.loader = self.stateful = None
-
-
-def epoch_setters(loader: Any) -> list[Any]:
-    """The loader, if it passes the epoch on itself; else each part of it that takes one."""
-    if hasattr(loader, "set_epoch"):
-        return [loader]
-    loader = loader if (wrapped := _wrapped(loader)) is None else wrapped
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    parts = [getattr(loader, name, None) for name in ("sampler", "dataset", "root")]
-    parts += [batch_sampler, getattr(batch_sampler, "sampler", None)]
-    return list({id(own): own for own in parts if hasattr(own, "set_epoch")}.values())
-
-
-def _wrapped(loader: Any) -> Any:
-    """The DataLoader inside a prefetcher or its like."""
-    attributes = () if isinstance(loader, DataLoader) else getattr(loader, "__dict__", {}).values()
-    return next((own for own in attributes if isinstance(own, DataLoader)), None)
-
-
-def _shuffles_by_epoch(part: Any) -> bool:
-    """Libraries' classes have a set_epoch whether they shuffle or not."""
-    if not type(part).__module__.startswith(("datasets.", "torchdata.")):
-        return bool(getattr(part, "shuffle", True))
-    step = getattr(part, "_ex_iterable", None)
-    while step is not None and "Shuffled" not in type(step).__name__:
-        step = getattr(step, "ex_iterable", None)
-    return step is not None
+    def _count_samples(self, record: BatchRecord) -> None:
+        """Count by the user's ids, else by what the probe saw, else by the batch's shape."""
+        id_key = self._target.data.id_key
+        if id_key and record.batch is not None:
+            record.user_ids = ids_at(record.batch, id_key)
+            record.samples = len(record.user_ids)
+        elif record.collated is not None:
+            record.samples = record.collated
+        else:
+            record.samples = count_samples(record.batch)
+            self.notes.details["counted_by"] = "the batch's first axis"

@@ -1,4 +1,4 @@
-"""The training loader that Lightning's Trainer would make of a LightningDataModule."""
+"""The adapter of a LightningDataModule: the training loader that a Trainer would make of it."""
 
 import importlib
 import os
@@ -15,12 +15,31 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from harness.adapters.base import LoaderAdapter
+from harness.adapters.epochs import epoch_setters
+from harness.adapters.iterable import IterableAdapter
+from harness.adapters.target import Target
 from harness.system.errors import UnsupportedError
 from harness.system.placement import Placement
+from harness.system.torch_internals import set_loader_attributes
+from harness.system.user_code import user_code
+
+
+def adapt(target: Target) -> LoaderAdapter | None:
+    if not (package := target.package_of_base("LightningDataModule")):
+        return None
+    with user_code():
+        loader = _training_loader(target.value, package, target.placement)
+    adapter = target.adapt_loader(loader)
+    if isinstance(adapter, IterableAdapter) and not target.data.set_epoch:
+        # The Trainer tells samplers the epoch, but never a dataset.
+        dataset = getattr(loader, "dataset", None)
+        adapter.call_set_epoch_on([part for part in epoch_setters(loader) if part is not dataset])
+    return adapter
 
 
 class _Trainer(SimpleNamespace):
-    """Knows this rank's place, and asks a Trainer with default settings for all else."""
+    """A stand-in that knows this rank's place, and asks a default Trainer for all else."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "package" not in vars(self):
@@ -30,8 +49,8 @@ class _Trainer(SimpleNamespace):
         return getattr(trainer(accelerator="cpu", devices=1, **quiet), name)
 
 
-def training_loader(module: Any, package: str, placement: Placement) -> Any:
-    """`package` is the one that the module's base class came from."""
+def _training_loader(module: Any, package: str, placement: Placement) -> Any:
+    """Set the module up as a Trainer from `package` would, and return its training loader."""
     rank, world_size = placement.rank, placement.world_size
     # Data modules often ask their trainer where they are.
     module.trainer = _Trainer(
@@ -68,7 +87,7 @@ def training_loader(module: Any, package: str, placement: Placement) -> Any:
 
 
 def _distribute(loader: Any, fabric: str, placement: Placement) -> None:
-    """The Trainer always shuffles a training loader that it splits."""
+    """Give the loader a distributed sampler. It shuffles, as the Trainer's always does."""
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
     options: dict[str, Any] = {
         "num_replicas": placement.world_size,
@@ -88,4 +107,4 @@ def _distribute(loader: Any, fabric: str, placement: Placement) -> None:
                 "a function that gives the loader, as with use_distributed_sampler=False."
             )
         loader.batch_sampler.sampler = sampler
-    vars(loader)["sampler"] = sampler
+    set_loader_attributes(loader, sampler=sampler)

@@ -1,35 +1,59 @@
-"""A user's map-style dataset as a workload. A run is a whole batch, collated by its worker."""
+"""The adapter of a user's map-style dataset, which the built-in loader runs as a workload."""
 
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset
 
+from harness.adapters.base import LoaderAdapter
+from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.config import CustomConfig
 from harness.adapters.probe import Probe
+from harness.adapters.target import Target, collate_function
+from harness.loading.assembly import assemble
 from harness.loading.plan import PADDING, Catalog, Chunk
 from harness.loading.shuffle import subset, uniform
 from harness.loading.workload import Block, Workload
 from harness.storage.cache import digest
-from harness.system.errors import InputError
+from harness.system.errors import InputError, UnsupportedError
 from harness.system.notes import Notes
-from harness.system.user_code import find, user_code
+from harness.system.user_code import user_code
 
 _STAND_IN_TRIES = 100
 
 
-def collate_of(config: CustomConfig) -> Callable[[Any], Any]:
-    collate: Any = find("data.collate", config.collate) if config.collate else default_collate
-    if not callable(collate):
-        raise InputError(f"data.collate={config.collate} is not callable. Name a function.")
-    return collate  # type: ignore[no-any-return]
+def adapt(target: Target) -> LoaderAdapter | None:
+    if target.gives_batches or not is_map_style(target.value):
+        return None
+    if target.config.sampler.name == "native":
+        raise UnsupportedError("A dataset has no order of its own. Use sampler=distributed.")
+    return MapDatasetAdapter(target)
+
+
+def is_map_style(value: Any) -> bool:
+    """Say whether this is a dataset with indices. A list is taken for a list of batches."""
+    if isinstance(value, IterableDataset | list | tuple | str | bytes | Mapping):
+        return False
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__")
+
+
+class MapDatasetAdapter(BuiltinAdapter):
+    def __init__(self, target: Target) -> None:
+        config, data = target.config, target.data
+        self._workload = DatasetWorkload(data, target.value, config.seed, target.inspect_samples)
+        super().__init__(assemble(config, self._workload, target.placement), config, data.id_key)
+
+    def read_sample(self, index: int) -> Any:
+        return self._workload.dataset[self._workload.index_of(index)]
 
 
 class DatasetWorkload(Workload):
+    """A user's dataset as a workload. Each chunk is a whole batch, which its worker collates."""
+
     decoder = "your dataset"
     main_stage = "transform"
     runs_user_code = True
@@ -37,23 +61,26 @@ class DatasetWorkload(Workload):
     host_fields: tuple[str, ...] = ()
     growth = 1
 
-    def __init__(self, config: CustomConfig, dataset: Any, seed: int, deep: bool) -> None:
-        self.config, self.dataset, self._seed, self.skipped = config, dataset, seed, {}
-        self._opened_by, self._epoch = os.getpid(), -1
+    def __init__(
+        self, config: CustomConfig, dataset: Any, seed: int, inspect_samples: bool
+    ) -> None:
+        self.config, self.dataset, self.skipped = config, dataset, {}
+        self._seed, self._main_pid, self._epoch = seed, os.getpid(), -1
         with user_code():
             length = len(dataset)
         if not length:
             raise InputError(f"data.target={config.target} is an empty dataset.")
-        self._rows = subset(length, config.limit, seed) if config.limit else None
-        self._probe = Probe(collate_of(config), deep, hashes=config.id_key is None)
+        self._subset = subset(length, config.limit, seed) if config.limit else None
+        self._probe = Probe(collate_function(config), inspect_samples, config.id_key)
         size = min(length, config.limit or length)
-        # Its samples' size is unknown: reading one here might open what the workers must open.
         fingerprint = digest(str(config.target).rpartition(":")[2], length, size)
+        # A sample's bytes are unknown: reading one here might open what the workers must open.
         self.catalog = Catalog(size, 1, fingerprint, chunk_size=size, collated=True)
         self.notes = Notes({"samples": size, "available": f"{length:,} samples"})
 
     def index_of(self, sample_id: int) -> int:
-        return sample_id if self._rows is None else int(self._rows[sample_id])
+        """Return the dataset's index of a sample. Under `data.limit` it differs from the id."""
+        return sample_id if self._subset is None else int(self._subset[sample_id])
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         return {"path": self.config.target, "row": self.index_of(sample_id)}
@@ -62,40 +89,43 @@ class DatasetWorkload(Workload):
         return []
 
     def read(self, chunk: Chunk) -> Block:
-        """A batch that would be empty holds a stand-in, so that every rank takes the step."""
         failures: dict[int, str] = {}
         wanted = chunk.ids[chunk.ids != PADDING].tolist()
 
-        def batch() -> Any:
+        def make_batch() -> Any:
             samples = self._samples(wanted, failures)
-            for id_ in range(min(_STAND_IN_TRIES, self.catalog.size)):
-                if len(samples := samples if len(samples) else self._samples([id_], {})):
-                    return self._probe(samples)
-            raise InputError("No sample of the dataset can be read. Pass data.on_error=fail.")
+            return self._probe(samples if len(samples) else self._stand_in())
 
-        self._prepare(chunk)
+        self._set_epoch_and_seeds(chunk)
         with user_code():
-            marked = self._probe.around(self.dataset, wanted, True, batch)
-        ids = np.array([id_ for id_ in wanted if id_ not in failures], np.int64)
-        marked.marks.indices = ids.tolist()
-        return Block(ids, {"batch": marked}, {}, failures)
+            record = self._probe.watch(self.dataset, wanted, True, make_batch)
+        record.indices = [id_ for id_ in wanted if id_ not in failures]
+        return Block(np.array(record.indices, np.int64), {"record": record}, {}, failures)
 
-    def _prepare(self, chunk: Chunk) -> None:
-        """Chance depends on the batch and the epoch. Outside a worker, the seeds aren't ours."""
+    def _stand_in(self) -> Any:
+        """Return one sample for a batch that would be empty, so that every rank takes the step."""
+        for id_ in range(min(_STAND_IN_TRIES, self.catalog.size)):
+            if len(samples := self._samples([id_], {})):
+                return samples
+        raise InputError("No sample of the dataset can be read. Pass data.on_error=fail.")
+
+    def _set_epoch_and_seeds(self, chunk: Chunk) -> None:
+        """Make what is random in a batch depend only on that batch and its epoch."""
         if hasattr(self.dataset, "set_epoch") and chunk.epoch != self._epoch:
             self._epoch = chunk.epoch
             with user_code():
                 self.dataset.set_epoch(chunk.epoch)
-        if self._opened_by != os.getpid():
+        if self._main_pid != os.getpid():  # outside a worker, the generators belong to the user
             seed = int(uniform(chunk.ids[:1], "batch", self._seed, chunk.epoch)[0] * 2**32)
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
 
     def _samples(self, ids: list[int], failures: dict[int, str]) -> Any:
+        """Read these samples, and note in `failures` why any is left out."""
         indices, skips = list(map(self.index_of, ids)), self.config.on_error == "skip"
-        if ids and not skips and (together := getattr(self.dataset, "__getitems__", None)):
-            return together(indices)
+        if ids and not skips and (read_together := getattr(self.dataset, "__getitems__", None)):
+            return read_together(indices)
         samples = []
         for id_, index in zip(ids, indices, strict=True):
             try:

@@ -1,127 +1,125 @@
-"""Watching a user's dataset from inside its workers.
+"""The probe, which watches a user's dataset from inside its workers.
 
-The probe stands in for the collate function, and the dataset stays the object that the user's
-`worker_init_fn` expects.
+It takes the place of the collate function. The dataset is not wrapped, so that it stays the object
+that the user's `worker_init_fn` expects.
 """
 
 import multiprocessing
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
 from functools import cache
-from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import fetch
 
-from harness.adapters.fingerprints import fingerprint, tag
-from harness.adapters.random_states import State, generator_states, sequence_of
-from harness.loading.plan import Ids
+from harness.adapters.hashes import content_hash, label_hash
+from harness.adapters.random_states import GeneratorState, generator_states, stream_id
+from harness.loading.record import BatchRecord
 from harness.system import usage
+from harness.system.torch_internals import wrap_fetchers
 from harness.system.trace import trace_reading
 
 _MEMORY_EVERY_S = 1
 
 
-@dataclass(slots=True)
-class Marks:
-    """What was seen of one batch."""
-
-    worker: int = 0
-    samples: int | None = None  # None if the dataset gives whole batches
-    indices: list[int] | None = None  # the sampler's
-    contents: Ids | None = None
-    tags: Ids | None = None
-    drawn_from: dict[str, int] = field(
-        default_factory=dict
-    )  # generators in use, and their sequences
-    copied_bytes: int = 0  # of its parent's memory, so far
-    usage: dict[str, int] = field(default_factory=dict)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Several times faster than the default, which counts where batches are small."""
-        return Marks, _ALL_FIELDS(self)
-
-
-_ALL_FIELDS = attrgetter(*(own.name for own in fields(Marks)))
-
-
-class Marked(NamedTuple):
-    batch: Any
-    marks: Marks
-
-
 class Probe:
-    """`deep` is for the audit: it takes far too long for a timed window."""
+    """A collate function that calls the user's, and notes what went into each batch.
 
-    def __init__(self, collate: Callable[[Any], Any], deep: bool, hashes: bool) -> None:
-        self._collate, self._deep, self._hashes = collate, deep, deep and hashes
-        self._marks, self._batched, self._fetches = Marks(), True, 0
-        self._origins: dict[str, State] = {}
-        self._memory: tuple[int, int] | None = None
-        self._copied_bytes, self._looked = 0, 0.0
+    With `inspect_samples` it also watches the worker's generators and memory, and hashes each
+    sample unless `id_key` tells them apart. That takes far too long for a timed window.
+    """
+
+    def __init__(
+        self, collate: Callable[[Any], Any], inspect_samples: bool, id_key: str | None
+    ) -> None:
+        self._collate, self._inspects = collate, inspect_samples
+        self._hashes = inspect_samples and id_key is None
+        self._record = BatchRecord(None)  # of the batch being made
+        self._is_batched = True  # the collate function is given a list of samples
+        self._batches = 0
+        self._first_states: dict[str, GeneratorState] = {}
+        self._first_memory: tuple[int, int] | None = None
+        self._copied_bytes, self._memory_checked_at = 0, 0.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        watch_fetchers()  # this is a spawned worker
+        install_probe_hook()  # this is a spawned worker
 
-    def __call__(self, samples: Any) -> Any:
-        listed = self._batched and isinstance(samples, list)
-        own, indices = samples if listed else [samples], self._marks.indices
-        if listed and any(sample is None for sample in own):  # for the collate function to drop
-            if indices is not None and len(indices) == len(own):
-                self._marks.indices = [
-                    i for i, s in zip(indices, own, strict=True) if s is not None
-                ]
-            own = [sample for sample in own if sample is not None]
-        self._marks.samples = len(own) if listed else None
-        if self._hashes and (listed or (indices is not None and len(indices) == 1)):
-            self._marks.contents = np.fromiter(map(fingerprint, own), np.int64)
+    def __call__(self, given: Any) -> Any:
+        record = self._record
+        is_list = self._is_batched and isinstance(given, list)
+        samples, indices = given if is_list else [given], record.indices
+        if is_list and any(sample is None for sample in samples):  # the collate function drops them
+            if indices is not None and len(indices) == len(samples):
+                pairs = zip(indices, samples, strict=True)
+                record.indices = [index for index, sample in pairs if sample is not None]
+            samples = [sample for sample in samples if sample is not None]
+        record.collated = len(samples) if is_list else None
+        if self._hashes and (is_list or (indices is not None and len(indices) == 1)):
+            record.content_hashes = np.fromiter(map(content_hash, samples), np.int64)
             if indices is not None:
-                self._marks.tags = np.fromiter(map(tag, own), np.int64)
+                record.label_hashes = np.fromiter(map(label_hash, samples), np.int64)
         with usage.whole_stage("collate"):
-            return self._collate(samples)
+            return self._collate(given)
 
-    def around(self, dataset: Any, index: Any, batched: bool, read: Callable[[], Any]) -> Marked:
-        """`read` makes one batch, through this probe. `index` is None for a stream."""
+    def watch(
+        self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]
+    ) -> BatchRecord:
+        """Return the record of the batch that `make_batch` collates through this probe.
+
+        `index` is what the sampler gave, or None for a stream.
+        """
         worker = get_worker_info()
-        marks = self._marks = Marks(worker.id if worker else 0, indices=_integers(index))
-        self._batched, self._fetches = batched, self._fetches + 1
-        if self._fetches == 1:
-            trace_reading("")  # so that it can be asked for its stacks
-        if not self._deep or not multiprocessing.parent_process():
-            return Marked(read(), marks)
-        self._look_at_memory()
+        record = self._record = BatchRecord(
+            None, probed=True, worker=worker.id if worker else 0, indices=_integers(index)
+        )
+        self._is_batched = is_batched
+        self._batches += 1
+        if self._batches == 1:
+            trace_reading("")  # so that this process can be asked for its stacks
+        if self._inspects and multiprocessing.parent_process():
+            self._inspect_worker(dataset, index is None, make_batch)
+        else:
+            record.batch = make_batch()
+        self._record = BatchRecord(None)  # the worker must not keep the batch
+        return record
+
+    def _inspect_worker(self, dataset: Any, is_stream: bool, make_batch: Callable[[], Any]) -> None:
+        """Make the batch, and note the generators that it drew from and the memory it copied."""
+        self._check_memory()
         # A stream's first batch may shuffle it, which all workers must do alike.
-        watched = 1 + (index is None)
-        before = generator_states(dataset) if self._fetches <= watched else {}
-        self._origins = before if self._fetches == 1 else self._origins
-        batch = read()
-        if self._fetches == watched:
-            marks.drawn_from = {
-                name: sequence_of(state, self._origins.get(name))
+        watched_batch = 2 if is_stream else 1
+        before = generator_states(dataset) if self._batches <= watched_batch else {}
+        if self._batches == 1:
+            self._first_states = before
+        self._record.batch = make_batch()
+        if self._batches == watched_batch:
+            self._record.random_streams = {
+                name: stream_id(state, self._first_states.get(name))
                 for name, state in generator_states(dataset).items()
                 if before.get(name, state) != state
             }
-        self._look_at_memory()
-        marks.copied_bytes = self._copied_bytes
-        return Marked(batch, marks)
+        self._check_memory()
+        self._record.copied_bytes = self._copied_bytes
 
-    def _look_at_memory(self) -> None:
-        """Pages that it shared with its parent and now has to itself, unlike those it allocated."""
-        is_power_of_two = not self._fetches & (self._fetches - 1)
-        if is_power_of_two or time.monotonic() > self._looked + _MEMORY_EVERY_S:
-            self._looked = time.monotonic()
+    def _check_memory(self) -> None:
+        """Now and then, count the pages that were shared with the parent and no longer are."""
+        is_power_of_two = not self._batches & (self._batches - 1)
+        if is_power_of_two or time.monotonic() > self._memory_checked_at + _MEMORY_EVERY_S:
+            self._memory_checked_at = time.monotonic()
             shared, private = _dirty_bytes()
-            self._memory = first = self._memory or (shared, private)
-            self._copied_bytes = max(self._copied_bytes, min(first[0] - shared, private - first[1]))
+            self._first_memory = self._first_memory or (shared, private)
+            first_shared, first_private = self._first_memory
+            # Memory that the worker allocated raises the private bytes, and leaves the shared.
+            copied = min(first_shared - shared, private - first_private)
+            self._copied_bytes = max(self._copied_bytes, copied)
 
 
 def _dirty_bytes() -> tuple[int, int]:
+    """Return this process's shared and private dirty memory, or zeros outside Linux."""
     with suppress(OSError, KeyError):
         lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
         sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
@@ -130,7 +128,7 @@ def _dirty_bytes() -> tuple[int, int]:
 
 
 def _integers(index: Any) -> list[int] | None:
-    """None for a stream, and for a sampler that gives other keys."""
+    """Return what a sampler gave as a list of integers, or None if it is anything else."""
     if type(index) is list and (not index or type(index[0]) is int):
         return index
     with suppress(ValueError, TypeError):
@@ -141,22 +139,21 @@ def _integers(index: Any) -> list[int] | None:
 
 
 @cache
-def watch_fetchers() -> None:
-    """Have each DataLoader whose collate function is a probe make its batches through it."""
+def install_probe_hook() -> None:
+    """Make each DataLoader whose collate function is a probe yield records in place of batches."""
+    wrap_fetchers(_fetch)
 
-    def watched(kind: Any, indexed: bool) -> None:
-        plain = kind.fetch
 
-        def through_probe(fetcher: Any, index: Any) -> Any:
-            if not isinstance(probe := fetcher.collate_fn, Probe):
-                return plain(fetcher, index)
-            own = fetcher.dataset, index if indexed else None, fetcher.auto_collation
-            with usage.working("transform"):
-                marked = probe.around(*own, lambda: plain(fetcher, index))
-            marked.marks.usage = usage.drain()
-            return marked
-
-        kind.fetch = through_probe
-
-    watched(fetch._MapDatasetFetcher, True)
-    watched(fetch._IterableDatasetFetcher, False)
+def _fetch(fetcher: Any, index: Any, is_map_style: bool, fetch: Callable[[Any, Any], Any]) -> Any:
+    probe = fetcher.collate_fn
+    if not isinstance(probe, Probe):
+        return fetch(fetcher, index)
+    with usage.working("transform"):
+        record = probe.watch(
+            fetcher.dataset,
+            index if is_map_style else None,
+            fetcher.auto_collation,
+            lambda: fetch(fetcher, index),
+        )
+    record.counters = usage.drain()
+    return record

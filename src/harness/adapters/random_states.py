@@ -16,7 +16,7 @@ _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 30, 6
 _MOST_TWISTS = 5000
 
 
-class State(NamedTuple):
+class GeneratorState(NamedTuple):
     course: bytes  # what seeding sets, and drawing leaves alone or, in a Mersenne Twister, twists
     place: object
     is_twister: bool = False
@@ -32,7 +32,7 @@ def restore_global_states(states: tuple[Any, ...]) -> None:
     torch.set_rng_state(states[2])
 
 
-def generator_states(dataset: Any) -> dict[str, State]:
+def generator_states(dataset: Any) -> dict[str, GeneratorState]:
     """By the name that the user's code would reach each by."""
     states = {
         "random": _twister(random.getstate()[1]),
@@ -54,7 +54,7 @@ def generator_states(dataset: Any) -> dict[str, State]:
     return states
 
 
-def sequence_of(state: State, origin: State | None) -> int:
+def stream_id(state: GeneratorState, origin: GeneratorState | None) -> int:
     """Equal for generators that give the same numbers, however many since `origin`."""
     is_on_course = origin is not None and (
         origin.course == state.course
@@ -74,7 +74,7 @@ def _twists_into(first: bytes, later: bytes) -> bool:
     return False
 
 
-def _state_of(value: Any) -> State | None:
+def _state_of(value: Any) -> GeneratorState | None:
     if isinstance(value, np.random.Generator):
         return _of_numpy(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
@@ -86,19 +86,19 @@ def _state_of(value: Any) -> State | None:
     return None
 
 
-def _twister(numbers: Sequence[int]) -> State:
-    return State(np.array(numbers[:-1], np.uint32).tobytes(), numbers[-1], is_twister=True)
+def _twister(numbers: Sequence[int]) -> GeneratorState:
+    return GeneratorState(np.array(numbers[:-1], np.uint32).tobytes(), numbers[-1], is_twister=True)
 
 
-def _of_numpy(state: Any) -> State:
+def _of_numpy(state: Any) -> GeneratorState:
     own = state["state"]
     if state["bit_generator"] == "MT19937":
         return _twister([*own["key"].tolist(), int(own["pos"])])
-    return State(repr(own.get("inc", own.get("key", own))).encode(), repr(state))
+    return GeneratorState(repr(own.get("inc", own.get("key", own))).encode(), repr(state))
 
 
-def _of_torch(generator: torch.Generator) -> State:
-    return State(b"%d" % generator.initial_seed(), generator.get_state().numpy().tobytes())
+def _of_torch(generator: torch.Generator) -> GeneratorState:
+    return GeneratorState(b"%d" % generator.initial_seed(), generator.get_state().numpy().tobytes())
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:

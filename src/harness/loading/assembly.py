@@ -24,7 +24,7 @@ from harness.system.placement import Placement
 
 
 def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
-    """This rank's own GPU, whether it sees all of the node's or one; else the CPU."""
+    """Return this rank's GPU, whether it sees all of the node's or only one, or else the CPU."""
     if config.device != "cpu" and torch.cuda.is_available():
         # A program that has already chosen its device knows better than the launcher.
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
@@ -48,7 +48,10 @@ def sharding_of(config: LoaderConfig, rank: int, world_size: int) -> Sharding:
 def assemble(
     config: LoaderConfig, workload: Workload, placement: Placement, group: Any = None
 ) -> Loader:
-    """`group` is the process group in which a stream's ranks agree on the end of an epoch."""
+    """Build one rank's loader: a sampler, a backend and a batcher around the workload.
+
+    `group` is the process group in which a stream's ranks agree on the end of an epoch.
+    """
     catalog, device = workload.catalog, choose_device(config, placement)
     sharding = sharding_of(config, placement.rank, placement.world_size)
     workers = workers_of(config, placement)
@@ -71,24 +74,24 @@ def assemble(
         sampler = build_sampler(config.sampler, catalog, sharding)
         footprint = sampler.footprint
     readers = 1 if native else max(1, workers)
-    prefetch, notes = fit_prefetch(config.backend, workload, footprint, readers)
+    prefetch, notes = _fit_prefetch(config.backend, workload, footprint, readers)
     resources = Resources(device, workers, prefetch, footprint.chunk, footprint.sample_bytes)
 
     batcher: Batcher
-    own: Any = workload  # its catalog says which kind it is
+    typed_workload: Any = workload  # its catalog says which kind it is
     if native:
         backend = config.sampler.build(config.backend, workload, resources, sharding)
-        batcher = NativeBatcher(own, config.data, backend, device)
+        batcher = NativeBatcher(typed_workload, config.data, backend, device)
         # The position is inside this rank's reader, and means nothing to any other.
         fingerprint |= {"rank": sharding.rank, "reader": backend.notes.details["dali_reader"]}
     else:
         backend = config.backend.build(workload, resources)
         if catalog.stream:
-            batcher = StreamBatcher(own, config.data, backend, device, pieces)
+            batcher = StreamBatcher(typed_workload, config.data, backend, device, pieces)
             fingerprint |= {"rank": sharding.rank, "data.max_samples": catalog.stream.max_samples}
         else:
             batcher = (CollatedBatcher if catalog.collated else PlannedBatcher)(
-                own, config.data, backend, device, sampler
+                typed_workload, config.data, backend, device, sampler
             )
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.chunk
@@ -101,6 +104,7 @@ def assemble(
         fingerprint,
         workload.notes | notes,
         min(depth, batcher.steps or depth),
+        workers,
         bool if group is None else partial(_any_rank, group),
     )
 
@@ -112,10 +116,10 @@ def _any_rank(group: Any, vote: bool) -> bool:
     return bool(votes.item())
 
 
-def fit_prefetch(
+def _fit_prefetch(
     config: BackendConfig, workload: Workload, footprint: Footprint, readers: int
 ) -> tuple[int, Notes]:
-    """The deepest prefetch, up to the one asked for, that fits."""
+    """Return the deepest prefetch, up to the one asked for, that fits `backend.memory_mb`."""
     sample_bytes = footprint.sample_bytes
     window = (footprint.window + footprint.batch) * sample_bytes
     batches = READY_BATCHES * footprint.batch * sample_bytes * workload.growth
@@ -124,7 +128,7 @@ def fit_prefetch(
     if prefetch < 1:
         raise InputError(
             f"backend.memory_mb={config.memory_mb} is too little: the shuffle window takes "
-            f"{window / 1e6:,.0f} MB, ready batches {batches / 1e6:,.0f} MB and runs being read "
+            f"{window / 1e6:,.0f} MB, ready batches {batches / 1e6:,.0f} MB and chunks being read "
             f"{per_prefetch / 1e6:,.0f} MB. Raise it to "
             f"{(window + batches + per_prefetch) // 10**6 + 1}, or lower sampler.interleave, "
             "batch_size or backend.workers."

@@ -6,27 +6,31 @@ from collections.abc import Generator
 from contextlib import closing, nullcontext, suppress
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from harness.loading.backends.workers import is_worker_death, worker_died
-from harness.loading.batchers.base import Delivery
+from harness.loading.record import BatchRecord
+from harness.system.torch_internals import tree_leaves
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
 _POLL_S = 0.1
 
 
 class BackgroundThread:
-    def __init__(self, deliveries: Generator[Delivery, None, None], device: torch.device) -> None:
+    """Runs a batcher a little ahead of the caller, and on a GPU in a separate CUDA stream."""
+
+    def __init__(self, records: Generator[BatchRecord, None, None], device: torch.device) -> None:
         self._device = device
-        self._ready: queue.Queue[Delivery | BaseException | None] = queue.Queue(READY_BATCHES - 1)
+        self._ready: queue.Queue[BatchRecord | BaseException | None] = queue.Queue(
+            READY_BATCHES - 1
+        )
         self._stopping = threading.Event()
         self._thread = threading.Thread(
-            target=self._produce, args=(deliveries,), name="harness-batches", daemon=True
+            target=self._produce, args=(records,), name="harness-batches", daemon=True
         )
         self._thread.start()
 
-    def take(self) -> Delivery | None:
-        """The next delivery, complete on its device, or None at the end."""
+    def take(self) -> BatchRecord | None:
+        """Return the next batch once it is complete on its device, or None at the end."""
         try:
             item = self._ready.get()
             if isinstance(item, BaseException):
@@ -49,23 +53,24 @@ class BackgroundThread:
             self._ready.get_nowait()
         self._thread.join(timeout_s)
 
-    def _produce(self, deliveries: Generator[Delivery, None, None]) -> None:
+    def _produce(self, records: Generator[BatchRecord, None, None]) -> None:
         try:
             stream = None
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
                 stream = torch.cuda.Stream(self._device)
-            with closing(deliveries), torch.cuda.stream(stream) if stream else nullcontext():
-                for delivery in deliveries:
+            with closing(records), torch.cuda.stream(stream) if stream else nullcontext():
+                for record in records:
                     if stream:
                         stream.synchronize()
-                    if not self._offer(delivery):
+                    if not self._offer(record):
                         return
             self._offer(None)
         except BaseException as error:
             self._offer(error)
 
-    def _offer(self, item: Delivery | BaseException | None) -> bool:
+    def _offer(self, item: BatchRecord | BaseException | None) -> bool:
+        """Queue an item when there is room, and say whether to go on."""
         while not self._stopping.is_set():
             with suppress(queue.Full):
                 self._ready.put(item, timeout=_POLL_S)

@@ -1,3 +1,5 @@
+"""The settings of a loader, and the checks that they fit together."""
+
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +28,14 @@ class LoaderConfig:
         require_at_least("seed", self.seed, 0)
         require_one_of("device", self.device, ("auto", "cpu", "cuda"))
 
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether the data comes from the user's code, which has no index and no known files."""
+        return self.data.name == "custom"
+
     def check(self) -> None:
         """Refuse what can't work, before any work starts."""
-        has_reader = isinstance(self.backend, DaliConfig) or self.data.name == "custom"
+        has_reader = isinstance(self.backend, DaliConfig) or self.runs_user_code
         if isinstance(self.sampler, NativeConfig) and not has_reader:
             raise UnsupportedError(
                 f"sampler=native needs a reader that shards by itself, and backend="
@@ -42,7 +49,7 @@ class LoaderConfig:
         self.check_inputs()
 
     def check_inputs(self) -> None:
-        """The part of `check` that is the same on every machine."""
+        """Do the part of `check` that is the same on every machine."""
         self.data.check(self.sampler.name, self._bucketed)
         cache = cache_folder(self.cache_dir)
         local = [data.resolve() for data in self.data.locations() if isinstance(data, Path)]
@@ -57,6 +64,7 @@ class LoaderConfig:
         return isinstance(self.sampler, FlopBalanceConfig) and bool(self.sampler.buckets)
 
     def open_workload(self, progress: Progress, refresh: bool, scanning: bool = False) -> Workload:
+        """Index a built-in workload's data, or load its index from the cache."""
         balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
         cache, for_dali = cache_folder(self.cache_dir), isinstance(self.backend, DaliConfig)
         context = IndexContext(

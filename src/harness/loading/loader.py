@@ -6,8 +6,9 @@ from typing import Any, SupportsInt
 import torch
 
 from harness.loading.background import BackgroundThread
-from harness.loading.batchers.base import Batcher, Delivery
+from harness.loading.batchers.base import Batcher
 from harness.loading.batchers.stream import StreamBatcher
+from harness.loading.record import BatchRecord
 from harness.loading.state import Position, from_state, to_state
 from harness.loading.workload import Tensors, Workload
 from harness.system.errors import InputError, require_at_least
@@ -31,12 +32,16 @@ class Loader:
         fingerprint: dict[str, Any],
         notes: Notes,
         queue_depth: int,
+        workers: int,
         any_rank: Callable[[bool], bool] = bool,
     ) -> None:
         self.workload, self.batcher, self.device, self.notes = workload, batcher, device, notes
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
-        self.last: Delivery | None = None  # without its batch
-        self._any_rank, self._ids_epoch = any_rank, 0
+        self.workers = workers
+        self._any_rank = any_rank
+        self._ids_epoch = (
+            0  # a stream's ids hold for one epoch: this is the one that `describe` uses
+        )
         self._fingerprint = fingerprint
         self._position = self._start = Position()
         self._background: BackgroundThread | None = None
@@ -59,7 +64,10 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch. Naming a loaded state's epoch keeps its position."""
+        """Choose the epoch of the next iteration.
+
+        After `load_state_dict`, calling this with the same epoch keeps the saved position.
+        """
         require_at_least("epoch", epoch, 0)
         if epoch != self._start.epoch:
             self.seek(Position(int(epoch)))
@@ -77,6 +85,7 @@ class Loader:
         self._ids_epoch = self._start.epoch
 
     def describe(self, sample_id: SupportsInt) -> dict[str, Any]:
+        """Return where a sample came from, such as its file and frames."""
         number, size = int(sample_id), self.workload.catalog.size
         if isinstance(self.batcher, StreamBatcher):
             return self.batcher.workload.describe(number, self._ids_epoch)
@@ -85,37 +94,44 @@ class Loader:
         return self.workload.describe(number)
 
     def __iter__(self) -> Iterator[Tensors]:
+        return _batches(self.records())
+
+    def records(self) -> Iterator[BatchRecord]:
+        """Start an epoch as iterating does, and give each batch with the facts about it."""
         if self._closed:
             raise InputError("This loader is closed. Open a new one.")
         self.seek(self._start)
         if self._start.step:
             self._start = Position(self._start.epoch)
-        self._background = BackgroundThread(self.batcher.deliveries(*self._position), self.device)
-        return self._batches(self._background)
+        self._background = BackgroundThread(self.batcher.records(*self._position), self.device)
+        return self._take_records(self._background)
 
-    def _batches(self, background: BackgroundThread) -> Iterator[Tensors]:
-        dry = False
+    def _take_records(self, background: BackgroundThread) -> Iterator[BatchRecord]:
+        has_run_out = False
         while background is self._background:
-            delivery = None if dry else background.take()
-            dry = delivery is None
-            delivery = self._evened(delivery)
+            record = None if has_run_out else background.take()
+            has_run_out = record is None
+            record = self._keep_in_step(record)
             epoch, step, bookmark = self._position
-            if delivery is None:
+            if record is None:
                 self.seek(Position(epoch + 1, 0, bookmark))
                 return
-            self._position = Position(epoch, step + 1, delivery.bookmark)
-            self.last, self._ids_epoch = delivery._replace(batch=None), epoch
-            yield delivery.batch
-            del delivery
+            self._position = Position(epoch, step + 1, record.bookmark)
+            self._ids_epoch = epoch
+            yield record
+            del record  # or its batch would live on while the next one is made
         raise InputError("This iteration is over: the loader was since restarted, moved or closed.")
 
-    def _evened(self, delivery: Delivery | None) -> Delivery | None:
-        """A rank that has run dry pads until all have. Collectives belong on this thread."""
+    def _keep_in_step(self, record: BatchRecord | None) -> BatchRecord | None:
+        """Give padding on a rank whose part of a stream has ended, until all ranks have ended.
+
+        This runs on the caller's thread, where the training job's collectives are.
+        """
         if not isinstance(self.batcher, StreamBatcher) or self.batcher.steps is not None:
-            return delivery
-        if self._any_rank(delivery is not None) and delivery is None:
+            return record
+        if self._any_rank(record is not None) and record is None:
             return self.batcher.padding(self._position.bookmark if self._position.step else None)
-        return delivery
+        return record
 
     def _stop(self, timeout_s: float | None = None) -> None:
         if self._background is not None:
@@ -141,3 +157,9 @@ class Loader:
         # The thread holds the workers, so without this a forgotten loader would keep them.
         if self._background is not None:
             self._background.stop(0)
+
+
+def _batches(records: Iterator[BatchRecord]) -> Iterator[Tensors]:
+    for record in records:
+        yield record.batch
+        del record

@@ -9,6 +9,8 @@ VERSION = 1
 
 
 class Position(NamedTuple):
+    """Where a loader stands."""
+
     epoch: int = 0
     step: int = 0  # batches that the caller has taken
     bookmark: Any = None  # a native reader's own checkpoint, or the place in a stream
@@ -27,7 +29,7 @@ def to_state(fingerprint: dict[str, Any], position: Position) -> dict[str, Any]:
 def from_state(
     state: Mapping[str, Any], fingerprint: dict[str, Any], steps: int | None
 ) -> Position:
-    """The position in a state, if it means the same samples to this loader."""
+    """Return the position in a state, or refuse one that would mean other samples here."""
     try:
         if state["version"] != VERSION:
             raise InputError(

@@ -1,50 +1,72 @@
-"""What a task that measures is given."""
+"""What every task that measures is given, and the indexing that comes before its trials."""
 
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from harness.adapters.config import CustomConfig
 from harness.config.schema import Config
 from harness.loading.config import LoaderConfig
 from harness.loading.workload import Workload
 from harness.results.record import Result
 from harness.system.notes import Notes
 from harness.system.progress import Progress
+from harness.trials.protocol import TrialSpec
+from harness.trials.supervisor import RankResult, run_trial
 from harness.trials.supervisor_group import SupervisorGroup
 
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a task: its settings, its output folder and its result."""
+
     config: Config
     folder: Path
     supervisors: SupervisorGroup
     progress: Progress
     result: Result  # filled in as the task goes, so that a failure keeps what came before it
 
-    @property
-    def logs(self) -> Path:
-        return self.folder / "logs"
+    def run_trial(
+        self,
+        function: str,
+        *arguments: Any,
+        title: str,
+        number: int = 0,
+        timeout_s: float | None = None,
+        memory_mb: float | None = None,
+    ) -> list[RankResult]:
+        """Call `function(rank_context, *arguments)` on every rank, in fresh processes."""
+        timeout_s = timeout_s or self.config.measure.timeout_s
+        # A user's loader must run with the threads that it has in their checked job.
+        single_threaded = not self.config.runs_user_code
+        spec = TrialSpec(function, arguments, title, number, timeout_s, memory_mb, single_threaded)
+        return run_trial(spec, self.supervisors, self.folder / "logs", self.progress)
 
 
 def prepare(
     job: Job, config: LoaderConfig | None = None, scanning: bool = False
 ) -> Workload | None:
-    """The workload, on one supervisor of each node. A user's code runs only in trials."""
+    """Check the settings and index the data, outside any trial and its deadline.
+
+    This returns the workload on one supervisor of each node, and None on the others. It also
+    returns None for a user's loader, whose code runs only in trials.
+    """
     config, supervisors = config or job.config, job.supervisors
     supervisors.run_together(config.check)
     data = config.data
     job.result.add(Notes({"sample_data": False, "limit": data.limit}))
-    if isinstance(data, CustomConfig):
+    if config.runs_user_code:
         if data.limit is not None:
             job.result.warnings.append(f"This is a subset: data.limit={data.limit}.")
         return None
     # One supervisor checks the index against the files. Other nodes then take its word.
-    own = supervisors.run_together(
+    checked = supervisors.run_together(
         lambda: _index(job, config, True, scanning) if supervisors.is_leader else None
     )
     return supervisors.run_together(
-        lambda: own or (_index(job, config, False, False) if supervisors.is_node_leader else None)
+        lambda: (
+            checked or (_index(job, config, False, False) if supervisors.is_node_leader else None)
+        )
     )
 
 

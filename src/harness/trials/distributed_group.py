@@ -28,11 +28,13 @@ T = TypeVar("T")
 
 _BEAT_S = 0.5
 _SILENT_S = 12
-_PARTING_S = 3  # a launcher that has begun to end the job leaves us little time
+_LEAVING_S = 3  # a launcher that has begun to end the job leaves us little time
 _jobs = itertools.count()
 
 
 class DistributedSupervisorGroup(SupervisorGroup):
+    """Supervisors that agree through a key-value store, each with one rank."""
+
     def __init__(self, placement: Placement) -> None:
         self.ranks, self.world_size = [placement.rank], placement.world_size
         self.is_leader, self.is_node_leader = placement.rank == 0, placement.local_rank == 0
@@ -58,7 +60,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
             raise HarnessError(f"Lost the connection to rank 0: {error}") from None
 
     def run_together(self, work: Callable[[], T]) -> T:
-        done = work()  # if it raises, the others hear of it when this supervisor parts
+        done = work()  # if it raises, the others hear of it when this supervisor leaves
         self.all_gather(None)
         return done
 
@@ -78,11 +80,11 @@ class DistributedSupervisorGroup(SupervisorGroup):
             return True
 
     def explain_interruption(self) -> HarnessError | None:
-        """torchrun ends every task when one dies, so a signal may only be the echo of that."""
+        # torchrun ends every task when one dies, so the signal may only follow from that.
         if self.is_leader:
             with suppress(dist.DistError):
                 self._store.set("aborted", "1")
-                self._await_farewells(self._followers, _PARTING_S)
+                self._await_farewells(self._followers, _LEAVING_S)
                 if self._lost:
                     return _lost_error(min(self._lost))
         return None
@@ -118,6 +120,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
         return pickle.loads(zlib.decompress(self._store.get(key)))
 
     def _collect(self, name: str, ranks: Iterable[int]) -> list[Any]:
+        """Return one value from each of these ranks, or raise if one has left or gone silent."""
         heard = dict.fromkeys(ranks, (0, time.monotonic()))
         values = {}
         while waiting := [rank for rank in heard if rank not in values]:
@@ -126,7 +129,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
                 if self._store.check([f"{name}/{rank}"]):
                     values[rank] = self._get(f"{name}/{rank}")
                 elif has_left:
-                    raise _parting_error(rank, *self._get(f"farewell/{rank}"))
+                    raise _farewell_error(rank, *self._get(f"farewell/{rank}"))
                 elif (beats := self._store.add(f"beats/{rank}", 0)) != heard[rank][0]:
                     heard[rank] = beats, time.monotonic()
                 elif time.monotonic() - heard[rank][1] > (_SILENT_S if beats else JOIN_S):
@@ -136,7 +139,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
         return [values[rank] for rank in heard]
 
     def _await_farewells(self, ranks: Iterable[int], seconds: float, key: str = "farewell") -> None:
-        """Those that don't answer in time are lost."""
+        """Wait for these ranks to leave. One that does not answer in time is counted as lost."""
         deadline, waiting = time.monotonic() + seconds, set(ranks) - self._lost
         while waiting and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -144,7 +147,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
         self._lost |= waiting
 
 
-def _parting_error(rank: int, status: Any, exit_code: int, message: str | None) -> HarnessError:
+def _farewell_error(rank: int, status: Any, exit_code: int, message: str | None) -> HarnessError:
     error = HarnessError(f"Rank {rank}: {message}" if rank else message)
     error.status, error.exit_code, error.details = status, exit_code, {"failed_rank": rank}
     return error
@@ -160,7 +163,7 @@ def _lost_error(rank: int) -> HarnessError:
 
 
 def _end_slurm_step() -> None:
-    """A frozen task would hold the allocation until its time limit."""
+    """Cancel the Slurm step. A frozen task would otherwise hold the allocation to its limit."""
     if "SLURM_STEP_ID" in os.environ:
         step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
         with suppress(OSError, subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
-"""What passes between a supervisor and the rank processes of one trial, through a private folder.
+"""What passes between a supervisor and the rank processes of one trial.
 
-The supervisor leaves a TrialSpec there. Each rank has a subfolder, with a Pulse that it keeps
-current, its processes' traces, and at the end a Report.
+They share a private folder. The supervisor leaves a `TrialSpec` there. Each rank has a subfolder
+with its `Heartbeat`, the traces of its processes and, at the end, its `RankReport`.
 """
 
 import mmap
@@ -12,20 +12,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.config.settings import MeasureConfig
-from harness.loading.config import LoaderConfig
-from harness.results.record import Audit, Trial
 from harness.storage.atomic import replacing
 from harness.system.errors import HarnessError
-from harness.system.notes import Notes
+from harness.system.placement import Placement
+from harness.system.processes import memory_bytes, process_tree
 
 SPEC_FILE = "spec"
 REPORT_FILE = "report"
 EXITS_FILE = "exits"
-STAGES = ("starting", "opening the loader", "warming up", "timing", "reading", "finishing")
+_HEARTBEAT_FILE = "heartbeat"
 
 
 class StoreAddress(NamedTuple):
+    """Where ranks find each other: a torch TCPStore, and the prefix of their keys in it."""
+
     host: str
     port: int
     prefix: str
@@ -33,30 +33,28 @@ class StoreAddress(NamedTuple):
 
 @dataclass(frozen=True)
 class TrialSpec:
-    loader: LoaderConfig
-    measure: MeasureConfig
-    repeat: int = 0
-    start_share: float = 0  # of the way through the epoch
-    store: StoreAddress | None = None  # where ranks meet if another launcher started the job
-    times_stages: bool = False  # those of DALI, after the window
-    profile: bool = False
+    """A function to run on every rank, and the limits that it runs under."""
+
+    # "module:name". It is named, so that the supervisor need not import it, and torch with it.
+    function: str
+    arguments: tuple[Any, ...]  # those after the first, which is a RankContext
+    title: str  # for the progress bar
+    number: int = 0  # names the log
+    timeout_s: float | None = None  # None ends the trial only if it stalls
     memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
-    task: str = "bench"  # a rank runs harness.runner.TASK_rank
-    options: Any = None  # of that task
-    supervisor: int = field(default_factory=os.getpid)
+    single_threaded: bool = True  # limit the thread pools of OpenMP and BLAS
+    store: StoreAddress | None = None  # set if torchrun or srun started the job
+    supervisor_pid: int = field(default_factory=os.getpid)
 
 
 @dataclass
-class Report:
-    """Rank 0's holds the figures of all ranks."""
+class RankReport:
+    """How the function ended on one rank."""
 
-    notes: Notes = field(default_factory=Notes)
-    trial: Trial | None = None
-    audit: Audit | None = None
-    files: dict[str, bytes] = field(default_factory=dict)  # for the output folder
-    memory_bytes: int | None = None  # at the end, for a trial too short to be sampled
+    value: Any = None
     error: HarnessError | None = None
-    lost_peer: bool = False  # the error is only the echo of another rank's
+    lost_peer: bool = False  # the error only follows from another rank's
+    memory_bytes: int = 0
 
 
 def send(path: Path, message: object) -> None:
@@ -68,39 +66,61 @@ def receive(path: Path) -> Any:
     return pickle.loads(path.read_bytes()) if path.exists() else None
 
 
-class Beat(NamedTuple):
+class RankStatus(NamedTuple):
+    """What a rank's heartbeat last said."""
+
     pid: int = 0
     beats: int = 0
-    stage: int = 0
-    done: float = 0.0
-    meeting: bool = False  # waiting for other ranks
+    stage_number: int = 0  # of the stages that it has entered; the lowest rank is furthest behind
+    done: float = 0.0  # the share of its stage
+    is_waiting: bool = False  # for other ranks
+    stage: str = "starting"
 
 
 class Heartbeat:
-    """A rank's state in a mapped file: a step's update costs no system call."""
+    """Shows a rank's progress to its supervisor, through a mapped file and so at no system call."""
 
-    _LAYOUT = struct.Struct("qqqd?")
+    _LAYOUT = struct.Struct("qqqd?40s")
 
     def __init__(self, folder: Path) -> None:
-        with (folder / "pulse").open("wb+") as file:
+        with (folder / _HEARTBEAT_FILE).open("wb+") as file:
             file.truncate(self._LAYOUT.size)
             self._memory = mmap.mmap(file.fileno(), self._LAYOUT.size)
-        self._pid, self._count, self._stage, self._done = os.getpid(), 0, 0, 0.0
+        self._pid, self._beats, self._done = os.getpid(), 0, 0.0
+        self._stage, self._stage_number = RankStatus().stage, 0
         self.beat()
 
     def enter(self, stage: str, done: float = 0.0) -> None:
-        self._stage, self._done = STAGES.index(stage), done
+        """Say what the rank is doing, in words that follow "while", and how much of it is done."""
+        if stage != self._stage:
+            self._stage, self._stage_number = stage, self._stage_number + 1
+        self._done = done
         self.beat()
 
-    def beat(self, meeting: bool = False) -> None:
-        self._count += 1
-        self._LAYOUT.pack_into(
-            self._memory, 0, self._pid, self._count, self._stage, self._done, meeting
-        )
+    def beat(self, is_waiting: bool = False) -> None:
+        self._beats += 1
+        numbers = self._pid, self._beats, self._stage_number, self._done, is_waiting
+        self._LAYOUT.pack_into(self._memory, 0, *numbers, self._stage.encode())
 
     @classmethod
-    def read(cls, folder: Path) -> Beat:
+    def read(cls, folder: Path) -> RankStatus:
         try:
-            return Beat(*cls._LAYOUT.unpack((folder / "pulse").read_bytes()))
+            *numbers, stage = cls._LAYOUT.unpack((folder / _HEARTBEAT_FILE).read_bytes())
         except (OSError, struct.error):
-            return Beat()
+            return RankStatus()
+        return RankStatus._make([*numbers, stage.rstrip(b"\0").decode() or RankStatus().stage])
+
+
+@dataclass
+class RankContext:
+    """What a trial's function is given on each rank."""
+
+    placement: Placement
+    heartbeat: Heartbeat
+    store: StoreAddress | None = None
+    memory_bytes: int = 0
+
+    def sample_memory(self) -> None:
+        """Measure this rank and its workers now. A short trial may end before the supervisor has."""
+        pids = (process.pid for process in process_tree(os.getpid()))
+        self.memory_bytes = max(self.memory_bytes, memory_bytes(pids) or 0)

@@ -20,7 +20,8 @@ from harness.trials.protocol import (
     REPORT_FILE,
     SPEC_FILE,
     Heartbeat,
-    Report,
+    RankContext,
+    RankReport,
     TrialSpec,
     receive,
     send,
@@ -40,17 +41,19 @@ def main(trial_folder: Path) -> None:
         "LOCAL_RANK": placement.local_rank,
     }
     os.environ.update({name: str(value) for name, value in place.items()})  # for a user's code
-    supervisor = psutil.Process(spec.supervisor)
+    supervisor = psutil.Process(spec.supervisor_pid)
     threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
 
     # Imported once the pulse is beating, and not by spawned workers, which import this module.
     from harness.trials.rank_group import LostPeerError
 
-    work = resolve_name(f"harness.runner.{spec.task}_rank:{spec.task}_rank")
+    function = resolve_name(spec.function)
+    context = RankContext(placement, heartbeat, spec.store)
     try:
-        report = work(spec, placement, heartbeat)
+        value = function(context, *spec.arguments)
+        report = RankReport(value, memory_bytes=context.memory_bytes)
     except Exception as error:
-        report = Report(error=_explain(error), lost_peer=isinstance(error, LostPeerError))
+        report = RankReport(error=_explain(error), lost_peer=isinstance(error, LostPeerError))
         if not isinstance(error, UserCodeError):  # the result shows it, with secrets removed
             traceback.print_exception(error)
     send(folder / REPORT_FILE, report)
@@ -70,7 +73,7 @@ def _explain(error: Exception) -> HarnessError:
 
 
 def _end_with(supervisor: psutil.Process) -> None:
-    """A supervisor that is killed outright can't clean up, so a rank does it."""
+    """End this rank and its workers when the supervisor is gone. A killed one can't clean up."""
     while is_alive(supervisor):
         time.sleep(0.5)
     kill(process_tree(os.getpid())[1:])

@@ -10,34 +10,32 @@ import torch.distributed as dist
 
 from harness.loading.assembly import choose_device
 from harness.loading.backends.workers import is_worker_death
+from harness.loading.config import LoaderConfig
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.fake_process_group import fake_process_group
-from harness.system.placement import Placement
-from harness.trials.protocol import Heartbeat, StoreAddress, TrialSpec
+from harness.trials.protocol import RankContext
 
 FOREVER = timedelta(days=7)  # deadlines are the supervisor's job
 
 
 class LostPeerError(HarnessError):
-    pass
+    """A collective failed because another rank has gone."""
 
 
 class RankGroup:
-    def __init__(
-        self,
-        placement: Placement,
-        device: torch.device,
-        store: StoreAddress | None,
-        heartbeat: Heartbeat,
-        lone_group: bool = False,
-    ) -> None:
-        """`lone_group` makes a process group even for one rank, since a user's code may ask it."""
+    """The process group of a trial's ranks.
+
+    `group_when_alone` makes a group even for one rank, since a user's code may ask torch for it.
+    """
+
+    def __init__(self, context: RankContext, device: torch.device, group_when_alone: bool) -> None:
+        placement, heartbeat, store = context.placement, context.heartbeat, context.store
         self._leaving = ExitStack()
         self._size, self._rank, self._heartbeat = placement.world_size, placement.rank, heartbeat
         self.transport: str | None = None
         self.group: Any = None
         if self._size == 1:
-            if lone_group:
+            if group_when_alone:
                 self._leaving.enter_context(fake_process_group(0, 1, placement.cores))
             return
         on_gpu = device.type == "cuda"
@@ -57,7 +55,7 @@ class RankGroup:
         self.group = dist.group.WORLD
         self._leaving.callback(dist.destroy_process_group)
         if on_gpu:
-            require_own_gpus(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
+            require_separate_gpus(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
         self._vote = torch.zeros(1, dtype=torch.int32, device=device)
 
     def meet(self, vote: bool) -> bool:
@@ -69,7 +67,7 @@ class RankGroup:
             return bool(self._vote.item())
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0, and nothing on the others."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         if self._size == 1:
             return [value]
         values = [None] * self._size if self._rank == 0 else None
@@ -78,13 +76,13 @@ class RankGroup:
         return values or []
 
     def leave(self) -> None:
-        """After this, the process is free to pretend that it is another rank."""
+        """Wait for every rank and destroy the group, so that a fake one can take its place."""
         self.meet(False)
         self._leaving.close()
 
     @contextmanager
     def _meeting(self) -> Iterator[None]:
-        self._heartbeat.beat(meeting=True)
+        self._heartbeat.beat(is_waiting=True)
         try:
             yield
         except RuntimeError as error:
@@ -94,18 +92,20 @@ class RankGroup:
         self._heartbeat.beat()
 
 
-def join_peers(spec: TrialSpec, placement: Placement, heartbeat: Heartbeat) -> RankGroup:
-    """Also takes this rank's GPU, if it has one."""
-    device = choose_device(spec.loader, placement)
+def join_ranks(context: RankContext, config: LoaderConfig, has_step: bool = False) -> RankGroup:
+    """Take this rank's GPU, if it has one, and join the other ranks.
+
+    `has_step` says that a training step of the user's will run, and may use the process group.
+    """
+    device = choose_device(config, context.placement)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)
-    has_user_code = spec.loader.data.name == "custom" or bool(spec.measure.step)
-    return RankGroup(placement, device, spec.store, heartbeat, has_user_code)
+    return RankGroup(context, device, group_when_alone=config.runs_user_code or has_step)
 
 
-def require_own_gpus(gpu_by_rank: list[str]) -> None:
-    """Ranks that share a GPU would measure their contention."""
+def require_separate_gpus(gpu_by_rank: list[str]) -> None:
+    """Refuse ranks that share a GPU, since they would measure their contention."""
     for rank, gpu in enumerate(gpu_by_rank):
         if (first := gpu_by_rank.index(gpu)) != rank:
             raise UnsupportedError(

@@ -31,13 +31,13 @@ def store_address() -> StoreAddress:
 
 
 def first_host(nodes: str) -> str:
-    """Of a Slurm list such as gpu[007-009,012],login1."""
+    """Return the first host of a Slurm list such as gpu[007-009,012],login1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
 @cache
 def job_store() -> dist.Store:
-    """One connection for all the jobs of a sweep: a second rendezvous on one port fails."""
+    """Connect once for all the jobs of a sweep, since a second rendezvous on one port fails."""
     address = store_address()
     served_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     try:
@@ -57,5 +57,5 @@ def job_store() -> dist.Store:
 
 
 def agreed(key: str, proposal: str) -> str:
-    """The first rank's proposal, on every rank."""
+    """Return, on every rank, the proposal of whichever rank asked first."""
     return job_store().compare_set(key, "", proposal).decode()

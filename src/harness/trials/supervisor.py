@@ -4,24 +4,23 @@ import os
 import tempfile
 import time
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from harness.results.record import Trial
 from harness.system import trace
 from harness.system.cores import SINGLE_THREADED
 from harness.system.errors import HarnessError
 from harness.system.gpus import gpu_memory_bytes
-from harness.system.notes import Notes
 from harness.system.processes import ProcessGroup, memory_bytes, process_tree
 from harness.system.progress import Progress
-from harness.trials.blame import STALL_S, Outcome, blame
+from harness.trials.blame import STALL_S, RankOutcome, blame
 from harness.trials.protocol import (
     EXITS_FILE,
     REPORT_FILE,
     SPEC_FILE,
-    STAGES,
     Heartbeat,
-    Report,
+    RankReport,
     TrialSpec,
     receive,
     send,
@@ -32,53 +31,47 @@ _POLL_S = 0.25
 _SAMPLING_SHARE = 0.005  # of one core, at most, goes to sampling memory
 
 
-def run_ranks(
-    spec: TrialSpec, supervisors: SupervisorGroup, logs: Path, progress: Progress, title: str
-) -> list[Outcome]:
-    """What came of every rank, or a HarnessError that names the one at fault."""
-    logs.mkdir(exist_ok=True)
-    whose = (
-        "" if len(supervisors.ranks) == supervisors.world_size else f"-rank-{supervisors.ranks[0]}"
-    )
-    log = logs / f"trial-{spec.repeat}{whose}.log"
-    spec = replace(spec, store=supervisors.next_store())
-    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
-        own = _supervise(spec, supervisors, Path(scratch), log, _Titled(progress, title))
-    outcomes = [outcome for supervised in supervisors.all_gather(own) for outcome in supervised]
-    if error := blame(outcomes, spec.measure.timeout_s):
-        raise error
-    return outcomes
+class RankResult(NamedTuple):
+    """What the function returned on one rank, and the most memory that the rank held."""
+
+    value: Any
+    memory_bytes: int  # 0 where the system doesn't say
+    gpu_bytes: int
 
 
 def run_trial(
-    spec: TrialSpec, supervisors: SupervisorGroup, logs: Path, progress: Progress, title: str
-) -> tuple[Trial, Notes]:
-    outcomes = run_ranks(spec, supervisors, logs, progress, title)
-    report = outcomes[0].report
-    assert report and report.trial
-    for figures, outcome in zip(report.trial.ranks, outcomes, strict=True):
-        figures.peak_pss_mb = outcome.memory_bytes / 1e6 or None
-        figures.peak_gpu_mb = outcome.gpu_bytes / 1e6 or None
-    return report.trial, report.notes
+    spec: TrialSpec, supervisors: SupervisorGroup, logs: Path, progress: Progress
+) -> list[RankResult]:
+    """Run the function on every rank, and return what each gave, in order of rank.
 
-
-class _Titled(Progress):
-    def __init__(self, progress: Progress, title: str) -> None:
-        self._progress, self._title = progress, title
-
-    def update(self, activity: str, done: float, total: float | None) -> None:
-        self._progress.update(f"{self._title}: {activity}", done, total)
+    If any rank fails, this raises a HarnessError that names the one at fault.
+    """
+    logs.mkdir(exist_ok=True)
+    has_all_ranks = len(supervisors.ranks) == supervisors.world_size
+    suffix = "" if has_all_ranks else f"-rank-{supervisors.ranks[0]}"
+    log = logs / f"trial-{spec.number}{suffix}.log"
+    spec = replace(spec, store=supervisors.next_store())
+    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
+        local_outcomes = _supervise(spec, supervisors, Path(scratch), log, progress)
+    outcomes = list(chain(*supervisors.all_gather(local_outcomes)))
+    if error := blame(outcomes, spec.timeout_s):
+        raise error
+    return [
+        RankResult(outcome.report.value, outcome.memory_bytes, outcome.gpu_bytes)
+        for outcome in outcomes
+        if outcome.report
+    ]
 
 
 def _supervise(
     spec: TrialSpec, supervisors: SupervisorGroup, folder: Path, log: Path, progress: Progress
-) -> list[Outcome]:
+) -> list[RankOutcome]:
+    """Start this supervisor's ranks, watch them to their end, and leave no process behind."""
     send(folder / SPEC_FILE, spec)
-    outcomes = {folder / str(rank): Outcome(rank, log) for rank in supervisors.ranks}
+    outcomes = {folder / str(rank): RankOutcome(rank, log) for rank in supervisors.ranks}
     for rank_folder in outcomes:
         rank_folder.mkdir()
-    # A user's loader must run with the threads that it has in their own job.
-    env = ({} if spec.loader.data.name == "custom" else SINGLE_THREADED) | os.environ
+    env = (SINGLE_THREADED if spec.single_threaded else {}) | os.environ
     if len(outcomes) == 1:
         group = ProcessGroup("harness.trials.rank", [str(folder)], log, env)
     else:
@@ -89,11 +82,11 @@ def _supervise(
             supervisors.abort_trial()
         if exit_code is None:
             for rank_folder, outcome in outcomes.items():
-                trace.request_stacks(rank_folder, process_tree(outcome.beat.pid))
+                trace.request_stacks(rank_folder, process_tree(outcome.status.pid))
             time.sleep(_POLL_S)
         exits = receive(folder / EXITS_FILE)
         for rank_folder, outcome in outcomes.items():
-            outcome.late = late
+            outcome.is_late = late
             outcome.exit_code = exits.get(outcome.rank) if exits else exit_code
             outcome.exit_order = [*(exits or ()), outcome.rank].index(outcome.rank)
             outcome.files = trace.files_being_read(rank_folder)
@@ -101,9 +94,9 @@ def _supervise(
             outcome.report = receive(rank_folder / REPORT_FILE)
             if _is_over_memory(spec, outcomes):
                 limit = f"The trial took more than its limit of {spec.memory_mb:,.0f} MB."
-                outcome.report = Report(error=HarnessError(limit))
+                outcome.report = RankReport(error=HarnessError(limit))
             if outcome.report:
-                outcome.memory_bytes = max(outcome.memory_bytes, outcome.report.memory_bytes or 0)
+                outcome.memory_bytes = max(outcome.memory_bytes, outcome.report.memory_bytes)
     finally:
         group.end(Heartbeat.read(rank_folder).pid for rank_folder in outcomes)
     return list(outcomes.values())
@@ -113,26 +106,32 @@ def _watch(
     spec: TrialSpec,
     supervisors: SupervisorGroup,
     group: ProcessGroup,
-    outcomes: dict[Path, Outcome],
+    outcomes: dict[Path, RankOutcome],
     progress: Progress,
 ) -> tuple[int | None, bool]:
-    """The processes' exit code, or None if they must be ended; and whether time ran out."""
+    """Wait for the ranks, while drawing their progress and sampling their memory.
+
+    Return their exit code, or None if they must be ended, and whether time ran out.
+    """
     began = moved = sample_at = time.monotonic()
     while True:
         exit_code = group.wait(_POLL_S)
         now = time.monotonic()
         for folder, outcome in outcomes.items():
-            beat = Heartbeat.read(folder)
-            moved = moved if beat == outcome.beat else now
-            outcome.beat = beat
+            status = Heartbeat.read(folder)
+            moved = moved if status == outcome.status else now
+            outcome.status = status
         if exit_code is not None or supervisors.trial_aborted():
             return exit_code, False
-        timeout_s = spec.measure.timeout_s
+        timeout_s = spec.timeout_s
         if now > (began + timeout_s if timeout_s else moved + STALL_S):
             return None, True
-        beat = min((outcome.beat for outcome in outcomes.values()), key=lambda beat: beat.stage)
-        progress.update(STAGES[beat.stage], min(beat.done, 0.99), 1)
-        if now >= sample_at and beat.stage:
+        status = min(
+            (outcome.status for outcome in outcomes.values()),
+            key=lambda status: status.stage_number,
+        )
+        progress.update(f"{spec.title}: {status.stage}", min(status.done, 0.99), 1)
+        if now >= sample_at and status.stage_number:
             for outcome in outcomes.values():
                 _sample_memory(outcome)
             sample_at = now + (time.monotonic() - now) / _SAMPLING_SHARE
@@ -140,12 +139,12 @@ def _watch(
                 return None, False
 
 
-def _is_over_memory(spec: TrialSpec, outcomes: dict[Path, Outcome]) -> bool:
+def _is_over_memory(spec: TrialSpec, outcomes: dict[Path, RankOutcome]) -> bool:
     held = sum(outcome.memory_bytes for outcome in outcomes.values())
     return spec.memory_mb is not None and held > 1e6 * spec.memory_mb
 
 
-def _sample_memory(outcome: Outcome) -> None:
-    pids = [process.pid for process in process_tree(outcome.beat.pid)]
+def _sample_memory(outcome: RankOutcome) -> None:
+    pids = [process.pid for process in process_tree(outcome.status.pid)]
     outcome.memory_bytes = max(outcome.memory_bytes, memory_bytes(pids) or 0)
     outcome.gpu_bytes = max(outcome.gpu_bytes, gpu_memory_bytes(pids) or 0)

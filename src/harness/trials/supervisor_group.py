@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class SupervisorGroup:
-    """A lone supervisor, which has no one to agree with."""
+    """The supervisors of a run, as one of them sees them. This class is a lone supervisor."""
 
     def __init__(self, ranks: int) -> None:
         self.ranks = list(range(ranks))  # those that this supervisor starts
@@ -24,7 +24,7 @@ class SupervisorGroup:
         self.is_node_leader = True  # looks after the node's page cache
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every supervisor's value, in order of rank."""
+        """Return every supervisor's value, in order of rank."""
         return [value]
 
     def run_together(self, work: Callable[[], T]) -> T:
@@ -32,7 +32,7 @@ class SupervisorGroup:
         return work()
 
     def next_store(self) -> StoreAddress | None:
-        """Where the next trial's ranks find each other, unless we launch them all ourselves."""
+        """Return where the next trial's ranks meet, or None if this supervisor starts them all."""
         return None
 
     def abort_trial(self) -> None:
@@ -42,7 +42,7 @@ class SupervisorGroup:
         return False
 
     def explain_interruption(self) -> HarnessError | None:
-        """The failure of another supervisor that a signal to this one was the echo of, if any."""
+        """Return the failure of another supervisor, if that is why this one got a signal."""
         return None
 
     def leave(self, result: Result) -> int:

@@ -5,7 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
-from harness.adapters.base import BatchRecord, LoaderTraits
+from harness.adapters.base import LoaderTraits
+from harness.loading.record import BatchRecord
 from harness.tasks.audit.against import compare_backends
 from harness.tasks.audit.coverage import judge_epoch
 from harness.tasks.audit.ledger import EpochLog
@@ -59,7 +60,7 @@ def test_two_backends_side_by_side(vp9):
 
 class Listed:
     def __init__(self, image):
-        self.record = BatchRecord({"image": image}, 1, {}, np.array([7]))
+        self.record = BatchRecord({"image": image}, 1, ids=np.array([7]))
 
     def epoch(self, number):
         yield self.record
@@ -85,8 +86,8 @@ def test_a_backend_that_forgets_to_turn_a_picture_fails():
 )
 def test_deliveries_are_held_to_the_plan_and_the_catalog(delivered, planned, failed, kinds, counts):
     ledger, slots = EpochLog(0, whole=True), np.array(delivered)
-    ledger.add(BatchRecord(None, int((slots >= 0).sum()), {}, slots), deep=False)
+    ledger.add(BatchRecord(None, int((slots >= 0).sum()), ids=slots), inspect_samples=False)
     ledger.hold_to_plan(slots, iter([np.array(planned)]), set(failed))
-    found = judge_epoch([ledger], LoaderTraits(3, ours=True), ExpectedSamples(3))
+    found = judge_epoch([ledger], LoaderTraits(3, is_builtin=True), ExpectedSamples(3))
     assert [own.kind for own in found.findings] == kinds
     assert (found.missing, found.duplicated, found.padded, found.skipped) == counts

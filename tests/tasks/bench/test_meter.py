@@ -6,7 +6,7 @@ from harness.config.settings import MeasureConfig
 from harness.results.record import Audit
 from harness.tasks.bench import meter
 from harness.tasks.bench.caveats import caveats
-from harness.tasks.bench.figures import join_ranks, rank_figures
+from harness.tasks.bench.figures import combine_ranks, rank_figures
 
 
 class Clock:
@@ -56,7 +56,7 @@ def trial_of(*readings, depth=1):
         rank_figures(reading, rank=rank, host="", device="cpu", cores=2, init_s=0)
         for rank, reading in enumerate(readings)
     ]
-    return join_ranks(0, readings, ranks, depth, Audit())
+    return combine_ranks(0, readings, ranks, depth, Audit())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What a feed hands to the loader, and what every feed does with a block on arrival."""
+"""What all batchers share."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -6,49 +6,54 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from harness.loading.backends.interface import BackendBase
 from harness.loading.data.config import DataConfig
-from harness.loading.plan import Ids
-from harness.loading.workload import Block, Counters, Workload
+from harness.loading.plan import PADDING, Ids
+from harness.loading.record import BatchRecord
+from harness.loading.workload import Block, Counters, Tensors, Workload
 from harness.system import usage
 
 
-class Delivery(NamedTuple):
-    batch: Any
-    ids: Ids
-    counters: Counters
-    bookmark: Any = None  # what the feed needs, beside the step, to resume after this batch
-    marks: Any = None  # what a probe saw of a user's batch
+class EpochCounts(NamedTuple):
+    """What only the loader knows about an epoch that it has read."""
+
+    owed: int | None = None  # of a stream: the samples that this rank had to deliver
+    skipped: int = 0  # without a plan: the slots that became padding because of a bad sample
 
 
 @dataclass
 class Batcher(ABC):
+    """Asks a backend for blocks, and makes one rank's batches of them."""
+
     workload: Workload
     data: DataConfig
     backend: BackendBase
     device: torch.device
-    # Planned ids that became padding; and the files, rows and lines found bad so far, with why.
-    failed: set[int] = field(default_factory=set, init=False)
-    skipped: dict[str, str] = field(default_factory=dict, init=False)
+    failed: set[int] = field(default_factory=set, init=False)  # planned ids that became padding
+    skipped: dict[str, str] = field(default_factory=dict, init=False)  # bad files or rows, and why
 
     @property
     @abstractmethod
     def steps(self) -> int | None:
-        """In an epoch, where that is known."""
+        """The number of batches in an epoch, if it is known."""
 
     @abstractmethod
-    def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
-        """The batches of an epoch from step `start` on."""
+    def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
+        """Yield the batches of an epoch, from step `start` on."""
 
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
-        """The ids that each step from `start` on should deliver, or None where there is no plan."""
+        """Return the ids that each step from `start` on should hold, or None without a plan."""
         return None
 
+    def epoch_counts(self, epoch: int) -> EpochCounts:
+        return EpochCounts()
 
-class Intake:
-    """Applies `data.on_error` to blocks, and passes what they used on to the next delivery."""
+
+class BlockIntake:
+    """Applies `data.on_error` to blocks, and charges their reading to the next batch."""
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
@@ -62,7 +67,17 @@ class Intake:
         self._usage.update(block.usage)
         return block
 
-    def deliver(self, batch: Any, ids: Ids, counters: Counters, *rest: Any) -> Delivery:
+    def charge(self, record: BatchRecord) -> BatchRecord:
+        """Add to the record's counters all that was used since the last one."""
         self._usage.update(usage.drain())
-        used, self._usage = dict(self._usage), Counter()
-        return Delivery(batch, ids, counters | used, *rest)
+        record.counters = record.counters | self._usage
+        self._usage = Counter()
+        return record
+
+
+def record_of(batch: Tensors, ids: Ids, counters: Counters, bookmark: Any = None) -> BatchRecord:
+    """Return the record of a batch whose slots hold these ids, and add them to it."""
+    # Ids stay on the host: reading them must not make the caller wait for the GPU.
+    batch = batch | {"sample_id": torch.from_numpy(ids.copy())}
+    samples = int(np.count_nonzero(ids != PADDING))
+    return BatchRecord(batch, samples, counters, ids=ids.ravel(), bookmark=bookmark)

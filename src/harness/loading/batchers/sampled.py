@@ -1,4 +1,4 @@
-"""Cutting a backend's blocks into batches, sample by sample."""
+"""Batchers for workloads whose samples are all listed in a catalog."""
 
 from collections import Counter
 from collections.abc import Generator, Iterator, MutableMapping
@@ -9,17 +9,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from harness.loading.backends.interface import Backend, NativeReader
-from harness.loading.batchers.base import Batcher, Delivery, Intake
+from harness.loading.batchers.base import Batcher, BlockIntake, EpochCounts, record_of
 from harness.loading.plan import PADDING, Chunk, Ids, Sampler, Shape, Step
-from harness.loading.workload import Block, Counters, SampleWorkload, Tensors
+from harness.loading.record import BatchRecord
+from harness.loading.workload import Block, SampleWorkload, Tensors
 from harness.system import usage
+from harness.system.torch_internals import tree_map_only
 
 
 @dataclass
 class PlannedBatcher(Batcher):
+    """Follows a sampler's plan. Samples that were read wait in a window until their step."""
+
     workload: SampleWorkload
     sampler: Sampler
     backend: Backend
@@ -28,10 +31,11 @@ class PlannedBatcher(Batcher):
     def steps(self) -> int:
         return self.sampler.steps
 
-    def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
-        steps, ahead = tee(self._walk(epoch, start))
+    def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
+        steps, ahead = tee(self._steps(epoch, start))
         chunks = (chunk._replace(epoch=epoch) for step in ahead for chunk in step.chunks)
-        intake, window = Intake(self), dict[int, Any]()
+        intake = BlockIntake(self)
+        window: dict[int, Any] = {}
         with closing(self.backend.blocks(chunks)) as blocks:
             for step in steps:
                 for _ in step.chunks:
@@ -39,88 +43,98 @@ class PlannedBatcher(Batcher):
                     usage.count("samples_read", len(block.ids))
                     self.failed.update(block.failures)
                     window.update(self._unpack(block))
-                yield intake.deliver(*self._batch(step, window))
-
-    def _walk(self, epoch: int, start: int) -> Iterator[Step]:
-        return self.sampler.plan(epoch).walk(start)
-
-    def _unpack(self, block: Block) -> dict[int, Any]:
-        return dict(block.samples()) | dict.fromkeys(block.failures)
-
-    def _batch(self, step: Step, window: dict[int, Any]) -> tuple[Any, ...]:
-        samples = [None if id_ == PADDING else window.pop(id_) for id_ in step.ids.ravel().tolist()]
-        absent = np.array([sample is None for sample in samples]).reshape(step.ids.shape)
-        ids = np.where(absent, PADDING, step.ids)
-        return _cut(self.workload, ids, samples, step.shape, self.device)
+                yield intake.charge(self._take_batch(step, window))
 
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
         return (step.ids.ravel() for step in self.sampler.plan(epoch).walk(start))
 
+    def _steps(self, epoch: int, start: int) -> Iterator[Step]:
+        return self.sampler.plan(epoch).walk(start)
 
-@dataclass
-class NativeBatcher(Batcher):
-    workload: SampleWorkload
-    backend: NativeReader
-    skipped_in: Counter[int] = field(default_factory=Counter)  # samples, by epoch
+    def _unpack(self, block: Block) -> dict[int, Any]:
+        """Return the block's samples by id, with None for each that could not be read."""
+        return dict(block.samples()) | dict.fromkeys(block.failures)
 
-    @property
-    def steps(self) -> int:
-        return self.backend.steps
-
-    def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
-        intake = Intake(self)
-        self.skipped_in[epoch] = 0
-        for block, after in self.backend.batches(epoch, start, bookmark):
-            intake.admit(block)
-            usage.count("samples_read", len(block.ids))
-            bad = np.isin(block.ids, list(block.failures))
-            self.skipped_in[epoch] += int(bad.sum())
-            block.ids[bad] = PADDING
-            samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
-            yield intake.deliver(*_cut(self.workload, block.ids, samples, None, self.device), after)
-
-
-def _cut(
-    workload: SampleWorkload,
-    ids: Ids,
-    samples: list[Tensors | None],
-    shape: Shape | None,
-    device: torch.device,
-) -> tuple[Tensors, Ids, Counters]:
-    width = ids.size // len(ids)
-    slots = [samples[first : first + width] for first in range(0, ids.size, width)]
-    with usage.stage("main_collate"):
-        batch, counters = workload.collate(slots, shape, device)
-    return with_ids(batch, ids), ids, counters
-
-
-def with_ids(batch: Tensors, ids: Ids) -> Tensors:
-    # Ids stay on the host: reading them must not make the caller wait for the GPU.
-    return batch | {"sample_id": torch.from_numpy(ids.copy())}
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    with usage.stage("main_transfer"):
-        return tree_map_only(torch.Tensor, lambda own: own.to(device, non_blocking=True), batch)
+    def _take_batch(self, step: Step, window: dict[int, Any]) -> BatchRecord:
+        samples = [None if id_ == PADDING else window.pop(id_) for id_ in step.ids.ravel().tolist()]
+        absent = np.array([sample is None for sample in samples]).reshape(step.ids.shape)
+        ids = np.where(absent, PADDING, step.ids)
+        return _collate(self.workload, ids, samples, step.shape, self.device)
 
 
 class CollatedBatcher(PlannedBatcher):
-    """We can't pad a batch of the user's making, so it holds only its real samples."""
+    """Follows a plan for a user's dataset, whose workers collate each whole batch.
 
-    def _walk(self, epoch: int, start: int) -> Iterator[Step]:
-        for step in super()._walk(epoch, start):
+    Such a batch can't be padded, so it holds only its real samples.
+    """
+
+    def _steps(self, epoch: int, start: int) -> Iterator[Step]:
+        for step in super()._steps(epoch, start):
             yield step._replace(chunks=[Chunk(step.ids)])
 
     def _unpack(self, block: Block) -> dict[int, Any]:
         return {0: block}
 
-    def _batch(self, step: Step, window: dict[int, Any]) -> tuple[Any, ...]:
+    def _take_batch(self, step: Step, window: dict[int, Any]) -> BatchRecord:
         block = window.pop(0)
-        batch, marks = block.arrays["batch"]
-        batch = to_device(batch, self.device)
-        if isinstance(batch, MutableMapping) and "sample_id" not in batch:
-            batch["sample_id"] = torch.tensor(block.ids.tolist() or [PADDING])
-        ids = np.where(np.isin(step.ids, block.ids), step.ids, PADDING)
-        return batch, ids, {"cost": len(block.ids)}, None, marks
+        record: BatchRecord = block.arrays["record"]
+        record.batch = to_device(record.batch, self.device)
+        if isinstance(record.batch, MutableMapping) and "sample_id" not in record.batch:
+            record.batch["sample_id"] = torch.tensor(block.ids.tolist() or [PADDING])
+        record.ids = np.where(np.isin(step.ids, block.ids), step.ids, PADDING).ravel()
+        record.samples = record.counters["cost"] = len(block.ids)
+        return record
+
+
+@dataclass
+class NativeBatcher(Batcher):
+    """Takes batches in the order of a DALI reader that shards and shuffles by itself."""
+
+    workload: SampleWorkload
+    backend: NativeReader
+    _skipped_by_epoch: Counter[int] = field(default_factory=Counter, init=False)
+
+    @property
+    def steps(self) -> int:
+        return self.backend.steps
+
+    def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
+        intake = BlockIntake(self)
+        self._skipped_by_epoch[epoch] = 0
+        for block, next_bookmark in self.backend.batches(epoch, start, bookmark):
+            intake.admit(block)
+            usage.count("samples_read", len(block.ids))
+            bad = np.isin(block.ids, list(block.failures))
+            self._skipped_by_epoch[epoch] += int(bad.sum())
+            block.ids[bad] = PADDING
+            samples = [None if id_ == PADDING else sample for id_, sample in block.samples()]
+            record = _collate(self.workload, block.ids, samples, None, self.device)
+            record.bookmark = next_bookmark
+            yield intake.charge(record)
+
+    def epoch_counts(self, epoch: int) -> EpochCounts:
+        return EpochCounts(skipped=self._skipped_by_epoch[epoch])
+
+
+def _collate(
+    workload: SampleWorkload,
+    ids: Ids,
+    samples: list[Tensors | None],
+    shape: Shape | None,
+    device: torch.device,
+) -> BatchRecord:
+    per_slot = ids.size // len(ids)  # more than one where samples are packed
+    slots = [samples[first : first + per_slot] for first in range(0, ids.size, per_slot)]
+    with usage.stage("main_collate"):
+        batch, counters = workload.collate(slots, shape, device)
+    return record_of(batch, ids, counters)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Start copying every tensor in a batch of any structure to the device."""
+    if device.type == "cpu":
+        return batch
+    with usage.stage("main_transfer"):
+        return tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch
+        )

@@ -1,4 +1,4 @@
-"""Cutting a stream's pieces into batches.
+"""The batcher for streams, whose samples are known only once they are read.
 
 A rank's pieces form fixed windows, whose samples are shuffled together. A position is a window
 and an offset in it, so resuming reads that window again and nothing before it.
@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from harness.loading.backends.interface import Backend
-from harness.loading.batchers.base import Batcher, Delivery, Intake
-from harness.loading.batchers.sampled import with_ids
+from harness.loading.batchers.base import Batcher, BlockIntake, EpochCounts, record_of
 from harness.loading.plan import Chunk, Ids
+from harness.loading.record import BatchRecord
 from harness.loading.samplers.listed import padded
 from harness.loading.samplers.pieces import PiecePlan
 from harness.loading.workload import Block, StreamWorkload
@@ -27,20 +27,22 @@ _Part = tuple[Ids, dict[str, Any], dict[str, int]]  # ids, their arrays, the boo
 
 @dataclass
 class StreamBatcher(Batcher):
+    """Reads one rank's pieces window by window, and cuts each window's samples into batches."""
+
     workload: StreamWorkload
     plan: PiecePlan
     backend: Backend
-    found: dict[int, int] = field(default_factory=dict)  # the samples read so far, by epoch
+    _read_by_epoch: dict[int, int] = field(default_factory=dict, init=False)  # samples
 
     @property
     def steps(self) -> int | None:
         return self.plan.steps
 
-    def deliveries(self, epoch: int, start: int, bookmark: Any) -> Generator[Delivery, None, None]:
+    def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
         sharding, steps = self.plan.sharding, self.plan.steps
         bookmark = _checked(bookmark) if start else {"window": 0, "offset": 0}
         pieces = self.plan.pieces(epoch)[bookmark["window"] * self.plan.window :]
-        intake, step = Intake(self), start
+        intake, step = BlockIntake(self), start
         chunks = (Chunk(pieces[at : at + 1], None, epoch) for at in range(len(pieces)))
         with closing(self.backend.blocks(chunks)) as blocks:
             parts = self._parts(map(intake.admit, blocks), epoch, start, **bookmark)
@@ -48,31 +50,32 @@ class StreamBatcher(Batcher):
                 if step == steps or (sharding.drop_last and _size(batch) < sharding.batch_size):
                     break
                 bookmark, step = batch[-1][2], step + 1
-                yield self._deliver(intake, batch, bookmark)
+                yield self._record(intake, batch, bookmark)
         if steps is not None and sharding.world_size > 1:
             for _ in range(step, steps):
-                yield self._deliver(intake, [], bookmark)
+                yield self._record(intake, [], bookmark)
 
-    def padding(self, bookmark: Any) -> Delivery:
-        """For a rank that has run dry while others have not."""
+    def padding(self, bookmark: Any) -> BatchRecord:
+        """Return a batch of padding, for a rank that ran out of text before the others."""
         start = {"window": 0, "offset": 0}
-        return self._deliver(Intake(self), [], bookmark or start)
+        return self._record(BlockIntake(self), [], bookmark or start)
 
-    def owed(self, epoch: int) -> int:
-        """The samples that this rank should have delivered in an epoch that it read whole."""
+    def epoch_counts(self, epoch: int) -> EpochCounts:
         sharding, quota, steps = self.plan.sharding, self.plan.quota, self.plan.steps
-        samples = self.found.get(epoch, 0)
+        samples = self._read_by_epoch.get(epoch, 0)
         if quota is not None and steps is not None:
             samples = min(samples, quota, steps * sharding.batch_size)
-        return samples - samples % sharding.batch_size if sharding.drop_last else samples
+        return EpochCounts(
+            owed=samples - samples % sharding.batch_size if sharding.drop_last else samples
+        )
 
     def _parts(
         self, blocks: Iterator[Block], epoch: int, start: int, window: int, offset: int
     ) -> Iterator[_Part]:
-        """Samples in their final order, in parts that end where a batch or a window does."""
+        """Yield samples in their final order, in parts that end where a batch or a window does."""
         size, length, quota = self.plan.sharding.batch_size, self.plan.window, self.plan.quota
         done, upcoming = start * size, list[Block]()
-        self.found[epoch] = 0
+        self._read_by_epoch[epoch] = 0
         while quota is None or done < quota:
             upcoming += islice(blocks, length - len(upcoming))
             if not upcoming:
@@ -81,7 +84,7 @@ class StreamBatcher(Batcher):
                 pool, upcoming = self.workload.pool(upcoming), []
                 order = self.plan.sample_order(len(pool.ids), epoch, window)
             usage.count("samples_read", len(order))
-            self.found[epoch] += len(order)
+            self._read_by_epoch[epoch] += len(order)
             is_last = quota is not None and done + len(order) - offset >= quota
             end = offset + quota - done if quota is not None and is_last else len(order)
             while offset < end:
@@ -104,12 +107,12 @@ class StreamBatcher(Batcher):
         if batch:
             yield batch
 
-    def _deliver(self, intake: Intake, parts: list[_Part], bookmark: Any) -> Delivery:
+    def _record(self, intake: BlockIntake, parts: list[_Part], bookmark: Any) -> BatchRecord:
         size = self.plan.sharding.batch_size
         with usage.stage("main_collate"):
             ids = padded(np.concatenate([np.empty(0, np.int64), *(p[0] for p in parts)]), size)
             batch, counters = self.workload.join([part[1] for part in parts], size, self.device)
-        return intake.deliver(with_ids(batch, ids), ids, counters, bookmark)
+        return intake.charge(record_of(batch, ids, counters, bookmark))
 
 
 def _size(parts: list[_Part]) -> int:

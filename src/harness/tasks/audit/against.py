@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from harness.adapters.base import LoaderAdapter
 from harness.results.record import Finding
+from harness.system.torch_internals import keystr, tree_flatten_with_path
 from harness.tasks.audit.contact_sheet import Pair, contact_sheet, frames_of
 from harness.tasks.audit.findings import finding
 from harness.tasks.audit.recording import Clock
@@ -34,7 +34,7 @@ def compare_backends(
     steps, pictures, whole = 0, 0, True
     with closing(ours.epoch(0)) as first, closing(theirs.epoch(0)) as second:
         for steps, (a, b) in enumerate(zip(first, second, strict=True), 1):
-            if not np.array_equal(a.slots, b.slots):  # type: ignore[arg-type]
+            if not np.array_equal(a.ids, b.ids):  # type: ignore[arg-type]
                 unequal.append(f"the ids at step {steps - 1}")
                 continue
             others = _tensors(b.batch)
@@ -46,10 +46,10 @@ def compare_backends(
                     unequal += [where] * (not torch.allclose(tensor, other, 1e-4, 1e-5, True))
                 else:
                     for row, gap in enumerate(_gaps(tensor, other)):
-                        by_id = a.slots is not None and len(a.slots) == len(tensor)
+                        by_id = a.ids is not None and len(a.ids) == len(tensor)
                         label = (
-                            f"sample {a.slots[row]}"
-                            if by_id and a.slots is not None
+                            f"sample {a.ids[row]}"
+                            if by_id and a.ids is not None
                             else f"{where}, row {row}"
                         )
                         unequal += [f"{label}, by {gap:.0%}"] * (gap > _TOLERANCE)

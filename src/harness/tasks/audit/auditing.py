@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from harness.adapters.base import LoaderAdapter, LoaderTraits
-from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.opening import open_adapter
 from harness.config.settings import AuditConfig
 from harness.loading.backends.config import BackendConfig
@@ -50,24 +49,24 @@ def run_audit(
 ) -> Verdict | None:
     """Rank 0 has the verdict."""
     rank, world_size = placement.rank, placement.world_size
-    with closing(open_adapter(config, placement, Progress(), company.group, deep=True)) as adapter:
-        if other and not isinstance(adapter, BuiltinAdapter):
+    with closing(
+        open_adapter(config, placement, Progress(), company.group, inspect_samples=True)
+    ) as adapter:
+        if other and not adapter.traits.is_builtin:
             raise UnsupportedError(
                 "audit.against needs a built-in workload, or a dataset with indices."
             )
         plans = []
-        if isinstance(adapter, BuiltinAdapter) and not adapter.is_native:
-            catalog, own = adapter.loader.workload.catalog, clock.share(_PLAN_SHARE)
-            plans = [plan_ledger(config, catalog, rank, world_size, epoch, own) for epoch in (0, 1)]
+        if adapter.traits.has_plan:
+            own = clock.share(_PLAN_SHARE)
+            plans = [plan_ledger(adapter, rank, world_size, epoch, own) for epoch in (0, 1)]
         check = ResumeCheck(adapter) if adapter.stateful is not None else None
         more_to_do = check or other or needs_reference(adapter.traits, world_size)
         ledgers = _two_epochs(
             adapter, rank, company, clock.share(_EPOCH_SHARE if more_to_do else 1), check
         )
         epochs, planned = ([company.gather(own) for own in kept] for kept in (ledgers, plans))
-        skipped = company.gather(
-            adapter.loader.skipped if isinstance(adapter, BuiltinAdapter) else {}
-        )
+        skipped = company.gather(adapter.skipped())
         swaps = find_swaps(epochs[0], adapter) if rank == 0 else None
     resumed = company.gather(
         check.run(config, placement, clock.share(0.7)) if check else ([], True)
@@ -82,10 +81,10 @@ def run_audit(
     )
     audit, details = verdict.audit, verdict.notes.details
     if planned:
-        size = catalog.size
+        size = adapter.traits.pieces or adapter.traits.size
         plan = judge_epochs(
             planned,
-            LoaderTraits(size, ours=True, shuffles=False, droppable=adapter.traits.droppable),
+            LoaderTraits(size, is_builtin=True, shuffles=False, droppable=adapter.traits.droppable),
             ExpectedSamples(size),
         )
         add_findings(audit, plan.findings, "In the plan: ")

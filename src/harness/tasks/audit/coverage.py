@@ -68,16 +68,16 @@ def _missing_finding(
     sizes = np.concatenate([ledger.counts.load() for ledger in ledgers])
     batch, world = int(sizes.max(initial=0)), len(ledgers)
     looks_dropped = (
-        traits.opaque
-        and not traits.ours
+        traits.is_opaque
+        and not traits.is_builtin
         and len(sizes) > 1
         and np.ptp(sizes) == 0
         and count < batch * world
     )
     fails, fix = False, "That is what drop_last costs; turn it off to see every sample."
-    if traits.leeway == "replacement":
+    if traits.inexact_by == "replacement":
         fix = "Its sampler draws at random, so that is by design."
-    elif traits.leeway == "dali" and count < batch * world:
+    elif traits.inexact_by == "dali" and count < batch * world:
         fix = "DALI's last batch policy does that. Use LastBatchPolicy.PARTIAL and pad_last_batch."
     elif repeats or not (count < traits.droppable * world or looks_dropped):
         fails = True

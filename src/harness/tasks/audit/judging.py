@@ -47,7 +47,7 @@ def judged(
     config: LoaderConfig, epochs: Epochs, traits: LoaderTraits, cores: int, clock: Clock
 ) -> tuple[Verdict, ExpectedSamples]:
     whole, reference = are_whole(epochs), None
-    is_indexed = config.data.name == "custom" and not traits.is_stream
+    is_indexed = config.runs_user_code and not traits.is_stream
     if is_indexed and len(epochs[0]) > 1:
         traits = of_all_ranks(traits, traits_alone(config, cores), epochs)
     if all(own.whole for own in epochs[0]) and needs_reference(traits, len(epochs[0])):
@@ -62,7 +62,7 @@ def judged(
         "steps": [own.steps for own in epochs[0]],
         "epochs_seen": sum(all(own.whole for own in ledgers) for ledgers in epochs),
     }
-    if traits.opaque and not traits.ours:
+    if traits.is_opaque and not traits.is_builtin:
         verdict.notes.details["unchecked"] = [
             "idle_workers",
             "same_random_across_workers",

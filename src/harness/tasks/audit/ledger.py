@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from harness.adapters.base import BatchRecord
 from harness.adapters.batch_contents import row_fingerprints, whole_numbers
-from harness.adapters.fingerprints import fingerprint
+from harness.adapters.hashes import content_hash
 from harness.loading.plan import PADDING, Ids
+from harness.loading.record import BatchRecord
 from harness.tasks.audit.column import Column
 
 Identity = Literal["id", "index", "content", "none"]
@@ -19,18 +19,17 @@ _NAMED = 20_000
 _MOST_HINTS = 6
 
 
-def identify(record: BatchRecord, deep: bool) -> tuple[Identity, Ids]:
+def identify(record: BatchRecord, inspect_samples: bool) -> tuple[Identity, Ids]:
     """What tells its samples apart, and their keys."""
-    marks = record.marks
-    if record.names is not None:
-        return "id", _keys_of(record.names)
-    if record.slots is not None:
-        return "index" if marks else "id", record.slots[record.slots != PADDING]
-    if marks and marks.indices is not None:
-        return "index", np.array(marks.indices, np.int64)
-    if marks and marks.contents is not None:
-        return "content", marks.contents
-    if deep:
+    if record.user_ids is not None:
+        return "id", _keys_of(record.user_ids)
+    if record.ids is not None:
+        return "index" if record.probed else "id", record.ids[record.ids != PADDING]
+    if record.indices is not None:
+        return "index", np.array(record.indices, np.int64)
+    if record.content_hashes is not None:
+        return "content", record.content_hashes
+    if inspect_samples:
         return "content", row_fingerprints(record.batch, record.samples)
     return "none", np.zeros(record.samples, np.int64)
 
@@ -38,7 +37,7 @@ def identify(record: BatchRecord, deep: bool) -> tuple[Identity, Ids]:
 def _keys_of(names: Any) -> Ids:
     if _are_integers(names):
         return np.asarray(names).astype(np.int64).ravel()
-    return np.fromiter(map(fingerprint, names), np.int64)
+    return np.fromiter(map(content_hash, names), np.int64)
 
 
 def _are_integers(names: Any) -> bool:
@@ -72,32 +71,35 @@ class EpochLog:
     def steps(self) -> int:
         return len(self.counts)
 
-    def add(self, record: BatchRecord, deep: bool) -> None:
-        self.identity, keys = identify(record, deep)
-        marks = record.marks
-        if deep and len(self.keys) < HEAD and record.slots is None:
+    def add(self, record: BatchRecord, inspect_samples: bool) -> None:
+        self.identity, keys = identify(record, inspect_samples)
+        if inspect_samples and len(self.keys) < HEAD and record.ids is None:
             for name, values in list(whole_numbers(record.batch, len(keys)).items())[:_MOST_HINTS]:
                 self.hints.setdefault(name, Column()).extend(values)
         if (
-            record.names is not None
+            record.user_ids is not None
             and len(self.names) < _NAMED
-            and not _are_integers(record.names)
+            and not _are_integers(record.user_ids)
         ):
             self.names.update(
-                zip(keys.tolist(), (str(own)[:80] for own in record.names), strict=True)
+                zip(keys.tolist(), (str(own)[:80] for own in record.user_ids), strict=True)
             )
-        self.add_step(keys, record.counters.get("cost", 0), marks.worker if marks else 0)
-        self.padded += 0 if record.slots is None else len(record.slots) - record.samples
-        if marks is None:
+        self.add_step(keys, record.counters.get("cost", 0), record.worker)
+        self.padded += 0 if record.ids is None else len(record.ids) - record.samples
+        if not record.probed:
             return
-        self.by_row &= marks.samples is not None or len(marks.indices or keys) == record.samples
-        if self.identity == "index" and marks.contents is not None and marks.tags is not None:
-            self.contents.extend(marks.contents[: len(keys)])
-            self.tags.extend(marks.tags[: len(keys)])
-        if marks.drawn_from:
-            self.drawn_from[marks.worker] = marks.drawn_from
-        if marks.copied_bytes:
-            self.copied_bytes[marks.worker] = marks.copied_bytes
+        self.by_row &= record.collated is not None or len(record.indices or keys) == record.samples
+        if (
+            self.identity == "index"
+            and record.content_hashes is not None
+            and record.label_hashes is not None
+        ):
+            self.contents.extend(record.content_hashes[: len(keys)])
+            self.tags.extend(record.label_hashes[: len(keys)])
+        if record.random_streams:
+            self.drawn_from[record.worker] = record.random_streams
+        if record.copied_bytes:
+            self.copied_bytes[record.worker] = record.copied_bytes
 
     def add_step(self, keys: Ids, cost: int, worker: int = 0) -> None:
         self.keys.extend(keys)

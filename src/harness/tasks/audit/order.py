@@ -20,13 +20,13 @@ def judge_order(
     epochs: Sequence[Sequence[EpochLog]], traits: LoaderTraits, stable: bool
 ) -> list[Finding]:
     first = epochs[0]
-    if traits.shuffles is False or (traits.ours and traits.size is None):
+    if traits.shuffles is False or (traits.is_builtin and traits.size is None):
         return []
     shuffles = traits.shuffles or _is_scrambled(first)
     findings = []
-    if (shuffles or (traits.takes_epoch and not _is_in_order(first[0]))) and len(epochs) > 1:
+    if (shuffles or (traits.has_set_epoch and not _is_in_order(first[0]))) and len(epochs) > 1:
         findings += _same_order(first, epochs[1], traits)
-    if not traits.ours or traits.opaque:
+    if not traits.is_builtin or traits.is_opaque:
         findings += _poor_shuffle(epochs, bool(shuffles), stable)
     return findings
 
@@ -87,7 +87,7 @@ def _same_order(
         "Call set_epoch before each epoch (if your loop does, pass data.set_epoch=true). It "
         "reaches a dataset in persistent workers only through shared memory."
     )
-    if traits.ours:
+    if traits.is_builtin:
         fix = "There may be too few samples of each cost to swap."
     what = f"Epoch 1 repeats the order of epoch 0, in all {compared:,} samples"
     return [

@@ -2,17 +2,22 @@
 
 import time
 
-from harness.system.placement import Placement
+from harness.config.settings import AuditConfig
+from harness.loading.backends.config import BackendConfig
+from harness.loading.config import LoaderConfig
 from harness.tasks.audit.auditing import run_audit
 from harness.tasks.audit.recording import Clock
 from harness.tasks.audit.simulation import simulate
-from harness.trials.protocol import Heartbeat, Report, TrialSpec
-from harness.trials.rank_group import join_peers
+from harness.tasks.audit.task import AuditReport
+from harness.trials.protocol import RankContext
+from harness.trials.rank_group import join_ranks
 
 
-def audit_rank(spec: TrialSpec, placement: Placement, heartbeat: Heartbeat) -> Report:
-    options, other = spec.options
-    peers = None if options.simulate_ranks else join_peers(spec, placement, heartbeat)
+def audit_rank(
+    context: RankContext, config: LoaderConfig, options: AuditConfig, other: BackendConfig | None
+) -> AuditReport | None:
+    placement, heartbeat = context.placement, context.heartbeat
+    peers = None if options.simulate_ranks else join_ranks(context, config)
     began = time.time()
     heartbeat.enter("opening the loader")
     clock = Clock(
@@ -20,9 +25,7 @@ def audit_rank(spec: TrialSpec, placement: Placement, heartbeat: Heartbeat) -> R
         lambda: heartbeat.enter("reading", (time.time() - began) / options.budget_s),
     )
     if peers:
-        verdict = run_audit(spec.loader, options, other, placement, peers, clock)
+        verdict = run_audit(config, options, other, placement, peers, clock)
     else:
-        verdict = simulate(
-            spec.loader, options.simulate_ranks, options.strict, placement.cores, clock
-        )
-    return Report(verdict.notes, audit=verdict.audit, files=verdict.files) if verdict else Report()
+        verdict = simulate(config, options.simulate_ranks, options.strict, placement.cores, clock)
+    return AuditReport(verdict.audit, verdict.notes, verdict.files) if verdict else None

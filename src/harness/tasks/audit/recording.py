@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.adapters.base import BatchRecord, LoaderAdapter
-from harness.adapters.builtin import BuiltinAdapter
-from harness.loading.batchers.sampled import NativeBatcher
-from harness.loading.batchers.stream import StreamBatcher
+from harness.adapters.base import LoaderAdapter
 from harness.loading.plan import PADDING, Ids, Integers
+from harness.loading.record import BatchRecord
 from harness.tasks.audit.ledger import EpochLog
 
 
@@ -32,25 +30,22 @@ class Clock:
 
 class Recorder:
     def __init__(
-        self, adapter: LoaderAdapter, rank: int, epoch: int, deep: bool, start: int = 0
+        self, adapter: LoaderAdapter, rank: int, epoch: int, inspect_samples: bool, start: int = 0
     ) -> None:
-        self.ledger, self._epoch, self._deep = EpochLog(rank), epoch, deep
-        self._batcher = adapter.loader.batcher if isinstance(adapter, BuiltinAdapter) else None
-        self._plan = adapter.planned(epoch, start) if self._batcher else None
+        self.ledger, self._epoch, self._inspects = EpochLog(rank), epoch, inspect_samples
+        self._adapter, self._plan = adapter, adapter.planned_ids(epoch, start)
 
     def add(self, record: BatchRecord) -> None:
-        self.ledger.add(record, self._deep)
-        if self._batcher and self._plan is not None and record.slots is not None:
-            self.ledger.hold_to_plan(record.slots, self._plan, self._batcher.failed)
+        self.ledger.add(record, self._inspects)
+        if self._plan is not None and record.ids is not None:
+            self.ledger.hold_to_plan(record.ids, self._plan, self._adapter.failed_ids())
 
     def finish(self, whole: bool) -> EpochLog:
-        ledger, batcher = self.ledger, self._batcher
+        ledger, counts = self.ledger, self._adapter.epoch_counts(self._epoch)
         ledger.whole = whole
-        if isinstance(batcher, StreamBatcher):
-            ledger.owed = batcher.owed(self._epoch) if whole else None
-        elif isinstance(batcher, NativeBatcher):
-            ledger.skipped = batcher.skipped_in[self._epoch]
-            ledger.padded -= ledger.skipped
+        ledger.owed = counts.owed if whole else None
+        ledger.skipped += counts.skipped
+        ledger.padded -= counts.skipped
         return ledger
 
 
@@ -64,7 +59,7 @@ def record_epoch(
 ) -> EpochLog:
     """Ranks keep in step, and one that has finished goes on meeting the others."""
     recorder, records, ended = (
-        Recorder(adapter, rank, epoch, deep=True),
+        Recorder(adapter, rank, epoch, inspect_samples=True),
         adapter.epoch(epoch),
         False,
     )

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import chain
 
 from harness.adapters.base import LoaderTraits
-from harness.adapters.data_loader import DataLoaderAdapter
 from harness.adapters.opening import open_adapter
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError
@@ -19,7 +18,7 @@ from harness.tasks.audit.recording import Clock, record_epoch
 
 def needs_reference(traits: LoaderTraits, world_size: int) -> bool:
     is_split = world_size > 1 or traits.workers > 1
-    return is_split and traits.size is None and not traits.ours
+    return is_split and traits.size is None and not traits.is_builtin
 
 
 def traits_alone(config: LoaderConfig, cores: int) -> LoaderTraits:
@@ -34,16 +33,16 @@ def of_all_ranks(
     traits: LoaderTraits, alone: LoaderTraits, epochs: Sequence[Sequence[EpochLog]]
 ) -> LoaderTraits:
     """A rank knows only its own dataset and sampler. If each has its own, content must tell."""
-    if traits.ours and traits.size != alone.size:
+    if traits.is_builtin and traits.size != alone.size:
         raise InputError(
             f"The dataset has {traits.size} samples on one of several ranks, and {alone.size} on "
             "a lone one. Our sampler splits it: give every rank the whole, or give a DataLoader."
         )
     if traits.size == alone.size and not _are_local(epochs):
-        return replace(traits, members=alone.members)
+        return replace(traits, indices=alone.indices)
     for ledger in chain(*epochs):
         ledger.key_by_content()
-    return replace(traits, size=None, members=None)
+    return replace(traits, size=None, indices=None)
 
 
 def _are_local(epochs: Sequence[Sequence[EpochLog]]) -> bool:
@@ -64,10 +63,8 @@ def _are_local(epochs: Sequence[Sequence[EpochLog]]) -> bool:
 
 def record_reference(config: LoaderConfig, cores: int, clock: Clock) -> EpochLog:
     with fake_process_group(0, 1, cores) as alone:
-        with closing(open_adapter(config, alone, Progress(), deep=True)) as adapter:
-            if isinstance(adapter, DataLoaderAdapter):
-                workers = min(1, adapter.loader.num_workers)
-                vars(adapter.loader).update(num_workers=workers, drop_last=False)
+        with closing(open_adapter(config, alone, Progress(), inspect_samples=True)) as adapter:
+            adapter.read_everything_in_one_worker()
             ledger = record_epoch(adapter, 0, 0, clock)
     ledger.key_by_content()
     return ledger

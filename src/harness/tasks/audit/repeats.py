@@ -65,9 +65,14 @@ def repeat_finding(
     at_the_end = np.isin(traced, seen.keys[seen.is_last == 1]).all()
     is_replica = missing and 2 * len(extra) >= sum(len(ledger.keys) for ledger in ledgers)
     fails = False
-    if traits.leeway == "replacement" and not _in_unison(ledgers):
+    if traits.inexact_by == "replacement" and not _in_unison(ledgers):
         fix = "Its sampler draws with replacement, so that is by design."
-    elif traits.leeway == "dali" and len(extra) <= batch * world and at_the_end and not is_replica:
+    elif (
+        traits.inexact_by == "dali"
+        and len(extra) <= batch * world
+        and at_the_end
+        and not is_replica
+    ):
         fix = (
             "DALI pads a last batch with samples of the next shard or epoch. Use "
             "LastBatchPolicy.PARTIAL, with pad_last_batch=True and reader_name."
@@ -76,7 +81,7 @@ def repeat_finding(
         len(extra) < world
         and at_the_end
         and not (missing and not traits.droppable)
-        and (traits.splits or not traits.is_stream)
+        and (traits.is_sharded or not traits.is_stream)
     ):
         fix = "The sampler pads so that ranks are even. That skews evaluation: drop them there."
     else:

@@ -55,7 +55,7 @@ class ResumeCheck:
     """Takes checkpoints while one rank's epochs are recorded, and then tries each."""
 
     def __init__(self, adapter: LoaderAdapter) -> None:
-        self._adapter, self._exact = adapter, adapter.traits.ours
+        self._adapter, self._exact = adapter, adapter.traits.is_builtin
         self._checkpoints: dict[str, Checkpoint] = {}
         self._heads: list[Ids] = []
         self.ledgers: list[EpochLog] = []
@@ -81,7 +81,7 @@ class ResumeCheck:
         self, config: LoaderConfig, placement: Placement, clock: Clock
     ) -> tuple[list[Outcome], bool]:
         """What came of each scenario, and whether there was time for all."""
-        opener = partial(open_adapter, config, placement, Progress(), deep=True)
+        opener = partial(open_adapter, config, placement, Progress(), inspect_samples=True)
         outcomes: list[Outcome] = []
         for number, scenario in enumerate(_WHEN):
             checkpoint = self._checkpoints.get(
@@ -110,7 +110,7 @@ class ResumeCheck:
         taken = int(ledger.counts.load(checkpoint.step).sum())
         due, at_the_end = keys[taken:], ledger.whole and checkpoint.step == ledger.steps
         if at_the_end and len(got) and not self._exact:  # it went straight on to the next epoch
-            told = getattr(self._adapter, "epoch_setters", None)  # and we named the last one
+            told = self._adapter.sets_epoch  # and we named the last one
             return (
                 fine if told else self._judge_head(fine, got[:HEAD_SAMPLES], checkpoint.epoch + 1)
             )

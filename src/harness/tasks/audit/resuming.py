@@ -114,7 +114,7 @@ def _in_new_process(
     multiprocessing.set_start_method(None, force=True)  # being spawned made that its default
     with fake_process_group(placement.rank, placement.world_size, placement.cores):
         return resume(
-            lambda: open_adapter(config, placement, Progress(), deep=True),
+            lambda: open_adapter(config, placement, Progress(), inspect_samples=True),
             checkpoint,
             most_steps,
             Clock(deadline),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.fingerprints import fingerprint, tag
+from harness.adapters.hashes import content_hash, label_hash
 from harness.loading.plan import Ids
 from harness.results.record import Finding
 from harness.system.user_code import is_library
@@ -101,12 +101,12 @@ def _reread(adapter: LoaderAdapter, index: int, column: str) -> tuple[int | None
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        sample = adapter.sample(index)
+        sample = adapter.read_sample(index)
     except Exception:  # it may work only in a worker
         return None, False
     finally:
         sys.settrace(before)
-    return (fingerprint if column == "contents" else tag)(sample), stumbled
+    return (content_hash if column == "contents" else label_hash)(sample), stumbled
 
 
 def _findings(swapped: list[int], at_least: bool, ledgers: Sequence[EpochLog]) -> list[Finding]:

@@ -1,17 +1,24 @@
 """`task=audit`: whether the loader delivers every sample once, shuffles and resumes."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.config.compose import backend_named
 from harness.config.settings import AuditConfig
 from harness.loading.backends.config import BackendConfig
 from harness.loading.component import ComponentConfig
 from harness.loading.config import LoaderConfig
+from harness.results.record import Audit
 from harness.system.errors import EXIT_AUDIT_FAILED, InputError
+from harness.system.notes import Notes
 from harness.tasks.job import Job, prepare
 from harness.trials.blame import STALL_S
-from harness.trials.protocol import Report, TrialSpec
-from harness.trials.supervisor import run_ranks
+
+
+class AuditReport(NamedTuple):
+    audit: Audit
+    notes: Notes
+    files: dict[str, bytes]  # for the output folder
 
 
 def audit(task: ComponentConfig, job: Job) -> None:
@@ -23,7 +30,6 @@ def audit(task: ComponentConfig, job: Job) -> None:
         prepare(job, replace(config, backend=other))
     prepare(job)
     report = audit_in_trial(job, config, config.audit, other)
-    assert report.audit
     result.audit = report.audit
     result.add(report.notes)
     result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
@@ -39,11 +45,12 @@ def audit_in_trial(
     other: BackendConfig | None = None,
     number: int = 0,
     within_s: float | None = None,
-) -> Report:
+) -> AuditReport:
     # Ranks may rightly wait for each other for most of the budget.
     timeout_s = within_s or job.config.measure.timeout_s or options.budget_s + STALL_S
-    measure = replace(job.config.measure, timeout_s=timeout_s)
-    spec = TrialSpec(config, measure, number, task="audit", options=(options, other))
-    report = run_ranks(spec, job.supervisors, job.logs, job.progress, "Audit")[0].report
-    assert report
+    function = "harness.tasks.audit.rank:audit_rank"
+    ranks = job.run_trial(
+        function, config, options, other, title="Audit", number=number, timeout_s=timeout_s
+    )
+    report: AuditReport = ranks[0].value
     return report

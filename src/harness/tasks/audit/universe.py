@@ -39,10 +39,10 @@ def universe_of(
         return ExpectedSamples(
             tells_repeats=False, doubt="Samples were not told apart: use task=audit."
         )
-    if traits.ours and traits.size is None:  # a stream's ids hold for one epoch
+    if traits.is_builtin and traits.size is None:  # a stream's ids hold for one epoch
         return ExpectedSamples()
-    if traits.members is not None:
-        return ExpectedSamples(len(traits.members), traits.members if identity == "index" else None)
+    if traits.indices is not None:
+        return ExpectedSamples(len(traits.indices), traits.indices if identity == "index" else None)
     by_row = identity == "index" or all(ledger.by_row for ledger in first)
     if identity != "content" and traits.size is not None and by_row:
         return ExpectedSamples(traits.size)
@@ -96,7 +96,7 @@ def _by_content(epochs: Sequence[Sequence[EpochLog]], traits: LoaderTraits) -> E
     second = count_keys(epochs[1]).distinct
     new = len(second) - int(among(second, first.distinct).sum())
     sizes = np.concatenate([ledger.counts.load() for ledger in epochs[0]])
-    may_drop = traits.droppable or traits.leeway or (len(sizes) > 2 and np.ptp(sizes) == 0)
+    may_drop = traits.droppable or traits.inexact_by or (len(sizes) > 2 and np.ptp(sizes) == 0)
     if new > (int(sizes.max(initial=0)) * len(epochs[0]) if may_drop else 0) or 2 * new > len(
         second
     ):

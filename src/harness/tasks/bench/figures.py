@@ -26,7 +26,7 @@ def rank_figures(reading: Reading, **identity: Any) -> RankFigures:
     )
 
 
-def join_ranks(
+def combine_ranks(
     repeat: int, readings: Sequence[Reading], ranks: list[RankFigures], depth: int, audit: Audit
 ) -> Trial:
     first = readings[0]

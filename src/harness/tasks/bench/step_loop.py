@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from harness.adapters.base import BatchRecord, LoaderAdapter
+from harness.adapters.base import LoaderAdapter
+from harness.loading.record import BatchRecord
 from harness.loading.workload import Counters
 from harness.system.errors import InputError
+from harness.system.torch_internals import tree_leaves
 from harness.system.user_code import find, user_code
 
 
@@ -42,7 +43,7 @@ class StepLoop:
                     getattr(own, "nbytes", 0) for own in tree_leaves(record.batch)
                 )
             self._batch = record.batch if self._step else None
-            record = record._replace(batch=None)  # kept ones use up file descriptors
+            record = record.without_batch()
             self.counters_by_step.append(record.counters)
             if epoch == self._first:
                 self.first_epoch.append(record)

@@ -5,9 +5,8 @@ from harness.results.baseline import load_baseline
 from harness.system.errors import EXIT_SLOWER
 from harness.system.notes import Notes
 from harness.system.profile import hottest
-from harness.tasks.bench.timing import Timing
+from harness.tasks.bench.timing import TimedTrial, Timing
 from harness.tasks.job import Job
-from harness.trials.protocol import TrialSpec
 
 
 def bench(task: ComponentConfig, job: Job) -> None:
@@ -22,7 +21,7 @@ def bench(task: ComponentConfig, job: Job) -> None:
     repeats = config.measure.repeats
     for repeat in range(repeats):
         start_share = timing.start_share(repeat / repeats)
-        spec = TrialSpec(config, config.measure, repeat, start_share, times_stages=repeat == 0)
+        spec = TimedTrial(config, config.measure, repeat, start_share, times_stages=repeat == 0)
         timing.add_trial(result, spec, f"Trial {repeat + 1} of {repeats}")
     timing.conclude(result)
     if baseline:
@@ -30,7 +29,7 @@ def bench(task: ComponentConfig, job: Job) -> None:
         if result.details["baseline"]["slower"] and not result.exit_code:
             result.exit_code = EXIT_SLOWER
     if config.profile:  # in a trial of its own, since sampling slows the workers
-        trial = timing.run(TrialSpec(config, config.measure, repeats, profile=True), "Profile")[0]
+        trial = timing.run(TimedTrial(config, config.measure, repeats, profile=True), "Profile")[0]
         functions = hottest(trial.amounts)
         hidden = ["No worker ran Python, so there is no profile."] * (not functions)
         result.add(Notes({"profile": functions}, hidden))

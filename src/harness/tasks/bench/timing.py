@@ -1,5 +1,9 @@
 """Timed trials on prepared data, and the result that they add up to."""
 
+from dataclasses import dataclass
+
+from harness.config.settings import MeasureConfig
+from harness.loading.config import LoaderConfig
 from harness.results.record import Result, Trial
 from harness.results.statistics import summarise
 from harness.system.errors import EXIT_AUDIT_FAILED, UnsupportedError
@@ -8,14 +12,25 @@ from harness.tasks.bench.cache_state import CacheState
 from harness.tasks.bench.caveats import caveats
 from harness.tasks.bench.diagnosis import diagnose
 from harness.tasks.job import Job, prepare
-from harness.trials.protocol import TrialSpec
-from harness.trials.supervisor import run_trial
+
+
+@dataclass(frozen=True)
+class TimedTrial:
+    """What one timed trial measures."""
+
+    loader: LoaderConfig
+    measure: MeasureConfig
+    repeat: int = 0
+    start_share: float = 0  # of the way through the epoch
+    times_stages: bool = False  # those of DALI, after the window
+    profile: bool = False
+    memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
 
 
 class Timing:
     def __init__(self, job: Job) -> None:
         self._job, mode = job, job.config.measure.cache
-        self._is_users = job.config.data.name == "custom"
+        self._is_users = job.config.runs_user_code
         if self._is_users and mode == "cold":
             raise UnsupportedError("measure.cache=cold can't tell which files your code reads.")
         workload = prepare(job)
@@ -29,16 +44,27 @@ class Timing:
         from_start = self._fits_in_memory or self._is_users or self._job.config.measure.epochs
         return 0 if from_start else share / 2
 
-    def run(self, spec: TrialSpec, title: str) -> tuple[Trial, Notes]:
+    def run(self, spec: TimedTrial, title: str) -> tuple[Trial, Notes]:
         job, cache = self._job, self._cache
         resident = job.supervisors.run_together(
             lambda: cache.establish(job.progress) if cache else None
         )
-        trial, notes = run_trial(spec, job.supervisors, job.logs, job.progress, title)
+        ranks = job.run_trial(
+            "harness.tasks.bench.rank:bench_rank",
+            spec,
+            title=title,
+            number=spec.repeat,
+            timeout_s=spec.measure.timeout_s,
+            memory_mb=spec.memory_mb,
+        )
+        trial, notes = ranks[0].value
+        for figures, rank in zip(trial.ranks, ranks, strict=True):
+            figures.peak_pss_mb = rank.memory_bytes / 1e6 or None
+            figures.peak_gpu_mb = rank.gpu_bytes / 1e6 or None
         trial.resident_share = resident
         return trial, notes
 
-    def add_trial(self, result: Result, spec: TrialSpec, title: str) -> None:
+    def add_trial(self, result: Result, spec: TimedTrial, title: str) -> None:
         trial, notes = self.run(spec, title)
         result.trials.append(trial)
         skipped = result.details.get("skipped_files", {}) | notes.details["skipped_files"]

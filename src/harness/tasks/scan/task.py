@@ -10,15 +10,13 @@ from harness.storage.exclusions import write_exclusions
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.notes import Notes
 from harness.tasks.job import Job, prepare
-from harness.trials.protocol import TrialSpec
-from harness.trials.supervisor import run_ranks
 
 _EXAMPLES = 100
 
 
 def scan(task: ComponentConfig, job: Job) -> None:
     result, config = job.result, _reading_all(job.config)
-    if config.data.name == "custom":
+    if config.runs_user_code:
         raise UnsupportedError(
             "task=scan knows only the built-in workloads' files. Use task=audit."
         )
@@ -28,15 +26,18 @@ def scan(task: ComponentConfig, job: Job) -> None:
     workload = prepare(job, config, scanning=True)
     bad = dict(workload.skipped | workload.suspects()) if workload else {}
     if config.scan.decode:
-        spec = TrialSpec(config, config.measure, task="scan")
-        report = run_ranks(spec, job.supervisors, job.logs, job.progress, "Scan")[0].report
-        bad |= report.notes.details["bad_files"] if report else {}
+        for rank in job.run_trial("harness.tasks.scan.rank:scan_rank", config, title="Scan"):
+            bad |= rank.value
     if workload is None or not job.supervisors.is_leader:
         return
     remarks = {
-        kind: {"what": own.what, "count": len(own.places), "examples": own.places[:_EXAMPLES]}
-        for kind, own in workload.remarks().items()
-        if own.places
+        kind: {
+            "what": remark.what,
+            "count": len(remark.places),
+            "examples": remark.places[:_EXAMPLES],
+        }
+        for kind, remark in workload.remarks().items()
+        if remark.places
     }
     write_exclusions(out, bad, config.data.excluded())
     scanned = {
@@ -49,7 +50,7 @@ def scan(task: ComponentConfig, job: Job) -> None:
 
 
 def _reading_all(config: Config) -> Config:
-    """The same data, read once by the path that can name every bad file."""
+    """Return settings that read the same data once, by the path that can name every bad file."""
     return replace(
         config,
         data=config.data.for_scanning(),

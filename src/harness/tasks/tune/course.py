@@ -18,7 +18,7 @@ class Tuning:
     def __init__(self, job: Job, trials: Trials) -> None:
         self._config, self._trials, self._result = job.config, trials, job.result
         self._target = job.config.tune.utilization if job.config.measure.is_paced else None
-        self._is_users = job.config.data.name == "custom"
+        self._is_users = job.config.runs_user_code
         self._is_cut_short = False
         self._by_setting: dict[Setting, Result] = {}
 
@@ -185,7 +185,7 @@ def _setting_of(config: Config, details: dict[str, Any]) -> Setting:
 
 
 def _backends(config: Config, has_gpu: bool) -> list[str]:
-    if config.data.name == "custom" or not dali_version():
+    if config.runs_user_code or not dali_version():
         return []
     dali = ["dali_gpu", "dali_cpu"] if has_gpu else ["dali_cpu"]
     return dali if config.sampler.name == "native" else ["torch_loader", *dali]

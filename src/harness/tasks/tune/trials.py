@@ -18,11 +18,10 @@ from harness.report.comparison import setting_text
 from harness.results.record import Audit, Result
 from harness.system.errors import HarnessError
 from harness.tasks.audit.task import audit_in_trial
-from harness.tasks.bench.timing import Timing
+from harness.tasks.bench.timing import TimedTrial, Timing
 from harness.tasks.job import Job, prepare
 from harness.tasks.tune.safety import Audited, new_harm
 from harness.tasks.tune.setting import Score, Setting
-from harness.trials.protocol import TrialSpec
 
 _HEADROOM = 0.8
 _SATURATED = 0.97  # of the cores
@@ -34,7 +33,7 @@ class Trials:
 
     def __init__(self, job: Job) -> None:
         self._job, self._timing = job, Timing(job)
-        self._blank = job.result.model_copy(deep=True)  # all that is known of the data
+        self._blank = job.result.model_copy(inspect_samples=True)  # all that is known of the data
         self._deadline = time.monotonic() + job.config.tune.budget_s
         free_mb = _HEADROOM * psutil.virtual_memory().available / 1e6
         self._memory_mb = job.config.tune.memory_mb or free_mb
@@ -53,7 +52,7 @@ class Trials:
         )
 
     def new_result(self, setting: Setting | None, role: str) -> Result:
-        result, config = self._blank.model_copy(deep=True), self._config(setting)
+        result, config = self._blank.model_copy(inspect_samples=True), self._config(setting)
         result.config["task"] = {"name": "bench"}
         result.config["backend"] = vars(config.backend)
         result.config["data"] |= {"rebuild": True} if setting and self.rebuilds else {}
@@ -71,7 +70,7 @@ class Trials:
         began, config = self.time_left(), self._config(setting)
         timeout_s = min(config.measure.timeout_s or math.inf, max(1, round(within_s)))
         self._started += 1
-        spec = TrialSpec(
+        spec = TimedTrial(
             config,
             replace(config.measure, timeout_s=timeout_s),
             self._started,
@@ -94,7 +93,7 @@ class Trials:
         """Workers that run out of shared memory die, and may take a neighbour's with them."""
         free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
         free, config = min(self._job.supervisors.all_gather(free)), self._job.config
-        if setting and config.data.name == "custom":  # a built-in backend knows its own needs
+        if setting and config.runs_user_code:  # a built-in backend knows its own needs
             needed = config.ranks * self._batch_bytes * setting.workers * (setting.prefetch + 1)
             if needed > _HEADROOM * free:
                 raise HarnessError(
@@ -103,7 +102,7 @@ class Trials:
                 )
 
     def _score(self, result: Result) -> Score:
-        alone = result.model_copy(deep=True, update={"trials": result.trials[-1:]})
+        alone = result.model_copy(inspect_samples=True, update={"trials": result.trials[-1:]})
         self._timing.conclude(alone)
         self._batch_bytes, metrics = alone.details["batch_bytes"], alone.metrics
         if (metrics.peak_pss_mb or 0) > (self._job.config.tune.memory_mb or math.inf):

@@ -17,11 +17,11 @@ def as_array(tensor: torch.Tensor) -> Any:
     return (plain.float() if plain.dtype == torch.bfloat16 else plain).numpy()
 
 
-def fingerprint(sample: Any) -> int:
+def content_hash(sample: Any) -> int:
     return _digest(map(_content, _leaves(sample)))
 
 
-def tag(sample: Any) -> int:
+def label_hash(sample: Any) -> int:
     """Of its lone integers and its strings, which augmentation mostly leaves alone."""
     return _digest(_content(leaf) for leaf in _leaves(sample) if _is_discrete(leaf))
 
