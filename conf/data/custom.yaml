@@ -2,7 +2,7 @@ defaults:
   - /hydra/harness_schema/custom@_here_
   - _self_
 
-_target_: harness.adapters.map_dataset.UserDataset
+_target_: harness.adapters.map_dataset.DatasetWorkload
 name: custom
 target: null      # pkg.module:name or file.py:name: a dataset, a loader, or a callable that gives one
 args: {}          # for a callable: +data.args.root=/data

@@ -33,7 +33,7 @@ class Trials:
 
     def __init__(self, job: Job) -> None:
         self._job, self._timing = job, Timing(job)
-        self._blank = job.result.model_copy(inspect_samples=True)  # all that is known of the data
+        self._blank = job.result.model_copy(deep=True)  # all that is known of the data
         self._deadline = time.monotonic() + job.config.tune.budget_s
         free_mb = _HEADROOM * psutil.virtual_memory().available / 1e6
         self._memory_mb = job.config.tune.memory_mb or free_mb
@@ -52,7 +52,7 @@ class Trials:
         )
 
     def new_result(self, setting: Setting | None, role: str) -> Result:
-        result, config = self._blank.model_copy(inspect_samples=True), self._config(setting)
+        result, config = self._blank.model_copy(deep=True), self._config(setting)
         result.config["task"] = {"name": "bench"}
         result.config["backend"] = vars(config.backend)
         result.config["data"] |= {"rebuild": True} if setting and self.rebuilds else {}
@@ -102,7 +102,7 @@ class Trials:
                 )
 
     def _score(self, result: Result) -> Score:
-        alone = result.model_copy(inspect_samples=True, update={"trials": result.trials[-1:]})
+        alone = result.model_copy(deep=True, update={"trials": result.trials[-1:]})
         self._timing.conclude(alone)
         self._batch_bytes, metrics = alone.details["batch_bytes"], alone.metrics
         if (metrics.peak_pss_mb or 0) > (self._job.config.tune.memory_mb or math.inf):
