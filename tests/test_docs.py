@@ -47,10 +47,10 @@ def places(tmp_path_factory):
     workloads.text(folder / "corpus")
     with serving(folder) as server:
         point_at(server)
-        own = {f"=/{name}": f"={folder / name}" for name in ("videos", "images", "corpus")}
-        own["=s3://bucket/images"] = f"={upload(server, folder / 'images')}"
+        real_paths = {f"=/{name}": f"={folder / name}" for name in ("videos", "images", "corpus")}
+        real_paths["=s3://bucket/images"] = f"={upload(server, folder / 'images')}"
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        yield own, {"PYTHONPATH": str(install(folder)), "PATH": path}
+        yield real_paths, {"PYTHONPATH": str(install(folder)), "PATH": path}
 
 
 @pytest.mark.slurm

@@ -12,6 +12,7 @@ from tests.support.install import install
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_main_job_runs_from_an_installed_copy(tmp_path, h264, source):
     site = install(tmp_path, source)
     (site / "harness/conf/experiment/installed.yaml").write_text("# @package _global_\nseed: 7")

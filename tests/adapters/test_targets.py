@@ -51,9 +51,9 @@ def test_a_sound_target(target, ranks, samples, resumes):
 def test_a_shuffled_datasets_stream_loses_rows_when_it_resumes():
     target = f"{EXAMPLES}/huggingface_stream.py:loader"
     report = audit(*custom(target, "data.set_epoch=true", "data.id_key=id")).audit
-    found = {own.kind: own for own in report.findings}["resume_mismatch"]
+    finding = {finding.kind: finding for finding in report.findings}["resume_mismatch"]
     assert (report.verdict, report.missing, report.duplicated) == ("fail", 0, 0)
-    assert "in mid-epoch" in found.message and "lost" in found.message and found.examples
+    assert "in mid-epoch" in finding.message and "lost" in finding.message and finding.examples
     assert audit(*custom(target, "data.set_epoch=true", buffer=0)).audit.findings == []
 
 
@@ -61,8 +61,8 @@ def test_a_shuffled_datasets_stream_loses_rows_when_it_resumes():
 def test_dalis_default_last_batch_repeats_samples(tmp_path):
     target = custom(f"{EXAMPLES}/dali_pipeline.py:pipeline", root=write_files(tmp_path, photos()))
     report = audit(*target).audit
-    found = {own.kind: own for own in report.findings}["duplicated"]
-    assert (report.verdict, report.expected, found.count) == ("pass", 21, 3)
+    finding = {finding.kind: finding for finding in report.findings}["duplicated"]
+    assert (report.verdict, report.expected, finding.count) == ("pass", 21, 3)
     assert bench(*target, "measure.seconds=0.2").trial.samples
 
 

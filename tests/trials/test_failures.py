@@ -10,6 +10,7 @@ from tests.support.loading import CPU_BACKENDS
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.slow
 def test_a_killed_worker(tmp_path, h264, backend):
     command = Command(tmp_path, f"data.path={h264}", f"backend={backend}", *ENDLESS)
     command.rank()[1][-1].kill()
@@ -26,6 +27,7 @@ def test_ctrl_c(tmp_path, h264):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.slow
 def test_a_trial_does_not_outlive_a_supervisor_killed_outright(tmp_path, h264):
     command = Command(tmp_path, f"data.path={h264}", *ENDLESS)
     command.rank()
@@ -33,6 +35,7 @@ def test_a_trial_does_not_outlive_a_supervisor_killed_outright(tmp_path, h264):
     assert command.finish().code == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_decoder_that_spins_in_c_is_ended_at_the_deadline(tmp_path, h264):
     code = """
 import itertools, sys

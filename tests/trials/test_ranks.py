@@ -73,12 +73,14 @@ def test_ranks_that_share_a_gpu_are_refused():
 
 
 @pytest.mark.parametrize("fault", ["raises", "is killed", "hangs"])
+@pytest.mark.slow
 def test_a_fault_in_rank_1(tmp_path, h264, fault):
     env, deadline = planted(tmp_path, fault)
     overrides = f"data.path={h264}", *ENDLESS, "ranks=2", "device=cpu", deadline
     assert_blames_rank_1(run(tmp_path, *overrides, env=env, expect=1).result, fault)
 
 
+@pytest.mark.slow
 def test_a_sweep_under_torchrun_has_one_folder_and_one_result_a_job(tmp_path, h264):
     sweep = "--multirun", "seed=1,2", f"data.path={h264}", *ONE_EPOCH, "device=cpu"
     command = run(tmp_path, *sweep, launcher=torchrun(2), default_folder=True)
@@ -88,6 +90,7 @@ def test_a_sweep_under_torchrun_has_one_folder_and_one_result_a_job(tmp_path, h2
     assert command.output.count("pass: 62 of 62") == 2
 
 
+@pytest.mark.slow
 def test_a_task_killed_under_torchrun_is_named(tmp_path, h264):
     env, deadline = planted(tmp_path, "loses its task")
     overrides = f"data.path={h264}", *ENDLESS, "device=cpu", deadline

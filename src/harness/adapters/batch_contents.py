@@ -1,4 +1,4 @@
-"""Looking into a batch of any make."""
+"""Finding the samples, their number and their ids in a user's batch of any structure."""
 
 import numbers
 from collections import defaultdict
@@ -17,35 +17,35 @@ _MOST_VIEWS = 3
 
 
 def count_samples(batch: Any) -> int:
-    """The length that most of its fields have; 1 if none has any."""
+    """Guess the number of samples as the length that most fields have, or 1 if none has any."""
     votes = _votes(batch, 0)
     return max(votes, key=votes.__getitem__, default=1)
 
 
 def _votes(value: Any, depth: int) -> dict[int, float]:
-    """Each field has one vote, which a list that can be read in two ways splits."""
+    """Return the votes for each batch size. A field has one, which an ambiguous list splits."""
     if (fields := _named(value)) is None and not isinstance(value, list | tuple):
         return {_length(value): 1} if getattr(value, "ndim", 0) else {}
     items = list(value if fields is None else fields.values())
     inner = [_votes(item, depth + 1) for item in items] if depth < _DEEPEST else []
     if fields is None and _are_alike(items):
-        lengths = {max(own, key=own.__getitem__, default=None) for own in inner}
+        lengths = {max(each, key=each.__getitem__, default=None) for each in inner}
         if len(lengths) != 1 or (length := lengths.pop()) is None or length == len(items):
             return {len(items): 1}
-        # So many samples, or so many views of a batch. Any other field will tell.
+        # The list holds either samples, or views of one batch. Any other field breaks the tie.
         share = 0.45 if len(items) <= _MOST_VIEWS else 0.55
         return {len(items): share, length: 1 - share}
     if fields is None and any(map(_is_number, items)):
         return {1: 1}  # as in (image, 3)
     votes: dict[int, float] = defaultdict(float)
-    for own in inner:
-        for length, share in own.items():
+    for item_votes in inner:
+        for length, share in item_votes.items():
             votes[length] += share
     return votes
 
 
 def columns(batch: Any, samples: int, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each part of it that has an entry for each sample, by its key."""
+    """Yield the key and value of each part of a batch that has one entry for each sample."""
     fields = _named(batch)
     if fields is None and isinstance(batch, list | tuple):
         is_column = len(batch) == samples and _are_alike(batch)
@@ -69,7 +69,7 @@ def _named(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
-    """As samples are, and unlike the fields in [images, labels]."""
+    """Say whether items have one type and rank, as samples do and [images, labels] do not."""
 
     def kind(item: Any) -> Any:
         if isinstance(item, Mapping):
@@ -90,14 +90,15 @@ def _length(column: Any) -> int:
 
 
 def row_fingerprints(batch: Any, samples: int) -> Ids:
-    own = [_plain(column) for _, column in columns(batch, samples)]
-    rows = zip(*own, strict=True) if own else [batch] * samples
+    """Return a hash of each sample's content, taken from the collated batch."""
+    parts = [_plain(column) for _, column in columns(batch, samples)]
+    rows = zip(*parts, strict=True) if parts else [batch] * samples
     return np.fromiter(map(content_hash, rows), np.int64)
 
 
 def whole_numbers(batch: Any, samples: int) -> dict[str, Ids]:
-    """Columns that may be ids or labels: each sample's first value, where those are integers."""
-    found = {}
+    """Return the columns that may be ids or labels: each sample's first value, if an integer."""
+    integers = {}
     for name, column in columns(batch, samples):
         if samples and not getattr(column, "is_nested", False):
             if isinstance(column, torch.Tensor | np.ndarray) and 0 not in column.shape:
@@ -110,8 +111,8 @@ def whole_numbers(batch: Any, samples: int) -> dict[str, Ids]:
             if firsts.dtype.kind in "iu" or (
                 firsts.dtype.kind == "f" and np.all(np.isfinite(firsts)) and not np.any(firsts % 1)
             ):
-                found[name] = firsts.astype(np.int64)
-    return found
+                integers[name] = firsts.astype(np.int64)
+    return integers
 
 
 def _plain(column: Any) -> Any:
@@ -121,17 +122,17 @@ def _plain(column: Any) -> Any:
 
 
 def ids_at(batch: Any, key: str) -> Any:
-    """An entry for each sample. It is a copy, so that it keeps no batch alive."""
-    found = _lookup(batch, key.split("."))
-    if found is None:
+    """Return each sample's id at `data.id_key`, as a copy that does not keep the batch alive."""
+    ids = _lookup(batch, key.split("."))
+    if ids is None:
         present = ", ".join(
             name or "(the batch itself: use .)" for name, _ in columns(batch, count_samples(batch))
         )
         raise InputError(f"data.id_key={key} is not in the batch, which has: {present[:400]}.")
-    found = _plain(found)
-    if isinstance(found, list | tuple):
-        return [np.array(_plain(own)) if hasattr(own, "shape") else own for own in found]
-    return np.array(found, ndmin=1)
+    ids = _plain(ids)
+    if isinstance(ids, list | tuple):
+        return [np.array(_plain(id_)) if hasattr(id_, "shape") else id_ for id_ in ids]
+    return np.array(ids, ndmin=1)
 
 
 def _lookup(value: Any, path: list[str]) -> Any:
@@ -143,6 +144,6 @@ def _lookup(value: Any, path: list[str]) -> Any:
     if isinstance(value, list | tuple) and not hasattr(value, path[0]):
         if path[0].isdecimal():
             return _lookup(value[int(path[0])], path[1:]) if int(path[0]) < len(value) else None
-        each = [_lookup(own, path) for own in value]  # a list of samples
-        return None if any(own is None for own in each) else each
+        each = [_lookup(sample, path) for sample in value]  # a list of samples
+        return None if any(id_ is None for id_ in each) else each
     return _lookup(getattr(value, path[0], None), path[1:])

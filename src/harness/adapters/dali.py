@@ -49,7 +49,7 @@ class DaliAdapter(IterableAdapter):
 
 
 def _default_iterator(pipeline: Any) -> Any:
-    """Return an iterator that fills the last batch, and gives dicts with the keys 0, 1 and so on."""
+    """Return an iterator that fills the last batch, and gives dicts keyed 0, 1 and so on."""
     from nvidia.dali.plugin.pytorch import DALIRaggedIterator
 
     pipeline.build()

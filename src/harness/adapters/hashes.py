@@ -1,4 +1,4 @@
-"""Telling samples apart by what they hold."""
+"""Hashes that tell samples apart by what they hold."""
 
 import numbers
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ def content_hash(sample: Any) -> int:
 
 
 def label_hash(sample: Any) -> int:
-    """Of its lone integers and its strings, which augmentation mostly leaves alone."""
+    """Hash only a sample's single integers and strings, which augmentation mostly leaves alone."""
     return _digest(_content(leaf) for leaf in _leaves(sample) if _is_discrete(leaf))
 
 
@@ -40,9 +40,8 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
         and not hasattr(value, "__array_interface__")
         and not hasattr(value, "shape")
     ):
-        value = [own for name, own in vars(value).items() if not name.startswith("__")] or repr(
-            value
-        )
+        attributes = [item for name, item in vars(value).items() if not name.startswith("__")]
+        value = attributes or repr(value)
     if isinstance(value, list | tuple) and depth < _DEEPEST:
         for item in value:
             yield from _leaves(item, depth + 1)

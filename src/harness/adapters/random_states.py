@@ -17,8 +17,10 @@ _MOST_TWISTS = 5000
 
 
 class GeneratorState(NamedTuple):
-    course: bytes  # what seeding sets, and drawing leaves alone or, in a Mersenne Twister, twists
-    place: object
+    """A random generator's state, split into which sequence it is on and how far along."""
+
+    sequence: bytes  # set by seeding; drawing changes it only in a Mersenne Twister
+    position: object
     is_twister: bool = False
 
 
@@ -33,14 +35,14 @@ def restore_global_states(states: tuple[Any, ...]) -> None:
 
 
 def generator_states(dataset: Any) -> dict[str, GeneratorState]:
-    """By the name that the user's code would reach each by."""
+    """Return the global generators' states and the dataset's, by their names in user code."""
     states = {
         "random": _twister(random.getstate()[1]),
         "numpy.random": _of_numpy(np.random.get_state(legacy=False)),
         "torch's generator": _of_torch(torch.default_generator),
     }
     module = getattr(sys.modules.get(type(dataset).__module__), "__dict__", {})
-    pending = deque([("dataset", dataset, 0), *((n, own, _DEEPEST) for n, own in module.items())])
+    pending = deque([("dataset", dataset, 0), *((n, item, _DEEPEST) for n, item in module.items())])
     seen: set[int] = set()
     while pending and len(seen) < _MOST_OBJECTS:
         name, value, depth = pending.popleft()
@@ -50,20 +52,21 @@ def generator_states(dataset: Any) -> dict[str, GeneratorState]:
         if (state := _state_of(value)) is not None:
             states[name] = state
         elif depth < _DEEPEST:
-            pending += ((name + step, own, depth + 1) for step, own in _parts(value))
+            pending += ((name + step, item, depth + 1) for step, item in _parts(value))
     return states
 
 
 def stream_id(state: GeneratorState, origin: GeneratorState | None) -> int:
-    """Equal for generators that give the same numbers, however many since `origin`."""
-    is_on_course = origin is not None and (
-        origin.course == state.course
-        or (origin.is_twister and _twists_into(origin.course, state.course))
+    """Return a number that is equal for generators on one sequence, however far from `origin`."""
+    is_same_sequence = origin is not None and (
+        origin.sequence == state.sequence
+        or (origin.is_twister and _twists_into(origin.sequence, state.sequence))
     )
-    return xxhash.xxh3_64_intdigest(repr(origin if is_on_course else state).encode())
+    return xxhash.xxh3_64_intdigest(repr(origin if is_same_sequence else state).encode())
 
 
 def _twists_into(first: bytes, later: bytes) -> bool:
+    """Say whether drawing from a Mersenne Twister takes its key from `first` to `later`."""
     twister = np.random.MT19937()
     key = np.frombuffer(first, np.uint32)
     twister.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": len(key)}}
@@ -91,10 +94,10 @@ def _twister(numbers: Sequence[int]) -> GeneratorState:
 
 
 def _of_numpy(state: Any) -> GeneratorState:
-    own = state["state"]
+    inner = state["state"]
     if state["bit_generator"] == "MT19937":
-        return _twister([*own["key"].tolist(), int(own["pos"])])
-    return GeneratorState(repr(own.get("inc", own.get("key", own))).encode(), repr(state))
+        return _twister([*inner["key"].tolist(), int(inner["pos"])])
+    return GeneratorState(repr(inner.get("inc", inner.get("key", inner))).encode(), repr(state))
 
 
 def _of_torch(generator: torch.Generator) -> GeneratorState:
@@ -103,7 +106,7 @@ def _of_torch(generator: torch.Generator) -> GeneratorState:
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, dict):
-        return [(f"[{key!r}]", own) for key, own in islice(value.items(), _MOST_ITEMS)]
+        return [(f"[{key!r}]", item) for key, item in islice(value.items(), _MOST_ITEMS)]
     if isinstance(value, list | tuple):
-        return [(f"[{number}]", own) for number, own in enumerate(value[:_MOST_ITEMS])]
-    return [(f".{name}", own) for name, own in getattr(value, "__dict__", {}).items()]
+        return [(f"[{number}]", item) for number, item in enumerate(value[:_MOST_ITEMS])]
+    return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]

@@ -1,1 +1,1 @@
-"""What this machine and the launcher give a process: cores, GPUs, memory, a rank."""
+"""What every layer needs: errors, progress, timers, processes, and the machine's resources."""

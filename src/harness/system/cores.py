@@ -8,7 +8,7 @@ SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS
 
 
 def usable_cores() -> int:
-    """The affinity mask, cut by the cgroup's quota."""
+    """Return the cores in the affinity mask, limited by the cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min(cores or 1, cgroup_quota())))
 
@@ -16,7 +16,7 @@ def usable_cores() -> int:
 def cgroup_quota(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> float:
-    """The tightest quota, in cores, on this process's cgroup and its parents."""
+    """Return the tightest quota, in cores, on this process's cgroup and its parents."""
     quota = float("inf")
     for line in _read(membership).splitlines():
         _, controllers, name = line.split(":", 2)

@@ -21,7 +21,7 @@ def gpu_names() -> list[str]:
 
 
 def gpu_memory_bytes(pids: Collection[int]) -> int | None:
-    """What these processes hold, DALI's pools included; None where NVML doesn't list them."""
+    """Return these processes' GPU memory, DALI's included, or None if NVML doesn't list them."""
     try:
         used = [
             process.usedGpuMemory

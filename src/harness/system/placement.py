@@ -16,7 +16,7 @@ class Placement:
 
 
 def launcher_placement() -> Placement:
-    """What torchrun or srun gave this process; a lone rank under neither."""
+    """Return the place that torchrun or srun gave this process, or else that of a lone rank."""
     env, cores = os.environ, usable_cores()
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])

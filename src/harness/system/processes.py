@@ -1,4 +1,4 @@
-"""Starting a group of processes, and making sure that none outlives its job."""
+"""Trees of processes: starting one, measuring its CPU time and memory, and ending all of it."""
 
 import os
 import signal
@@ -46,13 +46,13 @@ class ProcessGroup:
             )
 
     def wait(self, seconds: float) -> int | None:
-        """The exit code, if the root process ends within this time."""
+        """Return the exit code, or None if the root process does not end within this time."""
         with suppress(subprocess.TimeoutExpired):
             return self._root.wait(seconds)
         return None
 
     def end(self, leaders: Iterable[int]) -> None:
-        """Kill all of it. `leaders` head process groups in it, which may have lost their parent."""
+        """Kill every process, and the groups that `leaders` head, which may have been orphaned."""
         processes = process_tree(self._root.pid) if self._root.poll() is None else []
         if hasattr(os, "killpg"):
             groups = {self._root.pid, *leaders} - {0}
@@ -78,7 +78,7 @@ def process_tree(pid: int) -> list[psutil.Process]:
 
 
 def tree_cpu_seconds() -> float:
-    """Of this process and its descendants, those that have ended included."""
+    """Return the CPU time of this process and its descendants, including those that have ended."""
     total = 0.0
     for process in process_tree(os.getpid()):
         with suppress(psutil.Error):
@@ -87,7 +87,7 @@ def tree_cpu_seconds() -> float:
 
 
 def memory_bytes(pids: Iterable[int], proc: Path = Path("/proc")) -> int | None:
-    """PSS, which counts a shared page once, plus shared memory. None where there is no PSS.
+    """Return PSS, which counts a shared page once, plus shared memory; None if there is no PSS.
 
     A block on its way between processes is mapped by neither, so it is in no one's PSS. It is
     found through its open descriptor.

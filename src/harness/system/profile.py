@@ -20,7 +20,7 @@ _watched: set[int] = set()
 
 @contextmanager
 def profiled(count: Callable[[str, int], None]) -> Iterator[None]:
-    """While this thread is in the block, its time is counted by function."""
+    """Count this thread's time by function while it is in the block."""
     if VARIABLE not in os.environ:
         yield
         return
@@ -51,7 +51,7 @@ def _start_sampler(pid: int, count: Callable[[str, int], None]) -> None:
 
 
 def hottest(amounts: Mapping[str, int]) -> list[dict[str, Any]]:
-    """By their own time on the clock, which holds the compiled code that they call."""
+    """Return the functions with the most self time, which includes compiled code."""
     times = {
         key.removeprefix(_PREFIX): ns for key, ns in amounts.items() if key.startswith(_PREFIX)
     }

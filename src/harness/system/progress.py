@@ -11,13 +11,13 @@ _LONG_S = 60
 
 
 class Progress:
-    """Ignores everything, as a library should. The console has a subclass that draws."""
+    """A listener for progress. This one ignores it; the terminal has a subclass that draws it."""
 
     def update(self, activity: str, done: float, total: float | None) -> None:
-        """`done` of `total` units of `activity` are finished; the total may be unknown."""
+        """Report that `done` of `total` units are finished. The total may be unknown."""
 
     def note(self, message: str) -> None:
-        """Something that the user should read now."""
+        """Show a message that the user should read now."""
 
 
 def tracked(

@@ -1,4 +1,4 @@
-"""What this process has used since it was last asked: time in each stage, requests and bytes.
+"""Counters of what this process has used: time in each stage, requests and bytes.
 
 Workers send their counts along with each block. Times are in nanoseconds, and are taken only in a
 trial.
@@ -48,6 +48,7 @@ def count(name: str, amount: int = 1) -> None:
 
 
 def drain() -> dict[str, int]:
+    """Return the counters, and reset them."""
     with _lock:
         drained = dict(_totals)
         _totals.clear()
@@ -56,7 +57,7 @@ def drain() -> dict[str, int]:
 
 @contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Charge this thread's CPU time to a stage, but for what inner stages claim."""
+    """Charge this thread's CPU time to a stage, except for what inner stages take."""
     global _staged_ns
     if not in_trial():
         yield
@@ -64,14 +65,15 @@ def stage(name: str) -> Iterator[None]:
     began, inner = time.thread_time_ns(), _thread.staged_ns
     yield
     whole = time.thread_time_ns() - began
-    own, _thread.staged_ns = whole - (_thread.staged_ns - inner), inner + whole
+    exclusive = whole - (_thread.staged_ns - inner)
+    _thread.staged_ns = inner + whole
     with _lock:
-        _totals[f"{name}_ns"] += own
-        _staged_ns += own
+        _totals[f"{name}_ns"] += exclusive
+        _staged_ns += exclusive
 
 
 def whole_stage(name: str) -> AbstractContextManager[None]:
-    """A stage that is also charged the time that it is blocked, which would count as reading."""
+    """Charge a stage its CPU time and its blocked time, which would otherwise count as reading."""
     return _whole_stage(name) if in_trial() else _UNTIMED
 
 
@@ -84,7 +86,7 @@ def _whole_stage(name: str) -> Iterator[None]:
 
 
 def working(rest: str) -> AbstractContextManager[None]:
-    """Around one unit of a worker's work. CPU time that no stage claims is charged to `rest`."""
+    """Time one unit of a worker's work. CPU time that no stage claims is charged to `rest`."""
     return _working(rest) if in_trial() else _UNTIMED
 
 
@@ -114,7 +116,7 @@ def _spending() -> Iterator[_Spent]:
 
 
 def _queued_ns() -> int:
-    """How long this thread has waited for a core, where the system says."""
+    """Return how long this thread has waited for a core, or 0 if the system doesn't say."""
     _thread.asked_ns = time.perf_counter_ns()
     with suppress(OSError, IndexError), open("/proc/thread-self/schedstat", "rb", 0) as figures:
         _thread.queued_ns = int(figures.read(100).split()[1])

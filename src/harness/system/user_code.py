@@ -23,7 +23,7 @@ class UserCodeError(HarnessError):
 
 @contextmanager
 def user_code() -> Iterator[None]:
-    """An exception in this block comes out with the user's part of its traceback."""
+    """Turn an exception into an error that shows the user's part of the traceback."""
     try:
         yield
     except HarnessError:
@@ -38,7 +38,7 @@ def user_code() -> Iterator[None]:
 
 
 def _users_part(text: str) -> str:
-    """Without our frames, or the libraries' that lead up to the user's first."""
+    """Remove from a traceback our frames, and the libraries' frames before the user's first."""
     in_worker = text.partition("\nOriginal ")[2]  # a DataLoader's words for a worker's traceback
     kept, reached = [], False
     for part in re.split(r"(?m)^(?=\S|  File )", in_worker or text):
@@ -60,7 +60,7 @@ def is_library(filename: str) -> bool:
 
 
 def check_reference(key: str, reference: str) -> tuple[str, str]:
-    """Its module or file, and the name in it. Runs none of the user's code."""
+    """Split `module:name` or `file.py:name` and check its form, without running any of its code."""
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{key}={reference} must be pkg.module:name or file.py:name.")
@@ -74,7 +74,7 @@ def _is_file(place: str) -> bool:
 
 
 def find(key: str, reference: str, afresh: bool = False) -> Any:
-    """`afresh` runs the user's module again, as a new process would."""
+    """Return the object that a reference names. `afresh` runs its module again."""
     place, name = check_reference(key, reference)
     arguments, sys.argv = sys.argv, [place]  # ours would confuse a script that parses them
     try:
@@ -87,9 +87,9 @@ def find(key: str, reference: str, afresh: bool = False) -> Any:
     for part in name.split("."):
         if not hasattr(found, part):
             names = [
-                own
-                for own, value in getattr(found, "__dict__", {}).items()
-                if not own.startswith("_") and not isinstance(value, ModuleType)
+                attribute
+                for attribute, value in getattr(found, "__dict__", {}).items()
+                if not attribute.startswith("_") and not isinstance(value, ModuleType)
             ]
             raise InputError(f"{key}: {place} has no `{name}`. It has: {', '.join(names)[:400]}.")
         found = getattr(found, part)

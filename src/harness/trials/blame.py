@@ -78,7 +78,8 @@ def _overdue(outcomes: Sequence[RankOutcome], timeout_s: float | None) -> Harnes
     )
     message = f"{limit} while {first.status.stage}."
     if len(culprits) > 1:
-        message += f" Ranks {', '.join(str(outcome.rank) for outcome in culprits[:_MOST_NAMED])} were behind."
+        behind = ", ".join(str(outcome.rank) for outcome in culprits[:_MOST_NAMED])
+        message += f" Ranks {behind} were behind."
     message += " If it is only slow, raise measure.timeout_s."
     error = DeadlineError()
     if first.stacks:

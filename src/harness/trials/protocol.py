@@ -121,6 +121,6 @@ class RankContext:
     memory_bytes: int = 0
 
     def sample_memory(self) -> None:
-        """Measure this rank and its workers now. A short trial may end before the supervisor has."""
+        """Measure this rank and its workers now. A short trial may end before it is sampled."""
         pids = (process.pid for process in process_tree(os.getpid()))
         self.memory_bytes = max(self.memory_bytes, memory_bytes(pids) or 0)

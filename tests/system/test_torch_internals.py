@@ -1,0 +1,60 @@
+"""If one of these fails, torch has changed a private part: mend system/torch_internals.py."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from harness.adapters.probe import Probe, install_probe_hook
+from harness.loading.record import BatchRecord
+from harness.system import torch_internals
+from harness.system.fake_process_group import fake_process_group
+
+
+def test_persistent_workers_can_be_stopped():
+    loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
+    (worker,) = iter(loader)._workers
+    assert worker.is_alive()
+    torch_internals.stop_persistent_workers(loader)
+    assert not worker.is_alive()
+
+
+def test_a_loaders_indices_can_be_listed_and_its_settings_changed():
+    loader = DataLoader(range(3), batch_size=2)
+    assert list(torch_internals.index_sampler(loader)) == [[0, 1], [2]]
+    torch_internals.set_loader_attributes(loader, drop_last=True)
+    assert loader.drop_last
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter([7, 8])
+
+
+@pytest.mark.parametrize(("dataset", "indices"), [([7, 8], [0, 1]), (Stream(), None)])
+def test_every_batch_is_made_through_the_wrapped_fetchers(dataset, indices):
+    install_probe_hook()
+    (record,) = DataLoader(dataset, 2, collate_fn=Probe(list, False, None))
+    assert (record.batch, record.collated, record.indices) == ([7, 8], 2, indices)
+
+
+def test_pinning_reaches_the_batch_inside_a_record():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    record = torch_internals.pin_memory(BatchRecord({"x": Pinnable()}))
+    assert record.batch == {"x": "pinned"}
+
+
+def test_collectives_in_a_fake_group_return_at_once():
+    with fake_process_group(3, 8, cores=1):
+        dist.all_reduce(torch.ones(1))
+        assert (dist.get_rank(), dist.get_world_size()) == (3, 8)
+
+
+def test_tensors_are_found_in_any_structure():
+    batch = {"x": [torch.zeros(1), "text"]}
+    assert torch_internals.tree_map_only(torch.Tensor, len, batch) == {"x": [1, "text"]}
+    (path, _), _ = torch_internals.tree_flatten_with_path(batch)[0]
+    assert torch_internals.keystr(path) == "['x'][0]"
