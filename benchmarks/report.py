@@ -1,4 +1,4 @@
-"""Comparing many runs."""
+"""How long `task=report` takes to compare many runs."""
 
 import subprocess
 import sys

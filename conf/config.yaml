@@ -64,7 +64,7 @@ report:
 hydra:
   callbacks:
     guard:
-      _target_: harness.cli.secret_guard.SecretGuard
+      _target_: harness.cli.main.SecretGuard
   job:
     name: harness
     chdir: false

@@ -9,6 +9,8 @@ from hydra.plugins.sweeper import Sweeper
 
 
 class HarnessSweeper(Sweeper):
+    """A sweeper that hands the whole sweep to `harness.cli.sweep`."""
+
     def __init__(self, params: dict[str, str] | None) -> None:
         self._params = [f"{key}={values}" for key, values in (params or {}).items()]
 

@@ -114,7 +114,7 @@ def test_ctrl_c_cancels_the_job(tmp_path, h264):
 
 def test_a_users_loader_is_audited_and_tuned_on_two_nodes(tmp_path):
     result = run(tmp_path / "a", *TWO_NODES, "task=audit", *custom("uneven"), expect=3).results[0]
-    assert [own["kind"] for own in result["audit"]["findings"]] == ["uneven_steps"]
+    assert [finding["kind"] for finding in result["audit"]["findings"]] == ["uneven_steps"]
     slow = f"{LOADERS.with_name('slow_loaders.py')}:Slow"
     target = custom(slow, "batch_size=2", "backend.workers=1", wait_s=0.03, most_workers=1)
     options = "task=tune", "tune.seconds=0.2", "tune.budget_s=150"

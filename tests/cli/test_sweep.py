@@ -8,6 +8,7 @@ from harness.system.gpus import gpu_names
 from tests.support.command import ENDLESS, ONE_EPOCH, Command, run, wait_for
 
 
+@pytest.mark.slow
 @pytest.mark.dali
 @pytest.mark.skipif(bool(gpu_names()), reason="this machine has a GPU")
 def test_a_backend_that_cannot_run_here_is_recorded_and_is_no_failure(tmp_path, h264):
@@ -26,6 +27,7 @@ def test_jobs_that_fail_or_time_out_do_not_stop_the_rest(tmp_path, h264):
     assert command.output.count("samples/s") == 1  # the table's header
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_halfway_resumes_and_may_grow(tmp_path, h264):
     sweep = "--multirun", f"data.path={h264}", *ONE_EPOCH
     killed = Command(tmp_path, *sweep, "seed=1,2")
@@ -46,6 +48,7 @@ def test_a_sweep_killed_halfway_resumes_and_may_grow(tmp_path, h264):
     assert "may have competed" in resumed.output
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_whole_sweep(tmp_path, h264):
     command = Command(tmp_path, "--multirun", f"data.path={h264}", *ENDLESS, "seed=1,2")
     command.rank()
@@ -73,6 +76,7 @@ def test_mistakes_are_caught_before_anything_is_queued(tmp_path, mistake, messag
     assert not (tmp_path / "queued").exists()
 
 
+@pytest.mark.slow
 def test_the_worker_preset_sweeps_workers(tmp_path):
     command = run(tmp_path, "experiment=scale_workers", "data.path=/no/such/folder", expect=2)
     assert [r["config"]["backend"]["workers"] for r in command.results] == [1, 2, 4, 8, 16]

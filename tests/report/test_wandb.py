@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.config.settings import WandbConfig
-from harness.report.wandb import child, content, server
-from harness.report.wandb.publish import publish
+from harness.report.wandb import content, publish, server
 from harness.results.reading import read_result
 from tests.support.command import ONE_EPOCH, run
 from tests.support.results import write_result
@@ -43,6 +42,7 @@ def records_of(result):
     return records
 
 
+@pytest.mark.slow
 def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path, h264):
     sweep = "--multirun", f"data.path={h264}", *ONE_EPOCH, "batch_size=4,0,8"
     secret = "+wandb.api_key=${oc.env:MY_VALUE}", "+note=sent-${wandb.api_key}"
@@ -77,6 +77,7 @@ def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path,
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_a_dead_server_costs_a_warning_and_the_run_is_kept_offline(tmp_path, h264):
     command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, env={"WANDB_API_KEY": KEY})
     assert (command.result["status"], command.result["details"]["wandb"]["mode"]) == (
@@ -89,16 +90,19 @@ def test_a_dead_server_costs_a_warning_and_the_run_is_kept_offline(tmp_path, h26
 
 def test_a_client_that_hangs_is_ended(tmp_path, monkeypatch):
     write_result(tmp_path)
-    monkeypatch.setattr(child, "_DEADLINE_S", 0.05)
-    notes = publish(WandbConfig("offline", "project", None, None), tmp_path)
-    assert notes.details["wandb"]["mode"] == "failed"
+    monkeypatch.setattr(publish, "_DEADLINE_S", 0.05)
+    notes = publish.publish_result(WandbConfig("offline", "project", None, None), tmp_path)
+    assert notes.details["wandb"].mode == "failed"
     assert "did not finish" in notes.warnings[0]
 
 
 def test_a_key_is_found_in_netrc_for_the_right_host_only(tmp_path):
-    for host, found in (("example.invalid", False), (server.base_url().partition("//")[2], True)):
+    for host, expected in (
+        ("example.invalid", False),
+        (server.base_url().partition("//")[2], True),
+    ):
         (tmp_path / "NETRC").write_text(f"machine {host}\n  login user\n  password {KEY}\n")
-        assert server.has_key() is found
+        assert server.has_key() is expected
 
 
 def test_the_workspace_names_only_metrics_that_we_log(tmp_path):
@@ -111,9 +115,11 @@ def test_the_workspace_names_only_metrics_that_we_log(tmp_path):
     named = [column[8:] for column in settings.pinned_columns if column.startswith("summary:")]
     named += [order.item for order in settings.order]
     for panel in (panel for section in workspace.sections for panel in section.panels):
-        own = [getattr(panel, key, None) for key in ("metrics", "x", "y", "table_name")]
-        assert any(own)
-        named += [m for item in own if item for m in (item if isinstance(item, list) else [item])]
+        fields = [getattr(panel, key, None) for key in ("metrics", "x", "y", "table_name")]
+        assert any(fields)
+        named += [
+            m for item in fields if item for m in (item if isinstance(item, list) else [item])
+        ]
     assert {getattr(metric, "name", metric) for metric in named} <= logged
 
 

@@ -23,7 +23,7 @@ from tests.support.results import write_result
 def test_slower_means_beyond_noise_and_tolerance(tmp_path, rate, margin, tolerance, slower):
     baseline = load_baseline(str(write_result(tmp_path / "then").parent))
     notes = baseline.judge(read_result(write_result(tmp_path, rate, margin)), tolerance)
-    assert notes.details["baseline"]["slower"] is slower
+    assert notes.details["baseline"].slower is slower
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,7 @@ def test_a_bad_baseline_is_refused(tmp_path, change):
         load_baseline(str(write_result(tmp_path, **change)))
 
 
+@pytest.mark.slow
 def test_exit_statuses_through_the_command(tmp_path, h264):
     job = f"data.path={h264}", *ONE_EPOCH
     stored, path = run(tmp_path / "first", *job).result, tmp_path / "base line.json"

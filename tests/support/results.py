@@ -1,5 +1,6 @@
 """Results for reports to read: the stored sample of schema 1, with changes."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -7,7 +8,10 @@ SAMPLE = Path(__file__).parents[1] / "formats/result-v1.json"
 
 
 def write_result(folder, rate=100.0, margin=0.02, **changes):
-    """A change's key is a path into the result, with `__` for each step down."""
+    """Write the sample with these changes, and return its path.
+
+    A change's key is a path into the result, with `__` for each step down.
+    """
     result = json.loads(SAMPLE.read_text("utf-8"))
     low, high = (None, None) if margin is None else (rate * (1 - margin), rate * (1 + margin))
     result["metrics"]["samples_per_s"] = {"mean": rate, "low": low, "high": high}
@@ -25,7 +29,8 @@ def write_result(folder, rate=100.0, margin=0.02, **changes):
 
 
 def write_sweep(folder, backends=("torch_loader", "dali_cpu"), workers=(1, 2, 4), ranks=(1, 2)):
-    grid = [(b, w, r) for b in backends for w in workers for r in ranks]
+    """Write a result for each combination. More workers and ranks are faster."""
+    grid = itertools.product(backends, workers, ranks)
     for number, (backend, count, world) in enumerate(grid):
         write_result(
             folder / str(number),

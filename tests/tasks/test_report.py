@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from harness.config.compose import compose
-from harness.report.command import command_of
+from harness.report.formatting import command_of
 from harness.results.reading import read_result
 from tests.support.command import run
 from tests.support.results import SAMPLE, write_result, write_sweep

@@ -1,1 +1,1 @@
-"""The command line."""
+"""The command line: its arguments, the life of one job, sweeps and Slurm."""

@@ -1,6 +1,10 @@
-"""--help. Hydra's own takes seconds: it copies its whole store for every group that it lists."""
+"""The text of --help.
+
+Hydra's own takes seconds, because it copies its whole store for every group that it lists.
+"""
 
 import re
+import textwrap
 from collections.abc import Sequence
 
 from omegaconf import OmegaConf
@@ -32,15 +36,23 @@ Hydra's own flags: --hydra-help"""
 
 
 def help_text(overrides: Sequence[str]) -> str:
+    """Return the help, with the values that the settings have under these overrides."""
+    return _TEMPLATE.format(groups=_list_groups(), settings=_list_settings(overrides))
+
+
+def _list_groups() -> str:
     folders = {path.name: path for path in shipped_folder("conf").iterdir() if path.is_dir()}
-    groups = [
+    folders["launcher"] = shipped_folder("launchers")
+    return "\n".join(
         f"  {group}: {', '.join(sorted(option.stem for option in folder.glob('*.yaml')))}"
-        for group, folder in sorted((folders | {"launcher": shipped_folder("launchers")}).items())
+        for group, folder in sorted(folders.items())
         if group != "hydra"
-    ]
-    config = resolved(compose_node(overrides))
-    settings = re.sub(
-        r"(?m)^ +(_target_|name):.*\n", "", OmegaConf.to_yaml(redact(config, secret_values(config)))
     )
-    settings = re.sub(r"(?m)^(?=.)", "  ", re.sub(r"(?m)^\w+:\n(?! )", "", settings))
-    return _TEMPLATE.format(groups="\n".join(groups), settings=settings)
+
+
+def _list_settings(overrides: Sequence[str]) -> str:
+    config = resolved(compose_node(overrides))
+    text = OmegaConf.to_yaml(redact(config, secret_values(config)))
+    text = re.sub(r"(?m)^ +(_target_|name):.*\n", "", text)  # choosing a group sets these
+    text = re.sub(r"(?m)^\w+:\n(?! )", "", text)  # sections that are now empty
+    return textwrap.indent(text, "  ")

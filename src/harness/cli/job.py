@@ -1,4 +1,7 @@
-"""The function that Hydra calls for each job. Whatever happens, the job leaves a result."""
+"""The life of one job: run its task, then write, show and publish the result.
+
+A task that measures leaves a result whatever happens, even an error, Ctrl-C or SIGTERM.
+"""
 
 import os
 import re
@@ -14,14 +17,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from harness.cli.slurm import TIME_LIMIT
+from harness.cli.slurm import TIME_LIMIT_MESSAGE
 from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
 from harness.config.secrets import redact, secret_values, without_secrets
 from harness.config.settings import WandbConfig
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import TerminalProgress
-from harness.report.wandb.publish import publish
+from harness.report.wandb.publish import publish_result
+from harness.results.details import SweepJob
 from harness.results.environment import describe_environment
 from harness.results.record import RESULT_FILE, Result
 from harness.system.errors import DeadlineError, InputError
@@ -30,65 +34,70 @@ from harness.tasks.job import Job
 from harness.trials.supervisor_group import SupervisorGroup
 
 SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_job(composed: DictConfig) -> int:
-    """Run the task, record and show its result, and return the exit status."""
-    hydra, is_leader = HydraConfig.get(), launcher_placement().rank == 0
+    """Run one job for Hydra, and return its exit status."""
+    hydra = HydraConfig.get()
+    is_leader = launcher_placement().rank == 0
     folder = Path(hydra.runtime.output_dir)
     if composed.task.name in SHOWING_TASKS:
         config = to_settings(composed)
         config.task.build(config, folder)
         return 0
 
-    result = Result(overrides=_arguments(hydra))
+    result = Result(overrides=_arguments_to_repeat(hydra))
     sweeping = hydra.mode == RunMode.MULTIRUN
     if sweeping:
-        result.details["sweep"] = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
-    supervisors, requeueable, valid = SupervisorGroup(1), False, False
+        result.details.sweep = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
+    supervisors = SupervisorGroup(1)  # stands in if the job fails before the real group exists
+    config_is_valid = False
+    may_be_requeued = False
     with interruptible():
         try:
             result.config = resolved(composed)
             config = to_settings(composed)
-            valid = True
+            config_is_valid = True
             for key in drop_unknown_keys(config):
                 result.warnings.append(f"{key} is not a setting of the harness, which ignores it.")
             if is_leader:
-                _clear(folder)
+                _clear_earlier_attempt(folder)
             supervisors = _supervisor_group(config, launcher_placement())
             result.env = describe_environment(supervisors.world_size)
             with closing(TerminalProgress(quiet=not is_leader)) as progress:
                 config.task.build(Job(config, folder, supervisors, progress, result))
         except KeyboardInterrupt as interruption:
-            requeueable = isinstance(interruption, Terminated) and "SUBMITIT_EXECUTOR" in os.environ
+            under_submitit = "SUBMITIT_EXECUTOR" in os.environ
+            may_be_requeued = under_submitit and isinstance(interruption, Terminated)
             result.fail(supervisors.explain_interruption() or interruption)
         except Exception as error:
             # submitit raises this from a signal handler, shortly before the time limit.
             out_of_time = type(error).__name__ == "UncompletedJobError"
-            result.fail(DeadlineError(TIME_LIMIT) if out_of_time else error)
+            result.fail(DeadlineError(TIME_LIMIT_MESSAGE) if out_of_time else error)
         if is_leader:
-            result = record(result, folder)
+            result = save_and_show(result, folder)
             # A mistyped command is no run, but a sweep has a run for each job.
-            if (valid or sweeping) and not requeueable:
+            if (config_is_valid or sweeping) and not may_be_requeued:
                 send_to_wandb(result, folder)
         exit_code = supervisors.leave(result)
-    if requeueable:
+    if may_be_requeued:
         # Slurm may be about to requeue the job. If we returned, submitit would call it finished.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     return exit_code
 
 
-def _arguments(hydra: HydraConf) -> list[str]:
-    """What it takes to run this job again, elsewhere."""
+def _arguments_to_repeat(hydra: HydraConf) -> list[str]:
+    """Return the arguments that run this job again, in another output folder."""
     sources = hydra.runtime.config_sources
     folders = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
     launcher = [o for o in hydra.overrides.hydra if re.match(r"\+*hydra[./]launcher", o)]
     return [*folders, *hydra.overrides.task, *launcher]
 
 
-def _clear(folder: Path) -> None:
-    """A job that is requeued or run again comes back to the same folder."""
+def _clear_earlier_attempt(folder: Path) -> None:
+    """Remove stale files. A job that is requeued or run again comes back to the same folder."""
     for log in folder.glob("logs/trial-*.log"):
         log.unlink()
     for earlier in folder.glob(f"trials/*/{RESULT_FILE}"):
@@ -98,6 +107,7 @@ def _clear(folder: Path) -> None:
 
 
 def _supervisor_group(config: Config, placement: Placement) -> SupervisorGroup:
+    """Return a group that starts the ranks here, or one that joins those of srun or torchrun."""
     if placement.world_size == 1:
         if config.nodes > 1:
             raise InputError(
@@ -115,38 +125,13 @@ def _supervisor_group(config: Config, placement: Placement) -> SupervisorGroup:
     return DistributedSupervisorGroup(placement)
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which is handled like Ctrl-C."""
-
-    def __str__(self) -> str:
-        return "Stopped by SIGTERM."
+def sweep_details(folder: Path, label: str) -> SweepJob:
+    """Return the details of the job with this label, in the sweep that writes to this folder."""
+    return SweepJob(name=f"{folder.parent.name}/{folder.name}", label=label)
 
 
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """The first signal raises. A second one does not cut the clean-up short."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        for each in numbers:
-            signal.signal(each, signal.SIG_IGN)
-        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
-
-    before = [signal.signal(number, interrupt) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, before, strict=True):
-            signal.signal(number, handler)
-
-
-def sweep_details(folder: Path, label: str) -> dict[str, str]:
-    """The sweep that a job belongs to, and the overrides that set it apart there."""
-    return {"name": f"{folder.parent.name}/{folder.name}", "label": label}
-
-
-def record(result: Result, folder: Path) -> Result:
-    """Write and show the result without its secrets, and return it so."""
+def save_and_show(result: Result, folder: Path) -> Result:
+    """Write and print a copy of the result without its secrets, and return that copy."""
     result = without_secrets(result)
     result.write(folder)
     print_summary(result, folder)
@@ -154,13 +139,38 @@ def record(result: Result, folder: Path) -> Result:
 
 
 def send_to_wandb(result: Result, folder: Path) -> None:
+    """Log a saved result to W&B, and save it again with what came of that."""
     try:
         config = WandbConfig(*(result.config["wandb"][key.name] for key in fields(WandbConfig)))
-        notes = publish(config, folder)
+        notes = publish_result(config, folder)
     except (KeyError, InputError, KeyboardInterrupt):
-        return  # its own settings are what the job failed on, or the user won't wait
+        return  # the job failed on W&B's settings, or the user won't wait
     notes.warnings = redact(notes.warnings, secret_values({}))
     result.add(notes)
     result.write(folder)
     print_warnings(notes.warnings)
     print_wandb(result)
+
+
+class Terminated(KeyboardInterrupt):
+    """The exception for SIGTERM, which is handled like Ctrl-C."""
+
+    def __str__(self) -> str:
+        return "Stopped by SIGTERM."
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Raise on the first SIGINT or SIGTERM. Ignore later ones, so that clean-up can finish."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        for ignored in _STOP_SIGNALS:
+            signal.signal(ignored, signal.SIG_IGN)
+        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+
+    previous = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

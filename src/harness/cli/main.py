@@ -7,22 +7,25 @@ import sys
 import time
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 import hydra
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli.help import help_text
 from harness.config.compose import register_launchers
-from harness.config.mistakes import explained
+from harness.config.error_messages import as_input_errors
 from harness.config.quoting import quote_paths
 from harness.config.schema import register_schemas
 from harness.config.secrets import refuse_literal_secrets
 from harness.report.terminal import print_error
-from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError
+from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError, InputError
 from harness.system.placement import launcher_placement
 from harness.system.shipped import shipped_folder
 
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=|~")
+_MAY_START_A_SWEEP = re.compile(r"launcher=|experiment=|hydra\.mode=MULTIRUN")
 
 
 def main() -> int:
@@ -38,14 +41,13 @@ def main() -> int:
     flags = [argument for argument in arguments if not _OVERRIDE.match(argument)]
     if any(override.startswith("hydra/launcher=submitit") for override in overrides):
         overrides.append("hydra.mode=MULTIRUN")  # or Hydra would silently run the job here
-    sweeping = bool({"-m", "--multirun"} & set(flags)) or any(
-        re.match(r"launcher=|experiment=|hydra\.mode=MULTIRUN", override) for override in overrides
-    )
+    is_multirun = "-m" in flags or "--multirun" in flags
+    sweeping = is_multirun or any(map(_MAY_START_A_SWEEP.match, overrides))
     register_schemas()
     register_launchers()
     try:
         refuse_literal_secrets(arguments)  # before any message can repeat one
-        if {"--help", "-h"} & set(flags):
+        if "--help" in flags or "-h" in flags:
             print(help_text(overrides))
         else:
             _run_hydra([*quote_paths(overrides, sweeping), *flags])
@@ -62,10 +64,11 @@ def main() -> int:
 
 
 def _run_hydra(arguments: list[str]) -> None:
+    """Hand over to Hydra, which calls `_single_run`, or our sweeper for a sweep."""
     OmegaConf.register_new_resolver("harness_run_name", _run_name, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit 1
     sys.argv = ["python -m harness", *arguments]
-    with explained():
+    with as_input_errors():
         hydra.main(str(shipped_folder("conf")), "config", version_base="1.3")(_single_run)()
 
 
@@ -78,10 +81,27 @@ def _single_run(composed: DictConfig) -> None:
 
 @cache
 def _run_name() -> str:
-    """The process id keeps apart runs that start in the same second."""
+    """Return the name of the output folder, which is the same on every rank.
+
+    The process id keeps apart runs that start in the same second.
+    """
     name = f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}"
     if launcher_placement().world_size == 1:
         return name
     from harness.trials.store import agreed  # brings in torch
 
     return agreed("run-name", name)
+
+
+class SecretGuard(Callback):
+    """A Hydra callback that ends a run whose config spells out a secret.
+
+    conf/config.yaml names it. It is the only hook between composing a config and saving it.
+    """
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        try:
+            refuse_literal_secrets(OmegaConf.to_container(config))
+        except InputError as error:
+            print_error(str(error))
+            raise SystemExit(error.exit_code) from None  # Hydra would turn an error into a warning

@@ -1,4 +1,4 @@
-"""Mending the ways in which submitit and Slurm go wrong in silence."""
+"""Submitting jobs through submitit, with guards for the ways that it and Slurm fail silently."""
 
 import getpass
 import hashlib
@@ -16,23 +16,26 @@ from omegaconf import DictConfig
 from harness.system.errors import DeadlineError, HarnessError, InputError, UnsupportedError
 
 # Slurm accepts a job that breaks a limit, and keeps it pending for good with such a reason.
-_HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|\w+PerJob(Limit)?")
-TIME_LIMIT = "The job reached Slurm's time limit. Raise slurm.minutes."
+_NEVER_STARTS = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|\w+PerJob(Limit)?"
+)
+TIME_LIMIT_MESSAGE = "The job reached Slurm's time limit. Raise slurm.minutes."
 
 
-def is_slurm(composed: DictConfig) -> bool:
+def _is_slurm(composed: DictConfig) -> bool:
     return bool(composed.hydra.launcher._target_.endswith(".SlurmLauncher"))
 
 
 def is_submitted(composed: DictConfig) -> bool:
-    """Whether jobs run in processes of their own, with their output in a log."""
+    """Say whether jobs run in processes of their own, with their output in a log."""
     return "submitit" in composed.hydra.launcher._target_
 
 
 def prepare_launcher(composed: DictConfig, folder: Path) -> None:
+    """Check that the launcher can work here, and adjust its settings for this job's folder."""
     launcher = composed.hydra.launcher
     launcher.submitit_folder = str(folder / ".submitit").replace("${", "\\${")
-    if not is_slurm(composed):
+    if not _is_slurm(composed):
         if launcher.tasks_per_node > 1:
             raise InputError("submitit_local's tasks can't join each other. Use ranks=N instead.")
         return
@@ -50,52 +53,56 @@ def prepare_launcher(composed: DictConfig, folder: Path) -> None:
 
 
 @contextmanager
-def attended(composed: DictConfig) -> Iterator[None]:
-    """Around one job's submission: leave no Slurm job behind, and wait for none in vain."""
-    if not is_slurm(composed):
+def watching_job(composed: DictConfig) -> Iterator[None]:
+    """Cancel the Slurm job that the block submits, if the block fails or the job can't start."""
+    if not _is_slurm(composed):
         yield
         return
-    # The name is unique to the job's folder.
-    own = f"--name={composed.hydra.launcher.name}", f"--user={getpass.getuser()}"
-    over, hopeless = threading.Event(), []
+    # prepare_launcher made the name unique to the job's folder.
+    this_job = f"--name={composed.hydra.launcher.name}", f"--user={getpass.getuser()}"
+    finished = threading.Event()
+    refusals: list[str] = []
 
     def watch() -> None:
-        pause_s = 1
-        while not over.wait(pause_s := min(2 * pause_s, 60)):
-            reason = _ask("squeue", "--noheader", "--states=PENDING", "--format=%r", *own).strip()
-            if _HOPELESS.fullmatch(reason):
-                hopeless.append(reason)
-                _ask("scancel", *own)
+        pause_s = 2
+        while not finished.wait(pause_s):
+            pause_s = min(2 * pause_s, 60)
+            query = "squeue", "--noheader", "--states=PENDING", "--format=%r", *this_job
+            reason = _run_quietly(*query).strip()
+            if _NEVER_STARTS.fullmatch(reason):
+                refusals.append(reason)
+                _run_quietly("scancel", *this_job)
 
-    _ask("scancel", *own)  # a sweep that was killed may have left it running
+    _run_quietly("scancel", *this_job)  # a sweep that was killed may have left it running
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     except BaseException:
-        _ask("scancel", *own)
-        if hopeless:
+        _run_quietly("scancel", *this_job)
+        if refusals:
             raise InputError(
-                f"Slurm would never start this job ({hopeless[0]}), so it was cancelled. Check "
+                f"Slurm would never start this job ({refusals[0]}), so it was cancelled. Check "
                 "nodes, slurm.minutes and the other resources against the partition's limits."
             ) from None
         raise
     finally:
-        over.set()
+        finished.set()
 
 
-def _ask(*command: str) -> str:
+def _run_quietly(*command: str) -> str:
+    """Return the output of a command, or "" if it is missing or hangs."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 
 
-def lost_job(trouble: Exception | None, folder: Path) -> HarnessError:
-    """Why a job ended without a result, from what its launcher raised."""
-    if isinstance(trouble, HarnessError):
-        return trouble
-    cause = " ".join(str(trouble).split())[:400] if trouble else "it wrote no result"
+def explain_lost_job(launch_error: Exception | None, folder: Path) -> HarnessError:
+    """Return the error for a job that left no result, from what its launcher raised."""
+    if isinstance(launch_error, HarnessError):
+        return launch_error
+    cause = " ".join(str(launch_error).split())[:400] if launch_error else "it wrote no result"
     if "TIMEOUT" in cause:
-        return DeadlineError(TIME_LIMIT)
+        return DeadlineError(TIME_LIMIT_MESSAGE)
     logs = f" Logs: {folder / '.submitit'}" if (folder / ".submitit").exists() else ""
     return HarnessError(f"The job was refused or lost: {cause}{logs}")

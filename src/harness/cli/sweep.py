@@ -5,6 +5,7 @@ import multiprocessing
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,12 @@ from harness.cli import slurm
 from harness.cli.job import (
     SHOWING_TASKS,
     interruptible,
-    record,
     run_job,
+    save_and_show,
     send_to_wandb,
     sweep_details,
 )
-from harness.cli.sweep_jobs import SweepJob, plan_jobs
+from harness.cli.sweep_jobs import PlannedJob, plan_jobs
 from harness.config.compose import to_settings, without_hydra
 from harness.report.comparison import compare
 from harness.report.summary import print_summary
@@ -36,27 +37,22 @@ from harness.system.errors import (
     require_at_least,
 )
 from harness.system.placement import launcher_placement
-from harness.tasks.report import PAGE_FILE, present
+from harness.tasks.report import PAGE_FILE, show_comparison
 
 
-def run_sweep(context: HydraContext, master: DictConfig, arguments: list[str]) -> int:
-    folder = Path(master.hydra.sweep.dir).expanduser().absolute()
-    jobs = plan_jobs(context, master, arguments, folder)
+def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[str]) -> int:
+    """Run the jobs that are not finished yet, compare all of them, and return the exit status."""
+    folder = Path(sweep_config.hydra.sweep.dir).expanduser().absolute()
+    jobs = plan_jobs(context, sweep_config, arguments, folder)
     resume, parallel = jobs[0].composed.resume, jobs[0].composed.parallel
-    _check(jobs, parallel)
+    _check_jobs(jobs, parallel)
     pending = [job for job in jobs if not (resume and job.earlier and job.earlier.status == "ok")]
 
     placement = launcher_placement()
     if placement.world_size > 1:
-        from harness.trials.store import agreed  # brings in torch
-
-        numbers = json.loads(agreed("pending", json.dumps([job.number for job in pending])))
-        pending = [jobs[number] for number in numbers]
-        if placement.rank:
-            for job in pending:
-                if _hand_over(context, job) == EXIT_INTERRUPTED:
-                    return EXIT_INTERRUPTED
-            return 0
+        pending = _agree_on_pending(jobs, pending)
+        if placement.rank != 0:
+            return _follow_leader(context, pending)
 
     if resume:
         _say(f"{len(jobs) - len(pending)} of {len(jobs)} jobs are already finished.")
@@ -64,18 +60,18 @@ def run_sweep(context: HydraContext, master: DictConfig, arguments: list[str]) -
         with interruptible():
             if parallel == 1:
                 for job in pending:
-                    _run(context, job)
+                    _run_and_collect(context, job)
             else:
-                _run_together(context, pending, parallel)
+                _run_in_parallel(context, pending, parallel)
     except KeyboardInterrupt:
-        _show(jobs, folder)
+        _compare_results(jobs, folder)
         _say(f"Interrupted. To go on, run it again with: resume=true hydra.sweep.dir={folder}")
         return EXIT_INTERRUPTED
-    return _exit_code(_show(jobs, folder))
+    return _exit_code(_compare_results(jobs, folder))
 
 
-def _check(jobs: Sequence[SweepJob], parallel: int) -> None:
-    """Before anything is queued, check all that a login node can know."""
+def _check_jobs(jobs: Sequence[PlannedJob], parallel: int) -> None:
+    """Check all that a login node can know, before anything is queued."""
     require_at_least("parallel", parallel, 1)
     can_fork = "fork" in multiprocessing.get_all_start_methods()
     if parallel > 1 and (launcher_placement().world_size > 1 or not can_fork):
@@ -90,44 +86,71 @@ def _check(jobs: Sequence[SweepJob], parallel: int) -> None:
             slurm.prepare_launcher(job.composed, job.folder)
 
 
-def _hand_over(context: HydraContext, job: SweepJob) -> Any:
-    """Run the job through a launcher of its own, so that its resources can be swept too."""
+def _agree_on_pending(jobs: list[PlannedJob], pending: list[PlannedJob]) -> list[PlannedJob]:
+    """Return the same jobs on every rank of srun or torchrun, whatever each saw on disk."""
+    from harness.trials.store import agreed  # brings in torch
+
+    numbers = json.loads(agreed("pending", json.dumps([job.number for job in pending])))
+    return [jobs[number] for number in numbers]
+
+
+def _follow_leader(context: HydraContext, jobs: Sequence[PlannedJob]) -> int:
+    """Take part in each job as a rank other than 0, which alone writes and shows results."""
+    for job in jobs:
+        if _launch(context, job) == EXIT_INTERRUPTED:
+            return EXIT_INTERRUPTED
+    return 0
+
+
+def _launch(context: HydraContext, job: PlannedJob) -> Any:
+    """Run a job and return its exit status.
+
+    Each job has a launcher of its own, so that its resources can be swept too.
+    """
     launcher = Plugins.instance().instantiate_launcher(context, run_job, job.composed)
     return launcher.launch([job.overrides], initial_job_idx=job.number)[0].return_value
 
 
-def _run(context: HydraContext, job: SweepJob) -> None:
+def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
+    """Run a job, and write a failed result for it if it leaves none."""
     submitted = slurm.is_submitted(job.composed)
-    where = f" (submitted; logs in {job.folder / '.submitit'})" if submitted else ""
-    _say(f"\nJob {job.position}{': ' * bool(job.label)}{job.label}{where}")
-    trouble = None
+    heading = f"Job {job.position}"
+    if job.label:
+        heading += f": {job.label}"
+    if submitted:
+        heading += f" (submitted; logs in {job.folder / '.submitit'})"
+    _say(f"\n{heading}")
+
+    launch_error = None
     try:
-        with slurm.attended(job.composed):
+        with slurm.watching_job(job.composed):
             (job.folder / RESULT_FILE).unlink(missing_ok=True)
-            if _hand_over(context, job) == EXIT_INTERRUPTED and not submitted:
+            if _launch(context, job) == EXIT_INTERRUPTED and not submitted:
                 raise KeyboardInterrupt
     except Exception as error:
-        trouble = error
+        launch_error = error
 
     result = read_results([job.folder])[0].get(job.folder / RESULT_FILE)
     if result is None:
-        result = Result(overrides=job.own_overrides, config=job.config)
-        result.details["sweep"] = sweep_details(Path(job.composed.hydra.sweep.dir), job.label)
-        result.fail(slurm.lost_job(trouble, job.folder))
+        result = Result(overrides=job.task_overrides, config=job.config)
+        result.details.sweep = sweep_details(Path(job.composed.hydra.sweep.dir), job.label)
+        result.fail(slurm.explain_lost_job(launch_error, job.folder))
         job.folder.mkdir(parents=True, exist_ok=True)
-        result = record(result, job.folder)
-    elif submitted:
+        result = save_and_show(result, job.folder)
+    elif submitted:  # its own summary went to its log
         print_summary(result, job.folder)
-    if "wandb" not in result.details:  # the job was ended before it got that far
+    if result.details.wandb is None:  # the job was ended before it got that far
         send_to_wandb(result, job.folder)
 
 
-def _run_together(context: HydraContext, jobs: Sequence[SweepJob], limit: int) -> None:
-    def child(job: SweepJob) -> None:
-        with suppress(KeyboardInterrupt):
-            _run(context, job)
+def _run_in_parallel(context: HydraContext, jobs: Sequence[PlannedJob], limit: int) -> None:
+    """Run each job in a forked process, with at most `limit` of them at a time."""
 
-    running: dict[Any, Any] = {}
+    def child(job: PlannedJob) -> None:
+        with suppress(KeyboardInterrupt):
+            _run_and_collect(context, job)
+
+    running: dict[Any, BaseProcess] = {}  # by sentinel
     try:
         for job in jobs:
             if len(running) == limit:
@@ -135,28 +158,37 @@ def _run_together(context: HydraContext, jobs: Sequence[SweepJob], limit: int) -
             process = multiprocessing.get_context("fork").Process(target=child, args=(job,))
             process.start()
             running[process.sentinel] = process
-        for process in running.values():
-            process.join()
+        for started in running.values():
+            started.join()
     finally:
-        for process in running.values():
-            process.terminate()
-            process.join()
+        for started in running.values():
+            started.terminate()
+            started.join()
 
 
-def _show(jobs: Sequence[SweepJob], folder: Path) -> list[Result]:
+def _compare_results(jobs: Sequence[PlannedJob], folder: Path) -> list[Result]:
+    """Show how the results in the jobs' folders compare, and return those of the jobs themselves.
+
+    The folder of a tuning job also holds a result for each of its trials.
+    """
     results = read_results([job.folder for job in jobs if job.folder.exists()])[0]
     if results:
-        present(compare(results), folder / PAGE_FILE)
-    return [own for path, own in results.items() if any(path.parent == j.folder for j in jobs)]
+        show_comparison(compare(results), folder / PAGE_FILE)
+    job_folders = {job.folder for job in jobs}
+    return [result for path, result in results.items() if path.parent in job_folders]
 
 
 def _exit_code(results: Sequence[Result]) -> int:
-    """A job that this machine can't run is no failure, unless none could run."""
+    """Return the status that the failed jobs share, or the general one if they differ.
+
+    A job that this machine can't run is no failure, unless none could run.
+    """
     codes = {result.exit_code for result in results if result.status != "unsupported"}
     if not codes:
         return EXIT_BAD_INPUT
-    failures = codes - {0}
-    return max(codes) if len(failures) < 2 and EXIT_INTERRUPTED not in codes else EXIT_FAILED
+    if len(codes - {0}) > 1 or EXIT_INTERRUPTED in codes:
+        return EXIT_FAILED
+    return max(codes)
 
 
 def _say(text: str) -> None:

@@ -1,4 +1,4 @@
-"""The jobs of a sweep: their configs, and the folder that each one writes to."""
+"""Planning a sweep: the config of each job, its folder, and any result that it has there."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from harness.config.compose import compose_node, resolved, without_hydra
+from harness.config.hydra_private import expand_sweep
 from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.results.reading import read_results
@@ -21,62 +21,75 @@ from harness.system.errors import InputError
 
 
 @dataclass(frozen=True)
-class SweepJob:
-    number: int
+class PlannedJob:
+    """One job of a sweep, before it runs."""
+
+    number: int  # from 0
     position: str  # "2 of 6"
     label: str  # the overrides that set it apart from the others
-    own_overrides: list[str]
-    overrides: list[str]  # those, and its folder and label
+    task_overrides: list[str]  # all but Hydra's, for the result
+    overrides: list[str]  # for the launcher, with the job's folder and label
     composed: DictConfig
-    config: dict[str, Any]
+    config: dict[str, Any]  # resolved and redacted; empty if it can't be resolved
     folder: Path
     earlier: Result | None  # what an earlier sweep left there for the same settings
 
 
 def plan_jobs(
-    context: HydraContext, master: DictConfig, arguments: list[str], folder: Path
-) -> list[SweepJob]:
-    """A job never takes the folder of another's result, even if the sweep has grown since."""
+    context: HydraContext, sweep_config: DictConfig, arguments: list[str], folder: Path
+) -> list[PlannedJob]:
+    """Return a job for each combination of the swept values.
+
+    A job gets the folder where an earlier sweep ran the same settings, or else a free one. So it
+    never overwrites another job's result, even if the sweep has grown since.
+    """
     parsed = OverridesParser.create(context.config_loader).parse_overrides(arguments)
-    (grid,) = BasicSweeper.split_arguments(parsed, None)
+    grid = expand_sweep(parsed)
     common = set.intersection(*map(set, grid))
     earlier = {path.parent: result for path, result in read_results([folder])[0].items()}
     taken = set(earlier)
 
     jobs = []
     for number, overrides in enumerate(grid):
-        composed = context.config_loader.load_sweep_config(master, overrides)
+        composed = context.config_loader.load_sweep_config(sweep_config, overrides)
         composed.hydra.job.num = composed.hydra.job.id = number
         refuse_literal_secrets(OmegaConf.to_container(composed))
-        try:
-            config = resolved(without_hydra(composed))
-            config = redact(config, secret_values(config))
-        except InputError:
-            config = {}  # the job itself will record why
+        config = _storable_config(composed)
         label = " ".join(override for override in overrides if override not in common)
-        same = (path for path, old in earlier.items() if _is_same_job(old.config, config, label))
-        own = next(same, None) or _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
-        taken.add(own)
+        matches = (path for path, old in earlier.items() if _is_same_job(old.config, config, label))
+        job_folder = next(matches, None)
+        if job_folder is None:
+            job_folder = _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
+        taken.add(job_folder)
         # Fixed now, since a job on another node would work out another time and process id.
         place = [
             f"hydra.sweep.dir={quote(str(folder))}",
-            f"hydra.sweep.subdir={quote(str(own.relative_to(folder)))}",
+            f"hydra.sweep.subdir={quote(str(job_folder.relative_to(folder)))}",
             f"hydra.job.name={quote(label)}",
         ]
         composed.hydra.sweep.dir = str(folder)
-        job = SweepJob(
+        job = PlannedJob(
             number=number,
             position=f"{number + 1} of {len(grid)}",
             label=label,
-            own_overrides=[o for o in overrides if not o.lstrip("+").startswith("hydra")],
+            task_overrides=[o for o in overrides if not o.lstrip("+").startswith("hydra")],
             overrides=overrides + place,
             composed=composed,
             config=config,
-            folder=own,
-            earlier=earlier.pop(own, None),
+            folder=job_folder,
+            earlier=earlier.pop(job_folder, None),
         )
         jobs.append(job)
     return jobs
+
+
+def _storable_config(composed: DictConfig) -> dict[str, Any]:
+    """Return the config as the job's result will hold it."""
+    try:
+        config = resolved(without_hydra(composed))
+    except InputError:
+        return {}  # the job itself will record why
+    return redact(config, secret_values(config))
 
 
 def _is_same_job(stored: dict[str, Any], config: dict[str, Any], label: str) -> bool:
@@ -111,11 +124,17 @@ def _defaults(group_choices: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _identity(config: dict[str, Any], label: str) -> dict[str, Any]:
-    """A user who resumes with a longer time limit wants to keep the jobs that met the old one."""
+    """Return the settings that tell one job from another.
+
+    Time limits count only if they are swept: a user who resumes with a longer one wants to keep
+    the jobs that met the old one.
+    """
     limits = [key for key in ("measure.timeout_s", "slurm.minutes") if f"{key}=" not in label]
     return {key: value for key, value in measured_settings(config).items() if key not in limits}
 
 
 def _free_folder(parent: Path, name: str, taken: set[Path]) -> Path:
-    others = (str(n) if name.isdigit() else f"{name}-{n}" for n in itertools.count())
-    return next(parent / n for n in itertools.chain([name], others) if parent / n not in taken)
+    """Return the folder of this name, or the first numbered one that is not taken."""
+    numbered = (str(n) if name.isdigit() else f"{name}-{n}" for n in itertools.count())
+    candidates = (parent / candidate for candidate in itertools.chain([name], numbered))
+    return next(path for path in candidates if path not in taken)

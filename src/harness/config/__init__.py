@@ -1,1 +1,1 @@
-"""The edge where Hydra composes a config into typed, plain settings."""
+"""Composing a config with Hydra, and turning it into the plain dataclasses that the rest uses."""

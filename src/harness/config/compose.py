@@ -6,13 +6,11 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, cast
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from harness.config.mistakes import explained
+from harness.config.error_messages import as_input_errors
+from harness.config.hydra_private import load_config
 from harness.config.quoting import quote_paths
 from harness.config.schema import Config, register_schemas
 from harness.loading.backends.config import BackendConfig, DaliConfig
@@ -21,28 +19,27 @@ from harness.system.shipped import shipped_folder
 
 
 def register_launchers() -> None:
-    """launchers/ stands beside conf/, where Hydra would not find it as the `launcher` group."""
+    """Make the files in launchers/ the `launcher` group. Hydra looks only inside conf/."""
     for path in shipped_folder("launchers").glob("*.yaml"):
         node = yaml.safe_load(path.read_text("utf-8"))
         ConfigStore.instance().store(path.stem, node, group="launcher", package="_global_")
 
 
-def compose_node(overrides: Sequence[str]) -> DictConfig:
-    # Hydra's public compose() goes through a global that a host program may be using.
-    register_schemas()
-    loader = ConfigLoaderImpl(create_config_search_path(str(shipped_folder("conf"))))
-    with explained():
-        composed = loader.load_configuration(
-            "config", quote_paths(overrides, sweeping=False), RunMode.RUN, from_shell=False
-        )
-    return without_hydra(composed)
-
-
 def compose(overrides: Sequence[str]) -> Config:
+    """Return the checked settings that these command-line overrides give."""
     return to_settings(compose_node(overrides))
 
 
+def compose_node(overrides: Sequence[str]) -> DictConfig:
+    """Return the config that these overrides give, before its values are resolved or checked."""
+    register_schemas()
+    with as_input_errors():
+        composed = load_config(shipped_folder("conf"), quote_paths(overrides, sweeping=False))
+    return without_hydra(composed)
+
+
 def without_hydra(composed: DictConfig) -> DictConfig:
+    """Return a copy of the config without Hydra's own settings."""
     task_part = copy.deepcopy(composed)
     with read_write(task_part), open_dict(task_part):
         del task_part["hydra"]
@@ -50,20 +47,26 @@ def without_hydra(composed: DictConfig) -> DictConfig:
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
-    with explained():
+    """Return the config as plain dicts and lists, with every `${...}` filled in."""
+    with as_input_errors():
         return cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
 
 
 def to_settings(composed: DictConfig) -> Config:
-    with explained():
+    """Return the config as dataclasses, which check their values as they are made."""
+    with as_input_errors():
         settings = OmegaConf.to_object(composed)
     assert isinstance(settings, Config)
     return settings
 
 
 def drop_unknown_keys(settings: Any, prefix: str = "") -> list[str]:
-    """Remove what `+key=value` added, and name it. Nothing reads it, and it may be a secret."""
-    known, dropped = {field.name for field in fields(settings)}, []
+    """Remove the keys that `+key=value` added, and return their names.
+
+    Nothing reads them, and one may hold a secret.
+    """
+    known = {field.name for field in fields(settings)}
+    dropped = []
     for key, value in list(vars(settings).items()):
         if key not in known:
             delattr(settings, key)
@@ -74,11 +77,15 @@ def drop_unknown_keys(settings: Any, prefix: str = "") -> list[str]:
 
 
 def backend_named(key: str, name: str, like: BackendConfig) -> BackendConfig:
-    """That backend, with the settings that all backends share taken from `like`."""
-    require_one_of(
-        key, name, sorted(path.stem for path in shipped_folder("conf").glob("backend/*"))
-    )
+    """Return the config of a backend, with the settings that all backends share taken from `like`.
+
+    `key` is the setting that named it, for the message if there is no such backend.
+    """
+    choices = sorted(path.stem for path in shipped_folder("conf").glob("backend/*"))
+    require_one_of(key, name, choices)
     backend = compose([f"backend={name}"]).backend
-    workers = like.workers or (None if isinstance(backend, DaliConfig) else like.workers)
-    shared = {key: getattr(like, key) for key in ("prefetch", "memory_mb", "start_method")}
+    workers = like.workers
+    if workers == 0 and isinstance(backend, DaliConfig):
+        workers = None  # DALI can't run without any, so it gets the default
+    shared = {field: getattr(like, field) for field in ("prefetch", "memory_mb", "start_method")}
     return replace(backend, workers=workers, **shared)

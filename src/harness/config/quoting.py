@@ -28,25 +28,31 @@ _PATH_LISTS = ("report.runs",)
 
 
 def quote_paths(overrides: Sequence[str], sweeping: bool) -> list[str]:
-    """Where there may be several, a comma separates paths, unless the whole value names one."""
+    """Quote the value of each override that sets a path, unless the user has quoted it."""
     quoted = []
     for override in overrides:
         key, equals, value = override.partition("=")
         name = key.lstrip("+")
-        paths = name in _INPUT_PATHS + _OUTPUT_PATHS + _PATH_LISTS
-        if equals and paths and not value.lstrip("[").startswith(("'", '"')):
-            whole = os.path.exists(os.path.expanduser(value))
-            bracketed = value.startswith("[") and value.endswith("]")
-            if (name in _PATH_LISTS or bracketed) and not whole:
-                items = value[1:-1] if bracketed else value
-                value = f"[{','.join(quote(item.strip()) for item in items.split(','))}]"
-            elif name in _INPUT_PATHS and sweeping and not whole:
-                value = ",".join(map(quote, value.split(",")))
-            else:
-                value = quote(os.path.expanduser(value) if name in _OUTPUT_PATHS else value)
+        is_path = name in _INPUT_PATHS + _OUTPUT_PATHS + _PATH_LISTS
+        is_quoted = value.lstrip("[").startswith(("'", '"'))
+        if equals and is_path and not is_quoted:
+            value = _quote_value(name, value, sweeping)
         quoted.append(key + equals + value)
     return quoted
 
 
-def quote(path: str) -> str:
-    return path if path == "null" else QuotedString(path, Quote.single).with_quotes()
+def _quote_value(key: str, value: str, sweeping: bool) -> str:
+    """Quote one path or several. A comma separates them only if the whole value is no path."""
+    if not os.path.exists(os.path.expanduser(value)):
+        is_bracketed = value.startswith("[") and value.endswith("]")
+        if is_bracketed or key in _PATH_LISTS:
+            items = value[1:-1] if is_bracketed else value
+            return f"[{','.join(quote(item.strip()) for item in items.split(','))}]"
+        if sweeping and key in _INPUT_PATHS:
+            return ",".join(map(quote, value.split(",")))
+    return quote(os.path.expanduser(value) if key in _OUTPUT_PATHS else value)
+
+
+def quote(text: str) -> str:
+    """Quote a value for Hydra's grammar. `null` is left as it is, so that it still means None."""
+    return text if text == "null" else QuotedString(text, Quote.single).with_quotes()

@@ -35,6 +35,8 @@ from harness.system.user_code import check_reference
 
 @dataclass
 class Config(LoaderConfig):
+    """All the settings of a run: the loader's, and the tasks'. conf/config.yaml explains each."""
+
     task: ComponentConfig
     ranks: int
     nodes: int
@@ -86,6 +88,7 @@ _SCHEMAS = {
 
 
 def register_schemas() -> None:
+    """Give Hydra the dataclasses and the resolver that the files in conf/ refer to."""
     OmegaConf.register_new_resolver(
         "harness_if", lambda on, yes, no: yes if on else no, replace=True
     )

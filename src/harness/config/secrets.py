@@ -18,10 +18,11 @@ _SECRET_NAME = re.compile(
     r"|(api|access|secret|private|wandb)[._-]?key(_?id)?)$",
     re.IGNORECASE,
 )
+# These end in "token", but are a tokenizer's settings.
 _TOKENIZER_NAME = re.compile(r"(^|[._])(pad|eos|bos|unk|sep|cls|mask|image|shift)_token$")
 _ASSIGNMENT = re.compile(r"""([\w.-]+)\s*[=:]\s*(?=['"]?([^\s'"]*))""")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-# A variable of the environment or the shell, with no default; a command; or another key.
+# What only points to a secret: a variable with no default, another key, or a shell command.
 _REFERENCE = re.compile(r"\$\{oc\.env:\w+(,\s*null)?\}|\$\{[\w.]+\}|^\$([A-Z_]+$|\()")
 
 
@@ -30,7 +31,7 @@ def _is_secret_name(key: str) -> bool:
 
 
 def _leaves(node: Any, key: str = "", secret: bool = False) -> Iterator[tuple[str, str, bool]]:
-    """Each value that could be a secret, as text: its key, and whether that marks it as one."""
+    """Yield the key and text of each value, and whether it stands under a secret's name."""
     if isinstance(node, dict):
         for name, value in node.items():
             inner = f"{key}.{name}" if key else str(name)
@@ -43,7 +44,10 @@ def _leaves(node: Any, key: str = "", secret: bool = False) -> Iterator[tuple[st
 
 
 def refuse_literal_secrets(unresolved: Any) -> None:
-    """Check a config, or a list of overrides. The message never repeats the value."""
+    """Raise an InputError if a config or a list of overrides spells out a secret.
+
+    The message never repeats the value.
+    """
     for key, text, secret in _leaves(unresolved):
         text = text.replace("\\", "")  # Hydra escapes the overrides of a sweep's jobs
         suspects = [(key, text)] if secret else []
@@ -60,15 +64,15 @@ def refuse_literal_secrets(unresolved: Any) -> None:
 
 
 def secret_values(resolved: Any) -> list[str]:
-    """Those under secret names, in this config or in the environment; the longest first."""
+    """Return the values under secret names in this config or the environment, longest first."""
     values = {text for _, text, secret in _leaves(resolved) if secret and len(text) >= 6}
-    # A short one there is likely a stand-in such as "testing", which paths may hold too.
+    # In the environment, a short one is likely a stand-in such as "testing", which paths may hold.
     values |= {text for _, text, secret in _leaves(dict(os.environ)) if secret and len(text) >= 12}
     return sorted(values, key=len, reverse=True)
 
 
 def redact(node: Any, secrets: list[str], key: str = "") -> Any:
-    """A copy without what stands under a secret's name, or these values anywhere else."""
+    """Return a copy without the values under a secret's name, or these secrets anywhere else."""
     if _is_secret_name(key) and node is not None and not isinstance(node, bool):
         return REDACTED
     if isinstance(node, dict):
@@ -82,4 +86,5 @@ def redact(node: Any, secrets: list[str], key: str = "") -> Any:
 
 
 def without_secrets(result: Result) -> Result:
+    """Return a copy of the result that is safe to write and to show."""
     return Result.model_validate(redact(result.model_dump(), secret_values(result.config)))

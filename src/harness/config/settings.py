@@ -1,13 +1,20 @@
-"""The settings of the files in launchers/."""
+"""The dataclasses for the sections of conf/config.yaml, in its order, and for `slurm`.
+
+The YAML files hold the defaults and explain each key. These classes check the values.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 from harness.system.errors import InputError, require_at_least, require_one_of
 
+_MOST_SIMULATED_RANKS = 65_536
+
 
 @dataclass
 class MeasureConfig:
+    """How trials are timed, and the training step that they feed."""
+
     seconds: float
     epochs: int | None
     repeats: int
@@ -28,14 +35,14 @@ class MeasureConfig:
 
     @property
     def is_paced(self) -> bool:
+        """Whether a training step, real or simulated, takes each batch."""
         return bool(self.step or self.step_ms)
-
-
-_MOST_RANKS = 65_536
 
 
 @dataclass
 class AuditConfig:
+    """The settings of `task=audit`."""
+
     budget_s: float
     strict: bool
     simulate_ranks: int | None
@@ -43,17 +50,30 @@ class AuditConfig:
 
     def __post_init__(self) -> None:
         require_at_least("audit.budget_s", self.budget_s, 0.001)
-        if self.simulate_ranks is not None and not 1 <= self.simulate_ranks <= _MOST_RANKS:
+        if (
+            self.simulate_ranks is not None
+            and not 1 <= self.simulate_ranks <= _MOST_SIMULATED_RANKS
+        ):
             raise InputError(
                 f"audit.simulate_ranks={self.simulate_ranks} is out of range: "
-                f"use 1 to {_MOST_RANKS}."
+                f"use 1 to {_MOST_SIMULATED_RANKS}."
             )
         if self.simulate_ranks and self.against:
             raise InputError("A simulation compares no batches. Leave audit.against out.")
 
 
 @dataclass
+class ScanConfig:
+    """The settings of `task=scan`."""
+
+    decode: bool
+    out: str | None
+
+
+@dataclass
 class TuneConfig:
+    """The settings of `task=tune`."""
+
     budget_s: float
     utilization: float
     seconds: float | None
@@ -76,11 +96,14 @@ class TuneConfig:
 
     @property
     def window_s(self) -> float:
+        """The length of a trial's timed window."""
         return self.seconds or min(max(self.budget_s / 100, 1), 5)
 
 
 @dataclass
 class WandbConfig:
+    """Whether and where results are logged to Weights & Biases."""
+
     mode: str
     project: str
     entity: str | None
@@ -92,13 +115,18 @@ class WandbConfig:
 
 @dataclass
 class ReportConfig:
+    """What `task=report` reads, and where it and `task=preview` write."""
+
     runs: Any  # a path, or a list of them
     out: str | None
 
 
 @dataclass
 class SlurmConfig:
-    """What a launcher file passes on to Hydra's launcher, whose own keys can't be swept."""
+    """The resources that a file in launchers/ asks Slurm for.
+
+    The file passes them on to Hydra's launcher, whose own keys can't be swept.
+    """
 
     partition: str | None
     account: str | None
@@ -111,9 +139,3 @@ class SlurmConfig:
     def __post_init__(self) -> None:
         for key in ("cpus_per_rank", "gpus_per_node", "memory_gb", "minutes"):
             require_at_least(f"slurm.{key}", getattr(self, key), 1)
-
-
-@dataclass
-class ScanConfig:
-    decode: bool
-    out: str | None

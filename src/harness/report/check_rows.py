@@ -1,96 +1,110 @@
-"""The summary's lines on what an audit or a scan found."""
+"""The summary's rows on what an audit or a scan found."""
 
 import shlex
-from collections.abc import Callable
 
-from harness.report.figures import abridged, counted, figure, unit_of
+from harness.report.formatting import abridged, counted, figure, unit_of
 from harness.results.record import Result
+from harness.results.settings import flatten
 
 
-def _audit(result: Result) -> list[str]:
-    audit, task = result.audit, result.config["task"]["name"]
-    findings = [f"{own.kind} ({own.severity}): {own.message}" for own in audit.findings]
+def audit_verdict(result: Result) -> list[str]:
+    """Give the verdict with the counts behind it, and then each finding."""
+    audit = result.audit
+    task = flatten(result.config).get("task")
+    findings = [
+        f"{finding.kind} ({finding.severity}): {finding.message}" for finding in audit.findings
+    ]
     if audit.delivered is None:
         return [] if task == "scan" else [audit.verdict, *findings]
-    whole = "" if audit.expected is None else f" of {audit.expected:,}"
-    counts = f"{audit.delivered:,}{whole} {unit_of(result)}"
-    counts += f", {audit.skipped:,} skipped" if audit.skipped else ""
-    faults = [(audit.missing, "missing"), (audit.duplicated, "repeated")]
-    counts += "".join(f", {count:,} {word}" for count, word in faults if count)
-    more = "raise audit.budget_s to check" if task == "audit" else "task=audit checks"
-    verdicts = {
-        "pass": f"pass: {counts}{'' if audit.missing or audit.duplicated else ', each once'}",
-        "partial": f"partial: no fault in {counts}; {more} the rest",
-        "fail": f"FAIL: {counts}",
-        "unchecked": f"unchecked: {counts}{'' if task == 'audit' else '; task=audit checks them'}",
-    }
-    return [verdicts[audit.verdict], *findings]
+
+    of_expected = "" if audit.expected is None else f" of {audit.expected:,}"
+    counts = f"{audit.delivered:,}{of_expected} {unit_of(result)}"
+    faults = {"skipped": audit.skipped, "missing": audit.missing, "repeated": audit.duplicated}
+    counts += "".join(f", {count:,} {fault}" for fault, count in faults.items() if count)
+
+    if audit.verdict == "pass":
+        line = f"pass: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
+    elif audit.verdict == "partial":
+        remedy = "raise audit.budget_s to check" if task == "audit" else "task=audit checks"
+        line = f"partial: no fault in {counts}; {remedy} the rest"
+    elif audit.verdict == "fail":
+        line = f"FAIL: {counts}"
+    else:
+        line = f"unchecked: {counts}{'' if task == 'audit' else '; task=audit checks them'}"
+    return [line, *findings]
 
 
-def _checked(result: Result) -> list[str]:
+def audit_scope(result: Result) -> list[str]:
+    """Say what the audit looked at, and what it could not see."""
     details = result.details
-    ranks = details.get("simulation", {}).get("ranks") or result.env["world_size"]
-    parts = [f"{counted(details['epochs_seen'], 'whole epoch')} on {counted(ranks, 'rank')}"]
-    parts += [f"samples told apart by {details['told_apart_by']}"] * bool(details["told_apart_by"])
-    parts += ["the whole plan"] * details.get("plan_checked", False)
-    parts += ["not the workers, which can't be seen"] * ("unchecked" in details)
+    if details.epochs_seen is None:
+        return []
+    ranks = details.simulation.ranks if details.simulation else result.world_size
+    parts = [f"{counted(details.epochs_seen, 'whole epoch')} on {counted(ranks, 'rank')}"]
+    if details.told_apart_by:
+        parts.append(f"samples told apart by {details.told_apart_by}")
+    if details.plan_checked:
+        parts.append("the whole plan")
+    if details.unchecked:
+        parts.append("not the workers, which can't be seen")
     return ["; ".join(parts)]
 
 
-def _resume(result: Result) -> list[str]:
-    if not (seconds := result.details["resume_s"]):
-        return [
-            f"not tested: {'time ran out' if result.details['has_state'] else 'it has no state'}"
-        ]
-    sound = not any(own.kind == "resume_mismatch" for own in result.audit.findings)
-    ways = f"{'no fault' if sound else 'tried'} in {counted(len(seconds), 'way')}"
+def resuming(result: Result) -> list[str]:
+    """Say in how many ways the loader was resumed, or why it was not."""
+    seconds = result.details.resume_s
+    if seconds is None:
+        return []
+    if not seconds:
+        return [f"not tested: {'time ran out' if result.details.has_state else 'it has no state'}"]
+    mismatched = any(finding.kind == "resume_mismatch" for finding in result.audit.findings)
+    ways = f"{'tried' if mismatched else 'no fault'} in {counted(len(seconds), 'way')}"
     return [f"{ways}; up to {figure(max(seconds.values()))} s to the first batch"]
 
 
-def _simulation(result: Result) -> list[str]:
-    own = result.details["simulation"]
-    parts = [counted(own["ranks"], "rank")]
-    if own["steps"]:
-        parts.append(f"{' to '.join(f'{n:,}' for n in dict.fromkeys(own['steps']))} steps each")
-    if own["idle_share"] is not None:
-        parts.append(f"uneven work would idle them {own['idle_share']:.1%} of the time")
+def simulated_ranks(result: Result) -> list[str]:
+    simulation = result.details.simulation
+    if simulation is None:
+        return []
+    parts = [counted(simulation.ranks, "rank")]
+    if simulation.steps:
+        steps = " to ".join(f"{count:,}" for count in sorted(set(simulation.steps)))
+        parts.append(f"{steps} steps each")
+    if simulation.idle_share is not None:
+        parts.append(f"uneven work would idle them {simulation.idle_share:.1%} of the time")
     return [", ".join(parts)]
 
 
-def _against(result: Result) -> list[str]:
-    own = result.details["against"]
-    line = f"{own['backend']}, over {counted(own['steps'], 'step')}"
-    if own["greatest_pixel_gap"] is None:
-        return [line]
+def backend_comparison(result: Result) -> list[str]:
+    against = result.details.against
+    if against is None:
+        return []
+    line = f"{against.backend}, over {counted(against.steps, 'step')}"
+    if against.greatest_pixel_gap is not None:
+        line += f"; pictures differ by up to {against.greatest_pixel_gap:.1%}"
+    return [line, against.contact_sheet] if against.contact_sheet else [line]
+
+
+def scanned_files(result: Result) -> list[str]:
+    """Count the usable files, list the bad ones, and say how to leave those out."""
+    details, scan = result.details, result.details.scan
+    if scan is None or details.files is None:
+        return []
+    depth = "read whole" if scan.decoded else "headers only"
+    lines = [f"{counted(details.files, 'usable file')}, {depth}; {scan.bad:,} bad files or rows"]
+    bad_files = details.bad_files or {}
+    lines += abridged([f"{path}: {reason}" for path, reason in bad_files.items()], "bad_files")
+    if scan.bad:
+        lines.append(f"To go on without them: {shlex.quote('data.exclude=' + scan.exclude)}")
+    return lines
+
+
+def scan_remarks(result: Result) -> list[str]:
+    scan = result.details.scan
+    if scan is None:
+        return []
     return [
-        f"{line}; pictures differ by up to {own['greatest_pixel_gap']:.1%}",
-        own["contact_sheet"],
+        f"{remark.count:,} {remark.what}, such as {remark.examples[0]}"
+        for remark in scan.remarks.values()
+        if remark.examples
     ]
-
-
-def _scan(result: Result) -> list[str]:
-    details, own = result.details, result.details["scan"]
-    read = "read whole" if own["decoded"] else "headers only"
-    lines = [
-        f"{counted(details['files'], 'usable file')}, {read}; {own['bad']:,} bad files or rows"
-    ]
-    lines += abridged([f"{path}: {why}" for path, why in details["bad_files"].items()], "bad_files")
-    return lines + [
-        f"To go on without them: {shlex.quote('data.exclude=' + own['exclude'])}"
-    ] * bool(own["bad"])
-
-
-def _remarks(result: Result) -> list[str]:
-    remarks = result.details["scan"]["remarks"].values()
-    return [f"{own['count']:,} {own['what']}, such as {own['examples'][0]}" for own in remarks]
-
-
-CHECK_ROWS: dict[str, Callable[[Result], list[str]]] = {
-    "Audit": _audit,
-    "Checked": _checked,
-    "Resume": _resume,
-    "Simulated": _simulation,
-    "Against": _against,
-    "Scan": _scan,
-    "Remarks": _remarks,
-}

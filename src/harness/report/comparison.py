@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.report.figures import counted, figure, unit_of
+from harness.report.formatting import counted, figure, unit_of
 from harness.results.record import Interval, Result
 from harness.results.settings import HARDWARE, launched_ranks, measured_settings, work_of
 from harness.results.statistics import bounds
@@ -16,7 +16,9 @@ _LABELLED_SETTINGS = 4
 
 
 @dataclass
-class Chunk:
+class Run:
+    """One result, and its place among the others."""
+
     name: str  # its folder, below the one that all runs share
     result: Result
     settings: dict[str, Any]
@@ -42,14 +44,14 @@ class Chunk:
 
 @dataclass
 class Group:
-    """Runs on the same work: the ranked ones first, fastest first."""
+    """Runs that did the same work. The ranked ones come first, fastest first."""
 
-    runs: list[Chunk]
+    runs: list[Run]
     title: str = ""
     answer: str = ""
 
     @property
-    def ranked(self) -> list[Chunk]:
+    def ranked(self) -> list[Run]:
         return [run for run in self.runs if run.place]
 
     @property
@@ -59,30 +61,34 @@ class Group:
 
 @dataclass
 class Comparison:
+    """A set of runs, grouped by the work that they did and ranked within each group."""
+
     groups: list[Group]
-    unmeasured: list[Chunk]
+    unmeasured: list[Run]
     differing: list[str]  # the settings that are not the same in every run
     problems: list[str] = field(default_factory=list)  # files that were passed over
 
     @property
-    def runs(self) -> list[Chunk]:
+    def runs(self) -> list[Run]:
         return [run for group in self.groups for run in group.runs] + self.unmeasured
 
     @property
     def caveats(self) -> list[str]:
-        """What qualifies the answer, and is not plain from the table."""
+        """List what qualifies the answer and is not plain from the table."""
         measured = [run.result for group in self.groups for run in group.runs]
-        found = []
-        if any(result.details.get("sample_data") for result in measured):
-            found.append("Runs without a data.path measured generated sample data.")
-        if any(result.details.get("limit") for result in measured):
-            found.append("Runs with a data.limit measured a subset of the data.")
+        caveats = []
+        if any(result.details.sample_data for result in measured):
+            caveats.append("Runs without a data.path measured generated sample data.")
+        if any(result.details.limit for result in measured):
+            caveats.append("Runs with a data.limit measured a subset of the data.")
         if len({repr([r.env.get(key) for key in HARDWARE]) for r in measured}) > 1:
-            found.append("These runs did not all have the same CPU, usable cores and GPUs.")
+            caveats.append("These runs did not all have the same CPU, usable cores and GPUs.")
         tied = [run for group in self.groups for run in group.runs if run.ties_with_best]
         if any((run.share_of_best or 1) < 0.9 for run in tied):
-            found.append("A tie here hides a gap of over 10%. More measure.repeats may settle it.")
-        return found
+            caveats.append(
+                "A tie here hides a gap of over 10%. More measure.repeats may settle it."
+            )
+        return caveats
 
     @property
     def answers(self) -> list[str]:
@@ -98,10 +104,10 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
     paths = [path.parent if path.name == "result.json" else path for path in results]
     shared = os.path.commonpath([path.absolute().parent for path in paths])
     runs = [
-        Chunk(os.path.relpath(path, shared), result, _settings(result))
+        Run(os.path.relpath(path, shared), result, _settings(result))
         for path, result in zip(paths, results.values(), strict=True)
     ]
-    by_work: dict[tuple[tuple[str, str], ...], list[Chunk]] = {}
+    by_work: dict[tuple[tuple[str, str], ...], list[Run]] = {}
     unmeasured = []
     for run in runs:
         if run.result.status == "ok" and run.rate.mean:
@@ -116,36 +122,40 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
 
 def _settings(result: Result) -> dict[str, Any]:
     settings = measured_settings(result.config)
-    if isinstance(best := result.details.get("best"), dict):  # a tuning run's figures are of these
-        settings |= best
+    if result.details.best:  # a tuning run's figures were measured with these
+        settings |= result.details.best
     if ranks := launched_ranks(result):
         settings["ranks"] = ranks
     return settings
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """Keys with several values, but for `backend.device`, which only repeats the backend's name."""
+    """Return the keys that have several values.
+
+    `backend.device` is left out, because it only repeats the backend's name.
+    """
     values: dict[str, set[str]] = {}
-    for own in settings:
-        for key, value in own.items():
+    for run_settings in settings:
+        for key, value in run_settings.items():
             values.setdefault(key, set()).add(repr(value))
     return [key for key, seen in values.items() if len(seen) > 1 and key != "backend.device"]
 
 
 def setting_text(value: Any) -> str:
-    """As it would be typed."""
+    """Write a value as it would be typed in an override."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def pairs(run: Chunk, keys: Sequence[str]) -> str:
+def pairs(run: Run, keys: Sequence[str]) -> str:
+    """Write these settings of a run as overrides."""
     return " ".join(
         f"{key}={setting_text(run.settings[key])}" for key in keys if key in run.settings
     )
 
 
-def _label(runs: Sequence[Chunk]) -> None:
+def _label(runs: Sequence[Run]) -> None:
     keys = differing([run.settings for run in runs])
     labels = [pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
     uses = Counter(labels)
@@ -165,7 +175,7 @@ def _title(groups: Sequence[Group]) -> None:
         group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
 
 
-def _rank(runs: list[Chunk]) -> Group:
+def _rank(runs: list[Run]) -> Group:
     _label(runs)
     runs.sort(key=lambda run: (run.result.audit.verdict == "fail", -(run.rate.mean or 0)))
     sound = [run for run in runs if run.result.audit.verdict != "fail"]
@@ -181,7 +191,7 @@ def _rank(runs: list[Chunk]) -> Group:
     return group
 
 
-def _answer(sound: Sequence[Chunk], tied: Sequence[Chunk], unit: str) -> str:
+def _answer(sound: Sequence[Run], tied: Sequence[Run], unit: str) -> str:
     if not sound:
         return "Every run failed its audit, so none wins."
     best, rate = sound[0], f"{figure(sound[0].rate.mean or 0)} {unit}"

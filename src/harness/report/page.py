@@ -6,9 +6,8 @@ from typing import Any
 
 import jinja2
 
-from harness.report.command import command_of
-from harness.report.comparison import Chunk, Comparison, Group, differing, pairs
-from harness.report.figures import counted
+from harness.report.comparison import Comparison, Group, Run, differing, pairs
+from harness.report.formatting import command_of, counted
 from harness.report.summary import summary_rows
 from harness.report.table import columns_of
 from harness.storage.atomic import replacing
@@ -43,22 +42,23 @@ def write_page(comparison: Comparison, path: Path) -> None:
 
 
 def _chart_data(group: Group) -> dict[str, Any]:
-    """Runs that failed their audit are in the table, and not on the charts."""
+    """Return what the charts draw. Runs that failed their audit are only in the table."""
     keys = differing([run.settings for run in group.ranked])
     return {"unit": group.unit, "runs": [_point(run, keys) for run in group.ranked]}
 
 
-def _point(run: Chunk, keys: list[str]) -> dict[str, Any]:
+def _point(run: Run, keys: list[str]) -> dict[str, Any]:
     result = run.result
     return {
         "name": run.name,
         "label": run.label,
         "best": run.place == 1 or run.ties_with_best,
-        "workers": result.details.get("workers"),
+        "workers": result.details.workers,
         "ranks": result.env.get("world_size"),
         # Runs that differ in nothing but an axis's settings make one line along it.
         "series": {
-            axis: pairs(run, [key for key in keys if key not in own]) for axis, own in _AXES.items()
+            axis: pairs(run, [key for key in keys if key not in axis_keys])
+            for axis, axis_keys in _AXES.items()
         },
         "metrics": result.metrics.model_dump(),
         "timeline": result.trials[0].timeline.model_dump() if result.trials else None,

@@ -4,8 +4,8 @@ import csv
 from pathlib import Path
 from typing import Any
 
-from harness.report.command import command_of
 from harness.report.comparison import Comparison
+from harness.report.formatting import command_of
 from harness.report.table import columns_of
 from harness.report.terminal import printable
 from harness.storage.atomic import replacing
@@ -15,15 +15,15 @@ def write_csv(comparison: Comparison, path: Path) -> None:
     columns = columns_of(comparison)
     rows: list[list[Any]] = [[*(column.key for column in columns), "error", "warnings", "command"]]
     for run in comparison.runs:
-        notes = [run.result.error, " ".join(run.result.warnings), command_of(run.result)]
-        rows.append([*(column.value(run) for column in columns), *notes])
+        texts = [run.result.error, " ".join(run.result.warnings), command_of(run.result)]
+        rows.append([*(column.value(run) for column in columns), *texts])
     # The byte-order mark is how Excel knows that it is UTF-8.
     with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([map(_cell, row) for row in rows])
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Make a value safe for a spreadsheet, which would run text that starts like a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)

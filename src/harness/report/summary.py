@@ -1,38 +1,40 @@
-"""One run, at a glance. A line whose figures a result lacks is left out."""
+"""The summary of one run, as the terminal and the page show it.
+
+Each row is a function from a result to its lines, and returns none if the result has nothing to
+say on the subject. The rows on measurements are here; `_ROWS` puts them in order with the others.
+"""
 
 import shlex
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from harness.report.advice_rows import ADVICE_ROWS, TUNE_ROWS
-from harness.report.check_rows import CHECK_ROWS
-from harness.report.figures import abridged, counted, figure, interval, unit_of
+from harness.report import advice_rows, check_rows
+from harness.report.formatting import abridged, counted, figure, interval, title_parts, unit_of
 from harness.report.terminal import console, plain, print_error
+from harness.results.details import SourceRows
 from harness.results.record import RESULT_FILE, Result
-from harness.results.settings import title_parts
 
-_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
+_ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
 
 
 def print_summary(result: Result, folder: Path) -> None:
+    """Print the rows and warnings of a run, or its error, and then where its result is."""
     out = console()
     if result.status == "ok":
         out.print(plain(f"\n{' · '.join(title_parts(result))}", "bold"))
         for label, text in summary_rows(result):
-            style = (
-                "bold red"
-                if text.startswith("FAIL")
-                else "bold"
-                if label in ("Rate", "Use")
-                else ""
-            )
-            out.print(plain(f"  {label:<10}", "dim") + plain(text, style))
+            out.print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))
         print_warnings(result.warnings)
     else:
-        print_error(result.error or "", _LABELS[result.status])
+        print_error(result.error or "", _ERROR_LABELS[result.status])
     out.print(plain(f"Result: {folder / RESULT_FILE}", "dim"))
     print_wandb(result)
+
+
+def _style(label: str, text: str) -> str:
+    if text.startswith("FAIL"):
+        return "bold red"
+    return "bold" if label in ("Rate", "Use") else ""
 
 
 def print_warnings(warnings: list[str]) -> None:
@@ -41,54 +43,61 @@ def print_warnings(warnings: list[str]) -> None:
 
 
 def print_wandb(result: Result) -> None:
-    run = result.details.get("wandb", {})
-    if run.get("mode") == "online":
-        console().print(plain(f"W&B: {run['url']}", "dim"))
-    elif run.get("mode") == "offline":
-        console().print(
-            plain(f"W&B, offline. To upload: wandb sync {shlex.quote(run['folder'])}", "dim")
-        )
+    """Print the address of the W&B run, or the command that uploads an offline one."""
+    run = result.details.wandb
+    if run and run.mode == "online":
+        console().print(plain(f"W&B: {run.url}", "dim"))
+    elif run and run.mode == "offline" and run.folder:
+        command = f"wandb sync {shlex.quote(run.folder)}"
+        console().print(plain(f"W&B, offline. To upload: {command}", "dim"))
 
 
 def summary_rows(result: Result) -> list[tuple[str, str]]:
-    rows = []
-    for label, describe in _ROWS.items() if result.status == "ok" else ():
-        # `details` is free-form, and a report reads results that other releases wrote.
-        with suppress(LookupError, TypeError, ValueError, AttributeError):
-            rows += [("" if n else label, line) for n, line in enumerate(describe(result))]
-    return rows
+    """Return the label and text of each line. Only the first line of a row has a label."""
+    if result.status != "ok":
+        return []
+    return [
+        (label if number == 0 else "", line)
+        for label, describe in _ROWS.items()
+        for number, line in enumerate(describe(result))
+    ]
+
+
+def _line_of_figures(*parts: tuple[str, float | None]) -> list[str]:
+    """Put each figure that is not None into its template, and join them into at most one line."""
+    texts = [template.format(figure(value)) for template, value in parts if value is not None]
+    return [", ".join(texts)] if texts else []
 
 
 def _rate(result: Result) -> list[str]:
-    if (rate := result.metrics.samples_per_s).mean is None:
+    rate = result.metrics.samples_per_s
+    if rate.mean is None:
         return []
-    span = f"95% interval {interval(rate)}, " if interval(rate) else ""
-    repeats = counted(len(result.trials), "repeat")
-    return [f"{figure(rate.mean or 0)} {unit_of(result)}/s ({span}{repeats})"]
+    basis = counted(len(result.trials), "repeat")
+    if span := interval(rate):
+        basis = f"95% interval {span}, {basis}"
+    return [f"{figure(rate.mean)} {unit_of(result)}/s ({basis})"]
 
 
 def _baseline(result: Result) -> list[str]:
-    baseline = result.details["baseline"]
-    verdict = "FAIL: slower" if baseline["slower"] else "pass: no slower"
-    against = (
-        f"{baseline['ratio']:.0%} of its {figure(baseline['samples_per_s'])} {unit_of(result)}/s"
-    )
-    return [f"{verdict} than noise and tolerance allow, at {against}"]
-
-
-def _known(*parts: tuple[str, float | None]) -> list[str]:
-    line = ", ".join(form.format(figure(value)) for form, value in parts if value is not None)
-    return [line] if line else []
+    baseline = result.details.baseline
+    if baseline is None:
+        return []
+    verdict = "FAIL: slower" if baseline.slower else "pass: no slower"
+    share = f"{baseline.ratio:.0%} of its {figure(baseline.samples_per_s)} {unit_of(result)}/s"
+    return [f"{verdict} than noise and tolerance allow, at {share}"]
 
 
 def _wait(result: Result) -> list[str]:
-    median, p99 = result.metrics.wait_p50_ms, result.metrics.wait_p99_ms
-    return _known(("{} ms a batch at the median", median), ("{} ms at p99", p99))
+    return _line_of_figures(
+        ("{} ms a batch at the median", result.metrics.wait_p50_ms),
+        ("{} ms at p99", result.metrics.wait_p99_ms),
+    )
 
 
 def _phases(result: Result) -> list[str]:
-    return _known(
-        ("index {} s", result.details.get("index_s")),
+    return _line_of_figures(
+        ("index {} s", result.details.index_s),
         ("open {} s", result.metrics.init_s),
         ("first batch {} s", result.metrics.first_batch_s),
         ("epoch {} s", result.metrics.epoch_s),
@@ -96,7 +105,7 @@ def _phases(result: Result) -> list[str]:
 
 
 def _cost(result: Result) -> list[str]:
-    return _known(
+    return _line_of_figures(
         ("{} ms of CPU a sample", result.metrics.cpu_ms_per_sample),
         ("{} MB of memory", result.metrics.peak_pss_mb),
         ("{} MB on GPUs", result.metrics.peak_gpu_mb),
@@ -104,91 +113,114 @@ def _cost(result: Result) -> list[str]:
 
 
 def _loader(result: Result) -> list[str]:
-    details, cores = result.details, result.trials[0].ranks[0].cores
-    batch = details.get("batch_size") if "loader" in details else result.config["batch_size"]
-    workers = f"{counted(details['workers'], 'worker')} on " if "workers" in details else ""
-    parts = [
-        batch and f"batch {batch}",
-        workers + counted(cores, "core"),
-        details.get("decoder") not in (None, "nothing", "your dataset")
-        and f"decoded by {details['decoder']}",
-        "counted_by" in details and f"samples counted by {details['counted_by']}",
-        f"to {details['device']}",
-    ]
-    line = ", ".join(part for part in parts if part)
-    if "dali_stages" not in details:
-        return [line]
-    reason = f" ({details['decoder_reason']})" if "decoder_reason" in details else ""
-    return [line, f"DALI: {details['dali_stages']}{reason}"]
+    details = result.details
+    if not (details.device and result.trials and result.trials[0].ranks):
+        return []
+    parts = []
+    if batch_size := details.batch_size if details.loader else result.config.get("batch_size"):
+        parts.append(f"batch {batch_size}")
+    cores = counted(result.trials[0].ranks[0].cores, "core")
+    if details.workers is None:
+        parts.append(cores)
+    else:
+        parts.append(f"{counted(details.workers, 'worker')} on {cores}")
+    if details.decoder not in (None, "nothing", "your dataset"):
+        parts.append(f"decoded by {details.decoder}")
+    if details.counted_by:
+        parts.append(f"samples counted by {details.counted_by}")
+    parts.append(f"to {details.device}")
+
+    lines = [", ".join(parts)]
+    if details.dali_stages:
+        reason = f" ({details.decoder_reason})" if details.decoder_reason else ""
+        lines.append(f"DALI: {details.dali_stages}{reason}")
+    return lines
 
 
 def _ranks(result: Result) -> list[str]:
-    slowest = result.details["straggler"]
+    slowest = result.details.straggler
+    if slowest is None:
+        return []
     return [
-        f"{result.env['world_size']} over {result.details['collectives']}; the slowest, rank "
-        f"{slowest['rank']} on {slowest['host']}, waits for data {slowest['wait_share']:.0%} of "
-        f"the time, the others {slowest['others_wait_share']:.0%}"
+        f"{result.world_size} over {result.details.collectives}; the slowest, rank "
+        f"{slowest.rank} on {slowest.host}, waits for data {slowest.wait_share:.0%} of "
+        f"the time, the others {slowest.others_wait_share:.0%}"
     ]
 
 
 def _waste(result: Result) -> list[str]:
-    metrics, parts = result.metrics, []
+    metrics = result.metrics
+    parts = []
     if metrics.tokens_per_s is not None:
         parts.append(f"{figure(metrics.tokens_per_s)} useful tokens/s")
     if metrics.padding_share is not None:
         parts.append(f"{metrics.padding_share:.1%} of each sequence is padding")
-    if metrics.idle_share is not None and result.env["world_size"] > 1:
+    if metrics.idle_share is not None and result.world_size > 1:
         parts.append(f"uneven costs would idle ranks {metrics.idle_share:.1%} of the time")
     return ["; ".join(parts)] if parts else []
 
 
 def _storage(result: Result) -> list[str]:
     metrics = result.metrics
-    line = _known(
+    lines = _line_of_figures(
         ("{} MB/s", metrics.mb_per_s),
         ("{} requests a sample", metrics.requests_per_sample),
         ("{} bytes fetched for each one used", metrics.fetched_over_used),
     )
-    return line if metrics.retries is None else [f"{line[0]}, {metrics.retries:,} retries"]
+    if lines and metrics.retries is not None:
+        lines[0] += f", {metrics.retries:,} retries"
+    return lines
 
 
 def _text(result: Result) -> list[str]:
-    metrics = result.metrics
-    if metrics.characters_per_s is None:
+    rate, label_0_share = result.metrics.characters_per_s, result.metrics.label_0_share
+    if rate is None or label_0_share is None:
         return []
-    ends = f"{metrics.label_0_share:.1%} of samples have label 0"
-    return [f"{figure(metrics.characters_per_s)} characters/s; {ends}"]
-
-
-def _sources(result: Result) -> list[str]:
-    sources = result.details["sources"].items()
-    lines = [f"{name}: {own['delivered']:,} of {own['asked']:,} rows" for name, own in sources]
-    return abridged(lines, "sources")
+    return [f"{figure(rate)} characters/s; {label_0_share:.1%} of samples have label 0"]
 
 
 def _data(result: Result) -> list[str]:
-    details, cache = result.details, result.details["cache"]
-    samples = (
-        "a stream" if details["samples"] is None else f"{details['samples']:,} {unit_of(result)}"
-    )
+    details = result.details
+    if details.cache is None or details.files is None or details.data_bytes is None:
+        return []
+    samples = "a stream" if details.samples is None else f"{details.samples:,} {unit_of(result)}"
     line = (
-        f"{samples} in {counted(details['files'], 'file')}, "
-        f"{figure(details['data_bytes'] / 1e6)} MB, cache {cache['mode']}"
+        f"{samples} in {counted(details.files, 'file')}, "
+        f"{figure(details.data_bytes / 1e6)} MB, cache {details.cache.mode}"
     )
-    resident = cache["resident_share"]
-    return [line if resident is None else f"{line} ({resident:.0%} resident)"]
+    if details.cache.resident_share is not None:
+        line += f" ({details.cache.resident_share:.0%} resident)"
+    return [line]
+
+
+def _sources(result: Result) -> list[str]:
+    lines = [
+        f"{name}: {rows.delivered:,} of {rows.asked:,} rows"
+        for name, rows in (result.details.sources or {}).items()
+        if isinstance(rows, SourceRows)  # and not redacted
+    ]
+    return abridged(lines, "sources")
 
 
 def _skipped(result: Result) -> list[str]:
-    lines = [f"{path}: {why}" for path, why in result.details["skipped_files"].items()]
-    return abridged(lines, "skipped_files")
+    skipped = result.details.skipped_files or {}
+    return abridged([f"{path}: {reason}" for path, reason in skipped.items()], "skipped_files")
 
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Rate": _rate,
     "Baseline": _baseline,
-    **ADVICE_ROWS,
-    **CHECK_ROWS,
+    "Feeds": advice_rows.step_fed,
+    "Limit": advice_rows.bottleneck,
+    "Stages": advice_rows.stage_times,
+    "Hottest": advice_rows.hottest_functions,
+    "Audit": check_rows.audit_verdict,
+    "Checked": check_rows.audit_scope,
+    "Resume": check_rows.resuming,
+    "Simulated": check_rows.simulated_ranks,
+    "Against": check_rows.backend_comparison,
+    "Scan": check_rows.scanned_files,
+    "Remarks": check_rows.scan_remarks,
     "Wait": _wait,
     "Phases": _phases,
     "Cost": _cost,
@@ -200,5 +232,7 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Data": _data,
     "Sources": _sources,
     "Skipped": _skipped,
-    **TUNE_ROWS,
+    "Tuned": advice_rows.tuning_gain,
+    "Use": advice_rows.tuned_setting,
+    "Trials": advice_rows.tuning_trials,
 }

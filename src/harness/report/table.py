@@ -8,26 +8,28 @@ from rich import box
 from rich.measure import Measurement
 from rich.table import Table
 
-from harness.report.comparison import Chunk, Comparison, setting_text
-from harness.report.figures import figure
+from harness.report.comparison import Comparison, Run, setting_text
+from harness.report.formatting import figure
 from harness.report.terminal import console, plain
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column, as the terminal, the page and the CSV file share it."""
+
     key: str  # its header in the CSV file
     title: str
-    value: Callable[[Chunk], Any]
+    value: Callable[[Run], Any]
     show: Callable[[Any], str] = str
     numeric: bool = False
 
-    def text(self, run: Chunk) -> str:
+    def text(self, run: Run) -> str:
         value = self.value(run)
         return "" if value is None else self.show(value)
 
 
 def columns_of(comparison: Comparison) -> list[Column]:
-    """Only the settings that differ, and only the figures that some run has."""
+    """Return a column for each setting that differs, and each figure that some run has."""
 
     def setting(key: str) -> Column:
         return Column(
@@ -65,7 +67,7 @@ def columns_of(comparison: Comparison) -> list[Column]:
                 run.result.audit.verdict if run.rate.mean or run.result.audit.delivered else None
             ),
         ),
-        Column("bottleneck", "limit", lambda run: run.result.details.get("bottleneck")),
+        Column("bottleneck", "limit", lambda run: run.result.details.bottleneck),
         Column("outcome", "outcome", lambda run: run.outcome),
     ]
     runs = comparison.runs

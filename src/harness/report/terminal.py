@@ -16,11 +16,12 @@ _REDRAW_S = 0.5
 
 
 def printable(text: str) -> str:
-    """A file's name may hold escape sequences, which a terminal would obey."""
+    """Escape control characters. A file's name may hold some that a terminal would obey."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def plain(text: str, style: str = "") -> Text:
+    """Wrap text so that it is printed as it is, in one style."""
     return Text(printable(text), style)
 
 
@@ -34,7 +35,10 @@ def print_error(message: str, label: str = "Error") -> None:
 
 
 class TerminalProgress(Progress):
-    """A bar on a terminal; in a log, a line every half minute. It has no thread of its own."""
+    """Progress shown as a bar on a terminal, and as a line every half minute in a log.
+
+    It starts no thread, so it redraws only when it is updated.
+    """
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = console(stderr=True)
@@ -48,13 +52,14 @@ class TerminalProgress(Progress):
             transient=True,
             auto_refresh=False,
         )
-        self._activity, self._shown = "", time.monotonic()
+        self._activity = ""
+        self._last_shown = time.monotonic()
 
     def update(self, activity: str, done: float, total: float | None) -> None:
         now = time.monotonic()
         if not self._console.is_terminal or parent_process():  # parallel jobs share the screen
-            if now - self._shown > _LOG_EVERY_S:
-                self._shown = now
+            if now - self._last_shown > _LOG_EVERY_S:
+                self._last_shown = now
                 self.note(f"{activity}, {done / total:.0%}" if total else activity)
         elif activity != self._activity:
             for task in self._bar.task_ids:
@@ -62,8 +67,8 @@ class TerminalProgress(Progress):
             self._activity = activity
             self._bar.start()
             self._bar.add_task(activity, total=total)
-        elif now - self._shown > _REDRAW_S:
-            self._shown = now
+        elif now - self._last_shown > _REDRAW_S:
+            self._last_shown = now
             self._bar.update(self._bar.task_ids[0], completed=done, refresh=True)
 
     def note(self, message: str) -> None:

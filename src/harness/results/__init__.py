@@ -1,1 +1,1 @@
-"""The result record: its statistics, and reading and writing it."""
+"""The result of a run: its types, its statistics, and reading and writing it."""

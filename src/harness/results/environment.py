@@ -15,6 +15,7 @@ from harness.system.gpus import gpu_names
 
 
 def describe_environment(world_size: int) -> dict[str, Any]:
+    """Return the `env` of a result that is measured on this machine."""
     versions = {"python": platform.python_version(), "dali": dali_version()}
     for package in ("loader-harness", "torch", "av", "numpy"):
         with suppress(PackageNotFoundError):

@@ -1,9 +1,10 @@
-"""Finding and reading results. A bad one is named and passed over."""
+"""Finding results on disk, and reading them with a clear error for each kind of damage."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,15 +16,21 @@ MAX_DEPTH = 32
 
 
 def read_results(paths: Iterable[Path]) -> tuple[dict[Path, Result], list[str]]:
-    """The results at or below these paths, by file, and what is wrong with those left out."""
-    results, problems, seen = {}, [], set()
-    for file in (file for path in paths for file in _result_files(path)):
-        if (real := file.resolve()) not in seen:
-            seen.add(real)
-            try:
-                results[file] = read_result(file)
-            except InputError as error:
-                problems.append(str(error))
+    """Read every result at or below these paths. A bad one is passed over.
+
+    Return the results by file, and a message for each file that was passed over.
+    """
+    files: dict[Path, Path] = {}  # by real path, since the paths may overlap
+    for path in paths:
+        for file in _result_files(path):
+            files.setdefault(file.resolve(), file)
+
+    results, problems = {}, []
+    for file in files.values():
+        try:
+            results[file] = read_result(file)
+        except InputError as error:
+            problems.append(str(error))
     return results, problems
 
 
@@ -38,6 +45,7 @@ def _result_files(path: Path) -> Iterator[Path]:
 
 
 def read_result(path: Path) -> Result:
+    """Read and validate one result.json, or raise an InputError that names the file."""
     try:
         if not path.is_file():
             raise InputError(f"{path} is not a file.")
@@ -67,9 +75,10 @@ def read_result(path: Path) -> Result:
         ) from None
 
 
-def _too_deep(stored: object) -> bool:
-    level = [stored]
-    for _ in range(MAX_DEPTH):
-        inside = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [item for items in inside for item in items if isinstance(item, dict | list)]  # type: ignore[attr-defined]
-    return bool(level)
+def _too_deep(stored: dict[str, Any] | list[Any], levels_left: int = MAX_DEPTH) -> bool:
+    """Say whether the JSON nests so deep that code which walks it might overflow the stack."""
+    if levels_left == 0:
+        return True
+    children = stored.values() if isinstance(stored, dict) else stored
+    containers = [child for child in children if isinstance(child, (dict, list))]
+    return any(_too_deep(child, levels_left - 1) for child in containers)

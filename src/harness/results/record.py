@@ -1,4 +1,4 @@
-"""result.json: the one link between measuring and all that shows or judges a measurement."""
+"""The contents of result.json, the only link between measuring a run and showing or judging it."""
 
 import json
 import traceback
@@ -17,12 +17,12 @@ SCHEMA = 1
 RESULT_FILE = "result.json"
 
 
-class _Record(BaseModel):
+class _Model(BaseModel):
     # Later releases may add keys without a new schema, so unknown ones are kept.
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, populate_by_name=True)
 
 
-class Interval(_Record):
+class Interval(_Model):
     """A mean and its 95% interval. One repeat has no interval."""
 
     mean: float | None = None
@@ -30,7 +30,9 @@ class Interval(_Record):
     high: float | None = None
 
 
-class Metrics(_Record):
+class Metrics(_Model):
+    """The headline figures of a run, over all its repeats. One that does not apply is null."""
+
     samples_per_s: Interval = Field(default_factory=Interval)  # all ranks, padding excluded
     init_s: float | None = None  # opening the loader and starting its workers
     first_batch_s: float | None = None  # from asking for the first batch to having it
@@ -45,16 +47,18 @@ class Metrics(_Record):
     tokens_per_s: float | None = None  # padding excluded
     padding_share: float | None = None  # of the positions in sequences of unequal length
     mb_per_s: float | None = None  # of images' files, or of what was fetched from a server
-    requests_per_sample: float | None = None  # these three only where our own client reads
+    requests_per_sample: float | None = None  # this and the next two need the built-in S3 client
     retries: int | None = None  # in all the timed windows
     fetched_over_used: float | None = None  # bytes
-    characters_per_s: float | None = None  # that are targets
+    characters_per_s: float | None = None  # counting only those that are targets
     label_0_share: float | None = None  # of samples, those that say "input ends"
 
 
-class Finding(_Record):
+class Finding(_Model):
+    """One fault that an audit found."""
+
     kind: str
-    message: str  # says all that the other fields do
+    message: str  # complete in itself; the fields below repeat its parts for programs
     severity: Literal["failure", "warning"] = "failure"
     count: int | None = None
     examples: list[str] = []
@@ -63,8 +67,8 @@ class Finding(_Record):
     fix: str | None = None
 
 
-class Audit(_Record):
-    """Counts are of samples, in the first epoch."""
+class Audit(_Model):
+    """The verdict on what a loader delivered. Counts are of samples, in the first epoch."""
 
     verdict: Literal["pass", "fail", "partial", "unchecked"] = "unchecked"
     expected: int | None = None
@@ -76,8 +80,8 @@ class Audit(_Record):
     findings: list[Finding] = []
 
 
-class RankFigures(_Record):
-    """One rank in one trial. Counts and durations are of the timed window."""
+class RankFigures(_Model):
+    """The figures of one rank in one trial. Counts and durations are of the timed window."""
 
     rank: int
     host: str
@@ -87,16 +91,16 @@ class RankFigures(_Record):
     first_batch_s: float
     samples: int
     seconds: float
-    wait_s: float  # for its own batches
+    wait_s: float  # waiting for its batches
     step_s: float  # in the training step
-    meet_s: float  # for other ranks
-    cpu_s: float  # the step's left out
+    meet_s: float  # waiting for other ranks
+    cpu_s: float  # CPU time, without that of the training step
     work_ms: float | None = None  # of its workers, for each sample that they read
     peak_pss_mb: float | None = None
     peak_gpu_mb: float | None = None
 
 
-class Timeline(_Record):
+class Timeline(_Model):
     """The timed window in slices: when each ends, its rate, and the slowest rank's mean wait."""
 
     seconds: list[float] = []
@@ -104,7 +108,9 @@ class Timeline(_Record):
     wait_ms: list[float] = []
 
 
-class Trial(_Record):
+class Trial(_Model):
+    """The figures of one repeat, which ran in fresh processes."""
+
     repeat: int
     samples: int
     seconds: float
@@ -127,7 +133,9 @@ class Trial(_Record):
     ranks: list[RankFigures]
 
 
-class Result(_Record):
+class Result(_Model):
+    """Everything that one run measured, or why it failed."""
+
     schema_version: int = Field(default=SCHEMA, alias="schema")
     status: Literal["ok", "failed", "timeout", "unsupported"] = "ok"
     error: str | None = None
@@ -144,12 +152,19 @@ class Result(_Record):
     warnings: list[str] = []
     details: Details = Field(default_factory=Details)
 
+    @property
+    def world_size(self) -> int:
+        """The number of ranks. A run that failed before it knew counts as one."""
+        size = self.env.get("world_size")
+        return size if isinstance(size, int) else 1
+
     def add(self, notes: Notes) -> None:
         """Validate the notes' details and merge them in, with any warnings that are new."""
         self.details = self.details.merged(notes.details)
         self.warnings = list(dict.fromkeys(self.warnings + notes.warnings))
 
     def fail(self, error: BaseException) -> None:
+        """Set the status, exit code and message that this error stands for."""
         if isinstance(error, HarnessError):
             self.status, self.exit_code, self.error = error.status, error.exit_code, str(error)
             self.details = self.details.merged(error.details)
@@ -162,6 +177,7 @@ class Result(_Record):
             self.details.traceback = "".join(traceback.format_exception(error))
 
     def write(self, folder: Path) -> None:
+        """Write result.json into the folder, so that a reader never sees half of it."""
         text = json.dumps(self.model_dump(by_alias=True), indent=1, ensure_ascii=False)
         with replacing(folder / RESULT_FILE) as draft:
             # A file name that is not UTF-8 holds surrogates, which this turns into JSON escapes.

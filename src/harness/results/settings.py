@@ -9,7 +9,7 @@ import yaml
 from harness.results.record import Result
 from harness.system.shipped import shipped_folder
 
-HARDWARE = ("cpu", "usable_cores", "gpus")  # of a result's `env`
+HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe the machine
 
 # How a run was started, stored or judged does not change what it measured.
 _INCIDENTAL = (
@@ -25,6 +25,7 @@ _INCIDENTAL = (
     "baseline",
     "baseline_tolerance",
 )
+# These change where or how the data is read, and not which samples come out.
 _HOW_IT_IS_READ = (
     "data.path",
     "data.on_error",
@@ -41,41 +42,34 @@ _HOW_IT_IS_READ = (
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Settings by the keys that users type: a group's choice is `backend`, not `backend.name`."""
+    """Return a config's values by the dotted keys that users type.
+
+    The choice of a group is therefore under `backend`, and not `backend.name`.
+    """
     flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict):
             flat |= flatten(value, f"{prefix}{key}.")
+        elif key == "name" and prefix.count(".") == 1:
+            flat[prefix.removesuffix(".")] = value
         elif key != "_target_":
-            flat[prefix[:-1] if key == "name" and prefix.count(".") == 1 else prefix + key] = value
+            flat[prefix + key] = value
     return flat
 
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the flattened settings that can change what a run measures."""
     return flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
 
 
-def title_parts(result: Result) -> list[str]:
-    """What ran. A ready loader of the user's has no sampler or backend of ours."""
-    settings = flatten(result.config)
-    task, data = settings.get("task"), settings.get("data.target") or settings.get("data")
-    rest = (
-        [result.details["loader"]]
-        if result.details.get("as_is")
-        else [settings.get("sampler"), settings.get("backend")]
-    )
-    return list(map(str, [task] * (task not in ("bench", None)) + [data] + rest * (task != "scan")))
-
-
 def launched_ranks(result: Result) -> int | None:
-    """The world size, if torchrun or srun chose it and the config doesn't show it."""
-    world_size, config = result.env.get("world_size"), result.config
-    configured = config.get("ranks", 1) != 1 or config.get("nodes", 1) != 1
-    return world_size if isinstance(world_size, int) and world_size > 1 and not configured else None
+    """Return the world size if torchrun or srun chose it, so that the config doesn't show it."""
+    is_configured = result.config.get("ranks", 1) != 1 or result.config.get("nodes", 1) != 1
+    return result.world_size if result.world_size > 1 and not is_configured else None
 
 
 def work_of(result: Result) -> dict[str, str]:
-    """Rates can be compared only where this is equal.
+    """Describe the work that a run did. Two rates can be compared only if this is equal.
 
     The data is known by its fingerprint, not its path, so that two copies of it on different
     storage compare. A data key that was added after the result was written counts as its default.
@@ -90,7 +84,7 @@ def work_of(result: Result) -> dict[str, str]:
     work["measure.step_ms"] = settings.get("measure.step_ms")  # a step caps the rate
     work["measure.step"] = settings.get("measure.step")
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
-    work["files"] = result.details.get("data_fingerprint", settings.get("data.path"))
+    work["files"] = result.details.data_fingerprint or settings.get("data.path")
     return {key: _as_text(value) for key, value in sorted(work.items())}
 
 

@@ -1,4 +1,4 @@
-"""From the raw figures of repeats to a run's metrics."""
+"""Computing a run's metrics from the raw figures of its repeats."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,10 @@ from harness.results.record import Interval, Metrics, Trial
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
-    """A 95% t-interval. It is over repeats, since one repeat's batches are correlated."""
+    """Return the mean of the repeats with its 95% t-interval.
+
+    The interval is over repeats, since the batches of one repeat are correlated.
+    """
     mean = statistics.fmean(values)
     if len(values) < 2:
         return Interval(mean=mean)
@@ -21,24 +24,28 @@ def mean_interval(values: Sequence[float]) -> Interval:
 
 
 def bounds(rate: Interval) -> tuple[float, float]:
-    """Low and high. Without an interval, both are the mean."""
+    """Return the low and high ends of an interval. Without one, both are the mean."""
     mean = rate.mean or 0
-    return mean if rate.low is None else rate.low, mean if rate.high is None else rate.high
+    low = mean if rate.low is None else rate.low
+    high = mean if rate.high is None else rate.high
+    return low, high
 
 
 def spread(values: Sequence[float]) -> float:
+    """Return the range of the values as a share of their mean."""
     return (max(values) - min(values)) / statistics.fmean(values)
 
 
 def summarise(trials: Sequence[Trial]) -> Metrics:
-    """The mean of the rates, the greatest of the peaks, and the median of all else."""
-    ours = [t for t in trials if t.amounts.get("requests") and "read_by_dali" not in t.amounts]
+    """Combine the repeats: the mean of the rates, the greatest peak, and the median of all else."""
+    # The requests of DALI's readers can't be counted.
+    counted = [t for t in trials if t.amounts.get("requests") and "read_by_dali" not in t.amounts]
     return Metrics(
         mb_per_s=_median(map(_mb_per_s, trials)),
-        requests_per_sample=_median(per_sample_read(trial, "requests") for trial in ours),
-        retries=sum(trial.amounts.get("retries", 0) for trial in ours) if ours else None,
+        requests_per_sample=_median(_per_sample_read(trial, "requests") for trial in counted),
+        retries=sum(trial.amounts.get("retries", 0) for trial in counted) if counted else None,
         fetched_over_used=_median(
-            _per(t, "bytes_fetched", t.amounts.get("bytes_used")) for t in ours
+            _per(trial, "bytes_fetched", trial.amounts.get("bytes_used")) for trial in counted
         ),
         samples_per_s=mean_interval([trial.samples_per_s for trial in trials]),
         init_s=_median(max(rank.init_s for rank in trial.ranks) for trial in trials),
@@ -64,17 +71,18 @@ def summarise(trials: Sequence[Trial]) -> Metrics:
     )
 
 
-def per_sample_read(trial: Trial, amount: str) -> float | None:
-    """Reading runs ahead of delivery, so what it used is set against the samples that it read."""
+def _per_sample_read(trial: Trial, amount: str) -> float | None:
+    """Divide an amount by the samples read, and not those delivered, since reading runs ahead."""
     return _per(trial, amount, trial.amounts.get("samples_read"))
 
 
 def _mb_per_s(trial: Trial) -> float | None:
-    each = _per(trial, "bytes", trial.samples) or per_sample_read(trial, "bytes_fetched")
-    return each and each * trial.samples_per_s / 1e6
+    sample_bytes = _per(trial, "bytes", trial.samples) or _per_sample_read(trial, "bytes_fetched")
+    return sample_bytes and sample_bytes * trial.samples_per_s / 1e6
 
 
 def _per(trial: Trial, amount: str, unit: float | None) -> float | None:
+    """Divide one of a trial's amounts by `unit`, or return None if either is missing."""
     return trial.amounts[amount] / unit if amount in trial.amounts and unit else None
 
 
@@ -84,12 +92,16 @@ def _median(values: Iterable[float | None]) -> float | None:
 
 
 def _peak(by_trial: Iterable[list[float | None]]) -> float | None:
+    """Return the greatest total over the ranks, of the trials in which every rank has a value."""
     totals = [sum(filter(None, ranks)) for ranks in by_trial if None not in ranks]
     return max(totals, default=None)
 
 
 def idle_share(costs: ArrayLike) -> float:
-    """The time that ranks would idle if a step took as long as its batch costs; [ranks, steps]."""
+    """Return the share of time that ranks would idle if a step took as long as its batch costs.
+
+    `costs` has the shape [ranks, steps].
+    """
     by_rank = np.asarray(costs, np.float64)
     greatest = by_rank.max(axis=0).mean()
     return float(1 - by_rank.mean() / greatest) if greatest else 0.0

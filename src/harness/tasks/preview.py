@@ -17,9 +17,8 @@ def preview(task: ComponentConfig, config: Config, folder: Path) -> None:
         raise InputError(f"report.out={path} must end in .xlsx.")
     config.check_inputs()
 
-    from harness.loading.data.zoe_mix.preview import (
-        write_preview,  # slow to import, so after the checks
-    )
+    # These are slow to import, so they come after the checks.
+    from harness.loading.data.zoe_mix.preview import write_preview
     from harness.loading.data.zoe_mix.workload import ZoeMix
 
     with closing(TerminalProgress()) as progress:

@@ -16,8 +16,11 @@ PAGE_FILE = "report.html"
 
 
 def report(task: ComponentConfig, config: Config, folder: Path) -> None:
+    """Read the results under `report.runs`, and show how they compare."""
     runs = config.report.runs
-    paths = [Path(str(run)).expanduser() for run in (runs if isinstance(runs, list) else [runs])]
+    if not isinstance(runs, list):
+        runs = [runs]
+    paths = [Path(str(run)).expanduser() for run in runs]
     for path in paths:
         if not path.exists():
             raise InputError(f"report.runs: {path} does not exist. Give a folder of results.")
@@ -26,12 +29,14 @@ def report(task: ComponentConfig, config: Config, folder: Path) -> None:
         raise InputError(f"report.out={page} must end in .html. The CSV file is written beside it.")
     results, problems = read_results(paths)
     if not results:
-        found = f"No result.json can be read under {', '.join(map(str, paths))}. Check report.runs."
-        raise InputError("\n  ".join([found, *problems]))
-    present(compare(results, problems), page)
+        searched = ", ".join(map(str, paths))
+        message = f"No result.json can be read under {searched}. Check report.runs."
+        raise InputError("\n  ".join([message, *problems]))
+    show_comparison(compare(results, problems), page)
 
 
-def present(comparison: Comparison, page: Path) -> None:
+def show_comparison(comparison: Comparison, page: Path) -> None:
+    """Print the comparison, and write it as a page with a CSV file beside it."""
     print_comparison(comparison)
     try:
         page.parent.mkdir(parents=True, exist_ok=True)

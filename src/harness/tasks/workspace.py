@@ -5,7 +5,8 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.terminal import console, plain
-from harness.report.wandb import child, server
+from harness.report.wandb import server
+from harness.report.wandb.publish import publish_workspace
 from harness.system.errors import HarnessError, InputError
 
 
@@ -13,7 +14,7 @@ def workspace(task: ComponentConfig, config: Config, folder: Path) -> None:
     if obstacle := server.why_offline():
         raise InputError(f"A workspace is saved on W&B's server, but {obstacle}.")
     try:
-        url = child.call("workspace", vars(config.wandb), {"WANDB_MODE": "online"})
+        url = publish_workspace(config.wandb)
     except HarnessError as error:
         raise HarnessError(
             f"W&B did not save the workspace: {error}. Check wandb.entity, and that "

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from harness.report.formatting import title_parts
 from harness.results.record import RankFigures, Result
-from harness.results.settings import title_parts
 
 TIME_AXIS = "timeline/seconds"
 RANKS_TABLE = "ranks"
@@ -11,13 +11,16 @@ _NAME_LENGTH = 120
 
 
 def run_name(result: Result) -> str:
-    parts = title_parts(result)
-    swept = result.details.get("sweep", {}).get("label", "").split()
-    rest = [word for word in swept if not word.startswith(("data=", "sampler=", "backend="))]
-    return " ".join(["/".join(parts), *rest])[:_NAME_LENGTH]
+    """Name a W&B run by what ran, and by any other settings that its sweep varies."""
+    sweep = result.details.sweep
+    swept = sweep.label.split() if sweep else []
+    others = [word for word in swept if not word.startswith(("data=", "sampler=", "backend="))]
+    return " ".join(["/".join(title_parts(result)), *others])[:_NAME_LENGTH]
 
 
 def summary(result: Result) -> dict[str, Any]:
+    """Return the values that W&B shows as the columns of its table of runs."""
+    details = result.details
     metrics = result.metrics.model_dump()
     rate = metrics.pop("samples_per_s")
     values = {
@@ -29,25 +32,26 @@ def summary(result: Result) -> dict[str, Any]:
         "samples_per_s_high": rate["high"],
         **metrics,
         "world_size": result.env.get("world_size"),
-        "workers": result.details.get("workers"),
-        "decoder": result.details.get("decoder"),
-        "bottleneck": result.details.get("bottleneck"),
-        "advice": result.details.get("diagnosis", {}).get("advice"),
-        "best": result.details.get("tune", {}).get("overrides"),
-        "sample_data": result.details.get("sample_data"),
+        "workers": details.workers,
+        "decoder": details.decoder,
+        "bottleneck": details.bottleneck,
+        "advice": details.diagnosis.advice if details.diagnosis else None,
+        "best": details.tune.overrides if details.tune else None,
+        "sample_data": details.sample_data,
         "warnings": "\n".join(result.warnings),
-        "audit/findings": "\n".join(own.message for own in result.audit.findings) or None,
+        "audit/findings": "\n".join(finding.message for finding in result.audit.findings) or None,
         **{f"audit/{k}": v for k, v in result.audit.model_dump(exclude={"findings"}).items()},
     }
     return {key: value for key, value in values.items() if value is not None}
 
 
 def history(result: Result) -> list[dict[str, float]]:
-    """The repeats' timed windows, one after the other."""
+    """Return the timelines of the repeats, one after the other, as rows to log."""
     rows, offset = [], 0.0
     for trial in result.trials:
-        line = trial.timeline
-        for seconds, rate, wait in zip(line.seconds, line.samples_per_s, line.wait_ms, strict=True):
+        timeline = trial.timeline
+        slices = zip(timeline.seconds, timeline.samples_per_s, timeline.wait_ms, strict=True)
+        for seconds, rate, wait in slices:
             rows.append(
                 {
                     TIME_AXIS: offset + seconds,
@@ -61,11 +65,13 @@ def history(result: Result) -> list[dict[str, float]]:
 
 
 def tables(result: Result) -> dict[str, list[dict[str, Any]]]:
-    """The rows of each that has any."""
+    """Return the rows of each table, by name. Empty tables are left out."""
     ranks = [
         {"repeat": trial.repeat} | {key: getattr(rank, key) for key in RankFigures.model_fields}
         for trial in result.trials
         for rank in trial.ranks
     ]
-    named = {RANKS_TABLE: ranks, "tune_trials": result.details.get("tune", {}).get("trials")}
+    tune = result.details.tune
+    tune_trials = [trial.model_dump() for trial in tune.trials] if tune else []
+    named = {RANKS_TABLE: ranks, "tune_trials": tune_trials}
     return {name: rows for name, rows in named.items() if rows}

@@ -1,4 +1,4 @@
-"""The child process that logs one result as one W&B run."""
+"""The script that logs one result as one W&B run, in a child process."""
 
 import json
 import sys
@@ -12,9 +12,14 @@ from harness.results.reading import read_result
 from harness.results.record import RESULT_FILE
 
 
-def log_run(folder: str, mode: Any, project: str, entity: str | None, group: str | None) -> Any:
+def log_run(
+    folder: str, mode: Any, project: str, entity: str | None, group: str | None
+) -> dict[str, str]:
+    """Log the result in this folder, and return the fields of its `WandbRun`."""
     path = Path(folder, RESULT_FILE)
     result = read_result(path)
+    if not group and result.details.sweep:
+        group = result.details.sweep.name
     settings = wandb.Settings(
         # Left on, these would store this process's arguments, output and load as the run's.
         console="off",
@@ -31,7 +36,7 @@ def log_run(folder: str, mode: Any, project: str, entity: str | None, group: str
         project=project,
         entity=entity,
         name=content.run_name(result),
-        group=group or result.details.get("sweep", {}).get("name"),
+        group=group or None,
         job_type=result.config.get("task", {}).get("name"),
         tags=[result.status],
         config=result.config,

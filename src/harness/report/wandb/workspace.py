@@ -1,4 +1,4 @@
-"""The W&B workspace for comparing runs, and the child process that saves it."""
+"""The W&B workspace for comparing runs, and the script that saves it in a child process."""
 
 import json
 import sys
@@ -49,8 +49,8 @@ def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
         project=project,
         name="Loader comparison",
         sections=[
-            workspaces.Section(name=name, panels=own, is_open=True)
-            for name, own in sections.items()
+            workspaces.Section(name=name, panels=contents, is_open=True)
+            for name, contents in sections.items()
         ],
         runset_settings=workspaces.RunsetSettings(
             order=[workspaces.Ordering(workspaces.Summary("samples_per_s"), ascending=False)],

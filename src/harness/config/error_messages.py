@@ -14,7 +14,8 @@ from harness.system.errors import InputError
 
 
 @contextmanager
-def explained() -> Iterator[None]:
+def as_input_errors() -> Iterator[None]:
+    """Raise an InputError in place of any error of Hydra, OmegaConf or YAML in the block."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -36,6 +37,7 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, yaml.YAMLError):
         return f"A config file is not valid YAML: {' '.join(text.split())}"
 
+    # Hydra wraps the error of OmegaConf, which knows the key and what was wrong with it.
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OmegaConfBaseException):
         cause = cause.__cause__ or cause.__context__
@@ -49,6 +51,7 @@ def _explain(error: BaseException) -> str:
 
 
 def _suggestion(error: OmegaConfBaseException) -> str:
+    """Return a sentence that names the closest real key, or "" if none is close."""
     if not is_dataclass(error.object_type):
         return ""
     names = [field.name for field in fields(error.object_type)]

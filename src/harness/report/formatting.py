@@ -1,0 +1,78 @@
+"""Numbers, lists, titles and commands, written as people read them."""
+
+import math
+import re
+import shlex
+
+from harness.results.record import RESULT_FILE, Interval, Result
+from harness.results.settings import flatten, launched_ranks
+
+_MOST_LISTED = 10
+_NEEDLESS_QUOTES = re.compile(r"^([\w.]+=)'(/[^',\\]*)'$")
+
+
+def figure(value: float) -> str:
+    """Write a number with three significant digits, or two if it is small, and no exponent."""
+    if value >= 99.95:
+        decimals = 0
+    elif value >= 9.995:
+        decimals = 1
+    elif 0 < value < 0.0995:
+        decimals = min(1 - math.floor(math.log10(value)), 6)
+    else:
+        decimals = 2
+    return f"{value:,.{decimals}f}"
+
+
+def interval(rate: Interval) -> str:
+    """Write an interval as "low–high", or as "" if there is none."""
+    if rate.low is None or rate.high is None:
+        return ""
+    return f"{figure(rate.low)}–{figure(rate.high)}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 rank" and "2 ranks"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def abridged(lines: list[str], details_key: str) -> list[str]:
+    """Cut a long list short, and say under which key of the details the rest is."""
+    left_out = len(lines) - _MOST_LISTED
+    if left_out <= 0:
+        return lines
+    rest = f"and {left_out:,} more (details.{details_key} in {RESULT_FILE})"
+    return [*lines[:_MOST_LISTED], rest]
+
+
+def unit_of(result: Result) -> str:
+    """Return what this run's samples are called, in the plural."""
+    return result.details.sample_unit or "samples"
+
+
+def title_parts(result: Result) -> list[str]:
+    """Name what ran: the task unless it is bench, then the data, the sampler and the backend.
+
+    A user's loader that ran as given has no sampler or backend, so its class is named instead.
+    """
+    settings = flatten(result.config)
+    task = settings.get("task")
+    parts = [] if task in ("bench", None) else [task]
+    parts.append(settings.get("data.target") or settings.get("data"))
+    if result.details.as_is:
+        parts.append(result.details.loader)
+    elif task != "scan":
+        parts += [settings.get("sampler"), settings.get("backend")]
+    return [str(part) for part in parts]
+
+
+def command_of(result: Result) -> str:
+    """Return the shell command that repeats a run."""
+    overrides = [
+        _NEEDLESS_QUOTES.sub(r"\1\2", override)
+        for override in result.overrides
+        if not override.startswith(("resume=", "parallel="))
+    ]
+    ranks = launched_ranks(result)
+    launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
+    return shlex.join([*launcher, "-m", "harness", *overrides])
