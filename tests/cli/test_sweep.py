@@ -57,7 +57,10 @@ def test_ctrl_c_ends_the_whole_sweep(tmp_path, h264):
     assert "resume=true" in command.output
 
 
-@pytest.mark.parametrize("launcher", ["launcher=slurm_gpu", "hydra/launcher=submitit_slurm"])
+@pytest.mark.parametrize(
+    "launcher",
+    ["launcher=slurm_gpu", pytest.param("hydra/launcher=submitit_slurm", marks=pytest.mark.slow)],
+)
 def test_a_launcher_never_falls_back_to_running_here(tmp_path, launcher):
     path = os.pathsep.join(p for p in os.get_exec_path() if not shutil.which("sbatch", path=p))
     command = run(tmp_path, launcher, env={"PATH": path}, expect=2)
@@ -66,7 +69,10 @@ def test_a_launcher_never_falls_back_to_running_here(tmp_path, launcher):
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
-    [("data.path=/no/such/folder", "/no/such/folder"), ("slurm.minutes=5,0", "slurm.minutes=0")],
+    [
+        ("data.path=/no/such/folder", "/no/such/folder"),
+        pytest.param("slurm.minutes=5,0", "slurm.minutes=0", marks=pytest.mark.slow),
+    ],
 )
 def test_mistakes_are_caught_before_anything_is_queued(tmp_path, mistake, message):
     (sbatch := tmp_path / "sbatch").write_text(f"#!/bin/sh\ntouch {tmp_path}/queued")

@@ -19,7 +19,7 @@ def labels(result):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("bench-custom", "Rate Limit Stages Audit Wait Phases Cost Loader"),
+        ("bench-custom", "Rate Feeds Limit Stages Audit Wait Phases Cost Loader"),
         ("audit-pass", "Audit Checked Resume Phases"),
         ("scan", "Scan Phases"),
         ("tune", "Rate Limit Stages Audit Wait Phases Cost Loader Tuned Use Trials"),

@@ -59,7 +59,10 @@ def test_names_that_look_like_markup_or_formulas_stay_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("report.runs=nowhere", "does not exist"), ("report.runs=.", "No result.json")],
+    [
+        ("report.runs=nowhere", "does not exist"),
+        pytest.param("report.runs=.", "No result.json", marks=pytest.mark.slow),
+    ],
 )
 def test_nothing_to_report_on(tmp_path, argument, message):
     assert message in run(tmp_path, "task=report", argument, expect=2).output

@@ -89,7 +89,8 @@ def _storable_config(composed: DictConfig) -> dict[str, Any]:
         config = resolved(without_hydra(composed))
     except InputError:
         return {}  # the job itself will record why
-    return redact(config, secret_values(config))
+    redacted: dict[str, Any] = redact(config, secret_values(config))
+    return redacted
 
 
 def _is_same_job(stored: dict[str, Any], config: dict[str, Any], label: str) -> bool:
