@@ -4,4 +4,4 @@ defaults:
 
 _target_: harness.loading.samplers.chunked.Chunked
 name: chunked
-interleave: 24  # runs mixed at a time; more shuffles better and takes more memory
+interleave: 24  # chunks mixed at a time; more shuffles better and takes more memory

@@ -1,4 +1,4 @@
-"""Settings that name the code they configure, so heavy libraries load only when used."""
+"""The base of all settings that name the code that they configure."""
 
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -7,9 +7,13 @@ from typing import Any
 
 @dataclass
 class ComponentConfig:
-    """One choice of a config group. Its default values stand in its YAML file."""
+    """The settings of one choice in a config group, such as `sampler=chunked`.
 
-    _target_: str
+    Default values are in the choice's YAML file under conf/. The code is named by a string, so
+    that its heavy libraries are imported only when it is used.
+    """
+
+    _target_: str  # the dotted path of a class or function
     name: str
 
     def build(self, *args: Any) -> Any:

@@ -1,4 +1,21 @@
-"""The catalog of a workload's samples, and the plan that a sampler makes of it."""
+"""The types that say which samples exist, and in which order each rank gets them.
+
+    workload ─ Catalog ─► sampler ─ Chunks ─► backend ─ Blocks ─► batcher ─► batches
+
+catalog   What a sampler may know about the data: how many samples there are, which are cheap to
+          read together, and what each costs. Samples are numbered from 0, and that is their id.
+sharding  One rank's part of the work: its rank, the world size, the batch size and the seed.
+plan      The steps that one rank takes in one epoch. A sampler makes it from those two.
+step      One batch of a plan: its ids, and the chunks that must be read before it can be built.
+slot      One position in a batch, so a batch has `batch_size` slots. A slot holds one sample, or
+          several under packing, or padding.
+chunk     A group of samples that one worker reads in one go, such as the clips between two
+          keyframes. Its samples may end up in different batches.
+block     The arrays that reading a chunk gives. See `workload.Block`.
+stream    Data whose samples can't be counted without reading it all, such as a text corpus.
+piece     A part of one of a stream's files. A stream's catalog lists pieces instead of samples,
+          and each piece is read as one chunk.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,55 +28,60 @@ Ids: TypeAlias = NDArray[np.int64]
 Integers: TypeAlias = NDArray[np.signedinteger[Any]]
 Shape: TypeAlias = tuple[int, int, int]  # frames, height, width
 
-PADDING = -1
+PADDING = -1  # the id of a position that holds no sample
+
+# The id of a stream's sample is `(piece << PLACE_BITS) + its position in that piece`.
+PLACE_BITS = 26
 
 
 class Locality(NamedTuple):
-    """Runs of consecutive ids that are cheap to read together."""
+    """A division of the ids into chunks of consecutive ids that are cheap to read together."""
 
-    bounds: Ids  # run r is ids bounds[r] up to bounds[r + 1]
-    sources: Ids  # the file that holds each run, ascending
+    bounds: Ids  # chunk c holds the ids in range(bounds[c], bounds[c + 1])
+    sources: Ids  # the number of the file that holds each chunk, in ascending order
 
 
 class Packing(NamedTuple):
-    """Samples share a slot while their costs add up to no more than `capacity`."""
+    """The rule by which several samples share one slot, as short texts share one sequence."""
 
-    capacity: int
-    groups: Integers | None = None  # only samples of one group share a slot
+    capacity: int  # the most that the costs in one slot may add up to
+    groups: Integers | None = None  # each sample's group; only samples of one group share a slot
 
 
 class Stream(NamedTuple):
-    """Pieces of files, whose samples are known only once they are read."""
+    """Files that are divided into pieces, whose samples are known only once they are read."""
 
-    bounds: Ids  # source s is pieces bounds[s] up to bounds[s + 1]
-    forward_only: NDArray[np.bool_]  # for each source: going back in it means starting over
-    piece_samples: int  # roughly
-    max_samples: int | None  # in an epoch, on all ranks
-
-
-PLACE_BITS = 26  # a streamed sample's id is its piece, and then its place there
+    bounds: Ids  # file f holds the pieces in range(bounds[f], bounds[f + 1])
+    forward_only: NDArray[np.bool_]  # for each file: going back means starting over, as in gzip
+    piece_samples: int  # an estimate of the samples in one piece
+    max_samples: int | None  # the most samples in an epoch, on all ranks together
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """Samples 0..size-1, or a stream's pieces. An array has an entry for each sample."""
+    """All that a sampler knows about a workload's samples, whose ids are `range(size)`.
+
+    For a stream, `size` counts pieces. `costs` and `extents` have one entry for each sample.
+    """
 
     size: int
-    sample_bytes: int  # of a typical sample, in a block
-    fingerprint: str  # differs whenever an id would mean another sample
+    sample_bytes: int  # the size of a typical sample in a block
+    fingerprint: str  # changes whenever an id would mean another sample
     locality: Locality | None = None
-    chunk_size: int = 1  # without locality: how many samples a worker is given at once
-    costs: Integers | None = None  # None if they are all alike, or the plan has no use for them
+    chunk_size: int = 1  # the most samples in a chunk, unless the plan follows `locality`
+    # The work that each sample makes for the model, such as its tokens. None if all samples cost
+    # the same, or if the plan has no use for costs.
+    costs: Integers | None = None
     packing: Packing | None = None
-    extents: Integers | None = None  # [size, 3]: the Shape of its source; zeros if not visual
-    ordered: bool = False  # an evaluation set: in order, and whole
+    extents: Integers | None = None  # [size, 3]: the Shape of each image or video; else zeros
+    ordered: bool = False  # an evaluation set, which must be read in order and whole
     stream: Stream | None = None
-    collated: bool = False  # a run is a whole batch, which comes ready in its block
+    collated: bool = False  # each chunk is a whole batch, and its block holds it already collated
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """One rank's part in an epoch."""
+    """One rank's part of an epoch: the settings that divide the samples into ranks and batches."""
 
     batch_size: int
     drop_last: bool = False
@@ -69,48 +91,63 @@ class Sharding:
 
     @property
     def slots(self) -> int:
-        """In one step, on all ranks."""
+        """The number of slots in one step on all ranks together: the global batch size."""
         return self.batch_size * self.world_size
 
     def steps(self, samples: int) -> int:
-        """Steps in an epoch: the same on every rank."""
+        """Return the number of steps in an epoch of so many samples. All ranks take as many."""
         return samples // self.slots if self.drop_last else -(-samples // self.slots)
+
+    def rank_range(self, size: int) -> range:
+        """Return this rank's part of `range(size)`, when that is cut evenly into one for each."""
+        return range(size * self.rank // self.world_size, size * (self.rank + 1) // self.world_size)
 
 
 class Chunk(NamedTuple):
-    """A worker's unit of work."""
+    """A group of samples that one worker reads in one go."""
 
     ids: Ids
-    shape: Shape | None = None
-    epoch: int = 0  # seeds whatever is random in reading it
+    shape: Shape | None = None  # the shape to resize them to, under `sampler.buckets`
+    epoch: int = 0  # seeds whatever is random in reading them
 
 
 class Step(NamedTuple):
-    ids: Ids  # [slots], or [slots, samples] when packed; PADDING where there is none
-    chunks: list[Chunk]  # to be read, after those of earlier steps, before the batch can be cut
-    shape: Shape | None = None  # its bucket
+    """One batch of one rank's plan, and what must be read for it.
+
+    Its samples are in its `chunks` or in those of earlier steps, so `chunks` may be empty.
+    """
+
+    ids: Ids  # [slots], or [slots, samples] under packing; PADDING where there is no sample
+    chunks: list[Chunk]  # to be read after the chunks of earlier steps
+    shape: Shape | None = None  # the shape of all its samples, under `sampler.buckets`
 
 
 class Footprint(NamedTuple):
-    """What a plan keeps in memory, in samples."""
+    """How many samples a plan keeps in memory. Prefetching and buffers are sized from this."""
 
-    chunk: int  # a long run
-    window: int  # read, and waiting to be cut into batches
-    batch: int
+    chunk: int  # samples in a long chunk
+    window: int  # samples that have been read, and wait for their batch
+    batch: int  # samples in a batch
     sample_bytes: int
 
 
 class Plan(Protocol):
-    """Which ids one rank gets at each step of one epoch."""
+    """The ids that one rank gets at each step of one epoch."""
 
     def walk(self, start: int) -> Iterator[Step]:
-        """The steps from `start` on. Their runs hold each of their ids once, and no other."""
+        """Yield the steps from number `start` on.
+
+        Their chunks hold each of their ids once and no other id, so resuming reads nothing twice.
+        """
 
 
 class Sampler(Protocol):
-    """Does no I/O, and knows neither the backend nor its workers."""
+    """A maker of plans: a pure function of the catalog, the sharding and the epoch.
+
+    It does no I/O, and knows neither the backend nor its workers.
+    """
 
     footprint: Footprint
-    steps: int  # in every epoch
+    steps: int  # the same in every epoch and on every rank
 
     def plan(self, epoch: int) -> Plan: ...

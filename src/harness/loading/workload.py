@@ -1,4 +1,17 @@
-"""What a workload offers to backends and to the loader."""
+"""The interface of a workload: one kind of data, such as a folder of videos or a text corpus.
+
+A workload does three things, and the rest of the library knows it only through them:
+
+1. It lists its samples in a catalog, from which a sampler plans the epoch (`Workload.catalog`).
+2. It reads a chunk, a group of samples, into a block of arrays. A backend's workers call this
+   (`Reader.read`).
+3. It builds a batch from the samples that the plan puts in the batch's slots
+   (`SampleWorkload.collate`). A stream, whose samples are known only once its pieces are read,
+   does this with `StreamWorkload.pool` and `join`.
+
+It may also let DALI's operators do all of the reading (`DaliGraphs`), or part of it (`DaliStage`).
+plan.py explains the terms.
+"""
 
 from __future__ import annotations
 
@@ -20,196 +33,233 @@ if TYPE_CHECKING:
 
 
 Tensors: TypeAlias = dict[str, "torch.Tensor"]
-Slots: TypeAlias = Sequence[Sequence[Tensors | None]]  # each slot's samples; None is padding
-Counters: TypeAlias = dict[
-    str, int
-]  # amounts in a batch; `cost` is the work that it makes for a rank
+# The samples in each slot of a batch: one, or several under packing. None is padding.
+Slots: TypeAlias = Sequence[Sequence[Tensors | None]]
+# Amounts in a batch, such as its tokens. "cost" is the work that the batch makes for its rank.
+Counters: TypeAlias = dict[str, int]
 
 
 class Block(NamedTuple):
-    """The samples of one run that could be read."""
+    """The result of reading one chunk: the arrays of its samples, and what could not be read.
 
-    ids: Ids
-    arrays: dict[str, Any]  # NumPy's from `read`, torch's from a backend; else any object
-    sizes: dict[str, list[int]]  # each sample's rows in an array that has not one for each
-    failures: dict[int, str]  # why each of the run's other ids could not be read
-    flaws: Mapping[str, str] = {}  # bad parts that have no id, such as lines
-    usage: Mapping[str, int] = {}  # what reading it took
-    error: HarnessError | None = None  # what must end the run
+    Each array holds all the samples along its first axis, in the order of `ids`. A sample has one
+    row there, unless `sizes` has an entry for that array.
+    """
+
+    ids: Ids  # the samples that could be read
+    # NumPy arrays from `Reader.read`, and tensors from a backend. Other objects pass unchanged.
+    arrays: dict[str, Any]
+    sizes: dict[str, list[int]]  # for each ragged array, the number of rows of each sample
+    failures: dict[int, str]  # why each of the chunk's other ids could not be read
+    flaws: Mapping[str, str] = {}  # bad data that has no id, such as a line: where, and why
+    usage: Mapping[str, int] = {}  # what reading took, from `system.usage`
+    error: HarnessError | None = None  # an error for the loader to raise, which ends the run
 
     @staticmethod
     def ragged(samples: Mapping[int, Mapping[str, Any]], failures: dict[int, str]) -> Block:
-        """Of samples whose arrays differ in their first axis."""
-        names = next(iter(samples.values()), {})
-        parts = {name: [sample[name] for sample in samples.values()] for name in names}
-        arrays = {name: np.concatenate(own) if own[1:] else own[0] for name, own in parts.items()}
-        sizes = {name: [len(part) for part in own] for name, own in parts.items()}
+        """Return a block of samples, given by id, whose arrays may differ in their first axis."""
+        arrays, sizes = {}, {}
+        for name, parts in _by_field(samples).items():
+            arrays[name] = np.concatenate(parts) if len(parts) > 1 else parts[0]
+            sizes[name] = [len(part) for part in parts]
         return Block(np.array(list(samples), np.int64), arrays, sizes, failures)
 
     @staticmethod
     def failed(ids: Ids, why: str) -> Block:
+        """Return the block of a chunk whose samples all failed for one reason."""
         return Block.ragged({}, dict.fromkeys(ids.tolist(), why))
 
     def holding(self, samples: Mapping[int, Mapping[str, Any]], failures: dict[int, str]) -> Block:
-        """With these samples instead. Its arrays are lists, which saves copying them together."""
-        names = next(iter(samples.values()), {})
-        arrays = {name: [sample[name] for sample in samples.values()] for name in names}
+        """Return a copy of this block that has these samples and failures instead.
+
+        Its arrays are lists with an item for each sample, which saves concatenating them.
+        """
         ids = np.array(list(samples), np.int64)
-        return self._replace(ids=ids, arrays=arrays, sizes={}, failures=failures)
+        return self._replace(ids=ids, arrays=_by_field(samples), sizes={}, failures=failures)
 
     def samples(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each id, with views of its arrays."""
-        places: dict[str, Sequence[Any]] = dict.fromkeys(self.arrays, range(len(self.ids)))
+        """Yield each sample's id, and views of its part of each array."""
+        indices: dict[str, Sequence[Any]] = dict.fromkeys(self.arrays, range(len(self.ids)))
         for name, sizes in self.sizes.items():
-            places[name] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+            indices[name] = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
         for row, id_ in enumerate(self.ids.tolist()):
-            yield id_, {name: array[places[name][row]] for name, array in self.arrays.items()}
+            yield id_, {name: array[indices[name][row]] for name, array in self.arrays.items()}
+
+
+def _by_field(samples: Mapping[int, Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Turn a dict for each sample into a list for each field."""
+    names = next(iter(samples.values()), {})
+    return {name: [sample[name] for sample in samples.values()] for name in names}
 
 
 @dataclass(frozen=True)
 class IndexContext(CacheContext):
-    """What a workload needs in order to index its data."""
+    """What a workload is told when it indexes its data and builds its catalog."""
 
     seed: int
     balanced: bool = False  # the plan needs the catalog's costs
-    bucketed: bool = False  # the plan needs its extents, and gives each run a shape
+    bucketed: bool = False  # the plan needs the catalog's extents, and gives each chunk a shape
     for_dali: bool = False  # DALI's own reader may be asked to read the data
     scanning: bool = False  # index and download all that any later run could need
 
 
 class Reader(Protocol):
-    """The Python read path. Picklable, since workers may be spawned."""
+    """The part of a workload that reads chunks in Python, in a backend's workers.
 
-    decoder: str
-    main_stage: str = "decode"  # where its time goes, outside the stages that it marks
+    It must be picklable, since workers may be spawned.
+    """
+
+    decoder: str  # the name to report for what decodes the data, such as "pyav"
+    main_stage: str = "decode"  # the stage that gets the time which `read` gives to no other
     runs_user_code: bool = False
-    fields: tuple[str, ...]  # the arrays of a block
-    host_fields: tuple[str, ...]  # those of them that stay on the CPU until the batch is cut
+    fields: tuple[str, ...]  # the names of a block's arrays
+    host_fields: tuple[str, ...]  # those of them that stay on the CPU until the batch is built
 
     def read(self, chunk: Chunk) -> Block:
-        """Bad data goes in the block's `failures`, and is no exception."""
+        """Read a chunk's samples. Bad data does not raise: it goes in the block's `failures`."""
 
     def describe(self, sample_id: int) -> dict[str, Any]:
-        """Where a sample came from: its `path`, and its `row` if the file has rows."""
+        """Return where a sample came from: its `path`, and its `row` if the file has rows."""
 
     def source(self, id_: int) -> str:
-        """The file or row that one of a run's ids is read from."""
-        own = self.describe(id_)
-        return f"{own['path']} row {own['row']}" if "row" in own else str(own["path"])
+        """Name, for a message, the file or row that one of a chunk's ids is read from."""
+        origin = self.describe(id_)
+        return f"{origin['path']} row {origin['row']}" if "row" in origin else str(origin["path"])
 
 
 class Remark(NamedTuple):
-    """Something odd about files or rows that can still be read."""
+    """Something odd that a scan reports about files or rows that can still be read."""
 
-    what: str  # worded to follow their number
-    places: list[str]
+    what: str  # worded to follow the number of places
+    places: list[str]  # the files or rows
 
 
 class Workload(Reader, Protocol):
+    """Indexed data that is ready to be read. It is a `SampleWorkload` or a `StreamWorkload`."""
+
     catalog: Catalog
     notes: Notes
     skipped: dict[str, str]  # files or rows left out of the catalog, and why
-    growth: int  # a sample's bytes in a batch, over those in a block
+    growth: int  # how many times larger a sample is in a batch than in a block
 
     def files(self) -> list[Any]:
-        """The location of every file that samples are read from."""
+        """Return the location of every file that samples are read from."""
 
     def suspects(self) -> dict[str, str]:
-        """For a scan: what is in the catalog, but will fail when it is read, and why."""
+        """Return, for a scan, the files or rows in the catalog that will fail to read, and why."""
         return {}
 
     def remarks(self) -> dict[str, Remark]:
-        """For a scan, by kind."""
+        """Return, for a scan, what is odd about the data, by kind."""
         return {}
 
     def summarise(self, delivered: Ids) -> Notes:
-        """What to report, given the ids that all ranks delivered in the first epoch."""
+        """Return what to report, given the ids that all ranks delivered in the first epoch."""
         return Notes()
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
-        """Graphs for DALI on "cpu" or "gpu", or the reason why its readers can't read this data."""
+        """Return graphs for DALI on "cpu" or "gpu", or the reason why it can't read this data.
+
+        `sharded` says that DALI's reader will choose the order, instead of following a plan.
+        """
         return "DALI has no reader for this workload"
 
     def dali_stage(self, device: str) -> DaliStage | None:
+        """Return the work that DALI can take over when it can't read the data itself, if any."""
         return None
 
 
 class SampleWorkload(Workload, Protocol):
-    """Its samples are read one by one, and put side by side by the loader."""
+    """A workload whose catalog lists every sample, like a map-style dataset."""
 
     def collate(
         self, slots: Slots, shape: Shape | None, device: torch.device
-    ) -> tuple[Tensors, Counters]: ...
+    ) -> tuple[Tensors, Counters]:
+        """Build a batch from the samples in its slots. `shape` is its bucket, if it has one."""
 
 
 class Pool(Protocol):
-    """The samples of several pieces of a stream."""
+    """The samples of several pieces of a stream, which are shuffled together."""
 
     ids: Ids
 
     def take(self, rows: Ids) -> dict[str, Any]:
-        """Part of a batch, as arrays."""
+        """Return the arrays of the samples at these positions of `ids`, as part of a batch."""
 
 
 class StreamWorkload(Workload, Protocol):
-    """A run is one piece, and its block holds all the piece's samples."""
+    """A workload whose catalog lists pieces of files, like an iterable dataset.
 
-    def pool(self, blocks: Sequence[Block]) -> Pool: ...
+    A chunk is one piece, and its block holds all of that piece's samples.
+    """
+
+    def pool(self, blocks: Sequence[Block]) -> Pool:
+        """Gather the samples of these pieces."""
 
     def join(
         self, parts: Sequence[dict[str, Any]], size: int, device: torch.device
     ) -> tuple[Tensors, Counters]:
-        """A batch of these parts, padded to `size`."""
+        """Build a batch from parts that `Pool.take` returned, padded to `size` slots."""
 
-    def describe(self, sample_id: int, epoch: int = 0) -> dict[str, Any]: ...
+    def describe(self, sample_id: int, epoch: int = 0) -> dict[str, Any]:
+        """Return where a sample came from. A piece may give other samples in each epoch."""
+
+
+READER = "reader"  # the name of the reader operator in every DaliGraph
 
 
 class DaliGraph(NamedTuple):
-    define: Callable[[], tuple[Any, ...]]  # calls DALI's operators, and names its reader READER
-    samples: int  # what that reader must find: DALI passes over bad files in silence
+    """The definition of a DALI pipeline that starts with one of DALI's own readers."""
 
-
-READER = "reader"
+    define: Callable[[], tuple[Any, ...]]  # calls DALI's operators, and returns their outputs
+    samples: int  # how many the reader must find. DALI passes over bad files in silence
 
 
 class DaliGraphs(Protocol):
-    """A workload's samples through DALI's own reader, on one device."""
+    """The graphs that read a workload's samples with DALI's own reader, on one device."""
 
     notes: Notes
-    stages: tuple[str, ...]  # where a graph can be cut short
-    ragged: bool = False  # the samples of its first output differ in shape
-    least_threads: int | None = None  # None if its reader has no use for threads
+    stages: tuple[str, ...]  # the stages after which a graph can be cut short, to time them
+    ragged: bool = False  # the samples of a graph's first output differ in shape
+    least_threads: int | None = None  # the fewest threads to give it; None if it can't use threads
 
     def planned(self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
-        """Yields these runs' samples in order. It may keep files in `scratch`, a plain path."""
+        """Return a graph that gives these chunks' samples in order, and ends after stage `upto`.
+
+        It may keep files in `scratch`, whose path has no spaces.
+        """
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
-        """Leaves the order to DALI's reader, which is given these options."""
+        """Return a graph that leaves the order to DALI's reader, which is given these options."""
 
     def block(self, outputs: Sequence[Any]) -> Block:
-        """The samples in a graph's outputs, with the ids that DALI says they have."""
+        """Return the samples in a graph's outputs, with the ids that DALI says they have."""
 
     def reread(self, ids: Ids, device: torch.device) -> Block | None:
-        """A run that DALI failed on, by the Python read path, if its samples fail one by one."""
+        """Read in Python a chunk that DALI failed on, to save its good samples.
+
+        Return None if a chunk's samples can only fail together.
+        """
         return None
 
 
 class DaliStage(Protocol):
-    """Work that DALI's operators take over from the Python read path, on a flat batch of items.
+    """Work that DALI's operators take over from the Python reader, such as decoding images.
 
-    A sample may have any number of items, such as its images.
+    DALI works on a flat batch of items. A sample may have any number of items, such as its images.
     """
 
     notes: Notes
-    reader: Reader  # leaves that work undone
+    reader: Reader  # a reader that leaves this work undone
 
     def define(self, upto: str = "transform") -> tuple[Any, ...]:
-        """Calls DALI's operators, or only those up to "decode".
+        """Call DALI's operators, or only those up to "decode", and return their outputs.
 
-        An item's arrays come in by `external_source`s of their names.
+        Each of an item's arrays comes in through an `external_source` of the same name.
         """
 
-    def items(self, sample: Tensors) -> list[dict[str, Any]]: ...
+    def items(self, sample: Tensors) -> list[dict[str, Any]]:
+        """Split a sample from `reader` into the items that the graph takes."""
 
     def finish(self, sample: Tensors, outputs: Sequence[Sequence[torch.Tensor]]) -> Tensors:
-        """The sample as `collate` takes it, given the graph's outputs for each of its items."""
+        """Return the sample as `collate` takes it, given the graph's outputs for each item."""

@@ -13,6 +13,7 @@ DECODERS = {"torch_loader": "pyav", "dali_gpu": "nvdec"}
 
 
 def assert_true_frames(loader, batches):
+    """Assert that each clip shows the frames that its id stands for, and that padding is blank."""
     tags = {str(path): tag for tag, path in enumerate(loader.workload.files())}
     for batch in batches:
         for id_, clip in zip(batch["sample_id"], batch["video"].cpu(), strict=True):
@@ -30,8 +31,8 @@ def assert_true_frames(loader, batches):
     "overrides",
     [
         ["sampler=chunked", "data.stride=2", "data.step=3"],
-        ["sampler=distributed", "data.dtype=float32"],
-        ["sampler=sequential", "backend.workers=1"],
+        pytest.param(["sampler=distributed", "data.dtype=float32"], marks=pytest.mark.slow),
+        pytest.param(["sampler=sequential", "backend.workers=1"], marks=pytest.mark.slow),
     ],
     ids=lambda overrides: overrides[0],
 )
@@ -46,12 +47,13 @@ def test_backends_agree(request, backend, codec, overrides):
         assert loader.notes.details["decoder"] == decoder
     assert ids_of(batches) == ids_of(expected)
     dtype = torch.float32 if "data.dtype=float32" in overrides else torch.uint8
-    for ours, theirs in zip(batches, expected, strict=True):
-        assert (ours["video"].shape, ours["video"].dtype) == ((8, 4, 32, 32, 3), dtype)
-        difference = (ours["video"].cpu().float() - theirs["video"].float()).abs().mean()
+    for batch, reference in zip(batches, expected, strict=True):
+        assert (batch["video"].shape, batch["video"].dtype) == ((8, 4, 32, 32, 3), dtype)
+        difference = (batch["video"].cpu().float() - reference["video"].float()).abs().mean()
         assert difference <= (0 if decoder == "pyav" else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_spawned_workers_deliver_the_same(h264, backend):
     spawned = f"backend={backend}", "backend.start_method=spawn", "backend.workers=1"
@@ -113,7 +115,10 @@ def test_dalis_reader_follows_a_plan_through_many_pipelines(vp9):
     "overrides",
     [
         pytest.param(["backend=dali_cpu"], marks=pytest.mark.dali),
-        pytest.param(["backend=dali_cpu", "data.stride=3", "data.step=2"], marks=pytest.mark.dali),
+        pytest.param(
+            ["backend=dali_cpu", "data.stride=3", "data.step=2"],
+            marks=[pytest.mark.dali, pytest.mark.slow],
+        ),
         pytest.param(["backend=dali_gpu"], marks=pytest.mark.gpu),
         pytest.param(["backend=dali_gpu", "data.dali_reader=video_resize"], marks=pytest.mark.gpu),
     ],

@@ -1,4 +1,4 @@
-"""All that can be checked of the GPU's graphs without one."""
+"""Checks of DALI's GPU graphs that need no GPU."""
 
 import re
 
@@ -22,7 +22,7 @@ def graphs_for(folder, *overrides, sharded):
 
 
 def checked_operators(define):
-    """Serialize a graph, and return its operators, each of which has a version for its device."""
+    """Return a graph's operators, asserting that it serializes and each exists on its device."""
     from nvidia.dali import backend
 
     from harness.loading.backends.dali.pipeline import define_pipeline
@@ -40,7 +40,7 @@ def checked_operators(define):
     return operators
 
 
-def test_the_check_catches_an_operator_on_the_wrong_device(h264):
+def test_the_check_catches_an_operator_on_the_wrong_device():
     from nvidia.dali import fn
 
     with pytest.raises(AssertionError, match="no gpu version"):

@@ -19,8 +19,8 @@ from harness.loading.samplers.config import (
     Bucket,
     ChunkedConfig,
     FlopBalanceConfig,
+    SamplerConfig,
 )
-from harness.loading.samplers.config import SamplerConfig as Plain
 from harness.loading.samplers.packing import pack
 from harness.loading.shuffle import permute
 from harness.results.statistics import idle_share
@@ -30,34 +30,41 @@ from tests.support.videos import read_marks, write_video
 BALANCED = "harness.loading.samplers.flop_balance.flop_balance", "flop_balance"
 CONFIGS = {
     "chunked": ChunkedConfig("harness.loading.samplers.chunked.Chunked", "chunked", 24),
-    "distributed": Plain("harness.loading.samplers.listed.Distributed", "distributed"),
-    "sequential": Plain("harness.loading.samplers.listed.Sequential", "sequential"),
+    "distributed": SamplerConfig("harness.loading.samplers.listed.Distributed", "distributed"),
+    "sequential": SamplerConfig("harness.loading.samplers.listed.Sequential", "sequential"),
     "flop_balance": FlopBalanceConfig(*BALANCED, None),
     "buckets": FlopBalanceConfig(*BALANCED, "default"),
 }
+SAMPLERS_AND_PACKINGS = [
+    (name, packing)
+    for name in CONFIGS
+    for packing in (None, "across", "source")
+    if name != "buckets" or packing is None
+]
 TABLE = [Bucket(*entry) for entry in DEFAULT_BUCKETS]
 EXTENTS = np.array([(60, 720, 1280), (1, 300, 300), (20, 1280, 720), (0, 0, 0)])
 
 
 def catalog_of(costs, packing=None):
+    """Return a catalog with these costs. `packing` is None, "across" or "source" (in groups)."""
     costs = np.array(costs, np.int32)
     groups = (costs % 3).astype(np.int32) if packing == "source" else None
     capacity = 100 if costs.max() <= 100 else 32768
     return Catalog(
-        len(costs),
-        1,
-        "",
-        None,
-        3,
-        costs,
-        packing and Packing(capacity, groups),
-        EXTENTS[np.arange(len(costs)) % 4],
+        size=len(costs),
+        sample_bytes=1,
+        fingerprint="",
+        chunk_size=3,
+        costs=costs,
+        packing=Packing(capacity, groups) if packing else None,
+        extents=EXTENTS[np.arange(len(costs)) % 4],
     )
 
 
 def ranks_of(name, catalog, size, world, epoch=0, drop=False):
-    shares = [Sharding(size, drop, 0, rank, world) for rank in range(world)]
-    return [list(build_sampler(CONFIGS[name], catalog, s).plan(epoch).walk(0)) for s in shares]
+    """Return each rank's steps in one epoch of the sampler with this name."""
+    shardings = [Sharding(size, drop, 0, rank, world) for rank in range(world)]
+    return [list(build_sampler(CONFIGS[name], catalog, s).plan(epoch).walk(0)) for s in shardings]
 
 
 def log_normal(rows):
@@ -66,15 +73,7 @@ def log_normal(rows):
     return (text + 7 * 1024 * (random.random(rows) < 0.2)).clip(1, 32768)
 
 
-@pytest.mark.parametrize(
-    ("name", "packing"),
-    [
-        (name, p)
-        for name in CONFIGS
-        for p in (None, "across", "source")
-        if name != "buckets" or not p
-    ],
-)
+@pytest.mark.parametrize(("name", "packing"), SAMPLERS_AND_PACKINGS)
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     st.lists(st.integers(0, 100), min_size=1, max_size=120), st.integers(1, 6), st.integers(1, 7)
@@ -92,13 +91,14 @@ def test_ranks_take_equal_steps_and_every_sample_once(name, packing, costs, size
         for step in together:
             read = [id_ for chunk in step.chunks for id_ in chunk.ids.tolist()]
             assert (len(step.ids), read) == (size, step.ids[step.ids != PADDING].tolist())
-            for slot in (slot[slot != PADDING] for slot in step.ids if packing):
-                assert catalog.costs[slot].sum() <= 100
-                assert packing == "across" or len(set(catalog.costs[slot] % 3)) <= 1
-    resumed = sampler.plan(1).walk(sampler.steps // 2)
-    assert [s.ids.tolist() for s in resumed] == [
-        s.ids.tolist() for s in ranks[0][sampler.steps // 2 :]
-    ]
+            if packing:
+                for slot in step.ids:
+                    slot_costs = catalog.costs[slot[slot != PADDING]]
+                    assert slot_costs.sum() <= 100
+                    assert packing == "across" or len(set(slot_costs % 3)) <= 1
+    middle = sampler.steps // 2
+    resumed = [step.ids.tolist() for step in sampler.plan(1).walk(middle)]
+    assert resumed == [step.ids.tolist() for step in ranks[0][middle:]]
 
 
 @pytest.mark.parametrize("name", ["flop_balance", "buckets"])
@@ -119,10 +119,11 @@ def test_balance_removes_idling_and_still_changes_the_batches(size):
     def idle_and_batches(name, epoch):
         ranks = ranks_of(name, catalog, size, 8, epoch)
         costs = [[catalog.costs[step.ids].sum() for step in steps] for steps in ranks]
-        steps = {
-            frozenset(np.concatenate([s.ids for s in own])) for own in zip(*ranks, strict=True)
+        global_batches = {
+            frozenset(np.concatenate([step.ids for step in together]))
+            for together in zip(*ranks, strict=True)
         }
-        return idle_share(costs), steps
+        return idle_share(costs), global_batches
 
     (idle, first), (_, second) = (idle_and_batches("flop_balance", epoch) for epoch in range(2))
     assert idle < 0.05 < 0.3 < idle_and_batches("distributed", 0)[0]
@@ -199,17 +200,15 @@ def test_a_bad_table_is_refused(table):
         compose(["sampler=flop_balance", f"sampler.buckets={table}"])
 
 
-def stored_orders():
-    """A little of every order. A checkpoint is a position in one, so none may ever change."""
+def current_orders():
+    """Return a little of every order. A checkpoint is a position in one, so none may change."""
     orders = {"permutation": permute(np.arange(12), 1000, "mix", 0).tolist()}
-    for name in CONFIGS:
-        for packing in [None] if name == "buckets" else [None, "across", "source"]:
-            steps = ranks_of(name, catalog_of(np.arange(150) * 37 % 61, packing), 2, 3, epoch=2)[1]
-            orders[f"{name}, packed {packing}"] = [step.ids.tolist() for step in steps[1:4]]
+    for name, packing in SAMPLERS_AND_PACKINGS:
+        steps = ranks_of(name, catalog_of(np.arange(150) * 37 % 61, packing), 2, 3, epoch=2)[1]
+        orders[f"{name}, packed {packing}"] = [step.ids.tolist() for step in steps[1:4]]
     return orders
 
 
 def test_the_orders_of_version_1_stand():
-    assert stored_orders() == json.loads(
-        (Path(__file__).parents[2] / "formats/orders-v1.json").read_text()
-    )
+    stored = Path(__file__).parents[2] / "formats/orders-v1.json"
+    assert current_orders() == json.loads(stored.read_text())

@@ -1,3 +1,5 @@
+"""Plans for data with locality: each sample once, exact resuming, and well-mixed batches."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,7 +16,7 @@ FILES = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=4), min_size=
 
 
 def catalog_of(files):
-    """Each file is a list of its runs' lengths."""
+    """Return a catalog of these files, each given as a list of its chunks' lengths."""
     lengths = [length for chunks in files for length in chunks]
     sources = [number for number, chunks in enumerate(files) for _ in chunks]
     return Catalog(sum(lengths), 1, "", Locality(np.cumsum([0, *lengths]), np.array(sources)))
@@ -29,14 +31,15 @@ def flat(steps):
     return [id_ for step in steps for id_ in step.ids.tolist()]
 
 
-def assert_runs_feed_the_steps(steps, catalog):
+def assert_chunks_feed_the_steps(steps, catalog):
+    """Assert that each sample is read once, before its step, and that nothing else is read."""
     held = set()
     for step in steps:
-        for chunk, *_ in step.chunks:
+        for ids, *_ in step.chunks:
             if catalog.locality:
-                assert len(set(np.searchsorted(catalog.locality.bounds, chunk, side="right"))) == 1
-            assert held.isdisjoint(chunk.tolist())
-            held.update(chunk.tolist())
+                assert len(set(np.searchsorted(catalog.locality.bounds, ids, side="right"))) == 1
+            assert held.isdisjoint(ids.tolist())
+            held.update(ids.tolist())
         for id_ in step.ids[step.ids != PADDING].tolist():
             held.remove(id_)
     assert not held
@@ -47,8 +50,10 @@ def assert_runs_feed_the_steps(steps, catalog):
 @given(FILES, st.integers(1, 40), st.integers(1, 12), st.booleans(), st.integers(0, 3))
 def test_ranks_take_equal_steps_and_every_sample_once(sampler, files, size, world, drop, seed):
     catalog = catalog_of(files)
-    shares = [Sharding(size, drop, seed, rank, world) for rank in range(world)]
-    ranks = [steps_of(sampler, catalog, sharding, interleave=1 + 3 * seed) for sharding in shares]
+    shardings = [Sharding(size, drop, seed, rank, world) for rank in range(world)]
+    ranks = [
+        steps_of(sampler, catalog, sharding, interleave=1 + 3 * seed) for sharding in shardings
+    ]
     whole, rest = divmod(catalog.size, size * world)
     assert {len(steps) for steps in ranks} == {whole if drop else whole + bool(rest)}
     assert all(len(step.ids) == size for steps in ranks for step in steps)
@@ -58,7 +63,7 @@ def test_ranks_take_equal_steps_and_every_sample_once(sampler, files, size, worl
     else:
         assert sorted(slots) == [PADDING] * (len(slots) - catalog.size) + list(range(catalog.size))
     for steps in ranks:
-        assert_runs_feed_the_steps(steps, catalog)
+        assert_chunks_feed_the_steps(steps, catalog)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -70,7 +75,7 @@ def test_resuming_gives_the_rest_and_reads_nothing_else(sampler, files, size, wo
     start = round(at * len(steps))
     resumed = steps_of(sampler, catalog, sharding, start=start, interleave=mix)
     assert flat(resumed) == flat(steps[start:])
-    assert_runs_feed_the_steps(resumed, catalog)
+    assert_chunks_feed_the_steps(resumed, catalog)
 
 
 def test_a_long_plan_is_seamless_and_holds_one_window():
@@ -95,24 +100,24 @@ def test_order_depends_on_seed_and_epoch(sampler):
 
 def test_distributed_has_the_order_of_torchs_sampler():
     for rank in range(3):
-        theirs = DistributedSampler(range(100), num_replicas=3, rank=rank, seed=5)
-        theirs.set_epoch(2)
-        ours = flat(steps_of(Distributed, catalog_of([[100]]), Sharding(34, False, 5, rank, 3), 2))
-        assert ours == (list(theirs) if rank == 0 else [*list(theirs)[:-1], PADDING])
+        torch_sampler = DistributedSampler(range(100), num_replicas=3, rank=rank, seed=5)
+        torch_sampler.set_epoch(2)
+        expected = list(torch_sampler)
+        if rank > 0:
+            expected[-1] = PADDING  # where torch repeats a sample
+        sharding = Sharding(34, seed=5, rank=rank, world_size=3)
+        assert flat(steps_of(Distributed, catalog_of([[100]]), sharding, epoch=2)) == expected
 
 
 def test_sequential_is_in_order():
-    assert flat(steps_of(Sequential, catalog_of([[3, 4], [2]]), Sharding(5))) == [
-        *range(9),
-        PADDING,
-    ]
+    steps = steps_of(Sequential, catalog_of([[3, 4], [2]]), Sharding(5))
+    assert flat(steps) == [*range(9), PADDING]
 
 
-@pytest.mark.parametrize("runs", [[15], [15, 15], [15, 7], [15] * 20, [63, 62, 63, 62, 50]])
+@pytest.mark.parametrize("chunks", [[15], [15, 15], [15, 7], [15] * 20, [63, 62, 63, 62, 50]])
 @pytest.mark.parametrize("files", [16, 40])
 def test_a_batch_of_32_draws_on_8_files(files, chunks):
+    catalog = catalog_of([chunks] * files)
     for epoch in range(5):
-        for step in steps_of(
-            Chunked, catalog_of([chunks] * files), Sharding(32, drop_last=True), epoch
-        ):
+        for step in steps_of(Chunked, catalog, Sharding(32, drop_last=True), epoch):
             assert len(set(step.ids // sum(chunks))) >= 8

@@ -1,3 +1,5 @@
+"""The settings of the backends. Their defaults are in conf/backend/."""
+
 import multiprocessing
 import sys
 from dataclasses import dataclass
@@ -10,10 +12,12 @@ from harness.system.gpus import gpu_names
 
 @dataclass
 class BackendConfig(ComponentConfig):
-    workers: int | None
-    prefetch: int
-    memory_mb: int
-    start_method: str
+    """The settings of any backend. `build(workload, resources)` returns the backend."""
+
+    workers: int | None  # None means this rank's share of the usable cores
+    prefetch: int  # chunks in flight for each worker
+    memory_mb: int  # bounds the samples in memory; prefetch is lowered to fit
+    start_method: str  # of worker processes: one of multiprocessing's, or "auto"
 
     def __post_init__(self) -> None:
         require_at_least("backend.workers", self.workers, 0)
@@ -27,14 +31,16 @@ class BackendConfig(ComponentConfig):
         return False
 
     def check_machine(self) -> None:
-        """Refuse, in milliseconds and before any indexing, what can't run here."""
+        """Raise if this backend can't run here. It takes milliseconds, and precedes indexing."""
 
 
 @dataclass
 class TorchConfig(BackendConfig):
+    """The settings of `backend=torch_loader`."""
+
     pin_memory: bool
-    persistent: bool
-    threads: int
+    persistent: bool  # workers outlive an epoch
+    threads: int  # of torch and OpenCV, in each worker
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,7 +49,9 @@ class TorchConfig(BackendConfig):
 
 @dataclass
 class DaliConfig(BackendConfig):
-    device: str
+    """The settings of `backend=dali_cpu` and `backend=dali_gpu`."""
+
+    device: str  # where DALI's operators run; it must agree with the name
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,6 +78,7 @@ class DaliConfig(BackendConfig):
 
 
 def dali_version() -> str | None:
+    """Return the version of DALI without importing it, or None if it is not installed."""
     for cuda in ("120", "130"):
         try:
             return version(f"nvidia-dali-cuda{cuda}")

@@ -1,4 +1,11 @@
-"""What a backend is given, and what it offers to the loader."""
+"""The interface of a backend: the machinery that reads data in parallel, such as DALI.
+
+A backend is given chunks, which are groups of sample ids, and returns a block of arrays for each.
+It chooses neither the samples nor their order, and does not build batches. That is why every
+backend delivers the same ids in the same order. The one exception is a `NativeReader`.
+
+A backend is built with its settings, the workload and `Resources`. plan.py explains the terms.
+"""
 
 from __future__ import annotations
 
@@ -16,34 +23,51 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Resources:
-    device: torch.device
+    """What a backend may use, and the sizes that its buffers must allow for."""
+
+    device: torch.device  # where blocks are to end up
     workers: int
-    prefetch: int  # runs in flight for each worker
-    chunk_samples: int  # in a long run
-    sample_bytes: int
+    prefetch: int  # chunks in flight for each worker
+    chunk_samples: int  # the number of samples in a long chunk
+    sample_bytes: int  # the size of a typical sample in a block
 
 
 class BackendBase(Protocol):
-    notes: Notes
+    """What a `Backend` and a `NativeReader` have in common."""
+
+    notes: Notes  # details and warnings for the result, such as the decoder that was used
 
     def stage_ms(self, chunks: Iterator[Chunk]) -> dict[str, float]:
-        """A sample's time in the stages that run where no timer of ours reaches, on these runs."""
+        """Return a sample's milliseconds in each stage that the harness's timers can't reach.
+
+        Those are the stages inside DALI. They are measured by reading some of these chunks.
+        """
         return {}
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop the workers, and free their buffers."""
 
 
 class Backend(BackendBase, Protocol):
+    """A backend that follows a plan."""
+
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
-        """A block for each run, in order, on the device. One call is live at a time."""
+        """Yield a block for each chunk, in order, on the device.
+
+        It takes chunks ahead of the blocks that it has yielded. Only one call is live at a time.
+        """
 
 
 class NativeReader(BackendBase, Protocol):
-    """A backend that shards and shuffles by itself, following no plan."""
+    """A backend that follows no plan, but shards and shuffles by itself: `sampler=native`."""
 
-    steps: int
+    steps: int  # in every epoch
 
     def batches(
         self, epoch: int, start: int, bookmark: Any
     ) -> Generator[tuple[Block, Any], None, None]:
-        """A block for each step, and the bookmark (plain data) that resumes after it."""
+        """Yield a block for each step from `start` on, with the bookmark that resumes after it.
+
+        A bookmark is plain data, for the loader's state. `bookmark` is the one from before step
+        `start`, or None to begin afresh.
+        """

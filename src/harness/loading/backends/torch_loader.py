@@ -1,4 +1,4 @@
-"""torch's DataLoader, with a run as its unit of work."""
+"""`backend=torch_loader`: torch's DataLoader, with a chunk as its unit of work."""
 
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -24,15 +24,18 @@ from harness.system.notes import Notes
 
 
 class TorchLoader(Backend):
+    """A backend whose DataLoader takes a chunk for an index, and returns a block for an item."""
+
     def __init__(self, config: TorchConfig, workload: Workload, resources: Resources) -> None:
         require_shared_memory(resources)
         self.notes = Notes({"decoder": workload.decoder})
-        self._device, self._host_fields = resources.device, workload.host_fields
-        self._orders = _Orders()
-        buffers = (resources.prefetch + 1) * len(workload.fields)
+        self._device = resources.device
+        self._host_fields = workload.host_fields
+        self._sampler = _ChunkSampler()
+        worker_buffers = (resources.prefetch + 1) * len(workload.fields)
         # While we hold a worker's buffer, torch need not map it again.
-        self._mapped: deque[torch.Tensor] = deque(maxlen=resources.workers * buffers)
-        pool: dict[str, Any] = {
+        self._mapped: deque[torch.Tensor] = deque(maxlen=resources.workers * worker_buffers)
+        worker_options: dict[str, Any] = {
             "prefetch_factor": resources.prefetch,
             "persistent_workers": config.persistent,
             "worker_init_fn": partial(prepare_worker, workload, config.threads),
@@ -41,25 +44,28 @@ class TorchLoader(Backend):
         self._loader = _QuietLoader(
             _ChunkDataset(workload),
             batch_size=None,
-            sampler=self._orders,
-            collate_fn=_Outbox(resources.prefetch + 1 if resources.workers else 0),
+            sampler=self._sampler,
+            collate_fn=_SharedBuffers(resources.prefetch + 1 if resources.workers else 0),
             num_workers=resources.workers,
             pin_memory=config.pin_memory and self._device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
-            **(pool if resources.workers else {}),
+            **(worker_options if resources.workers else {}),
         )
-        # Starts the workers, with nothing to do yet, from the caller's thread.
-        self._pool = iter(self._loader) if config.persistent else None
+        # This starts the workers from the caller's thread, with nothing to do yet.
+        self._persistent_iterator = iter(self._loader) if config.persistent else None
 
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
-        self._orders.chunks = chunks
+        self._sampler.chunks = chunks
         for block in self._loader:
             with usage.stage("main_transfer"):
-                arrays = {name: self._keep(name, array) for name, array in block.arrays.items()}
+                arrays = {name: self._copy_out(name, array) for name, array in block.arrays.items()}
             yield block._replace(arrays=arrays)
 
-    def _keep(self, name: str, array: Any) -> Any:
-        """A copy: the worker will reuse its buffer, and a block waits a window to be cut."""
+    def _copy_out(self, name: str, array: Any) -> Any:
+        """Copy an array out of a worker's buffer, to the device unless it stays on the CPU.
+
+        The worker will reuse its buffer long before the block has left the shuffle window.
+        """
         if not isinstance(array, torch.Tensor):
             return array
         if self._device.type != "cpu" and name not in self._host_fields:
@@ -72,18 +78,20 @@ class TorchLoader(Backend):
 
     def close(self) -> None:
         # DataLoader has no public way to stop persistent workers.
-        if shutdown := getattr(self._pool, "_shutdown_workers", None):
+        if shutdown := getattr(self._persistent_iterator, "_shutdown_workers", None):
             shutdown()
         self._mapped.clear()
 
 
 class _QuietLoader(DataLoader[Block]):
+    """A DataLoader that doesn't warn of more workers than cores. Slow storage can call for that."""
+
     def check_worker_number_rationality(self) -> None:
-        """torch warns of more workers than cores, which slow storage can call for."""
+        pass
 
 
-class _Orders:
-    """A sampler whose runs can be replaced while the workers live on."""
+class _ChunkSampler:
+    """A torch sampler whose chunks can be replaced while the workers live on."""
 
     def __init__(self) -> None:
         self.chunks: Iterator[Chunk] = iter(())
@@ -100,26 +108,26 @@ class _ChunkDataset(Dataset[Block]):
         return read_chunk(self._workload, chunk)
 
 
-class _Outbox:
-    """Puts a worker's arrays into shared buffers that it uses in rotation.
+class _SharedBuffers:
+    """A `collate_fn` that puts a worker's arrays into shared buffers, which it uses in rotation.
 
-    Fresh shared memory for each run would cost a page fault for every 4 kB, on both sides. A
-    worker is never more than `prefetch` runs ahead of the one being copied out, so one more set
-    of buffers than that is enough.
+    Fresh shared memory for each chunk would cost a page fault for every 4 kB, on both sides. A
+    worker is never more than `prefetch` chunks ahead of the one being copied out, so one more
+    buffer than that, for each field, is enough. With a `count` of 0, nothing is copied.
     """
 
-    def __init__(self, buffers: int) -> None:
-        self._count = buffers
+    def __init__(self, count: int) -> None:
+        self._count = count
         self._buffers: dict[str, deque[torch.Tensor | None]] = {}
 
     def __call__(self, block: Any) -> Block:
-        arrays = {
-            name: self._place(name, torch.from_numpy(own)) if isinstance(own, np.ndarray) else own
-            for name, own in block.arrays.items()
-        }
+        arrays = dict(block.arrays)
+        for name, array in block.arrays.items():
+            if isinstance(array, np.ndarray):
+                arrays[name] = self._share(name, torch.from_numpy(array))
         return Block(*block)._replace(arrays=arrays)
 
-    def _place(self, name: str, array: torch.Tensor) -> torch.Tensor:
+    def _share(self, name: str, array: torch.Tensor) -> torch.Tensor:
         if not self._count or not array.nbytes:
             return array
         buffers = self._buffers.setdefault(name, deque([None] * self._count))

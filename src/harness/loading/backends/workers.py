@@ -1,4 +1,4 @@
-"""What the backends' worker processes have in common."""
+"""What all backends do for their worker processes: start them, read in them, and name failures."""
 
 import shutil
 import sys
@@ -15,7 +15,7 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 def prepare_worker(reader: Reader, threads: int = 1, worker_id: int = 0) -> None:
-    """Limit a worker's thread pools: the workers are the parallelism.
+    """Limit a worker's thread pools, since the parallelism comes from the number of workers.
 
     A user's dataset gets what torch's DataLoader would give it, so its OpenCV is left alone.
     """
@@ -26,7 +26,10 @@ def prepare_worker(reader: Reader, threads: int = 1, worker_id: int = 0) -> None
 
 
 def read_chunk(reader: Reader, chunk: Chunk) -> Block:
-    """An error travels in the block, since each backend would bury it in a traceback."""
+    """Read a chunk in a worker, and add to its block what that took.
+
+    A HarnessError is returned in the block, since each backend would bury it in a traceback.
+    """
     if in_trial():
         trace_reading(reader.source(int(chunk.ids[0])))
     try:
@@ -39,13 +42,17 @@ def read_chunk(reader: Reader, chunk: Chunk) -> Block:
 
 
 def start_method(configured: str, may_fork: bool = True) -> str:
+    """Return the way to start workers. "auto" forks on Linux, if it may, and else spawns."""
     if configured != "auto":
         return configured
     return "fork" if sys.platform == "linux" and may_fork else "spawn"
 
 
 def require_shared_memory(resources: Resources) -> None:
-    """Blocks cross from workers in shared memory. When that runs out, workers die of SIGBUS."""
+    """Raise if the blocks in flight would not fit in shared memory.
+
+    Blocks come from the workers through it, and when it runs out the workers die of SIGBUS.
+    """
     if not resources.workers or not SHARED_MEMORY.is_dir():
         return
     chunks = resources.workers * (resources.prefetch + 1)
@@ -53,18 +60,22 @@ def require_shared_memory(resources: Resources) -> None:
     free = shutil.disk_usage(SHARED_MEMORY).free
     if needed > free:
         raise UnsupportedError(
-            f"{resources.workers} workers with {resources.prefetch} runs in flight each need "
+            f"{resources.workers} workers with {resources.prefetch} chunks in flight each need "
             f"{needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which has {free / 1e6:,.0f} MB free. "
             "Lower backend.workers or backend.prefetch, or enlarge it (Docker: --shm-size)."
         )
 
 
 def is_worker_death(error: BaseException) -> bool:
-    """torch raises this from a signal handler, so it can surface anywhere in the main thread."""
+    """Say whether this is torch's report that a DataLoader worker died.
+
+    torch raises it from a signal handler, so it can surface anywhere in the main thread.
+    """
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker")
 
 
 def worker_died(cause: object) -> HarnessError:
+    """Return the error that tells the user of a dead worker, and what to try."""
     return HarnessError(
         f"A loader worker died ({str(cause).strip().rstrip('.')}). If it ran out of memory, "
         "lower backend.workers or backend.prefetch."

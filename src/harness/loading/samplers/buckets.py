@@ -1,9 +1,11 @@
-"""Multi-resolution video: every step has one shape, and so every rank the same work.
+"""`sampler.buckets`: batches of several resolutions, with one shape on all ranks at each step.
 
-The number of samples in each bucket is drawn once. Each epoch then deals those places out afresh
-among samples that have the same choices, so that all epochs have the same number of steps.
+A sample may take one of a few shapes, which depend on its extent. Samples that have the same
+choices form a class. How many samples of each class take each shape is drawn once, and which
+samples those are is drawn in each epoch. So all epochs have the same number of steps.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,118 +21,130 @@ MAX_PIXELS = 16_934_400  # frames × height × width
 NOT_VISUAL: Shape = (0, 0, 0)
 
 
-def choices(table: Sequence[Bucket], extent: Shape) -> dict[Shape, float]:
-    """The shapes that a source of this extent may take, and their weights."""
-    frames, height, width = extent
-    if not frames:
-        return {NOT_VISUAL: 1}
-
-    def distance(bucket: Bucket) -> float:
-        return round(abs(bucket.height / bucket.width - height / width), 6)
-
-    nearest = min(table, key=distance)
-    group = [
-        b for b in table if abs(b.height / b.width / (nearest.height / nearest.width) - 1) < 0.02
-    ]
-    fitting = [b for b in group if b.height <= height and b.width <= width]
-    weights: dict[Shape, float] = {}
-    for bucket in fitting or [min(group)]:  # a source smaller than all is enlarged
-        h, w = bucket.height // 16 * 16, bucket.width // 16 * 16
-        t = (min(frames, MAX_FRAMES, MAX_PIXELS // (h * w)) - 1) // 8 * 8 + 1
-        weights[t, h, w] = weights.get((t, h, w), 0) + bucket.weight
-    return weights
-
-
-def pixels(shape: Shape) -> int:
-    return shape[0] * shape[1] * shape[2]
-
-
 class Bucketed:
+    """A sampler whose steps each have samples of one shape, so every rank has the same work."""
+
     def __init__(self, table: Sequence[Bucket], catalog: Catalog, sharding: Sharding) -> None:
         if catalog.extents is None or not catalog.extents.any():
             raise UnsupportedError(
                 "sampler.buckets needs images or videos, and this data has none."
             )
         self._sharding = sharding
-        self._classes, options = _classify(table, catalog.extents)
-        # For each class in turn, the shapes of its places.
-        places = [
-            (shape, count)
-            for number, (own, size) in enumerate(
-                zip(options, np.bincount(self._classes), strict=True)
-            )
-            for shape, count in _draw(own, size, sharding.seed, number).items()
-            if count
-        ]
-        joined = _join_small(places, sharding.slots)
-        self._shapes = sorted(set(joined.values()))
-        numbers = np.array([self._shapes.index(joined[shape]) for shape, _ in places], np.int16)
-        self._places = np.repeat(numbers, [count for _, count in places])
+        self._classes, class_choices = _classify(table, catalog.extents)
 
-        counts = np.bincount(self._places)
-        steps = [sharding.steps(count) for count in counts.tolist()]
-        self.steps = sum(steps)
-        self._step_shapes = np.repeat(np.arange(len(counts)), steps)
-        self._ends = np.cumsum(counts)
-        within = np.concatenate([np.arange(own) for own in steps]) * sharding.slots
-        self._step_starts = (self._ends - counts)[self._step_shapes] + within
-        largest = max(3 * pixels(shape) for shape in self._shapes)
-        self.footprint = Footprint(1, 0, sharding.batch_size, largest)
+        # For each class in turn, how many of its samples take each shape.
+        quotas: list[tuple[Shape, int]] = []
+        for number, size in enumerate(np.bincount(self._classes)):
+            drawn = _draw_quotas(class_choices[number], size, sharding.seed, number)
+            quotas += [(shape, count) for shape, count in drawn.items() if count]
+        final_shape = _join_small_buckets(quotas, sharding.slots)
+        self._shapes = sorted(set(final_shape.values()))
+        # From here on, a bucket is an index into `_shapes`.
+        buckets = np.array([self._shapes.index(final_shape[s]) for s, _ in quotas], np.int16)
+        self._buckets_by_class = np.repeat(buckets, [count for _, count in quotas])
+
+        # Each step is a slice of the samples, once those are sorted by bucket.
+        sizes = np.bincount(self._buckets_by_class)
+        bucket_steps = [sharding.steps(size) for size in sizes.tolist()]
+        self.steps = sum(bucket_steps)
+        self._bucket_ends = np.cumsum(sizes)
+        self._step_buckets = np.repeat(np.arange(len(sizes)), bucket_steps)
+        offsets = np.concatenate([np.arange(steps) for steps in bucket_steps]) * sharding.slots
+        self._step_starts = (self._bucket_ends - sizes)[self._step_buckets] + offsets
+
+        largest_bytes = max(3 * _pixels(shape) for shape in self._shapes)
+        self.footprint = Footprint(1, 0, sharding.batch_size, largest_bytes)
 
     def plan(self, epoch: int) -> Plan:
-        sharding, count, seed = self._sharding, len(self._classes), (self._sharding.seed, epoch)
-        shapes = np.empty(count, np.int16)
-        shapes[shuffled(count, "places", *seed, by=self._classes)] = self._places
-        order = shuffled(count, "order", *seed, by=shapes)
-        steps = shuffled(self.steps, "steps", *seed)
+        sharding, samples = self._sharding, len(self._classes)
+        seed = sharding.seed, epoch
+        buckets = np.empty(samples, np.int16)
+        buckets[shuffled(samples, "places", *seed, by=self._classes)] = self._buckets_by_class
+        order = shuffled(samples, "order", *seed, by=buckets)
+        step_order = shuffled(self.steps, "steps", *seed)
 
         def batch_at(step: int) -> tuple[Ids, Shape]:
-            shape, first = self._step_shapes[steps[step]], self._step_starts[steps[step]]
-            ids = order[first : min(first + sharding.slots, self._ends[shape])]
-            return padded(
-                ids[sharding.rank :: sharding.world_size], sharding.batch_size
-            ), self._shapes[shape]
+            bucket = self._step_buckets[step_order[step]]
+            first = self._step_starts[step_order[step]]
+            ids = order[first : min(first + sharding.slots, self._bucket_ends[bucket])]
+            rank_ids = ids[sharding.rank :: sharding.world_size]
+            return padded(rank_ids, sharding.batch_size), self._shapes[bucket]
 
         return ListedPlan(self.steps, 1, batch_at)
+
+
+def choices(table: Sequence[Bucket], extent: Shape) -> dict[Shape, float]:
+    """Return the shapes that an image or video of this extent may take, and their weights.
+
+    They have the table's aspect ratio that is nearest its own, and are no larger than it. Their
+    sides are multiples of 16, and they have 8k + 1 frames.
+    """
+    frames, height, width = extent
+    if not frames:
+        return {NOT_VISUAL: 1}
+
+    def aspect(bucket: Bucket) -> float:
+        return bucket.height / bucket.width
+
+    nearest = min(table, key=lambda bucket: round(abs(aspect(bucket) - height / width), 6))
+    same_aspect = [bucket for bucket in table if abs(aspect(bucket) / aspect(nearest) - 1) < 0.02]
+    fitting = [b for b in same_aspect if b.height <= height and b.width <= width]
+    weights: dict[Shape, float] = {}
+    for bucket in fitting or [min(same_aspect)]:  # a source smaller than all of them is enlarged
+        h, w = bucket.height // 16 * 16, bucket.width // 16 * 16
+        t = (min(frames, MAX_FRAMES, MAX_PIXELS // (h * w)) - 1) // 8 * 8 + 1
+        weights[t, h, w] = weights.get((t, h, w), 0) + bucket.weight
+    return weights
+
+
+def _pixels(shape: Shape) -> int:
+    return shape[0] * shape[1] * shape[2]
 
 
 def _classify(
     table: Sequence[Bucket], extents: Integers
 ) -> tuple[Integers, list[dict[Shape, float]]]:
-    """Each sample's class, and each class's choices."""
-    frames = (np.minimum(extents[:, 0], MAX_FRAMES) + 7) // 8  # all that matters of their number
-    keys = frames.astype(np.int64) << 48 | extents[:, 1].astype(np.int64) << 24 | extents[:, 2]
-    distinct = np.unique(keys)
-    classes: dict[tuple[tuple[Shape, float], ...], int] = {}
-    numbers = []
-    for key in distinct.tolist():
+    """Return each sample's class, and each class's choices."""
+    # Each extent becomes one integer, so that `choices` is called once for each distinct one.
+    # Shapes have 8k + 1 frames, so only the number of started eights matters.
+    eights = (np.minimum(extents[:, 0], MAX_FRAMES) + 7) // 8
+    keys = eights.astype(np.int64) << 48 | extents[:, 1].astype(np.int64) << 24 | extents[:, 2]
+    distinct_keys = np.unique(keys)
+    class_numbers: dict[tuple[tuple[Shape, float], ...], int] = {}
+    key_classes = []
+    for key in distinct_keys.tolist():
         extent = max(0, 8 * (key >> 48) - 7), key >> 24 & 0xFFFFFF, key & 0xFFFFFF
-        numbers.append(classes.setdefault(tuple(choices(table, extent).items()), len(classes)))
-    return np.array(numbers, np.int32)[np.searchsorted(distinct, keys)], list(map(dict, classes))
+        weights = tuple(choices(table, extent).items())
+        key_classes.append(class_numbers.setdefault(weights, len(class_numbers)))
+    classes = np.array(key_classes, np.int32)[np.searchsorted(distinct_keys, keys)]
+    return classes, [dict(weights) for weights in class_numbers]
 
 
-def _draw(weights: dict[Shape, float], size: int, *seed: object) -> dict[Shape, int]:
-    """So many places in proportion to the weights, rounded at random."""
+def _draw_quotas(weights: dict[Shape, float], size: int, *seed: object) -> dict[Shape, int]:
+    """Divide `size` samples among the shapes in proportion to their weights, rounding at random."""
     edges = np.cumsum([0, *weights.values()])
     offset = uniform(np.zeros(1, np.int64), "buckets", *seed)[0]
     counts = np.diff(np.floor(edges / edges[-1] * size + offset).clip(max=size).astype(int))
     return dict(zip(weights, counts.tolist(), strict=True))
 
 
-def _join_small(places: Sequence[tuple[Shape, int]], slots: int) -> dict[Shape, Shape]:
-    """Where each shape's samples go: those too few for a step join a cheaper shape, if any."""
-    counts: dict[Shape, int] = {}
-    for shape, count in places:
-        counts[shape] = counts.get(shape, 0) + count
-    joined = {shape: shape for shape in counts}
-    for shape in sorted(counts, key=lambda shape: (pixels(shape), shape), reverse=True):
-        cheaper = [s for s in counts if 0 < pixels(s) < pixels(shape) and s[0] <= shape[0]]
+def _join_small_buckets(quotas: Sequence[tuple[Shape, int]], slots: int) -> dict[Shape, Shape]:
+    """Return the shape that each shape's samples end up with.
+
+    Samples that are too few to fill a step join a cheaper shape, if there is one.
+    """
+    counts: Counter[Shape] = Counter()
+    for shape, count in quotas:
+        counts[shape] += count
+    final_shape = {shape: shape for shape in counts}
+    for shape in sorted(counts, key=lambda shape: (_pixels(shape), shape), reverse=True):
+        cheaper = [s for s in counts if 0 < _pixels(s) < _pixels(shape) and s[0] <= shape[0]]
         if counts[shape] < slots and cheaper:
-            # The nearest aspect ratio, and of those the largest.
-            ratio = shape[1] / shape[2]
+            # Take the nearest aspect ratio, and of those the largest shape.
+            aspect = shape[1] / shape[2]
             target = min(
-                cheaper, key=lambda s: (round(abs(s[1] / s[2] - ratio) / 0.15), -pixels(s), s)
+                cheaper, key=lambda s: (round(abs(s[1] / s[2] - aspect) / 0.15), -_pixels(s), s)
             )
             counts[target] += counts[shape]
-            joined = {old: target if new == shape else new for old, new in joined.items()}
-    return joined
+            final_shape = {old: target if new == shape else new for old, new in final_shape.items()}
+    return final_shape

@@ -1,4 +1,4 @@
-"""Building the sampler that the settings name, for this catalog."""
+"""Builds the sampler that the settings name, as far as the catalog allows it."""
 
 from harness.loading.plan import Catalog, Sampler, Sharding, Stream
 from harness.loading.samplers.config import ChunkedConfig, SamplerConfig
@@ -9,6 +9,7 @@ from harness.system.errors import InputError, UnsupportedError
 
 
 def build_sampler(config: SamplerConfig, catalog: Catalog, sharding: Sharding) -> Sampler:
+    """Return the sampler for a catalog of samples. An epoch without a batch is refused."""
     sampler: Sampler
     if catalog.ordered:
         # `chunked` is the default, so it says nothing of what the user wants.
@@ -22,19 +23,22 @@ def build_sampler(config: SamplerConfig, catalog: Catalog, sharding: Sharding) -
     else:
         sampler = config.build(catalog, sharding)
     if not sampler.steps:
-        raise _no_batch(catalog.size, sharding)
+        raise _no_batch_error(catalog.size, sharding)
     return sampler
 
 
 def plan_pieces(config: SamplerConfig, stream: Stream, sharding: Sharding) -> PiecePlan:
-    shuffle = isinstance(config, ChunkedConfig)
-    plan = PiecePlan(stream, sharding, getattr(config, "interleave", 1), shuffle)
+    """Return the plan for a stream, which only `sampler=chunked` shuffles."""
+    if isinstance(config, ChunkedConfig):
+        plan = PiecePlan(stream, sharding, window=config.interleave, shuffle=True)
+    else:
+        plan = PiecePlan(stream, sharding, window=1, shuffle=False)
     if stream.max_samples is not None and not plan.steps:
-        raise _no_batch(stream.max_samples, sharding)
+        raise _no_batch_error(stream.max_samples, sharding)
     return plan
 
 
-def _no_batch(samples: int, sharding: Sharding) -> InputError:
+def _no_batch_error(samples: int, sharding: Sharding) -> InputError:
     return InputError(
         f"drop_last=true leaves no batch: {samples:,} samples don't fill one of "
         f"{sharding.batch_size} on each of {sharding.world_size} ranks. Lower batch_size, or pass "

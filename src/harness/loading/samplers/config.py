@@ -1,3 +1,5 @@
+"""The settings of the samplers. Their defaults are in conf/sampler/."""
+
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ MAX_BUCKETS = 60
 
 
 class Bucket(NamedTuple):
+    """An entry of `sampler.buckets`: a resolution, and how often it is chosen over others."""
+
     height: int
     width: int
     weight: float
@@ -20,15 +24,20 @@ class Bucket(NamedTuple):
 
 @dataclass
 class SamplerConfig(ComponentConfig):
+    """The settings of any sampler. `build(catalog, sharding)` returns the sampler."""
+
     def order_settings(self) -> dict[str, object]:
-        """The settings that shape the order, by config key: a checkpoint must match them."""
-        own = [field.name for field in fields(self)[len(fields(ComponentConfig)) :]]
-        return {"sampler": self.name} | {f"sampler.{key}": getattr(self, key) for key in own}
+        """Return the settings that shape the order, by config key. A checkpoint must match them."""
+        inherited = len(fields(ComponentConfig))
+        keys = [field.name for field in fields(self)[inherited:]]
+        return {"sampler": self.name} | {f"sampler.{key}": getattr(self, key) for key in keys}
 
 
 @dataclass
 class ChunkedConfig(SamplerConfig):
-    interleave: int
+    """The settings of `sampler=chunked`."""
+
+    interleave: int  # the number of chunks whose samples are mixed at a time
 
     def __post_init__(self) -> None:
         require_at_least("sampler.interleave", self.interleave, 1)
@@ -36,7 +45,10 @@ class ChunkedConfig(SamplerConfig):
 
 @dataclass
 class NativeConfig(SamplerConfig):
-    """Makes no plan: its target is the backend's own reader."""
+    """The settings of `sampler=native`, which leaves sharding and shuffling to DALI.
+
+    It makes no plan: its target is a `NativeReader`, which takes the backend's place.
+    """
 
     shuffle: bool
     stick_to_shard: bool
@@ -44,7 +56,10 @@ class NativeConfig(SamplerConfig):
 
 @dataclass
 class FlopBalanceConfig(SamplerConfig):
-    buckets: Any  # as typed; from __post_init__ on, None or a list of [height, width, weight]
+    """The settings of `sampler=flop_balance`."""
+
+    # `__post_init__` turns what the user typed into None, or a list of [height, width, weight].
+    buckets: Any
 
     def __post_init__(self) -> None:
         table = self.buckets
@@ -60,14 +75,15 @@ class FlopBalanceConfig(SamplerConfig):
                 f"sampler.buckets must be `default`, or a list of up to {MAX_BUCKETS} "
                 "[height, width, weight] entries, or a YAML file that holds one."
             )
-        self.buckets = [list(_bucket(number, entry)) for number, entry in enumerate(table, 1)]
+        self.buckets = [list(_parse_bucket(number, entry)) for number, entry in enumerate(table, 1)]
 
 
-def _bucket(number: int, entry: Any) -> Bucket:
+def _parse_bucket(number: int, entry: Any) -> Bucket:
     try:
         height, width, weight = entry
         bucket = Bucket(int(height), int(width), float(weight))
-        if 16 <= min(bucket[:2]) <= max(bucket[:2]) <= 4096 and 0 < bucket.weight < float("inf"):
+        sides_fit = 16 <= bucket.height <= 4096 and 16 <= bucket.width <= 4096
+        if sides_fit and 0 < bucket.weight < float("inf"):
             return bucket
     except (TypeError, ValueError, OverflowError):
         pass

@@ -1,4 +1,8 @@
-"""A plan whose batches are each read on their own: for data with no locality, or ignoring it."""
+"""The two simple samplers, `sequential` and `distributed`, and the plan that lists its batches.
+
+A `ListedPlan` reads each batch by itself and keeps nothing for later ones. Any sampler uses it
+when the data has no locality, or when it ignores the locality.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,77 +22,87 @@ from harness.loading.plan import (
     Step,
 )
 from harness.loading.samplers.config import SamplerConfig
-from harness.loading.samplers.run_plan import RunPlan, long_run, stretch_of
-
-
-def runs_of(ids: Ids, length: int, shape: Shape | None = None) -> list[Chunk]:
-    real = ids[ids != PADDING]
-    return [Chunk(real[first : first + length], shape) for first in range(0, len(real), length)]
-
-
-def padded(ids: Ids, size: int) -> Ids:
-    return np.concatenate([ids, np.full(size - len(ids), PADDING)])
-
-
-def listed_footprint(catalog: Catalog, sharding: Sharding) -> Footprint:
-    chunk = min(catalog.chunk_size, sharding.batch_size)
-    return Footprint(chunk, 0, sharding.batch_size, catalog.sample_bytes)
-
-
-@dataclass(frozen=True)
-class ListedPlan:
-    steps: int
-    chunk_size: int
-    batch_at: Callable[[int], tuple[Ids, Shape | None]]
-
-    def walk(self, start: int) -> Iterator[Step]:
-        for step in range(start, self.steps):
-            ids, shape = self.batch_at(step)
-            yield Step(ids, runs_of(ids, self.chunk_size, shape), shape)
-
-
-def in_order(mine: Ids | range, catalog: Catalog, sharding: Sharding) -> ListedPlan:
-    """This rank takes these ids, batch after batch."""
-    size = sharding.batch_size
-
-    def batch_at(step: int) -> tuple[Ids, None]:
-        return padded(np.array(mine[step * size : (step + 1) * size], np.int64), size), None
-
-    return ListedPlan(sharding.steps(catalog.size), catalog.chunk_size, batch_at)
-
-
-def every_wth(order: Ids, catalog: Catalog, sharding: Sharding) -> ListedPlan:
-    return in_order(order[sharding.rank :: sharding.world_size].copy(), catalog, sharding)
+from harness.loading.samplers.window_plan import WindowPlan, typical_chunk_size
 
 
 class Sequential:
+    """A sampler that keeps the ids in order, and gives each rank one consecutive part of them."""
+
     def __init__(self, config: SamplerConfig, catalog: Catalog, sharding: Sharding) -> None:
-        self._catalog, self._sharding = catalog, sharding
-        self.footprint, self.steps = (
-            listed_footprint(catalog, sharding),
-            sharding.steps(catalog.size),
-        )
+        self._catalog = catalog
+        self._sharding = sharding
+        self.steps = sharding.steps(catalog.size)
+        self.footprint = listed_footprint(catalog, sharding)
         if catalog.locality:
-            chunk = long_run(catalog.locality)
-            self.footprint = self.footprint._replace(chunk=chunk, window=chunk)
+            chunk_size = typical_chunk_size(catalog.locality)
+            self.footprint = self.footprint._replace(chunk=chunk_size, window=chunk_size)
 
     def plan(self, epoch: int) -> Plan:
         catalog, sharding = self._catalog, self._sharding
         if catalog.locality is None:
-            return in_order(stretch_of(sharding, catalog.size), catalog, sharding)
+            return _plan_of(sharding.rank_range(catalog.size), catalog, sharding)
         order = np.arange(len(catalog.locality.sources))
-        return RunPlan(catalog.locality, sharding, order, window=0, epoch=epoch)
+        return WindowPlan(catalog.locality, sharding, order, window=0, epoch=epoch)
 
 
 class Distributed:
+    """A sampler with the order of torch's DistributedSampler, which pads instead of repeating."""
+
     def __init__(self, config: SamplerConfig, catalog: Catalog, sharding: Sharding) -> None:
-        self._catalog, self._sharding = catalog, sharding
-        self.footprint, self.steps = (
-            listed_footprint(catalog, sharding),
-            sharding.steps(catalog.size),
-        )
+        self._catalog = catalog
+        self._sharding = sharding
+        self.steps = sharding.steps(catalog.size)
+        self.footprint = listed_footprint(catalog, sharding)
 
     def plan(self, epoch: int) -> Plan:
         generator = torch.Generator().manual_seed(self._sharding.seed + epoch)
         order = torch.randperm(self._catalog.size, generator=generator, device="cpu").numpy()
-        return every_wth(order, self._catalog, self._sharding)
+        return round_robin_plan(order, self._catalog, self._sharding)
+
+
+@dataclass(frozen=True)
+class ListedPlan:
+    """A plan in which each step reads exactly the samples of its batch."""
+
+    steps: int
+    chunk_size: int
+    batch_at: Callable[[int], tuple[Ids, Shape | None]]  # gives a step's ids, and its bucket
+
+    def walk(self, start: int) -> Iterator[Step]:
+        for step in range(start, self.steps):
+            ids, shape = self.batch_at(step)
+            yield Step(ids, split_into_chunks(ids, self.chunk_size, shape), shape)
+
+
+def listed_footprint(catalog: Catalog, sharding: Sharding) -> Footprint:
+    """Return the footprint of a `ListedPlan`, which has no window and no chunk over a batch."""
+    chunk_size = min(catalog.chunk_size, sharding.batch_size)
+    return Footprint(chunk_size, 0, sharding.batch_size, catalog.sample_bytes)
+
+
+def round_robin_plan(order: Ids, catalog: Catalog, sharding: Sharding) -> ListedPlan:
+    """Return the plan in which the ranks take turns at the ids in `order`."""
+    # The copy lets the other ranks' ids be freed.
+    return _plan_of(order[sharding.rank :: sharding.world_size].copy(), catalog, sharding)
+
+
+def _plan_of(rank_ids: Ids | range, catalog: Catalog, sharding: Sharding) -> ListedPlan:
+    """Return the plan in which this rank takes these ids, batch after batch."""
+    size = sharding.batch_size
+
+    def batch_at(step: int) -> tuple[Ids, None]:
+        ids = np.array(rank_ids[step * size : (step + 1) * size], np.int64)
+        return padded(ids, size), None
+
+    return ListedPlan(sharding.steps(catalog.size), catalog.chunk_size, batch_at)
+
+
+def split_into_chunks(ids: Ids, chunk_size: int, shape: Shape | None = None) -> list[Chunk]:
+    """Split a batch's ids into chunks, leaving out the padding."""
+    real = ids[ids != PADDING]
+    return [Chunk(real[at : at + chunk_size], shape) for at in range(0, len(real), chunk_size)]
+
+
+def padded(ids: Ids, size: int) -> Ids:
+    """Return the ids, followed by as much PADDING as makes `size` of them."""
+    return np.concatenate([ids, np.full(size - len(ids), PADDING)])

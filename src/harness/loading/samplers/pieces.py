@@ -1,4 +1,4 @@
-"""The order in which a rank reads a stream's pieces."""
+"""The plan for a stream: the order in which a rank reads pieces, and shuffles their samples."""
 
 from typing import NamedTuple
 
@@ -6,56 +6,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.loading.plan import Ids, Sharding, Stream
-from harness.loading.samplers.run_plan import stretch_of
 from harness.loading.shuffle import order_of, shuffled, uniform
 
-OPEN_SOURCES = 8  # forward-only sources that a rank reads side by side
+OPEN_SOURCES = 8  # how many forward-only files a rank reads side by side
 
 
 class PiecePlan(NamedTuple):
+    """One rank's way through a stream, in any epoch.
+
+    Unlike a `Plan` it can't list each step's ids, which are known only once the pieces are read.
+    """
+
     stream: Stream
     sharding: Sharding
-    window: int  # pieces whose samples are shuffled together
+    window: int  # the number of pieces whose samples are shuffled together
     shuffle: bool
 
     @property
     def quota(self) -> int | None:
-        """The samples that this rank may deliver in an epoch."""
-        most = self.stream.max_samples
-        return None if most is None else len(stretch_of(self.sharding, most))
+        """The most samples that this rank may deliver in an epoch, or None without a limit."""
+        limit = self.stream.max_samples
+        return None if limit is None else len(self.sharding.rank_range(limit))
 
     @property
     def steps(self) -> int | None:
-        most = self.stream.max_samples
-        return None if most is None else self.sharding.steps(most)
+        """The number of steps in an epoch, which is known only under `data.max_samples`."""
+        limit = self.stream.max_samples
+        return None if limit is None else self.sharding.steps(limit)
 
     def pieces(self, epoch: int) -> Ids:
-        bounds, forward_only = self.stream.bounds, self.stream.forward_only
+        """Return this rank's pieces, in the order in which to read them."""
         if not self.shuffle:
-            stretch = stretch_of(self.sharding, int(bounds[-1]))
-            return np.arange(stretch.start, stretch.stop)
-        seed = self.sharding.seed, epoch
-        free = _pieces_of(bounds, np.flatnonzero(~forward_only))
-        free = free[shuffled(len(free), "pieces", *seed)][
-            self.sharding.rank :: self.sharding.world_size
-        ]
-        bound, times = self._forward_pieces(seed)
-        pieces = np.concatenate([free, bound])
-        return pieces[order_of(np.concatenate([np.arange(len(free)) / max(1, len(free)), times]))]
+            part = self.sharding.rank_range(int(self.stream.bounds[-1]))
+            return np.arange(part.start, part.stop)
+        seekable, seekable_times = self._seekable_pieces(epoch)
+        forward, forward_times = self._forward_only_pieces(epoch)
+        order = order_of(np.concatenate([seekable_times, forward_times]))
+        return np.concatenate([seekable, forward])[order]
 
     def sample_order(self, samples: int, epoch: int, window: int) -> Ids:
+        """Return the order in which to deliver the samples of the window with this number."""
         if not self.shuffle:
             return np.arange(samples)
         return shuffled(samples, "window", self.sharding.seed, epoch, self.sharding.rank, window)
 
-    def _forward_pieces(self, seed: tuple[int, int]) -> tuple[Ids, NDArray[np.float64]]:
-        """This rank's stretch of the shuffled sources, and when in the epoch each piece is due."""
-        bounds, sources = self.stream.bounds, np.flatnonzero(self.stream.forward_only)
-        pieces = _pieces_of(bounds, sources[order_of(uniform(sources, "sources", *seed))])
-        stretch = stretch_of(self.sharding, len(pieces))
-        pieces = pieces[stretch.start : stretch.stop]
-        owners = np.searchsorted(bounds, pieces, side="right")
-        lanes = np.cumsum(np.diff(owners, prepend=-1) != 0) % OPEN_SOURCES
+    def _seekable_pieces(self, epoch: int) -> tuple[Ids, NDArray[np.float64]]:
+        """Return this rank's pieces of files that can be read in any order, and when each is due.
+
+        A time is a fraction of the epoch.
+        """
+        sharding = self.sharding
+        pieces = _pieces_of(self.stream.bounds, np.flatnonzero(~self.stream.forward_only))
+        pieces = pieces[shuffled(len(pieces), "pieces", sharding.seed, epoch)]
+        pieces = pieces[sharding.rank :: sharding.world_size]
+        return pieces, np.arange(len(pieces)) / max(1, len(pieces))
+
+    def _forward_only_pieces(self, epoch: int) -> tuple[Ids, NDArray[np.float64]]:
+        """Return this rank's pieces of forward-only files, and when in the epoch each is due.
+
+        The files are shuffled, but each one's pieces stay in order. The files are dealt into lanes,
+        which all last the whole epoch and each have one file open at a time.
+        """
+        bounds, files = self.stream.bounds, np.flatnonzero(self.stream.forward_only)
+        files = files[order_of(uniform(files, "sources", self.sharding.seed, epoch))]
+        pieces = _pieces_of(bounds, files)
+        part = self.sharding.rank_range(len(pieces))
+        pieces = pieces[part.start : part.stop]
+        starts_a_file = np.diff(np.searchsorted(bounds, pieces, side="right"), prepend=-1) != 0
+        lanes = np.cumsum(starts_a_file) % OPEN_SOURCES
         times = np.empty(len(pieces))
         for lane in range(OPEN_SOURCES):
             members = np.flatnonzero(lanes == lane)
@@ -63,8 +81,9 @@ class PiecePlan(NamedTuple):
         return pieces, times
 
 
-def _pieces_of(bounds: Ids, sources: Ids) -> Ids:
-    counts = bounds[sources + 1] - bounds[sources]
-    starts = bounds[sources] - (np.cumsum(counts) - counts)
-    pieces: Ids = np.repeat(starts, counts) + np.arange(counts.sum())
+def _pieces_of(bounds: Ids, files: Ids) -> Ids:
+    """Return all the pieces of these files, file after file."""
+    counts = bounds[files + 1] - bounds[files]
+    offsets = bounds[files] - (np.cumsum(counts) - counts)
+    pieces: Ids = np.repeat(offsets, counts) + np.arange(counts.sum())
     return pieces

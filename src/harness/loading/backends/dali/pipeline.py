@@ -1,4 +1,4 @@
-"""Building DALI pipelines, and taking their outputs into torch."""
+"""Builds DALI pipelines, and copies their outputs into torch tensors."""
 
 import re
 import tempfile
@@ -13,10 +13,14 @@ from harness.system import usage
 
 
 class MiscountError(RuntimeError):
-    """DALI's reader passed over something. A RuntimeError, like DALI's own errors."""
+    """DALI's reader found another number of samples than the workload has.
+
+    It is a RuntimeError, like DALI's own errors, so that the same code handles both.
+    """
 
 
 def define_pipeline(define: Callable[[], tuple[Any, ...]], **options: Any) -> Any:
+    """Return a pipeline, not yet built, whose outputs are what `define` returns."""
     # With no device id a CPU graph needs no driver, and a GPU graph takes the current device.
     pipeline = Pipeline(**{"device_id": None, "exec_dynamic": True} | options)
     with pipeline:
@@ -25,21 +29,26 @@ def define_pipeline(define: Callable[[], tuple[Any, ...]], **options: Any) -> An
 
 
 def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
+    """Build a graph's pipeline, and check that its reader has passed over no samples."""
     pipeline = define_pipeline(graph.define, device_id=gpu, **options)
     pipeline.build()
-    if (found := pipeline.reader_meta(READER)["epoch_size"]) != graph.samples:
-        raise MiscountError(f"its reader finds {found:,} samples where there are {graph.samples:,}")
+    count = pipeline.reader_meta(READER)["epoch_size"]
+    if count != graph.samples:
+        raise MiscountError(f"its reader finds {count:,} samples where there are {graph.samples:,}")
     return pipeline
 
 
 def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
-    """DALI splits the lines of its lists at spaces, so this has none in its path."""
+    """Return a temporary folder with no space in its path: DALI splits its lists at spaces."""
     parent = "/tmp" if " " in tempfile.gettempdir() else None
     return tempfile.TemporaryDirectory(prefix="harness-dali-", dir=parent)
 
 
 def next_tensors(pipeline: Any, device: torch.device, ragged: bool = False) -> list[Any]:
-    """A tensor for each output; a list of them for the first, if its samples differ in shape."""
+    """Run the pipeline once, and return a copy of each output as a tensor on the device.
+
+    With `ragged`, the first output's samples differ in shape, and it is a list of tensors.
+    """
 
     def copied(output: Any) -> torch.Tensor:
         return torch.from_dlpack(output).to(device, copy=True)
@@ -53,13 +62,16 @@ def next_tensors(pipeline: Any, device: torch.device, ragged: bool = False) -> l
 
 
 def wait_for_copies(device: torch.device) -> None:
-    """Before letting go of DALI's outputs: it reuses its buffers, unaware of torch's streams."""
+    """Wait until torch has finished copying DALI's outputs.
+
+    Call it before letting go of them: DALI reuses its buffers, unaware of torch's streams.
+    """
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
 def cause_of(error: Exception) -> str:
-    """DALI's message without its stack traces."""
+    """Return DALI's message without its stack traces."""
     message = str(error).rpartition("encountered:")[2]
     message = re.split(r"Stacktrace|C\+\+ context|Current pipeline", message)[0]
     return " ".join(message.split())[:300]

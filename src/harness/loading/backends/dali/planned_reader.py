@@ -1,0 +1,158 @@
+"""DALI's own reader, following a sampler's plan.
+
+A reader's list of samples is fixed when its pipeline is built, and building opens every listed
+file. So the plan is cut into segments, and each gets short-lived pipelines that are built while
+the segment before it is read.
+
+A video reader decodes on one thread, or one NVDEC engine. So a segment has several pipelines, its
+lanes, which take the chunks in turn.
+"""
+
+import tempfile
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from harness.loading.backends.config import DaliConfig
+from harness.loading.backends.dali.pipeline import (
+    build_reader,
+    cause_of,
+    next_tensors,
+    scratch_folder,
+)
+from harness.loading.backends.dali.stage_times import time_graphs
+from harness.loading.backends.interface import Backend, Resources
+from harness.loading.plan import Chunk, Ids
+from harness.loading.workload import Block, DaliGraphs
+from harness.system import usage
+from harness.system.notes import Notes
+
+_GPU_LANES = 4  # each holds a decoder's surfaces in GPU memory
+# The chunks for one pipeline. They are few at first, so that the first batch comes soon.
+_FIRST_CHUNKS = 16
+_MOST_CHUNKS = 128
+_SAMPLES_PER_OUTPUT = 4
+
+
+class _BuiltPipeline(NamedTuple):
+    pipeline: Any
+    scratch: "tempfile.TemporaryDirectory[str]"  # held because letting go of it deletes its files
+
+
+class _Segment(NamedTuple):
+    chunks: int
+    lanes: list[Iterator[Block]]
+
+
+class PlannedReader(Backend):
+    """A backend in which DALI's own reader reads the plan's chunks."""
+
+    def __init__(self, config: DaliConfig, graphs: DaliGraphs, resources: Resources) -> None:
+        self._graphs = graphs
+        self._resources = resources
+        self._gpu = resources.device.index if config.needs_gpu else None
+        workers = resources.workers
+        if graphs.least_threads:  # the reader can use threads, so one pipeline is enough
+            self._lanes = 1
+            self._threads = max(workers, graphs.least_threads)
+            self._output_size = resources.chunk_samples
+        else:
+            self._lanes = min(workers, _GPU_LANES) if config.needs_gpu else workers
+            self._threads = 1
+            self._output_size = min(_SAMPLES_PER_OUTPUT, resources.chunk_samples)
+        self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
+        self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
+
+    def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
+        lane_chunks = _FIRST_CHUNKS
+        upcoming = self._start_segment(chunks, lane_chunks)
+        while upcoming.chunks:
+            segment = upcoming
+            lane_chunks = min(2 * lane_chunks, _MOST_CHUNKS)
+            for number in range(segment.chunks):
+                yield next(segment.lanes[number % len(segment.lanes)])
+                if number == segment.chunks // 2:
+                    upcoming = self._start_segment(chunks, lane_chunks)
+
+    def _start_segment(self, chunks: Iterator[Chunk], lane_chunks: int) -> _Segment:
+        """Take up to so many chunks for each lane, and start to build their pipelines."""
+        taken = [chunk.ids for chunk in islice(chunks, lane_chunks * self._lanes)]
+        by_lane = [taken[lane :: self._lanes] for lane in range(min(self._lanes, len(taken)))]
+        return _Segment(len(taken), [self._read(ids, self._start_build(ids)) for ids in by_lane])
+
+    def _start_build(self, chunks: list[Ids]) -> "Future[_BuiltPipeline]":
+        return self._builder.submit(self._build, chunks)
+
+    def _build(self, chunks: list[Ids]) -> _BuiltPipeline:
+        scratch = scratch_folder()
+        samples_ahead = self._resources.prefetch * self._resources.chunk_samples
+        pipeline = build_reader(
+            self._graphs.planned(chunks, Path(scratch.name)),
+            self._gpu,
+            batch_size=self._output_size,
+            num_threads=self._threads,
+            prefetch_queue_depth=samples_ahead // self._output_size,
+        )
+        return _BuiltPipeline(pipeline, scratch)
+
+    def _read(self, chunks: list[Ids], building: "Future[_BuiltPipeline]") -> Iterator[Block]:
+        """Yield a block for each chunk of one lane, even if some of them can't be read.
+
+        DALI neither names a bad file nor survives it. After an error, the workload reads the next
+        chunk in Python, and a new pipeline takes the rest. If the workload can't do that, each
+        remaining chunk gets a pipeline to itself, which shows the one at fault.
+        """
+        while True:
+            try:
+                for block in self._regroup(chunks, building.result().pipeline):
+                    yield block
+                    chunks = chunks[1:]
+                return
+            except RuntimeError as error:
+                cause = cause_of(error)
+            reread = self._graphs.reread(chunks[0], self._resources.device)
+            if reread is None:
+                break
+            usage.count("reread_after_dali", len(chunks[0]))
+            yield reread
+            chunks = chunks[1:]
+            if not chunks:
+                return
+            building = self._start_build(chunks)
+        if len(chunks) == 1:
+            yield Block.failed(chunks[0], f"DALI can't read it: {cause}")
+            return
+        for ids in chunks:
+            yield from self._read([ids], self._start_build([ids]))
+
+    def _regroup(self, chunks: list[Ids], pipeline: Any) -> Iterator[Block]:
+        """Cut a pipeline's outputs, which all have the same size, into a block for each chunk."""
+        pending: list[list[Any]] = []  # outputs whose samples are in no block yet
+        for ids in chunks:
+            size = len(ids)
+            while sum(len(outputs[0]) for outputs in pending) < size:
+                pending.append(next_tensors(pipeline, self._resources.device, self._graphs.ragged))
+            joined = [_concatenate(parts) for parts in zip(*pending, strict=True)]
+            pending = [[output[size:] for output in joined]] if len(joined[0]) > size else []
+            block = self._graphs.block([output[:size] for output in joined])
+            if not np.array_equal(block.ids, ids):
+                raise RuntimeError("its reader gave other samples than it was asked for")
+            yield block
+
+    def stage_ms(self, chunks: Iterator[Chunk]) -> dict[str, float]:
+        return time_graphs(self._graphs, chunks, self._gpu)
+
+    def close(self) -> None:
+        self._builder.shutdown(cancel_futures=True)
+
+
+def _concatenate(parts: Sequence[Any]) -> Any:
+    """Join tensors, or the lists of tensors that a ragged output gives."""
+    if len(parts) == 1:
+        return parts[0]
+    return list(chain(*parts)) if isinstance(parts[0], list) else torch.cat(list(parts))
