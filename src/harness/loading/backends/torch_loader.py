@@ -21,6 +21,7 @@ from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Workload
 from harness.system import usage
 from harness.system.notes import Notes
+from harness.system.torch_internals import stop_workers
 
 
 class TorchLoader(Backend):
@@ -77,9 +78,7 @@ class TorchLoader(Backend):
         return torch.from_numpy(array.numpy().copy())
 
     def close(self) -> None:
-        # DataLoader has no public way to stop persistent workers.
-        if shutdown := getattr(self._persistent_iterator, "_shutdown_workers", None):
-            shutdown()
+        stop_workers(self._persistent_iterator)
         self._mapped.clear()
 
 
