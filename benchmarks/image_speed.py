@@ -1,8 +1,9 @@
-"""Local 1920×1440 JPEGs to 224²; and 100 kB objects from S3, 20 ms away, not decoded."""
+"""Image speed: local 1920×1440 JPEGs to 224², and undecoded 100 kB objects from S3, 20 ms away."""
 
 import os
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import boto3
@@ -31,7 +32,7 @@ def photos():
     return folder
 
 
-class Each(Dataset):
+class LoadEach(Dataset):
     def __init__(self, load, names):
         self.load, self.names = load, names
 
@@ -43,8 +44,9 @@ class Each(Dataset):
 
 
 def ordinary(load, names):
+    """Return the samples/s of a plain DataLoader that calls `load` on each name."""
     options = {"num_workers": usable_cores(), "multiprocessing_context": "fork"}
-    batches = iter(DataLoader(Each(load, names), BATCH, shuffle=True, **options))
+    batches = iter(DataLoader(LoadEach(load, names), BATCH, shuffle=True, **options))
     began = time.perf_counter()
     return sum(map(len, batches)) / (time.perf_counter() - began)
 
@@ -53,15 +55,20 @@ def by_pillow(path):
     return np.array(Image.open(path).convert("RGB").resize((224, 224), Image.BILINEAR))
 
 
-def by_boto(url, clients={}):  # noqa: B006 (one for each worker)
-    clients[0] = clients.get(0) or boto3.client("s3")
+@cache
+def s3_client():
+    """Return this worker's client. Only workers call this, so none is shared across a fork."""
+    return boto3.client("s3")
+
+
+def by_boto(url):
     bucket, key = url.removeprefix("s3://").split("/", 1)
-    return np.frombuffer(
-        bytearray(clients[0].get_object(Bucket=bucket, Key=key)["Body"].read()), "B"
-    )
+    data = s3_client().get_object(Bucket=bucket, Key=key)["Body"].read()
+    return np.frombuffer(bytearray(data), np.uint8)
 
 
 def built_in(path, epochs, *overrides):
+    """Return the harness's samples/s over these epochs."""
     with open_loader("data=image_folder", f"data.path={path}", "device=cpu", *overrides) as loader:
         began = time.perf_counter()
         samples = sum(len(batch["label"]) for _ in range(epochs) for batch in loader)
@@ -69,7 +76,7 @@ def built_in(path, epochs, *overrides):
 
 
 def by_dali(names, threads, decode, root=None):
-    """DALI's own pipeline, with nothing of ours in it."""
+    """Return the samples/s of DALI's own pipeline, with nothing of the harness in it."""
     from nvidia.dali import Pipeline, fn
 
     with Pipeline(BATCH, threads, None) as pipeline:
@@ -96,17 +103,20 @@ def local_claims():
 
 
 def s3_claims(path, names):
-    urls, raw = [path + name for name in names], "data.decode=false"
-    ours = built_in, path, EPOCHS, raw
+    urls = [path + name for name in names]
+    raw = "data.decode=false"
+    torch_loader = built_in, path, EPOCHS, raw
     # Given a list of files, DALI asks for each one's size in turn. Given a root, it lists them.
     dali = {
         f"DALI, {n} threads": (by_dali, urls * EPOCHS, n, False, path.rstrip("/")) for n in THREADS
     }
     dali["DALI, from a list of files"] = by_dali, urls, 32, False
-    alternate({"filling the proxy": ours, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1)
+    alternate(
+        {"filling the proxy": torch_loader, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1
+    )
     contenders = {
         "one at a time": (ordinary, by_boto, urls),
-        "torch_loader": ours,
+        "torch_loader": torch_loader,
         "dali_cpu": (built_in, path, 1, raw, "backend=dali_cpu"),
     }
     rates = alternate(contenders | dali, "objects/s")

@@ -1,4 +1,4 @@
-"""Large collections, and quick answers."""
+"""Scale: time and memory on large collections, and how soon the command answers."""
 
 import os
 import resource
@@ -17,7 +17,7 @@ from harness.system.progress import Progress
 
 
 def collection(files):
-    """Links to one 40 s video. It is tiny, so that decoding hides nothing."""
+    """Return an indexed folder of links to one 40 s video, so tiny that decoding hides nothing."""
     folder, source = DATA / f"collection-{files}", DATA / "tiny.mov"
     folder.mkdir(parents=True, exist_ok=True)
     if not source.exists():
@@ -35,7 +35,7 @@ def collection(files):
 
 
 def first_batch_s(folder, backend):
-    """From before `open_loader`, so listing and checking every file is included."""
+    """Return the seconds to the first batch, with the listing and checking of every file."""
     import nvidia.dali  # noqa: F401
 
     from harness import open_loader
@@ -47,7 +47,7 @@ def first_batch_s(folder, backend):
 
 
 def memory_growth(folder, backend):
-    """Peak memory while reading the last 500 of 2,000 files, over that of the second 500."""
+    """Return the peak memory while reading the last 500 of 2,000 files, over the second 500's."""
     from harness import open_loader
 
     peaks = [0] * 4
@@ -61,7 +61,7 @@ def memory_growth(folder, backend):
 
 
 def plan_epoch(sampler):
-    """Every step of one of 64 ranks, on 100,000 files of 300 clips. Returns seconds and GB."""
+    """Return the seconds and GB to plan one of 64 ranks' epoch, on 100,000 files of 300 clips."""
     bounds = np.arange(0, 30_000_001, 15)
     catalog = Catalog(30_000_000, 602_112, "", Locality(bounds, bounds[:-1] // 300))
     config = compose([f"sampler={sampler}"]).sampler
@@ -72,6 +72,7 @@ def plan_epoch(sampler):
 
 
 def answer_s(argument):
+    """Return the seconds that the command takes to answer this argument."""
     command = [sys.executable, "-m", "harness", argument, f"hydra.run.dir={DATA / 'mistake'}"]
     began = time.perf_counter()
     subprocess.run(command, capture_output=True)

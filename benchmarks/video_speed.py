@@ -1,4 +1,4 @@
-"""4-frame clips at 224², from 720p H.264 with a keyframe every 30 frames."""
+"""Video speed: 4-frame clips at 224², from 720p H.264 with a keyframe every 30 frames."""
 
 import multiprocessing
 import time
@@ -17,13 +17,13 @@ LENGTH, SIZE, BATCH, FPS, FRAMES = 4, 224, 32, 30, 240
 
 
 class SeekPerClip(Dataset):
-    """The ordinary way, done well: files stay open, one decoding thread for each worker."""
+    """The ordinary dataset, done well: files stay open, and a worker decodes on one thread."""
 
     def __init__(self, folder):
         self.clips = [
             (p, f) for p in sorted(folder.glob("*.mov")) for f in range(0, FRAMES, LENGTH)
         ]
-        self.open = {}
+        self.readers = {}
 
     def __len__(self):
         return len(self.clips)
@@ -32,10 +32,10 @@ class SeekPerClip(Dataset):
 class WithPyav(SeekPerClip):
     def __getitem__(self, index):
         path, first = self.clips[index]
-        if path not in self.open:
-            self.open[path] = av.open(str(path)), VideoReformatter()
-            self.open[path][0].streams.video[0].codec_context.thread_count = 1
-        container, scaler = self.open[path]
+        if path not in self.readers:
+            self.readers[path] = av.open(str(path)), VideoReformatter()
+            self.readers[path][0].streams.video[0].codec_context.thread_count = 1
+        container, scaler = self.readers[path]
         stream = container.streams.video[0]
         start = int(first / FPS / stream.time_base)
         container.seek(start, stream=stream)
@@ -54,7 +54,7 @@ class WithPyavReopening(WithPyav):
 
     def __getitem__(self, index):
         clip = super().__getitem__(index)
-        self.open.popitem()[1][0].close()
+        self.readers.popitem()[1][0].close()
         return clip
 
 
@@ -63,13 +63,17 @@ class WithDecord(SeekPerClip):
         import decord
 
         path, first = self.clips[index]
-        if path not in self.open:
-            self.open[path] = decord.VideoReader(str(path), width=SIZE, height=SIZE, num_threads=1)
-        return torch.from_numpy(self.open[path].get_batch(range(first, first + LENGTH)).asnumpy())
+        if path not in self.readers:
+            self.readers[path] = decord.VideoReader(
+                str(path), width=SIZE, height=SIZE, num_threads=1
+            )
+        return torch.from_numpy(
+            self.readers[path].get_batch(range(first, first + LENGTH)).asnumpy()
+        )
 
 
 def seeking(kind, folder, batches_each):
-    """A random sample of the clips, whole batches for each worker."""
+    """Return a dataset's clips/s on a random sample that gives each worker whole batches."""
     clips, workers = kind(folder), usable_cores()
     chosen = np.random.default_rng(0).integers(len(clips), size=batches_each * BATCH * workers)
     loader = DataLoader(
@@ -81,7 +85,7 @@ def seeking(kind, folder, batches_each):
 
 
 def built_in(folder, backend):
-    """A whole epoch, the wait for its first batch included."""
+    """Return the harness's clips/s over a whole epoch, with the wait for its first batch."""
     with open_loader(f"data.path={folder}", f"backend={backend}", "device=cpu") as loader:
         began = time.perf_counter()
         clips = sum(int((batch["sample_id"] >= 0).sum()) for batch in loader)
@@ -94,8 +98,8 @@ def decode(path):
         return sum(1 for _ in container.decode(video=0))
 
 
-def floor(folder):
-    """Every frame decoded once, and nothing else."""
+def decode_only(folder):
+    """Return the clips/s of decoding every frame once, and doing nothing else."""
     with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
         began = time.perf_counter()
         frames = sum(pool.imap_unordered(decode, sorted(folder.glob("*.mov"))))
@@ -103,6 +107,7 @@ def floor(folder):
 
 
 def fewest_files(folder):
+    """Return the fewest distinct files in any batch of 20 epochs."""
     with open_loader(f"data.path={folder}", "backend.workers=0") as loader:
         return min(
             len({loader.describe(id_)["path"] for id_ in ids})
@@ -119,7 +124,7 @@ def claims():
             "PyAV, open and seek per clip": (seeking, WithPyavReopening, folder, 2),
             "decord, seek per clip": (seeking, WithDecord, folder, 1),
             "torch_loader": (built_in, folder, "torch_loader"),
-            "decode only": (floor, folder),
+            "decode only": (decode_only, folder),
             "dali_cpu": (built_in, folder, "dali_cpu"),
         },
         "clips/s",

@@ -4,15 +4,15 @@ defaults:
 
 _target_: harness.loading.data.bdd_video.workload.VideoClips
 name: bdd_video
-path: null      # a folder of videos, or one; null: generated samples
-limit: null     # a seeded subset of this many files
-on_error: fail  # or skip
+path: null         # a folder of videos, or one; null: generated samples
+limit: null        # a seeded subset of this many files
+on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}
-stride: 1       # frames between the frames of a clip
-step: null      # frames between the starts of clips; null: sequence_length × stride
-size: 224
-dtype: uint8    # or float32, also 0–255
+stride: 1          # frames between the frames of a clip
+step: null         # frames between the starts of clips; null: sequence_length × stride
+size: 224          # frames are resized to this height and width
+dtype: uint8       # or float32, also 0–255
 dali_reader: experimental  # or video_resize, with backend=dali_gpu sampler=native

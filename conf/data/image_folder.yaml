@@ -4,14 +4,14 @@ defaults:
 
 _target_: harness.loading.data.image_folder.workload.ImageFolder
 name: image_folder
-path: null        # root/<class>/<image>, or a flat folder; null: generated samples
-limit: null       # a seeded subset of this many images
-on_error: fail    # or skip
+path: null         # root/<class>/<image>, or a flat folder; null: generated samples
+limit: null        # a seeded subset of this many images
+on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it
-concurrency: 32   # requests to S3 that a worker has in flight
-anonymous: false  # read S3 without keys
-size: 224
-decode: true      # false delivers the files' bytes, to test storage alone
+concurrency: 32    # requests to S3 that a worker has in flight
+anonymous: false   # read S3 without keys
+size: 224          # images are resized to this height and width
+decode: true       # false delivers the files' bytes, to test storage alone
 
 dali_reader: file  # DALI's readers.file; or external, for our storage layer
 read_ahead: false  # these three are options of readers.file

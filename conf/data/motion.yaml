@@ -12,7 +12,7 @@ concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 duplicate_meta: 1  # how often each file is repeated: one count, or a list
 split: train       # or test
-min_frames: 40
+min_frames: 40     # training motions that are shorter or longer are left out
 max_frames: 200
-mean_path: null
-std_path: null
+mean_path: null    # a .npy or .pt file with each feature's mean; null: 0
+std_path: null     # the same for the standard deviation; null: 1

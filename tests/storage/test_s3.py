@@ -1,4 +1,4 @@
-"""Against moto's server, or the real one that .ci/run starts."""
+"""Reading from S3, against moto's server or the real one that .ci/run starts."""
 
 import os
 
@@ -13,12 +13,18 @@ from harness.storage import s3_client
 from harness.system import usage
 from tests.support.command import run
 from tests.support.images import by_path, encoded, images, photos, picture
-from tests.support.loading import CPU_BACKENDS, real_ids
+from tests.support.loading import real_ids
 from tests.support.s3 import free_port, point_at, serving, upload
 from tests.support.s3_proxy import Proxy
 from tests.support.workloads import WORKLOADS, pictures, saved_text, videos
 
 pytestmark = pytest.mark.s3
+
+BACKENDS = ["torch_loader", pytest.param("dali_cpu", marks=[pytest.mark.dali, pytest.mark.slow])]
+WRITERS = [
+    pytest.param(write, marks=() if write in (videos, saved_text) else pytest.mark.slow)
+    for write in (*WORKLOADS, saved_text)
+]
 
 
 @pytest.fixture(scope="session")
@@ -29,8 +35,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def _proxy(server):
-    with Proxy(server) as own:  # one for all tests, since DALI reads its endpoint once
-        yield own
+    with Proxy(server) as running:  # one for all tests, since DALI reads its endpoint once
+        yield running
 
 
 @pytest.fixture(autouse=True)
@@ -42,8 +48,8 @@ def proxy(_proxy, monkeypatch):
     return _proxy
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("write", [*WORKLOADS, saved_text])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("write", WRITERS)
 def test_each_workload_gives_the_same_batches_from_s3_as_from_disk(
     tmp_path, server, write, backend
 ):
@@ -58,18 +64,23 @@ def test_each_workload_gives_the_same_batches_from_s3_as_from_disk(
             pairs = list(zip(local, remote, strict=True))
             assert local.state_dict() == remote.state_dict()
         assert pairs
-        assert all(torch.equal(ours[key], theirs[key]) for ours, theirs in pairs for key in ours)
+        assert all(
+            torch.equal(from_disk[key], from_s3[key])
+            for from_disk, from_s3 in pairs
+            for key in from_disk
+        )
 
 
+@pytest.mark.slow
 def test_a_long_listing_with_folder_markers(server):
     keys = {f"{number % 3}/deep/er/{number}.jpg": b"x" for number in range(1005)}
     path = upload(server, keys | {"0/": b"", "empty/": b"", ".trash/a.jpg": b"x"})
     with images(path, "data.decode=false", "backend.workers=0") as loader:
-        found = {loader.describe(id_)["path"] for id_ in range(loader.workload.catalog.size)}
-    assert found == {path + key for key in keys}
+        listed = {loader.describe(id_)["path"] for id_ in range(loader.workload.catalog.size)}
+    assert listed == {path + key for key in keys}
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("names", [("a b", "猫", "a+b", "a%20b", "x/y/z"), ("a#b", "a?b=c")])
 def test_awkward_keys(server, backend, names):
     path = upload(
@@ -93,8 +104,8 @@ def test_a_video_is_read_in_ranges(tmp_path, server):
     assert 0 < usage.drain()["bytes_fetched"] < (tmp_path / "long.mov").stat().st_size / 4
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_passing_faults_lose_nothing(server, proxy, backend):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_transient_faults_lose_nothing(server, proxy, backend):
     with images(upload(server, photos()), f"backend={backend}") as loader:
         proxy.plant(["503", "none", "drop", "none", "cut", "none"] * 3)
         assert (len(by_path(loader)), loader.skipped, proxy.plant()) == (21, {}, 0)
@@ -102,7 +113,7 @@ def test_passing_faults_lose_nothing(server, proxy, backend):
 
 @pytest.fixture
 def _impatient(monkeypatch):
-    monkeypatch.setattr(s3_client, "_SILENT_S", 0.5)
+    monkeypatch.setattr(s3_client, "_READ_TIMEOUT_S", 0.5)
     monkeypatch.setattr(s3_client, "_RETRY_FOR_S", 0.4)
     monkeypatch.setattr(s3_client, "_clients", {})
 
@@ -123,13 +134,15 @@ def test_each_failure_names_its_cause(server, proxy, monkeypatch):
     assert "timed out" in refusal()
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-right-secret")
     proxy.plant([] if "HARNESS_TEST_WEED" in os.environ else ["keys"])  # moto takes any
-    assert "rejects the credentials" in (message := refusal()) and "not-the-right" not in message
+    message = refusal()
+    assert "rejects the credentials" in message
+    assert "not-the-right" not in message
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
     assert "refused the connection" in refusal()
 
 
 @pytest.mark.usefixtures("_impatient")
-@pytest.mark.parametrize("write", [videos, pictures])
+@pytest.mark.parametrize("write", [videos, pytest.param(pictures, marks=pytest.mark.slow)])
 def test_an_outage_is_no_bad_file(tmp_path, server, proxy, write):
     _, *options = write(tmp_path / "data")
     path = upload(server, tmp_path / "data")
@@ -151,7 +164,8 @@ def test_reading_without_keys(server, monkeypatch):
         assert real_ids(loader) == [0]
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_command_on_two_ranks(tmp_path, server, backend):
     options = (
         "data=image_folder",

@@ -16,7 +16,7 @@ _STORED = {
 
 
 def picture(tag, height=96, width=128):
-    """Red grows downwards, green to the right, and blue is the tag."""
+    """Draw an image in which red grows downwards, green to the right, and blue is the tag."""
     down, across = np.meshgrid(
         np.linspace(0, 255, height), np.linspace(0, 255, width), indexing="ij"
     )
@@ -39,18 +39,21 @@ def write_files(folder, contents):
 
 
 def photos(count=21):
+    """Return JPEGs in two classes, by their awkward names."""
     return {
         f"{'dog' if n % 2 else '猫'}/a+b {n:02}.JPG": encoded(picture(10 * n)) for n in range(count)
     }
 
 
 def images(path, *overrides, **ranks):
+    """Open a small image_folder loader."""
     defaults = "data=image_folder", "data.size=16", "batch_size=4", "backend.workers=1"
     device = [] if "backend=dali_gpu" in overrides else ["device=cpu"]
     return open_loader(*defaults, f"data.path={path}", *device, *overrides, **ranks)
 
 
 def by_path(loader, field="image"):
+    """Read an epoch, and return each sample's array by its file's path."""
     return {
         loader.describe(id_)["path"]: batch[field][row].cpu().numpy()
         for batch in loader

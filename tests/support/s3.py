@@ -28,6 +28,7 @@ KEYS = {
 
 
 def point_at(url):
+    """Set this process's AWS variables so that they reach only this server."""
     for name, value in (KEYS | {"AWS_ENDPOINT_URL": url}).items():
         os.environ.pop(name, None)
         os.environ.update({name: value} if value else {})
@@ -61,7 +62,7 @@ def _seaweedfs(program, port, folder):
 
 @contextmanager
 def serving(folder):
-    """SeaweedFS if HARNESS_TEST_WEED names its program, else moto. Yields the server's URL."""
+    """Run a server and yield its URL: SeaweedFS if HARNESS_TEST_WEED names it, else moto."""
     port, weed = free_port(), os.environ.get("HARNESS_TEST_WEED")
     moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     command = _seaweedfs(weed, port, folder) if weed else moto
@@ -83,7 +84,7 @@ def serving(folder):
 
 
 def upload(url, contents, prefix=""):
-    """Puts a folder, or bytes by key, into a new bucket, and gives its s3:// path."""
+    """Put a folder, or bytes by key, into a new bucket, and return its s3:// path."""
     if not isinstance(contents, dict):
         files = (path for path in contents.rglob("*") if path.is_file())
         contents = {path.relative_to(contents).as_posix(): path.read_bytes() for path in files}

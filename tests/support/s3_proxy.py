@@ -22,15 +22,17 @@ _REFUSALS = {"503": _refusal(503, "SlowDown"), "keys": _refusal(403, "InvalidAcc
 
 
 class Proxy(subprocess.Popen):
+    """The proxy's process, which serves at `url`."""
+
     def __init__(self, upstream, delay_s=0):
         command = [sys.executable, __file__, upstream, str(delay_s)]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.url = self.stdout.readline().strip()
 
     def plant(self, faults=()):
-        """Each request takes the next: "503", "keys", "drop", "cut", "silent" or "none".
+        """Queue faults, one for each request: "503", "keys", "drop", "cut", "silent" or "none".
 
-        Tells how many of the last ones were left.
+        They replace the earlier ones. Return how many of those were left.
         """
         print(*faults, file=self.stdin, flush=True)
         return int(self.stdout.readline())
@@ -43,7 +45,9 @@ class Proxy(subprocess.Popen):
 class _Server:
     def __init__(self, upstream, delay_s=0):
         self.faults = deque()
-        self._upstream, self._delay_s, self._answers = urlparse(upstream).netloc, delay_s, {}
+        self._upstream = urlparse(upstream).netloc
+        self._delay_s = delay_s
+        self._answers = {}
         self._loop = asyncio.new_event_loop()
         starting = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
         port = self._loop.run_until_complete(starting).sockets[0].getsockname()[1]
@@ -60,34 +64,36 @@ class _Server:
         writer.close()
 
     async def _answer(self, request, reader, writer):
+        """Answer one request, and return whether to keep the connection open."""
         fault = self.faults.popleft() if self.faults else None
         if fault == "silent":
             await reader.read()
         if fault in ("silent", "drop"):
             return False
-        first, *lines = request.decode().strip().split("\r\n")
-        headers = {name.lower(): value for name, _, value in (own.partition(": ") for own in lines)}
-        key = first, headers.get("range")
+        request_line, *lines = request.decode().strip().split("\r\n")
+        fields = (line.partition(": ") for line in lines)
+        headers = {name.lower(): value for name, _, value in fields}
+        key = request_line, headers.get("range")
         answer = _REFUSALS.get(fault) or self._answers.get(key)
-        answer = answer or await asyncio.to_thread(self._ask, first, headers)
+        answer = answer or await asyncio.to_thread(self._ask, request_line, headers)
         if self._delay_s:
             self._answers[key] = answer
             await asyncio.sleep(self._delay_s)
         head, body = answer
-        body = b"" if first.startswith("HEAD") else body
+        body = b"" if request_line.startswith("HEAD") else body
         writer.write(head + (body[: len(body) // 2] if fault == "cut" else body))
         return fault != "cut"
 
-    def _ask(self, first, headers):
+    def _ask(self, request_line, headers):
         server = http.client.HTTPConnection(self._upstream)
-        server.request(*first.split()[:2], headers=headers)
+        server.request(*request_line.split()[:2], headers=headers)
         answer = server.getresponse()
         body = answer.read()
         server.close()
-        own = {name.lower(): value for name, value in answer.getheaders()}
-        own = {"content-length": len(body)} | own | {"connection": "keep-alive"}
-        own.pop("transfer-encoding", None)
-        fields = "".join(f"{name}: {value}\r\n" for name, value in own.items())
+        received = {name.lower(): value for name, value in answer.getheaders()}
+        sent = {"content-length": len(body)} | received | {"connection": "keep-alive"}
+        sent.pop("transfer-encoding", None)
+        fields = "".join(f"{name}: {value}\r\n" for name, value in sent.items())
         return f"HTTP/1.1 {answer.status} {answer.reason}\r\n{fields}\r\n".encode(), body
 
 

@@ -12,7 +12,7 @@ _BITS = 8
 
 
 def picture(number, tag, width, height):
-    """Four bands: the frame's number in bits, the file's tag in bits, COLOUR, and black."""
+    """Draw four bands: the frame's number in bits, the file's tag in bits, COLOUR, and black."""
     cells = np.zeros((4, _BITS, 3), np.uint8)
     for band, value in enumerate((number, tag)):
         cells[band] = 255 * (value >> np.arange(_BITS) & 1)[:, None]
@@ -21,7 +21,7 @@ def picture(number, tag, width, height):
 
 
 def read_marks(frame):
-    """The (tag, number) in an upright frame of any size."""
+    """Return the (tag, number) in an upright frame of any size."""
     frame = np.asarray(frame).astype(float)
     rows = ((np.arange(4) + 0.5) * frame.shape[0] / 4).astype(int)
     columns = ((np.arange(_BITS) + 0.5) * frame.shape[1] / _BITS).astype(int)
@@ -48,7 +48,10 @@ def write_video(
     muxer=None,
     pixels="yuv420p",
 ):
-    """`times` are the frames' timestamps in 1/30 s; in an MP4, negative ones are hidden."""
+    """Write a video of marked frames, and return its path.
+
+    `times` are the frames' timestamps in 1/30 s. In an MP4, negative ones are hidden.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     defaults = {
         "libx264": {"x264-params": "scenecut=0:b-adapt=0:bframes=3"},

@@ -1,4 +1,7 @@
-"""A little data for each workload. Each writes a folder, and gives a name in it and overrides."""
+"""A little data for each workload.
+
+Each function writes a folder, and returns the name in it for `data.path`, then more overrides.
+"""
 
 import json
 

@@ -1,1 +1,1 @@
-"""Files on disk and in S3: listing and reading them, our cache, and the kernel's page cache."""
+"""Local files and S3: listing and reading them, the harness's cache, and the page cache."""

@@ -1,4 +1,4 @@
-"""Writing a file so that readers see the old one or the new one, never a part."""
+"""Atomic writes: a reader sees the old file or the new one, never a part."""
 
 import os
 import uuid

@@ -1,4 +1,4 @@
-"""The list that `task=scan` writes and `data.exclude` reads: one file, row or line on each line."""
+"""The list of files, rows and lines that `task=scan` writes and `data.exclude` reads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding a workload's files."""
+"""Listing a workload's files, and telling when they have changed."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -11,18 +11,21 @@ from harness.system.errors import InputError
 
 
 class Listing(NamedTuple):
+    """The files that `list_files` found."""
+
     root: Location
-    names: list[str]  # sorted, from the root on
-    known: Mapping[str, tuple[int, int]]  # S3 tells each version while it lists
+    names: list[str]  # sorted, and relative to the root
+    known: Mapping[str, tuple[int, int]]  # each file's version, which only S3's listing tells
 
     def version(self, name: str) -> tuple[int, int]:
+        """Return the `file_version` of a listed file, without a request if S3 has told it."""
         if isinstance(self.root, Path):
             return file_version(f"{self.root}/{name}")  # several times faster than with Path
         return self.known.get(name) or file_version(self.root / name)
 
 
 def file_version(path: str | Location) -> tuple[int, int]:
-    """Its size, and a number that changes when it does."""
+    """Return the file's size and modification time, or zeros if it can't be read."""
     try:
         status = path.stat() if isinstance(path, S3Path) else os.stat(path)
     except OSError:
@@ -31,7 +34,7 @@ def file_version(path: str | Location) -> tuple[int, int]:
 
 
 def list_files(path: Location, extensions: Collection[str]) -> Listing:
-    """The files at or below `path`.
+    """List the files at or below `path` that have one of these extensions.
 
     Extensions match in any letter case. Hidden files and folders are passed over. Links are
     followed, and a broken one is listed so that it gets reported.
@@ -39,20 +42,22 @@ def list_files(path: Location, extensions: Collection[str]) -> Listing:
     require_path(path)
     if is_single_file(path):
         return Listing(path.parent, [path.name], {})
-    endings, known = tuple(extensions), {}
+    endings = tuple(extensions)
+    s3_versions = {}
     if isinstance(path, S3Path):
-        known = {
-            name: version
-            for name, version in path.walk()
-            if name.lower().endswith(endings) and "/." not in f"/{name}"
-        }
-    names = sorted(known if isinstance(path, S3Path) else _walk(str(path), endings))
+        for name, version in path.walk():
+            is_hidden = "/." in f"/{name}"
+            if name.lower().endswith(endings) and not is_hidden:
+                s3_versions[name] = version
+        names = sorted(s3_versions)
+    else:
+        names = sorted(_walk(str(path), endings))
     if not names:
         raise InputError(
             f"data.path: {path} holds no {', '.join(extensions)} file, at any depth. "
             "Give the folder that holds the data."
         )
-    return Listing(path, names, known)
+    return Listing(path, names, s3_versions)
 
 
 def data_root(path: Location) -> Location:
@@ -61,7 +66,10 @@ def data_root(path: Location) -> Location:
 
 
 def is_single_file(path: Location) -> bool:
-    """In S3 a name can be both an object and a prefix. It is then taken for the folder."""
+    """Return whether `path` is not a folder.
+
+    In S3 a name can be both an object and a prefix. It is then taken for the folder.
+    """
     try:
         return not path.is_dir()
     except PermissionError:  # these credentials may read, but not list
@@ -69,10 +77,13 @@ def is_single_file(path: Location) -> bool:
 
 
 def _walk(root: str, extensions: tuple[str, ...]) -> Iterator[str]:
-    pending, seen = [(root, "")], set()
+    """Yield the names of matching files under `root`, entering each real folder only once."""
+    pending = [(root, "")]
+    seen = set()
     while pending:
         folder, prefix = pending.pop()
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             continue
         seen.add(real)
         try:

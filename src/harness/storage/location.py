@@ -1,4 +1,4 @@
-"""Where data lies: on a mounted file system, or in S3."""
+"""A `Location` is a local path or an S3 path. This module resolves, checks and fetches them."""
 
 import os
 import posixpath
@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 from harness.storage.s3_client import Access
-from harness.storage.s3_path import SCHEME, S3Path, held
+from harness.storage.s3_path import SCHEME, S3Path, prefetched
 from harness.system.errors import InputError
 
 Location: TypeAlias = Path | S3Path
 
 
 def locate(name: str, access: Access, folder: Location | None = None) -> Location:
-    """What a user means by this name. A relative one starts at `folder`, else where we run."""
+    """Return the location that a user means by this name.
+
+    A relative name starts at `folder`, or at the working directory if there is none.
+    """
     if name[: len(SCHEME)].lower() == SCHEME:
         bucket, _, key = name[len(SCHEME) :].partition("/")
         return S3Path(bucket, key.rstrip("/"), access)
@@ -28,6 +31,7 @@ def locate(name: str, access: Access, folder: Location | None = None) -> Locatio
 
 
 def require_path(path: Location, key: str = "data.path") -> None:
+    """Raise an InputError that names the setting `key` unless there is data at `path`."""
     try:
         if isinstance(path, Path):
             path.stat()
@@ -52,7 +56,7 @@ def _require_objects(path: S3Path) -> None:
 
 
 def fetch_all(paths: Sequence[S3Path]) -> Iterator[bytes | OSError]:
-    """Each object, in order, with up to `data.concurrency` requests in flight."""
+    """Yield each object's bytes or error, in order, with `data.concurrency` requests in flight."""
 
     def fetch(path: S3Path) -> bytes | OSError:
         try:
@@ -60,21 +64,25 @@ def fetch_all(paths: Sequence[S3Path]) -> Iterator[bytes | OSError]:
         except OSError as error:
             return error
 
-    return _pool(os.getpid(), paths[0].access.concurrency).map(fetch, paths) if paths else iter(())
+    if not paths:
+        return iter(())
+    return _pool(os.getpid(), paths[0].access.concurrency).map(fetch, paths)
 
 
 @contextmanager
 def fetched(sources: Iterable[object]) -> Iterator[None]:
-    """Fetch those of these that are in S3 all at once, and read them from memory in this block."""
-    paths = list({path: None for path in sources if isinstance(path, S3Path) and path not in held})
-    held.update(list(zip(paths, fetch_all(paths), strict=True)))
+    """Fetch the S3 paths among `sources` concurrently, and serve them from memory in this block."""
+    distinct = dict.fromkeys(source for source in sources if isinstance(source, S3Path))
+    paths = [path for path in distinct if path not in prefetched]
+    prefetched.update(list(zip(paths, fetch_all(paths), strict=True)))
     try:
         yield
     finally:
         for path in paths:
-            held.pop(path, None)
+            prefetched.pop(path, None)
 
 
 @cache
 def _pool(pid: int, threads: int) -> ThreadPoolExecutor:
+    """Return this process's thread pool. `pid` is in the key because a fork loses the threads."""
     return ThreadPoolExecutor(threads, "harness-fetch")

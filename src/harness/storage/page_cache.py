@@ -1,6 +1,7 @@
-"""Putting files into the kernel's page cache or out of it, and seeing whether that worked."""
+"""Loading files into the kernel's page cache, evicting them, and checking that it worked."""
 
 import ctypes
+import math
 import mmap
 import os
 import sys
@@ -16,6 +17,7 @@ _REMOTE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "fu
 
 
 def preload(path: Path) -> None:
+    """Read the whole file, so that the kernel caches it."""
     if path.is_file():  # a row may name a pipe or a device, which has no end
         with path.open("rb", buffering=0) as file:
             while file.read(1 << 22):
@@ -33,8 +35,12 @@ def evict(path: Path) -> None:
 
 
 def resident_share(paths: Sequence[Path]) -> float | None:
-    """The share of the data in the page cache, from an even sample of files; None if unknown."""
-    sample = [path for path in paths[:: -(-len(paths) // _CHECKED_FILES)] if os.path.isfile(path)]
+    """Return the fraction of the data that is in the page cache, or None if that is unknown.
+
+    It is estimated from an evenly spaced sample of the files.
+    """
+    every = math.ceil(len(paths) / _CHECKED_FILES)
+    sample = [path for path in paths[::every] if os.path.isfile(path)]
     if sys.platform != "linux" or not sample or not all(map(_may_inspect, sample)):
         return None
     resident, pages = np.sum([_resident_pages(path) for path in sample], axis=0)
@@ -42,7 +48,7 @@ def resident_share(paths: Sequence[Path]) -> float | None:
 
 
 def is_remote(path: Path) -> bool:
-    """Whether a server, with a cache of its own, holds this file."""
+    """Return whether the file is on a network file system, whose server has its own cache."""
     real = path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
@@ -55,11 +61,12 @@ def _may_inspect(path: Path) -> bool:
 
 
 def _resident_pages(path: Path) -> tuple[int, int]:
+    """Return how many of the file's pages are cached, and how many it has."""
     try:
         mapped = np.memmap(path, mode="r")
     except (OSError, ValueError):
         return 0, 0
-    flags = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    flags = np.zeros(math.ceil(len(mapped) / mmap.PAGESIZE), np.uint8)
     if ctypes.CDLL(None).mincore(mapped.ctypes, ctypes.c_size_t(len(mapped)), flags.ctypes):
         return 0, 0
     return int((flags & 1).sum()), len(flags)

@@ -1,4 +1,4 @@
-"""A seekable file over ranged requests."""
+"""A seekable file that reads a remote object through ranged requests."""
 
 import io
 from collections import deque
@@ -7,18 +7,21 @@ from typing import Any, BinaryIO
 
 from harness.system import usage
 
-_FIRST_BYTES, _NEXT_BYTES, _MOST_BYTES = 1 << 15, 1 << 18, 1 << 22
+_FIRST_BYTES = 1 << 15  # fetched after a seek
+_NEXT_BYTES = 1 << 18  # fetched when reading goes on from there; then doubled each time
+_MAX_BYTES = 1 << 22
 _KEPT_RANGES = 4  # a demuxer goes back and forth between a header and the data
 
 
 class RangedFile(io.RawIOBase):
-    """Fetches little after a seek, and more and more while reading goes straight on.
+    """A file that fetches little after a seek, and ever more while reading is sequential.
 
-    `fetch` takes an offset and a length, and gives those bytes and the size of the whole.
+    `fetch` takes an offset and a length, and returns those bytes and the whole object's size.
     """
 
     def __init__(self, fetch: Callable[[int, int], tuple[bytes, int]]) -> None:
-        self._fetch, self._position = fetch, 0
+        self._fetch = fetch
+        self._position = 0
         self._size: int | None = None
         self._ranges: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_RANGES)
 
@@ -33,12 +36,14 @@ class RangedFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END and self._size is None:
-            self._range_at(0, 1)
-        self._position = offset + (0, self._position, self._size or 0)[whence]
+            self._range_at(0, 1)  # any answer tells the size
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size or 0}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        view, done = memoryview(buffer).cast("B"), 0
+        view = memoryview(buffer).cast("B")
+        done = 0
         while done < len(view) and (self._size is None or self._position < self._size):
             start, data = self._range_at(self._position, len(view) - done)
             part = memoryview(data)[self._position - start :][: len(view) - done]
@@ -51,12 +56,13 @@ class RangedFile(io.RawIOBase):
         return done
 
     def _range_at(self, position: int, wanted: int) -> tuple[int, bytes]:
+        """Return the start and bytes of a range that holds `position`, fetching one if needed."""
         ahead = _FIRST_BYTES
         for start, data in self._ranges:
             if start <= position < start + len(data):
                 return start, data
             if position == start + len(data):
-                ahead = min(max(_NEXT_BYTES, 2 * len(data)), _MOST_BYTES)
+                ahead = min(max(_NEXT_BYTES, 2 * len(data)), _MAX_BYTES)
         try:
             data, self._size = self._fetch(position, max(wanted, ahead))
         except EOFError:

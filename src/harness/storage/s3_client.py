@@ -13,16 +13,21 @@ from harness.system.errors import EXIT_BAD_INPUT, StorageError
 
 T = TypeVar("T")
 
-_CONNECT_S, _SILENT_S = 4, 6
+_CONNECT_TIMEOUT_S = 4
+_READ_TIMEOUT_S = 6
 _ATTEMPTS = 10
 _RETRY_FOR_S = 10  # no attempt starts later than this after the first
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_VARIABLES = ("ENDPOINT_URL", "ENDPOINT_URL_S3", "PROFILE", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
 _KEY_CODES = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 _KEYS_REMEDY = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
 
 class Access(NamedTuple):
-    """Endpoint, region, profile and keys come from AWS's own variables and files."""
+    """How to read S3: `data.anonymous` and `data.concurrency`.
+
+    The endpoint, region, profile and keys come from AWS's own variables and files.
+    """
 
     anonymous: bool = False
     concurrency: int = 32
@@ -33,14 +38,12 @@ _lock = threading.Lock()
 
 
 def client_for(access: Access) -> Any:
+    """Return this process's boto3 client for these settings and the current AWS variables."""
     settings = (access, *(os.environ.get(f"AWS_{name}") for name in _VARIABLES))
     with _lock:
         if settings not in _clients:
             _clients[settings] = _new_client(access)
         return _clients[settings]
-
-
-_VARIABLES = ("ENDPOINT_URL", "ENDPOINT_URL_S3", "PROFILE", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
 
 
 def _new_client(access: Access) -> Any:
@@ -49,8 +52,8 @@ def _new_client(access: Access) -> Any:
     from botocore.config import Config
 
     config = Config(
-        connect_timeout=_CONNECT_S,
-        read_timeout=_SILENT_S,
+        connect_timeout=_CONNECT_TIMEOUT_S,
+        read_timeout=_READ_TIMEOUT_S,
         retries={"total_max_attempts": 1},  # its own retries don't cover a body that is cut off
         max_pool_connections=access.concurrency + 1,
         signature_version=UNSIGNED if access.anonymous else None,
@@ -60,19 +63,24 @@ def _new_client(access: Access) -> Any:
 
 
 def request(url: str, access: Access, call: Callable[[Any], T]) -> T:
-    """What `call` makes of a client. A missing or forbidden object raises as a file would."""
+    """Return `call(client)`, retrying for a while if it fails in a way that may pass.
+
+    A missing or forbidden object raises the OSError that a file would, and a range past the end
+    raises EOFError. Any other failure is a StorageError.
+    """
     from botocore.exceptions import BotoCoreError, ClientError
     from urllib3.exceptions import HTTPError
 
-    began, attempt = time.monotonic(), 0
+    began = time.monotonic()
+    attempt = 0
     while True:
         attempt += 1
         usage.count("requests")
         try:
             return call(client_for(access))
         except (BotoCoreError, ClientError, HTTPError, ValueError) as error:
-            cause, passing = _cause(error, url)
-        if not passing:
+            cause, is_transient = _cause(error, url)
+        if not is_transient:
             refusal = StorageError(f"Can't read {url}: {cause}")
             refusal.exit_code = EXIT_BAD_INPUT
             raise refusal
@@ -88,12 +96,15 @@ def request(url: str, access: Access, call: Callable[[Any], T]) -> T:
 
 
 def _cause(error: Exception, url: str) -> tuple[str, bool]:
-    """What went wrong, and whether it may pass. The server's own words may repeat a key."""
+    """Return what went wrong, and whether a retry may help.
+
+    The server's message is never quoted, because it may repeat a key.
+    """
     from botocore import exceptions as boto
     from urllib3.exceptions import HTTPError
 
     if isinstance(error, boto.ClientError):
-        return _refusal(error.response, url)
+        return _server_cause(error.response, url)
     if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
         return f"no AWS keys were found. {_KEYS_REMEDY}, or pass data.anonymous=true.", False
     if isinstance(error, boto.SSLError):
@@ -109,7 +120,8 @@ def _cause(error: Exception, url: str) -> tuple[str, bool]:
     return f"{' '.join(str(error).split())[:200]}. Check the path and the AWS settings.", False
 
 
-def _refusal(response: dict[str, Any], url: str) -> tuple[str, bool]:
+def _server_cause(response: dict[str, Any], url: str) -> tuple[str, bool]:
+    """Do the work of `_cause` for an error that the server answered with."""
     code = response.get("Error", {}).get("Code", "")
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     if code == "NoSuchBucket":
@@ -122,17 +134,17 @@ def _refusal(response: dict[str, Any], url: str) -> tuple[str, bool]:
         raise PermissionError(errno.EACCES, "Access denied to these credentials", url)
     if status == 416:
         raise EOFError
-    if status in _PASSING_STATUSES or code == "RequestTimeout":
+    if status in _TRANSIENT_STATUSES or code == "RequestTimeout":
         return f"answered {status} {code}", True
     return f"the server answered {status} {code}. Check AWS_REGION and AWS_ENDPOINT_URL.", False
 
 
-def _start_afresh() -> None:
-    """A client's connections must not be shared across a fork."""
+def _reset_after_fork() -> None:
+    """Drop the clients in a forked child, which must not share their connections."""
     global _lock
     _lock = threading.Lock()
     _clients.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)

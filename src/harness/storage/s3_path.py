@@ -1,4 +1,4 @@
-"""An object or a prefix in S3, with the members of `Path` that workloads use."""
+"""`S3Path`, which lets a workload read S3 as it reads local files."""
 
 from __future__ import annotations
 
@@ -15,16 +15,20 @@ from harness.system import usage
 
 SCHEME = "s3://"
 
-held: dict[S3Path, bytes | OSError] = {}  # objects that were fetched ahead of their use
+prefetched: dict[S3Path, bytes | OSError] = {}  # filled by `location.fetched`
 
 
 class Status(NamedTuple):
+    """The fields of `os.stat_result` that S3 can fill."""
+
     st_size: int
     st_mtime_ns: int
 
 
 @dataclass(frozen=True)
 class S3Path:
+    """An object or a prefix in S3, with the members of `Path` that workloads use."""
+
     bucket: str
     key: str
     access: Access
@@ -65,27 +69,28 @@ class S3Path:
             return False
 
     def is_dir(self) -> bool:
-        return bool(self._page(MaxKeys=1).get("Contents")) or not self.key
+        return bool(self._list_page(MaxKeys=1).get("Contents")) or not self.key
 
     def walk(self) -> Iterator[tuple[str, Status]]:
-        """Every object below this prefix, by its name from there on. Folder markers are none."""
-        following: dict[str, str] = {}
+        """Yield each object below this prefix, with its relative name. Skip folder markers."""
+        continuation: dict[str, str] = {}
         while True:
-            page = self._page(**following)
+            page = self._list_page(**continuation)
             for entry in page.get("Contents", ()):
                 if not entry["Key"].endswith("/"):
                     yield entry["Key"][len(self._prefix) :], _status(entry["Size"], entry)
             if not page.get("IsTruncated"):
                 return
-            following = {"ContinuationToken": page["NextContinuationToken"]}
+            continuation = {"ContinuationToken": page["NextContinuationToken"]}
 
     def open(self, mode: str = "rb") -> BinaryIO:
-        if self in held:
+        if self in prefetched:
             return io.BytesIO(self.read_bytes())
-        return RangedFile(self._range).buffered()
+        return RangedFile(self._get_range).buffered()
 
     def read_bytes(self) -> bytes:
-        if isinstance(data := held.get(self), OSError):
+        data = prefetched.get(self)
+        if isinstance(data, OSError):
             raise data
         if data is None:
             data = self._get()[0]
@@ -101,17 +106,20 @@ class S3Path:
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    def _page(self, **options: Any) -> Any:
+    def _list_page(self, **options: Any) -> Any:
         options |= {"Bucket": self.bucket, "Prefix": self._prefix}
         return request(str(self), self.access, lambda s3: s3.list_objects_v2(**options))
 
-    def _range(self, offset: int, length: int) -> tuple[bytes, int]:
+    def _get_range(self, offset: int, length: int) -> tuple[bytes, int]:
+        """Return these bytes of the object, and its whole size."""
         data, content_range = self._get(Range=f"bytes={offset}-{offset + length - 1}")
         if content_range is None:  # a server may ignore the range
             return data[offset:], len(data)
         return data, int(content_range.rpartition("/")[2])
 
     def _get(self, **options: str) -> tuple[bytes, str | None]:
+        """Return the body and the Content-Range header of a GET request."""
+
         def get(s3: Any) -> tuple[bytes, str | None]:
             answer = s3.get_object(**self._address, **options)
             return answer["Body"].read(), answer.get("ContentRange")

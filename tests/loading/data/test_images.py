@@ -1,5 +1,6 @@
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,25 +15,25 @@ WAYS = [
     "backend=torch_loader",
     pytest.param("backend=dali_cpu", marks=DALI),
     pytest.param("backend=dali_cpu data.dali_reader=external", marks=DALI),
-    pytest.param("backend=dali_cpu sampler=native", marks=DALI),
+    pytest.param("backend=dali_cpu sampler=native", marks=[DALI, pytest.mark.slow]),
     pytest.param("backend=dali_gpu", marks=[DALI, pytest.mark.gpu]),
 ]
 
 
 def assert_like_pillow(pixels, size, levels):
-    for path, own in pixels.items():
+    for path, image in pixels.items():
         upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
         expected = np.asarray(upright.resize((size, size), Image.BILINEAR), float)
-        assert np.abs(own - expected).mean() < levels, path
+        assert np.abs(image - expected).mean() < levels, path
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_every_kind_of_image_comes_upright_and_rgb(tmp_path, way):
-    own = picture(200)
-    files = {f"turned-{tag}.jpg": encoded(own, orientation=tag) for tag in (3, 6, 8)}
-    files |= {f"{mode}.jpg": encoded(own.convert(mode)) for mode in ("L", "CMYK")}
-    files |= {f"{mode}.png": encoded(own.convert(mode), "PNG") for mode in ("RGB", "RGBA", "P")}
-    files |= {f"a.{kind}": encoded(own, kind) for kind in ("GIF", "WEBP", "BMP")}
+    image = picture(200)
+    files = {f"turned-{tag}.jpg": encoded(image, orientation=tag) for tag in (3, 6, 8)}
+    files |= {f"{mode}.jpg": encoded(image.convert(mode)) for mode in ("L", "CMYK")}
+    files |= {f"{mode}.png": encoded(image.convert(mode), "PNG") for mode in ("RGB", "RGBA", "P")}
+    files |= {f"a.{kind}": encoded(image, kind) for kind in ("GIF", "WEBP", "BMP")}
     write_files(tmp_path, files | {"._a.jpg": b"", "README": b""})
     with images(tmp_path, *way.split()) as loader:
         pixels = by_path(loader)
@@ -49,11 +50,9 @@ def test_real_images(real_samples, way):
 
 
 def bomb():
-    """A PNG whose header claims ten billion pixels."""
-    png, header = (
-        encoded(picture(0), "PNG"),
-        b"IHDR" + struct.pack(">IIBBBBB", 10**5, 10**5, 8, 2, 0, 0, 0),
-    )
+    """Return a PNG whose header claims ten billion pixels."""
+    png = encoded(picture(0), "PNG")
+    header = b"IHDR" + struct.pack(">IIBBBBB", 10**5, 10**5, 8, 2, 0, 0, 0)
     return png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
 
 
@@ -114,5 +113,6 @@ def test_a_subset_keeps_its_labels(tmp_path):
     write_files(tmp_path, {f"{n:02}/a.jpg": encoded(picture(n)) for n in range(30)})
     with images(tmp_path, "data.limit=3") as loader:
         sources = [loader.describe(id_) for id_ in real_ids(loader)]
-    assert [own["label"] for own in sources] == [int(own["path"][-8:-6]) for own in sources]
+    folders = [int(Path(source["path"]).parent.name) for source in sources]
+    assert [source["label"] for source in sources] == folders
     assert len(sources) == 3

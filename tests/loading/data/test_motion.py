@@ -133,6 +133,7 @@ def test_bad_records_are_named_and_pickled_code_never_runs(meta):
     assert not meta.with_name("ran").exists()
 
 
+@pytest.mark.slow
 def test_generated_motions_through_the_command(tmp_path):
     overrides = (
         "data=motion",

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.videos import write_video
 
 PROGRAM = """
@@ -21,11 +23,12 @@ samples.usable_cores = lambda: 1
 index.in_parallel = lambda work, items, name, near: map(work, items)
 print("ready", flush=True)
 sys.stdin.read()
-prep = IndexContext(Path(sys.argv[1]), Progress(), refresh=True, seed=0)
-print("rows", len(index.index_videos(samples.sample_videos(prep), None, prep)[1]))
+context = IndexContext(Path(sys.argv[1]), Progress(), refresh=True, seed=0)
+print("rows", len(index.index_videos(samples.sample_videos(context), None, context)[1]))
 """
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_build_the_samples_and_the_index_once(tmp_path):
     command = [
         sys.executable,
@@ -34,7 +37,10 @@ def test_processes_that_start_together_build_the_samples_and_the_index_once(tmp_
         tmp_path / "cache",
         write_video(tmp_path / "a.mov", 8),
     ]
-    jobs = [subprocess.Popen(command, stdin=-1, stdout=-1, text=True) for _ in range(4)]
+    jobs = [
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        for _ in range(4)
+    ]
     assert [job.stdout.readline() for job in jobs] == ["ready\n"] * 4
     for job in jobs:
         job.stdin.close()

@@ -31,8 +31,8 @@ def probed(monkeypatch):
 
 
 def frames(folder, limit=None, seed=0, progress=None, refresh=True):
-    prep = IndexContext(folder.parent / "cache", progress or Progress(), refresh, seed)
-    rows = index.index_videos(folder, limit, prep)[1].to_pylist()
+    context = IndexContext(folder.parent / "cache", progress or Progress(), refresh, seed)
+    rows = index.index_videos(folder, limit, context)[1].to_pylist()
     return {os.fsdecode(row["name"]): row["frames"] for row in rows}
 
 

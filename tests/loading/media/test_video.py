@@ -110,7 +110,8 @@ def test_scaling_is_antialiased(size):
     stripes = np.zeros((360, 644, 3), np.uint8)
     stripes[:, ::2] = 255
     frame = av.VideoFrame.from_ndarray(stripes, "rgb24").reformat(format="yuv420p")
-    Scaler().scale(frame, Orientation.UPRIGHT, scaled := np.empty((size, size, 3), np.uint8))
+    scaled = np.empty((size, size, 3), np.uint8)
+    Scaler().scale(frame, Orientation.UPRIGHT, scaled)
     assert np.abs(scaled[:, 2:-2].astype(int) - 128).max() < 12
 
 
@@ -121,7 +122,8 @@ def test_scaling_is_within_a_level_and_a_half_of_ffmpegs_best(pixels, size):
     frame = av.VideoFrame.from_ndarray(noise, "rgb24").reformat(1280, 720, pixels)
     best = Interpolation.BILINEAR.value | FULL_CHROMA | 0x40000  # and accurate rounding
     expected = frame.reformat(size, size, "rgb24", interpolation=best).to_ndarray()
-    Scaler().scale(frame, Orientation.UPRIGHT, scaled := np.empty_like(expected))
+    scaled = np.empty_like(expected)
+    Scaler().scale(frame, Orientation.UPRIGHT, scaled)
     assert np.abs(scaled.astype(int) - expected).mean() < 1.5
 
 

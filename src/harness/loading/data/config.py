@@ -1,4 +1,4 @@
-"""Settings that every workload has, and what they mean."""
+"""The `data.*` settings that every workload has."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +17,8 @@ _MOST_REQUESTS = 1024
 
 @dataclass
 class DataConfig(ComponentConfig):
+    """The base of each workload's settings. The files in conf/data/ explain the fields."""
+
     takes_several_paths: ClassVar[bool] = False
 
     path: Any
@@ -43,9 +45,11 @@ class DataConfig(ComponentConfig):
         return Access(self.anonymous, self.concurrency)
 
     def locations(self) -> list[Location]:
-        """Where the user's data is; nowhere for generated samples."""
-        typed = self.path if isinstance(self.path, list) else [self.path] * (self.path is not None)
-        paths = [locate(str(path), self.access) for path in typed]
+        """Return the checked locations in `data.path`. No path means generated samples."""
+        if self.path is None:
+            return []
+        names = self.path if isinstance(self.path, list) else [self.path]
+        paths = [locate(str(name), self.access) for name in names]
         for path in paths:
             require_path(path)
         return paths
@@ -61,20 +65,21 @@ class DataConfig(ComponentConfig):
         return read_exclusions(locate(self.exclude, self.access))
 
     def for_scanning(self) -> "DataConfig":
-        """Settings under which an epoch reads everything, and stops at nothing."""
+        """Return settings under which an epoch reads everything, and no bad file stops it."""
         return replace(self, on_error="skip")
 
     def check(self, sampler: str, bucketed: bool) -> None:
         """Refuse settings that can't work with the sampler's."""
 
     def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
-        """Raise, naming these files or rows, unless the user chose to skip them."""
+        """Return these bad files or rows if `data.on_error=skip`. Otherwise raise, naming them."""
         if bad_files and self.on_error == "fail":
             raise BadFilesError(bad_files)
         return bad_files
 
 
 def require_side(size: int) -> None:
+    """Refuse a `data.size` that is out of range."""
     if not 1 <= size <= _LONGEST_SIDE:
         raise InputError(
             f"data.size={size} is out of range: use 1 to the limit of {_LONGEST_SIDE}."
@@ -82,7 +87,7 @@ def require_side(size: int) -> None:
 
 
 class BadFilesError(InputError):
-    """Names the first files in its message, and all of them in its details."""
+    """Some files or rows can't be read. The message names the first few, and `details` all."""
 
     def __init__(self, files: dict[str, str]) -> None:
         super().__init__(files)

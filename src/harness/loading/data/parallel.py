@@ -1,4 +1,4 @@
-"""Indexing in parallel, without hanging on a file that never answers."""
+"""A parallel map for indexing, which does not hang on a file that never answers."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _STALL_S = 600
-_work: Any = None  # in a forked worker
+_work: Any = None  # set in each forked worker
 
 
 def in_parallel(
@@ -27,21 +27,24 @@ def in_parallel(
     holds_gil: bool = False,
     near: object = None,
 ) -> Iterator[R]:
-    """Each item's result, in order.
+    """Yield `work(item)` for each item, in order. If one stalls, raise an error with its `name`.
 
-    Threads outnumber the cores in order to hide latency: most of all if the items lie `near`
-    a location in S3. Work that holds
-    the GIL is forked where that is safe: a library can't spawn from an unguarded script.
+    Threads outnumber the cores in order to hide latency. If `near`, a location among the items, is
+    in S3, there are `data.concurrency` of them.
+
+    Work that `holds_gil` runs in forked processes where forking is safe. Spawning is no option,
+    because a library can't spawn from a script that has no main guard.
     """
     forking = holds_gil and sys.platform == "linux" and len(items) > 1
     if forking:
         workers = min(len(items), usable_cores())
         pool = multiprocessing.get_context("fork").Pool(workers, _start_worker, (work,))
+    elif isinstance(near, S3Path):
+        pool = ThreadPool(near.access.concurrency)
     else:
-        remote = near.access.concurrency if isinstance(near, S3Path) else None
-        pool = ThreadPool(remote or min(32, 2 * usable_cores()))
+        pool = ThreadPool(min(32, 2 * usable_cores()))
     with pool:
-        results = pool.imap(_do if forking else work, items)
+        results = pool.imap(_call_work if forking else work, items)
         for item in items:
             try:
                 yield results.next(_STALL_S)
@@ -53,6 +56,7 @@ def in_parallel(
 
 
 def _start_worker(work: Any) -> None:
+    """Set up a forked worker. It inherits `work`, which therefore need not be picklable."""
     global _work
     _work = work
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -66,5 +70,5 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _do(item: Any) -> Any:
+def _call_work(item: Any) -> Any:
     return _work(item)

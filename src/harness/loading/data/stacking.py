@@ -1,4 +1,4 @@
-"""Putting samples side by side in a batch."""
+"""Stacking samples into the padded tensors of a batch."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 
 def column(slots: Slots, name: str) -> list[torch.Tensor | None]:
-    """That array of each slot's one sample."""
+    """Return the named array of each slot's only sample, or None where the slot is padding."""
     return [None if sample is None else sample[name] for (sample,) in slots]
 
 
 def empty(shape: Sequence[int], dtype: str, device: torch.device) -> torch.Tensor:
+    """Return an uninitialised tensor."""
     import torch  # not at the top: indexing should not wait for it
 
     if device.type == "cpu":  # NumPy asks for huge pages, which are far cheaper to fill
@@ -29,7 +30,10 @@ def empty(shape: Sequence[int], dtype: str, device: torch.device) -> torch.Tenso
 def stack(
     samples: Sequence[torch.Tensor | None], shape: Sequence[int], dtype: str, device: torch.device
 ) -> torch.Tensor:
-    """[samples, *shape]. What a sample lacks along its first axis is zero, as is all of None."""
+    """Stack samples into a tensor of shape [samples, *shape].
+
+    A sample that is short along its first axis is padded with zeros, and None is all zeros.
+    """
     batch = empty((len(samples), *shape), dtype, device)
     for slot, sample in zip(batch, samples, strict=True):
         length = 0 if sample is None else len(sample)
@@ -43,7 +47,7 @@ def stack(
 def stack_ragged(
     samples: Sequence[torch.Tensor | None], tail: Sequence[int], device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Float samples padded to the longest, and their lengths."""
+    """Return float samples of shape [n, *tail], padded to the longest, and their lengths."""
     import torch
 
     lengths = [0 if sample is None else len(sample) for sample in samples]

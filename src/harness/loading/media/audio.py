@@ -1,4 +1,4 @@
-"""Audio as mono waveforms at 16 kHz."""
+"""Decoding audio to mono waveforms at 16 kHz."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ MAX_SECONDS = 4 * 3600
 
 @contextmanager
 def _opened(source: Source) -> Iterator[InputContainer]:
+    """Open an audio file, and turn any failure inside the block into a MediaError."""
     # The whitelist keeps a playlist that poses as audio from reaching the network.
     options = {"protocol_whitelist": "file"}
     try:
@@ -31,7 +32,7 @@ def _opened(source: Source) -> Iterator[InputContainer]:
 
 
 def audio_seconds(source: Source) -> float:
-    """From the header, if it says."""
+    """Return the duration from the header, or by decoding if the header doesn't state it."""
     with _opened(source) as container:
         duration = container.duration
     seconds = duration / av.time_base if duration else len(decode_audio(source)) / RATE
@@ -41,10 +42,10 @@ def audio_seconds(source: Source) -> float:
 
 
 def decode_audio(source: Source) -> NDArray[np.float32]:
-    """The mean of the channels. FFmpeg's own downmix is louder than its input."""
+    """Return the mean of the channels. FFmpeg's own downmix would be louder than its input."""
     resampler = av.AudioResampler("fltp", rate=RATE)
     with _opened(source) as container:
-        frames = chain(container.decode(audio=0), [None])
+        frames = chain(container.decode(audio=0), [None])  # None flushes the resampler
         parts = [
             out.to_ndarray().mean(axis=0) for frame in frames for out in resampler.resample(frame)
         ]

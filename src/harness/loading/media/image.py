@@ -27,14 +27,17 @@ _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
 class ImageInfo(NamedTuple):
+    """What an image's header says."""
+
     height: int  # upright
     width: int
     orientation: Orientation
-    plain: str | None  # "JPEG" or "PNG", if every decoder gives it the same colours and turn
+    plain: str | None  # "JPEG" or "PNG", if every decoder gives it the same colours and rotation
 
 
 @contextmanager
 def _opened(file: BinaryIO) -> Iterator[Image.Image]:
+    """Open an image with Pillow, and turn any failure inside the block into a MediaError."""
     try:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -49,34 +52,44 @@ def _opened(file: BinaryIO) -> Iterator[Image.Image]:
 
 
 def probe_image(source: Source) -> ImageInfo:
-    """From the header alone."""
+    """Read an image's header, without decoding its pixels."""
     with open_source(source) as file:
         return probe_opened(file)
 
 
 def probe_opened(file: BinaryIO) -> ImageInfo:
+    """Do as `probe_image` does, on a file that is already open."""
     with _opened(file) as image:
         # To look for a PNG's EXIF past its header, Pillow would decode it all.
         tagged = image.format != "PNG" or "exif" in image.info
         tag = image.getexif().get(_EXIF_ORIENTATION, 1) if tagged else 1
         orientation = Orientation(_BY_EXIF.get(tag, 0))
-        width, height = image.size[:: -1 if Orientation.TRANSPOSE in orientation else 1]
+        width, height = image.size
+        if Orientation.TRANSPOSE in orientation:
+            width, height = height, width
         plain = image.mode in ("RGB", "L") and (image.format == "JPEG" or not tagged)
         return ImageInfo(height, width, orientation, image.format if plain else None)
 
 
 def is_plain(data: bytes, info: ImageInfo) -> bool:
-    """Whether a fast decoder may have it: those fill a file that is cut short with grey."""
+    """Return whether OpenCV or DALI may decode this image, given at least its last bytes.
+
+    It must be whole: those decoders fill a file that is cut short with grey.
+    """
     return info.plain is not None and data.rstrip(b"\0").endswith(_ENDINGS[info.plain])
 
 
 def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) -> NDArray[np.uint8]:
-    """A JPEG is decoded at a half, a quarter or an eighth, if its sides stay `least_side` long."""
+    """Return the image as upright RGB, [H,W,3].
+
+    Given `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size, as long as
+    both its sides stay that long.
+    """
     pixels = None
     if info.plain == "JPEG" and is_plain(data, info):
         flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
-        room = min(info.height, info.width) // least_side if least_side else 1
-        flags |= next((flag for factor, flag in _REDUCTIONS.items() if factor <= room), 0)
+        max_factor = min(info.height, info.width) // least_side if least_side else 1
+        flags |= next((flag for factor, flag in _REDUCTIONS.items() if factor <= max_factor), 0)
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if pixels is not None:
         cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)  # IMREAD_COLOR_RGB needs OpenCV 4.11
@@ -91,7 +104,7 @@ def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) ->
 
 @usage.stage("transform")
 def resize_image(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
-    """Bilinear and antialiased, within a level of Pillow's."""
+    """Resize with an antialiased bilinear filter. The result is within a level of Pillow's."""
     if height >= image.shape[0] and width >= image.shape[1]:
         return np.asarray(cv2.resize(image, (width, height)), np.uint8)
     import torch  # its uint8 kernel is the fastest that widens the filter as it shrinks

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Orientation(IntFlag):
-    """What to do to the stored picture, in this order."""
+    """The steps that stand a stored picture upright, applied in this order."""
 
     UPRIGHT = 0
     TRANSPOSE = 1
@@ -23,11 +23,19 @@ class Orientation(IntFlag):
 
 
 def from_display_matrix(matrix: bytes) -> Orientation:
-    """FFmpeg's matrix shows the stored point (x, y) at (a·x + c·y, b·x + d·y)."""
+    """Return the orientation that a video's display matrix describes.
+
+    FFmpeg's matrix shows the stored point (x, y) at (a·x + c·y, b·x + d·y).
+    """
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
     transposed = abs(b) > abs(a)
     across, down = (c, b) if transposed else (a, d)
-    return Orientation(transposed | (across < 0) << 1 | (down < 0) << 2)
+    orientation = Orientation.TRANSPOSE if transposed else Orientation.UPRIGHT
+    if across < 0:
+        orientation |= Orientation.FLIP_X
+    if down < 0:
+        orientation |= Orientation.FLIP_Y
+    return orientation
 
 
 def write_display_matrix(path: Path, degrees: int, mirrored: bool = False) -> None:
@@ -46,7 +54,7 @@ def write_display_matrix(path: Path, degrees: int, mirrored: bool = False) -> No
 
 
 def upright_image(image: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
-    """For one [H,W] or [H,W,C] array. OpenCV does this several times faster than NumPy."""
+    """Stand one [H,W] or [H,W,C] array upright. OpenCV is several times faster than NumPy here."""
     if Orientation.TRANSPOSE in orientation:
         image = cv2.transpose(image)
     if Orientation.FLIP_X in orientation:
@@ -55,7 +63,7 @@ def upright_image(image: NDArray[Any], orientation: Orientation) -> NDArray[Any]
 
 
 def upright_tensor(images: "torch.Tensor", orientation: Orientation) -> "torch.Tensor":
-    """For [...,H,W,C] on any device."""
+    """Stand a [...,H,W,C] tensor upright, on any device."""
     if Orientation.TRANSPOSE in orientation:
         images = images.transpose(-3, -2)
     if Orientation.FLIP_X in orientation:

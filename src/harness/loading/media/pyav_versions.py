@@ -54,7 +54,8 @@ def resize_frame(
         if to_rgb:
             # They apply the colour tags only if source and destination differ. RGB has no range,
             # so naming the other one for it changes nothing else.
-            ranges = (FULL_RANGE, LIMITED_RANGE)[:: 1 if is_full_range(frame) else -1]
-            options["src_color_range"], options["dst_color_range"] = ranges
-    pixel_format = "rgb24" if to_rgb else "yuvj444p" if keeps_full_range else "yuv444p"
-    return reformatter.reformat(frame, *size, pixel_format, **options)
+            full = is_full_range(frame)
+            options["src_color_range"] = FULL_RANGE if full else LIMITED_RANGE
+            options["dst_color_range"] = LIMITED_RANGE if full else FULL_RANGE
+    planar = "yuvj444p" if keeps_full_range else "yuv444p"
+    return reformatter.reformat(frame, *size, "rgb24" if to_rgb else planar, **options)

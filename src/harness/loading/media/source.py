@@ -1,4 +1,4 @@
-"""Where a piece of media comes from: a file, an object in S3, or bytes that a row holds."""
+"""Reading a piece of media from its source: a file, an object in S3, or bytes in a row."""
 
 import io
 from collections.abc import Iterator
@@ -13,16 +13,18 @@ Source: TypeAlias = Location | bytes
 
 
 class MediaError(Exception):
-    """Why a file can't be read, worded to follow its name."""
+    """A file can't be read. The message says why, and is worded to follow the file's name."""
 
 
 def unreadable(error: OSError) -> MediaError:
+    """Return the MediaError that stands for this OSError."""
     missing = isinstance(error, FileNotFoundError)
     return MediaError("is missing" if missing else f"can't be read ({error.strerror})")
 
 
 @contextmanager
 def _opening(path: Location) -> Iterator[None]:
+    """Refuse a local path that is no regular file, and turn an OSError into a MediaError."""
     try:
         # A pipe or a device would never end. In S3, asking would cost a request.
         if isinstance(path, Path) and not path.is_file():
@@ -33,6 +35,7 @@ def _opening(path: Location) -> Iterator[None]:
 
 
 def require_file(path: Location) -> None:
+    """Raise a MediaError if a local path is no regular file. An S3 path is not checked."""
     with _opening(path):
         pass
 

@@ -1,7 +1,11 @@
-"""Decoding frames by number: frame i is the i-th frame that a player shows."""
+"""Decoding a video's frames by number: frame i is the i-th frame that a player shows.
+
+`read_frames` is the entry point, and `numbered_frames` is where FFmpeg's decoder is called.
+"""
 
 import heapq
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,7 +27,7 @@ from harness.storage.location import Location
 
 @dataclass(frozen=True)
 class VideoInfo:
-    """What indexing learns about a file."""
+    """What `probe_video` learns about a file: enough to seek to any frame exactly."""
 
     frames: int
     height: int  # upright
@@ -41,12 +45,13 @@ class VideoInfo:
     variable_rate: bool
     plain_colour: bool  # 8-bit BT.601 in the codec's usual range
     plain_layout: bool  # one video stream, none of whose frames is hidden
-    header_frames: int  # 0 if it doesn't say
+    header_frames: int  # the count that the header states, or 0
 
 
 def open_video(path: Location, header_only: bool = False) -> InputContainer:
-    """FFmpeg decodes a file's first frames to learn about it, which takes a tenth of a run's time.
+    """Open a video for decoding on one thread.
 
+    FFmpeg decodes a file's first frames to learn about it, which takes a tenth of a chunk's time.
     An MP4's header says enough, so `header_only` skips that.
     """
     # "file:" keeps FFmpeg from taking a name with a colon for a protocol, and the whitelist keeps
@@ -64,6 +69,7 @@ def open_video(path: Location, header_only: bool = False) -> InputContainer:
 
 
 def is_shown(packet: "av.Packet[Any]", codec: str) -> bool:
+    """Return whether this packet holds a frame that a player shows."""
     if not packet.size or packet.is_discard:
         return False
     # VP8 stores reference-only frames as packets of their own, marked in their first byte.
@@ -73,13 +79,13 @@ def is_shown(packet: "av.Packet[Any]", codec: str) -> bool:
 def numbered_frames(
     stream: av.VideoStream, packets: Iterable["av.Packet[Any]"], number: int, timed: bool
 ) -> Iterator[tuple[int, av.VideoFrame]]:
-    """Decode packets, the first of which follows `number` frames.
+    """Decode packets, and yield each frame with its number, counting from `number`.
 
-    Where timestamps can be trusted, a frame that the decoder drops leaves a gap in the numbers
-    and doesn't shift the rest.
+    If the video is `timed`, which means that its timestamps can be trusted, a frame that the
+    decoder drops leaves a gap in the numbers and doesn't shift the rest.
     """
     codec = stream.codec_context.name
-    awaited: list[int] = []
+    awaited: list[int] = []  # a heap of the timestamps that went in and have not come out
     for packet in packets:
         if timed and packet.pts is not None and is_shown(packet, codec):
             heapq.heappush(awaited, packet.pts)
@@ -101,12 +107,12 @@ def read_frames(
     scaler: Scaler,
     size: tuple[int, int],
 ) -> NDArray[np.uint8]:
-    """The upright RGB frames with these numbers, in an array of their shape plus [H,W,3].
+    """Decode the frames with these numbers to upright RGB, shaped [*numbers.shape, H, W, 3].
 
     Each frame is decoded and scaled once, however often it is asked for.
     """
     pixels = np.empty((*numbers.shape, *size, 3), np.uint8)
-    slots: dict[int, list[tuple[int, ...]]] = {}
+    slots: dict[int, list[tuple[int, ...]]] = {}  # where each frame goes in `pixels`
     for slot in np.ndindex(numbers.shape):
         slots.setdefault(int(numbers[slot]), []).append(slot)
     orientation = Orientation(info.orientation)
@@ -124,33 +130,38 @@ def read_frames(
 def _frames(
     path: Location, info: VideoInfo, wanted: list[int]
 ) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Yield the `wanted` frames, whose numbers ascend, seeking wherever that saves decoding."""
+
     def key_before(number: int) -> int:
         return bisect_right(info.key_numbers, number) - 1
 
-    wanted = wanted[::-1]
-    key = key_before(wanted[-1])
-    while wanted:
-        remaining = len(wanted)
-        with closing(_decode_from(path, info, key, last=wanted[0])) as decoded:
+    pending = deque(wanted)
+    key = key_before(pending[0])
+    while pending:
+        pending_before = len(pending)
+        with closing(_decode_from(path, info, key, last=pending[-1])) as decoded:
             for number, frame in decoded:
-                if number < wanted[-1]:
+                if number < pending[0]:
                     continue
-                if number > wanted[-1] or frame.is_corrupt:
+                if number > pending[0] or frame.is_corrupt:
                     break
-                yield wanted.pop(), frame
-                if not wanted or key_before(wanted[-1]) > key_before(number) + 1:
+                yield pending.popleft(), frame
+                if not pending or key_before(pending[0]) > key_before(number) + 1:
                     break  # seeking is now cheaper than decoding on
-        if len(wanted) < remaining:
-            key = key_before(wanted[-1]) if wanted else 0
-        elif key > 0 and key == key_before(wanted[-1]):
+        if not pending:
+            return
+        if len(pending) < pending_before:
+            key = key_before(pending[0])
+        elif key > 0 and key == key_before(pending[0]):
             key -= 1  # in an open GOP, the first frames need the GOP before
         else:
-            raise MediaError(f"frame {wanted[-1]} is damaged or missing")
+            raise MediaError(f"frame {pending[0]} is damaged or missing")
 
 
 def _decode_from(
     path: Location, info: VideoInfo, key: int, last: int
 ) -> Generator[tuple[int, av.VideoFrame], None, None]:
+    """Yield numbered frames from the `key`-th keyframe to the end of frame `last`'s GOP."""
     with open_video(path, header_only=info.stamps == "dts") as container:
         stream = container.streams[info.stream]
         assert isinstance(stream, av.VideoStream)
@@ -164,14 +175,15 @@ def _decode_from(
         needed = _until_keyframe(chain([first], packets), last + 1 - info.key_numbers[key], info)
         for number, frame in numbered_frames(stream, needed, info.key_numbers[key], timed):
             # A frame shown before its keyframe may refer to pictures that we have not decoded.
-            if not (key and timed and (frame.pts or 0) < (first.pts or 0)):
+            precedes_keyframe = key > 0 and timed and (frame.pts or 0) < (first.pts or 0)
+            if not precedes_keyframe:
                 yield number, frame
 
 
 def _until_keyframe(
     packets: Iterable["av.Packet[Any]"], frames: int, info: VideoInfo
 ) -> Iterator["av.Packet[Any]"]:
-    """At the first keyframe past so many frames, drain the decoder.
+    """Pass packets on, and drain the decoder at the first keyframe after so many frames.
 
     Left alone, it would decode that keyframe, the costliest frame, before giving up the last ones.
     """
@@ -186,8 +198,12 @@ def _until_keyframe(
 def _seek(
     container: InputContainer, stream: av.VideoStream, info: VideoInfo, key: int
 ) -> Iterator["av.Packet[Any]"]:
-    """The packets from this keyframe on. Demuxers seek roughly, so check where each try lands."""
-    stamps, kind = info.key_stamps, "pts" if info.stamps == "pts" else "dts"
+    """Return the packets from the `key`-th keyframe on.
+
+    Demuxers seek roughly, so this checks where each try lands, and aims earlier if it overshot.
+    """
+    stamps = info.key_stamps
+    kind = "pts" if info.stamps == "pts" else "dts"
     targets = [stamps[key], stamps[key - 1], stamps[0]]
     if info.stamps == "dts":
         # MP4 seeks by presentation time, in which a keyframe comes somewhat after its stamp.

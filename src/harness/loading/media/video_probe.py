@@ -1,4 +1,4 @@
-"""Learning a video's true frame count and its keyframes. Headers lie about both."""
+"""Probing a video for its true frame count and its keyframes. Headers lie about both."""
 
 import struct
 
@@ -29,7 +29,10 @@ _NO_STAMP = -(2**63)
 
 
 def probe_video(path: Location) -> VideoInfo:
-    """Of a plain MP4 or MOV this reads the header and the first frame; of others, every packet."""
+    """Return what is needed to read this video by frame number, or raise a MediaError.
+
+    Of a plain MP4 or MOV this reads the header and the first frame; of others, every packet.
+    """
     try:
         if not (size := path.stat().st_size):
             raise MediaError("is empty")
@@ -62,8 +65,9 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
     if first is None:
         raise MediaError("has no frame that can be decoded")
 
-    shown, stamped = packets["shown"], packets["stamp"] != _NO_STAMP
-    numbers = np.cumsum(shown) - shown - undecodable
+    shown = packets["shown"]
+    stamped = packets["stamp"] != _NO_STAMP
+    numbers = np.cumsum(shown) - shown - undecodable  # the frames stored before each packet
     # Without timestamps to sort B-frames by, only counting from the start is exact.
     seekable = stamps != "none" or not decoder.has_b_frames
     keys = packets["keyframe"] & stamped & (numbers > 0) & seekable
@@ -72,12 +76,12 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
     matrix = first.side_data.get("DISPLAYMATRIX")
     orientation = from_display_matrix(bytes(matrix)) if matrix else Orientation.UPRIGHT
     sideways = Orientation.TRANSPOSE in orientation
-    tick_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
+    frame_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
     return VideoInfo(
         frames=int(shown.sum()) - undecodable,
         height=first.width if sideways else first.height,
         width=first.height if sideways else first.width,
-        fps=float(stream.average_rate or (1 / tick_s if tick_s else 25)),
+        fps=float(stream.average_rate or (1 / frame_s if frame_s else 25)),
         stream=stream.index,
         codec=codec_name(decoder),
         orientation=int(orientation),
@@ -86,17 +90,22 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
         key_stamps=(packets["stamp"] * stamped)[keys].tolist(),
         stamps=stamps,
         variable_rate=bool(len(gaps) and np.ptp(gaps) > max(1, 0.1 * np.median(gaps))),
-        plain_colour=first.colorspace in _BT601
-        and (first.color_range == FULL_RANGE) == (decoder.name == "mjpeg")
-        and first.format.components[0].bits == 8,
+        plain_colour=_has_plain_colour(first, decoder.name),
         header_frames=stream.frames,
         plain_layout=len(container.streams.video) == 1 and bool(shown.all()) and not undecodable,
     )
 
 
+def _has_plain_colour(frame: av.VideoFrame, codec: str) -> bool:
+    """Return whether it is 8-bit BT.601 in the usual range: full for MJPEG, otherwise limited."""
+    has_usual_range = (frame.color_range == FULL_RANGE) == (codec == "mjpeg")
+    return frame.colorspace in _BT601 and has_usual_range and frame.format.components[0].bits == 8
+
+
 def _is_fragmented(path: Location, file_size: int) -> bool:
-    """Whether an MP4 keeps samples in fragments, which its header doesn't list."""
-    fragmented, position = False, 0
+    """Return whether an MP4 keeps samples in fragments, which its header doesn't list."""
+    fragmented = False
+    position = 0
     with path.open("rb") as file:
         while position < file_size:
             file.seek(position)
@@ -112,6 +121,7 @@ def _is_fragmented(path: Location, file_size: int) -> bool:
 
 
 def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
+    """Return the packets that an MP4's header lists, stamped with their decoding times."""
     entries = stream.index_entries
     rows = [(e.timestamp, e.is_keyframe, not e.is_discard, e.pos + e.size) for e in entries]
     packets = np.array(rows, _PACKETS)
@@ -121,22 +131,28 @@ def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
 
 
 def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]:
-    found, end_s, cut = [], 0.0, False
+    """Read the whole file. Return one stream's packets, and their kind of `VideoInfo.stamps`."""
+    demuxed = []
+    end_s = 0.0
+    is_cut = False
     with open_video(path) as container:
         codec = container.streams[index].codec_context.name
         for packet in container.demux():
             if packet.pts is not None and packet.time_base:
                 end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.size and packet.stream.index == index:
-                found.append((packet.pts, packet.dts, packet.is_keyframe, is_shown(packet, codec)))
-                cut = packet.is_corrupt
+                shown = is_shown(packet, codec)
+                demuxed.append((packet.pts, packet.dts, packet.is_keyframe, shown))
+                is_cut = packet.is_corrupt
         # Matroska ends at a cut without complaint, but its header still has the whole duration.
         if "matroska" in container.format.name and container.duration:
-            cut = end_s < container.duration / av.time_base - _DURATION_SLACK_S
+            is_cut = end_s < container.duration / av.time_base - _DURATION_SLACK_S
         # AVI stores no presentation times: FFmpeg's are guesses.
-        timed = container.format.name != "avi" and all(pts is not None for pts, *_ in found)
-    if cut:
+        timed = container.format.name != "avi" and all(pts is not None for pts, *_ in demuxed)
+    if is_cut:
         raise MediaError(_TRUNCATED)
-    stamps = (pts if timed else _NO_STAMP if dts is None else dts for pts, dts, *_ in found)
-    rows = [(stamp, *packet[2:], 0) for stamp, packet in zip(stamps, found, strict=True)]
+    rows = []
+    for pts, dts, is_keyframe, shown in demuxed:
+        stamp = pts if timed else dts
+        rows.append((_NO_STAMP if stamp is None else stamp, is_keyframe, shown, 0))
     return np.array(rows, _PACKETS), "pts" if timed else "none"

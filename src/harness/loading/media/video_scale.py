@@ -19,7 +19,10 @@ _LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601}
 
 
 class Scaler:
-    """Keep one for many frames: setting up its filters costs more than scaling a frame."""
+    """Scales decoded frames to upright RGB arrays.
+
+    Keep one for many frames: setting up its filters costs more than scaling a frame.
+    """
 
     def __init__(self) -> None:
         self._reformatter = VideoReformatter()
@@ -27,7 +30,7 @@ class Scaler:
         self._halved_planes: list[NDArray[np.uint8]] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Scaler, ()
+        return Scaler, ()  # FFmpeg's objects can't be pickled, so a worker gets a new one
 
     @usage.stage("transform")
     def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
@@ -63,7 +66,7 @@ class Scaler:
 
 @cache
 def _to_rgb(colorspace: int, full_range: bool) -> NDArray[np.float64]:
-    """The affine map from a Y, Cb, Cr triple."""
+    """Return the 3×4 affine map from Y, Cb and Cr to RGB."""
     red, blue = _LUMA_SHARES[colorspace]
     green = 1 - red - blue
     from_cb, from_cr = 2 * (1 - blue), 2 * (1 - red)
@@ -76,5 +79,6 @@ def _to_rgb(colorspace: int, full_range: bool) -> NDArray[np.float64]:
 
 
 def _pixels(plane: VideoPlane) -> NDArray[np.uint8]:
+    """Return a writable view of a plane, without the padding at the end of its lines."""
     shape, strides = (plane.height, plane.width), (plane.line_size, 1)
     return np.ndarray(shape, np.uint8, memoryview(plane), strides=strides)

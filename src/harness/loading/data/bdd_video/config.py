@@ -1,3 +1,5 @@
+"""The settings of `data=bdd_video`. conf/data/bdd_video.yaml explains each one."""
+
 from dataclasses import dataclass
 
 from harness.loading.data.config import DataConfig, require_side
@@ -23,11 +25,12 @@ class BddVideoConfig(DataConfig):
 
     @property
     def span(self) -> int:
-        """The frames that a clip needs."""
+        """The number of consecutive frames that a clip is taken from."""
         return self.sequence_length * self.stride
 
     @property
     def clip_step(self) -> int:
+        """The number of frames from the start of one clip to the start of the next."""
         return self.step or self.span
 
     @property

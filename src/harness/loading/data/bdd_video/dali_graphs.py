@@ -1,4 +1,4 @@
-"""Clips through DALI's own video readers. One graph serves the CPU and the GPU."""
+"""Decoding clips with DALI's own video readers. One graph serves the CPU and the GPU."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.loading.data.bdd_video.clips import ClipTable
 from harness.loading.media.orientation import Orientation, upright_tensor
 from harness.loading.plan import PADDING, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs
@@ -19,66 +20,76 @@ from harness.system.notes import Notes
 if TYPE_CHECKING:
     import torch
 
-    from harness.loading.data.bdd_video.workload import VideoClips
-
 _CPU_CODECS = ["vp8", "vp9", "mjpeg"]
 CODECS = {"cpu": _CPU_CODECS, "gpu": [*_CPU_CODECS, "h264", "hevc", "av1", "mpeg4"]}
 
 
-def video_graphs(clips: VideoClips, device: str, sharded: bool) -> VideoGraphs | str:
-    """The graphs, or why DALI's reader can't give this data's frames."""
-    videos = clips.videos
+def video_graphs(clips: ClipTable, device: str, sharded: bool, bucketed: bool) -> VideoGraphs | str:
+    """Return the graphs, or the reason why DALI's reader can't give this data's frames."""
     fused = clips.config.dali_reader == "video_resize"
     if fused and not (device == "gpu" and sharded):
         raise UnsupportedError(
             "data.dali_reader=video_resize needs backend=dali_gpu and sampler=native: that reader "
             "runs only on a GPU and follows no plan. Use data.dali_reader=experimental."
         )
-
     if not isinstance(clips.root, Path):
         return "DALI's video reader can't read from S3"
-    if clips.bucketed:
+    if bucketed:
         return "DALI's video reader has one clip length, and buckets need several"
 
-    def affected(mask: Any, problem: str) -> list[str]:
-        rows = np.flatnonzero(mask.to_numpy())
-        if not len(rows):
-            return []
-        return [
-            f"{len(rows):,} of {len(videos):,} videos, such as {clips.path(rows[0])}, {problem}"
-        ]
+    codecs = clips.videos["codec"]
+    unsupported = pc.invert(pc.is_in(codecs, pa.array(CODECS[device])))
+    if pc.any(unsupported).as_py():
+        names = ", ".join(sorted(pc.unique(codecs.filter(unsupported)).to_pylist()))
+        affected = _count(clips, unsupported)
+        why = f"{affected} are {names}, which DALI can't decode on the {device.upper()}"
+        if device == "gpu":
+            raise UnsupportedError(f"{why}. Use backend=dali_cpu or backend=torch_loader.")
+        return why
 
-    foreign = pc.invert(pc.is_in(videos["codec"], pa.array(CODECS[device])))
-    codecs = ", ".join(sorted(pc.unique(videos["codec"].filter(foreign)).to_pylist()))
-    undecodable = affected(
-        foreign, f"are {codecs}, which DALI can't decode on the {device.upper()}"
-    )
-    doubts = affected(
-        pc.invert(videos["plain_colour"]),
-        "are not 8-bit BT.601 in the usual range, so DALI's reader may shift their colours",
-    ) + affected(
-        pc.invert(videos["plain_layout"]),
-        "have hidden frames or several video streams, so DALI's reader may give other frames "
-        "than a player shows",
-    )
-    if undecodable and device == "gpu":
-        raise UnsupportedError(f"{undecodable[0]}. Use backend=dali_cpu or backend=torch_loader.")
+    risks = _risks(clips, fused)
     # On the CPU, PyAV can do the job right. On the GPU, NVDEC is what the user came to measure.
-    if undecodable or (doubts and device == "cpu"):
-        return (undecodable + doubts)[0]
+    if risks and device == "cpu":
+        return risks[0]
+    return VideoGraphs(clips, device, fused, [f"{risk}." for risk in risks])
+
+
+def _risks(clips: ClipTable, fused: bool) -> list[str]:
+    """Return a sentence for each way in which DALI may decode these videos wrongly."""
+    videos = clips.videos
+    checks = [
+        (
+            pc.invert(videos["plain_colour"]),
+            "are not 8-bit BT.601 in the usual range, so DALI's reader may shift their colours",
+        ),
+        (
+            pc.invert(videos["plain_layout"]),
+            "have hidden frames or several video streams, so DALI's reader may give other frames "
+            "than a player shows",
+        ),
+    ]
     if fused:
-        doubts += affected(
-            videos["variable_rate"],
-            "have a variable frame rate, so readers.video_resize may repeat or miss frames",
-        )
-    return VideoGraphs(clips, device, fused, [f"{doubt}." for doubt in doubts])
+        risk = "have a variable frame rate, so readers.video_resize may repeat or miss frames"
+        checks.append((videos["variable_rate"], risk))
+    return [f"{_count(clips, mask)} {risk}" for mask, risk in checks if pc.any(mask).as_py()]
+
+
+def _count(clips: ClipTable, mask: pa.ChunkedArray) -> str:
+    """Return the subject of a sentence about the videos in `mask`: how many, and an example."""
+    files = np.flatnonzero(mask.to_numpy())
+    return f"{len(files):,} of {len(clips.videos):,} videos, such as {clips.path(files[0])},"
 
 
 class VideoGraphs(DaliGraphs):
-    """Each graph gives resized clips, their file's number and their first frame's number."""
+    """Builds DALI graphs that output resized clips, their file numbers and their first frames.
 
-    def __init__(self, clips: VideoClips, device: str, fused: bool, warnings: list[str]) -> None:
-        self._clips, self._device, self._fused = clips, device, fused
+    The `fused` reader, readers.video_resize, decodes and resizes in one operator.
+    """
+
+    def __init__(self, clips: ClipTable, device: str, fused: bool, warnings: list[str]) -> None:
+        self._clips = clips
+        self._device = device
+        self._fused = fused
         self.stages = () if fused else ("decode", "transform")
         self._orientations = clips.videos["orientation"].to_numpy()
         reader = "readers.video_resize" if fused else "experimental.readers.video"
@@ -86,10 +97,11 @@ class VideoGraphs(DaliGraphs):
         details = {"decoder": decoder, "dali_reader": reader, "dali_stages": "read, decode, resize"}
         self.notes = Notes(details, warnings)
 
-    def planned(self, runs: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
-        lines, span = [], self._clips.config.span
-        for run in runs:
-            for stretch in np.split(run, np.flatnonzero(np.diff(run) != 1) + 1):
+    def planned(self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
+        span = self._clips.config.span
+        lines = []  # one for each stretch of consecutive clips: path, label, first and end frame
+        for chunk in chunks:
+            for stretch in np.split(chunk, np.flatnonzero(np.diff(chunk) != 1) + 1):
                 file, frames = self._clips.locate(stretch)
                 link = scratch / str(file)  # the list can't hold a path with a space
                 if not link.is_symlink():
@@ -102,17 +114,20 @@ class VideoGraphs(DaliGraphs):
             "file_list_format": "frames",
             "file_list_include_end": False,
         }
-        return DaliGraph(lambda: self._define(source, upto), sum(map(len, runs)))
+        return DaliGraph(lambda: self._define(source, upto), sum(map(len, chunks)))
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
-        config, files = self._clips.config, self._clips.files()
-        source = {"filenames": [str(file) for file in files], "labels": list(range(len(files)))}
-        # The fused reader wants no room after a clip's last frame, so it may find more clips.
-        span = config.span - (config.stride - 1) * self._fused
-        clips = (self._clips.videos["frames"].to_numpy() - span) // config.clip_step + 1
-        return DaliGraph(lambda: self._define(source | reader_options), int(clips.sum()))
+        config = self._clips.config
+        paths = [str(path) for path in self._clips.paths()]
+        source = {"filenames": paths, "labels": list(range(len(paths)))}
+        span = config.span
+        if self._fused:  # it wants no room after a clip's last frame, so it may find more clips
+            span -= config.stride - 1
+        samples = int(self._clips.counts(span).sum())
+        return DaliGraph(lambda: self._define(source | reader_options), samples)
 
     def _define(self, source: dict[str, Any], upto: str | None = None) -> tuple[Any, ...]:
+        """Call DALI's operators. `source` holds the reader's arguments that name the files."""
         from nvidia.dali import fn
 
         config = self._clips.config
@@ -129,7 +144,9 @@ class VideoGraphs(DaliGraphs):
             # We have warned of variable rates by name; DALI's check would stop the run.
             return tuple(fn.readers.video_resize(**reading, **resizing, skip_vfr_check=True))
         video, file, frame = fn.experimental.readers.video(**reading)
-        return video if upto == "decode" else fn.resize(video, **resizing), file, frame
+        if upto != "decode":
+            video = fn.resize(video, **resizing)
+        return video, file, frame
 
     def block(self, outputs: Sequence[torch.Tensor]) -> Block:
         video = outputs[0]
@@ -141,4 +158,5 @@ class VideoGraphs(DaliGraphs):
             video[rows] = upright_tensor(video[rows], Orientation(orientation))
         first_clips = self._clips.first_clips
         ids = first_clips[files] + frames // self._clips.config.clip_step
-        return Block(np.where(ids < first_clips[files + 1], ids, PADDING), {"video": video}, {}, {})
+        ids = np.where(ids < first_clips[files + 1], ids, PADDING)  # the fused reader's extra clips
+        return Block(ids, {"video": video}, {}, {})

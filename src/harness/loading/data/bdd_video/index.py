@@ -29,6 +29,7 @@ EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
 _VERSION = 2
 _SAVE_EVERY_S = 15
 
+# The columns that hold a VideoInfo.
 INFO_FIELDS = {
     "frames": pa.int64(),
     "height": pa.int32(),
@@ -151,6 +152,7 @@ def _probe_and_save(
 
 
 def _probe(listing: Listing, name: str) -> dict[str, Any]:
+    """Return a file's row of the index. A bad file's row holds its `error`."""
     size, mtime = listing.version(name)
     row = {"name": os.fsencode(name), "size": size, "mtime": mtime}
     try:

@@ -41,6 +41,7 @@ def sample_videos(context: IndexContext) -> Path:
 
 
 def write_drive(path: Path, seed: int, seconds: int) -> None:
+    """Write one generated video. The seed picks its scene and its rotation."""
     rotation = _ROTATIONS[seed % len(_ROTATIONS)]
     with replacing(path) as draft:
         _encode(draft, scene(np.random.default_rng(seed)), rotation, seconds)
@@ -48,7 +49,7 @@ def write_drive(path: Path, seed: int, seconds: int) -> None:
 
 
 def _encode(path: Path, view: NDArray[np.uint8], rotation: int, seconds: int) -> None:
-    """One second is encoded, as one GOP, and stored again and again.
+    """Encode one second as one GOP, and store it again and again.
 
     That costs as much to decode as footage that goes on, and far less to make.
     """
@@ -78,7 +79,7 @@ def _encode(path: Path, view: NDArray[np.uint8], rotation: int, seconds: int) ->
 
 
 def scene(random: np.random.Generator) -> NDArray[np.uint8]:
-    """Sky, verge and road, with texture at several scales for the encoder to spend bits on."""
+    """Draw sky, verge and road, with texture at several scales for the encoder to spend bits on."""
     pixels = np.empty((_HEIGHT, _WIDTH, 3), np.float32)
     horizon = _HEIGHT * 2 // 5
     pixels[:horizon], pixels[horizon:] = (120, 165, 220), (75, 115, 60)
@@ -91,7 +92,7 @@ def scene(random: np.random.Generator) -> NDArray[np.uint8]:
 
 
 def _frame(pixels: NDArray[np.uint8], number: int, rotation: int) -> av.VideoFrame:
-    """The scene a little closer with each frame, stored so that `rotation` stands it upright."""
+    """Return the scene zoomed in by frame number, stored so that `rotation` stands it upright."""
     view = pixels[2 * number : _HEIGHT - 3 * number, 4 * number : _WIDTH - 4 * number]
     image = cv2.resize(view, (_WIDTH, _HEIGHT))
     if rotation:

@@ -1,3 +1,5 @@
+"""The settings of `data=image_folder`. conf/data/image_folder.yaml explains each one."""
+
 from dataclasses import dataclass
 
 from harness.loading.data.config import DataConfig, require_side

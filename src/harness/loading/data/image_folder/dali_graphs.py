@@ -1,32 +1,41 @@
-"""Images through DALI's own file reader and decoder. One graph serves the CPU and the GPU."""
+"""Decoding images with DALI, on the CPU or the GPU.
+
+In `ImageGraphs`, DALI also reads the files. Where it can't, `DecodeStage` is fed their bytes.
+"""
 
 from __future__ import annotations
 
+import ipaddress
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from harness.loading.data.image_folder.reading import ImageReader
 from harness.loading.plan import Chunk, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs, DaliStage, Tensors
+from harness.storage.s3_client import Access, client_for
 from harness.storage.s3_path import S3Path
-from harness.storage.s3_settings import why_only_boto
 from harness.system import usage
 from harness.system.notes import Notes
 
 if TYPE_CHECKING:
     import torch
 
+_first_environment: dict[str, str | None] = {}  # the variables that DALI reads once in a process
+
 
 def why_not_dali(reader: ImageReader) -> str | None:
-    """Why DALI's reader can't fetch these files."""
-    names, root = reader.index["name"], reader.root
+    """Return the reason why DALI's reader can't fetch these files, or None if it can."""
+    names = reader.index["name"]
+    root = reader.root
     if reader.config.dali_reader == "external":
         return "data.dali_reader=external asks for our storage layer"
     try:
@@ -38,10 +47,31 @@ def why_not_dali(reader: ImageReader) -> str | None:
         return None
     if set(root.key) & set("#?") or pc.any(pc.match_substring_regex(names, "[#?]")).as_py():
         return "DALI's reader can't fetch keys with # or ?"
-    return why_only_boto(root.access)
+    return _why_not_this_endpoint(root.access)
 
 
-def _pixels(encoded: Any, size: int, device: str, upto: str) -> Any:
+def _why_not_this_endpoint(access: Access) -> str | None:
+    """Return the AWS setting that boto3 follows and DALI would get wrong, if there is one."""
+    endpoint = client_for(access).meta.endpoint_url
+    variable = os.environ.get("AWS_ENDPOINT_URL")
+    host = urlparse(endpoint).hostname or ""
+    if access.anonymous:
+        return "DALI's reader can't be told to read S3 without keys"
+    if variable != _first_environment.setdefault("AWS_ENDPOINT_URL", variable):
+        return "DALI's reader keeps the first AWS_ENDPOINT_URL that this process had"
+    if not variable and host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
+        return None
+    if variable != endpoint:
+        return "DALI's reader takes its endpoint from AWS_ENDPOINT_URL alone"
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return f"DALI's reader would look for the bucket at BUCKET.{host} (it needs an IP address)"
+    return None
+
+
+def _decode_and_resize(encoded: Any, size: int, device: str, upto: str) -> Any:
+    """Call DALI's operators on encoded images, as far as the stage `upto`."""
     from nvidia.dali import fn
 
     if upto == "read":
@@ -50,44 +80,50 @@ def _pixels(encoded: Any, size: int, device: str, upto: str) -> Any:
     return image if upto == "decode" else fn.resize(image, size=[size, size], antialias=True)
 
 
-def _decoder(device: str) -> str:
+def _decoder_name(device: str) -> str:
     return "nvjpeg" if device == "gpu" else "dali"
 
 
 class ImageGraphs(DaliGraphs):
-    """Each graph gives pixels or bytes, and ids.
+    """Builds DALI graphs that read the files, and output pixels or bytes, and sample ids.
 
-    DALI reads a sound image in place of each that it can't be trusted with, and we replace that.
+    DALI can be trusted only with `plain` images. In place of any other it reads a plain stand-in,
+    which `block` then replaces with what the Python reader gives.
     """
 
-    def __init__(self, reader: ImageReader, plain: np.ndarray[Any, Any], device: str) -> None:
-        self._reader, self._plain, self._device = reader, plain, device
-        self._stand_in, root = int(plain.argmax()), reader.root
+    def __init__(self, reader: ImageReader, plain: NDArray[np.bool_], device: str) -> None:
+        self._reader = reader
+        self._plain = plain
+        self._device = device
+        self._stand_in = int(plain.argmax())
+        root = reader.root
         decodes = reader.config.decode
         self.stages = ("read", "decode", "transform") if decodes else ("read",)
         self.ragged = not decodes
         # Its reader has as many requests in flight as the pipeline has threads.
         self.least_threads = root.access.concurrency if isinstance(root, S3Path) else 1
         details = {
-            "decoder": _decoder(device) if decodes else "nothing",
+            "decoder": _decoder_name(device) if decodes else "nothing",
             "dali_reader": "readers.file",
             "dali_stages": "read, decode, resize" if decodes else "read",
         }
         self.notes = Notes(details)
-        if odd := int((~plain).sum()):
+        odd = int((~plain).sum())
+        if odd:
             self.notes.warnings.append(
                 f"{odd:,} of {len(plain):,} images, such as {reader.path(int(plain.argmin()))}, "
                 "are not whole RGB or grey JPEG or PNG files, so our reader takes them."
             )
 
-    def planned(self, runs: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
-        return self._graph(np.concatenate(runs), {}, upto or self.stages[-1])
+    def planned(self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
+        return self._graph(np.concatenate(chunks), {}, upto or self.stages[-1])
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         return self._graph(np.arange(len(self._plain)), reader_options, self.stages[-1])
 
     def _graph(self, ids: Ids, options: dict[str, Any], upto: str) -> DaliGraph:
-        config, root = self._reader.config, str(self._reader.root).rstrip("/")
+        config = self._reader.config
+        root = str(self._reader.root).rstrip("/")
         names = self._reader.index["name"].take(np.where(self._plain[ids], ids, self._stand_in))
 
         def define() -> tuple[Any, ...]:
@@ -102,46 +138,52 @@ class ImageGraphs(DaliGraphs):
                 prefetch_queue_depth=config.prefetch_queue_depth,
                 **options,
             )
-            return _pixels(encoded, config.size, self._device, upto), numbers
+            return _decode_and_resize(encoded, config.size, self._device, upto), numbers
 
         return DaliGraph(define, len(ids))
 
     def block(self, outputs: Sequence[Any]) -> Block:
-        ids, contents = outputs[1].cpu().numpy().ravel().astype(np.int64), list(outputs[0])
-        field, failures = self._reader.fields[-1], {}
-        if len(odd := np.flatnonzero(~self._plain[ids])):
-            ours = self.reread(np.unique(ids[odd]), contents[0].device)
-            samples, failures = dict(ours.samples()), ours.failures
-            for row in odd.tolist():
+        contents = list(outputs[0])
+        ids = outputs[1].cpu().numpy().ravel().astype(np.int64)
+        field = self._reader.content_field
+        failures = {}
+        stand_in_rows = np.flatnonzero(~self._plain[ids])
+        if len(stand_in_rows):
+            reread = self.reread(np.unique(ids[stand_in_rows]), contents[0].device)
+            samples = dict(reread.samples())
+            failures = reread.failures
+            for row in stand_in_rows.tolist():
                 if int(ids[row]) in samples:
                     contents[row] = samples[int(ids[row])][field]
-        usage.count("read_by_dali", len(ids) - len(odd))
+        usage.count("read_by_dali", len(ids) - len(stand_in_rows))
         facts = list(map(self._reader.facts, ids.tolist()))
         return Block(ids, {field: contents, "facts": facts}, {}, failures)
 
     def reread(self, ids: Ids, device: torch.device) -> Block:
         import torch
 
-        block, field = self._reader.read(Chunk(ids)), self._reader.fields[-1]
+        block = self._reader.read(Chunk(ids))
+        field = self._reader.content_field
         if field in block.arrays:
             block.arrays[field] = torch.from_numpy(block.arrays[field]).to(device)
         return block
 
 
 class DecodeStage(DaliStage):
-    """DALI's decoder, on bytes that our storage layer has fetched."""
+    """Runs DALI's decoder on bytes that our storage layer has fetched."""
 
     def __init__(self, reader: ImageReader, device: str) -> None:
-        self.reader = replace(reader, defers=True)
-        self._size, self._device = reader.config.size, device
+        self.reader = replace(reader, leaves_to_dali=True)
+        self._size = reader.config.size
+        self._device = device
         stages = "decode and resize JPEG and PNG images; our storage layer reads"
-        self.notes = Notes({"decoder": _decoder(device), "dali_stages": stages})
+        self.notes = Notes({"decoder": _decoder_name(device), "dali_stages": stages})
 
     def define(self, upto: str = "transform") -> tuple[Any, ...]:
         from nvidia.dali import fn, types
 
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
-        return (_pixels(encoded, self._size, self._device, upto),)
+        return (_decode_and_resize(encoded, self._size, self._device, upto),)
 
     def items(self, sample: Tensors) -> list[dict[str, Any]]:
         return [{"encoded": sample["bytes"].numpy()}] if len(sample["bytes"]) else []

@@ -1,8 +1,9 @@
-"""The images of a folder with their labels; and, for DALI, which of them it may be given."""
+"""The cached tables of an image folder: its files with their labels, and their headers."""
 
 import os
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +21,7 @@ from harness.storage.tables import cached_table, table_version
 from harness.system.progress import tracked
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-NO_CLASS = -100
+NO_CLASS = -100  # the label that torch's losses ignore
 _VERSION = 1
 _TAIL_BYTES = 1024
 # Names are bytes: not all are UTF-8. `files` and `classes` count those before `data.limit`.
@@ -31,8 +32,14 @@ _HEADERS = pa.schema({"plain": pa.bool_(), "turned": pa.bool_(), "error": pa.str
 
 
 def index_images(path: Location, config: ImageFolderConfig, context: IndexContext) -> pa.Table:
+    """Return a row for each image that `data.limit` picks.
+
+    Labels are numbered before that, so that a subset keeps the labels of the whole folder.
+    """
+
     @cache
     def listed() -> tuple[list[str], list[str], list[tuple[int, int]]]:
+        """Return all names, the chosen names, and the versions of the chosen files."""
         context.progress.update("Listing images", 0, None)
         listing = list_files(path, EXTENSIONS)
         chosen = subset(len(listing.names), config.limit, context.seed).tolist()
@@ -40,14 +47,15 @@ def index_images(path: Location, config: ImageFolderConfig, context: IndexContex
         return listing.names, names, list(map(listing.version, names))
 
     def build() -> Iterator[pa.RecordBatch]:
-        every, names, versions = listed()
-        classes = sorted({name.partition("/")[0] for name in every if "/" in name})
+        all_names, names, versions = listed()
+        classes = sorted({name.partition("/")[0] for name in all_names if "/" in name})
         labels = {name: label for label, name in enumerate(classes)}
+        unlabelled = NO_CLASS if classes else 0  # a flat folder is one class
         columns = {
             "name": list(map(os.fsencode, names)),
-            "label": [labels.get(n.partition("/")[0], NO_CLASS) if classes else 0 for n in names],
+            "label": [labels.get(name.partition("/")[0], unlabelled) for name in names],
             "size": [size for size, _ in versions],
-            "files": [len(every)] * len(names),
+            "files": [len(all_names)] * len(names),
             "classes": [len(classes)] * len(names),
         }
         yield pa.RecordBatch.from_pydict(columns, _SCHEMA)
@@ -59,27 +67,31 @@ def index_images(path: Location, config: ImageFolderConfig, context: IndexContex
 def vet_images(
     root: Location, index: pa.Table, config: ImageFolderConfig, context: IndexContext
 ) -> pa.Table:
-    """From each image's first and last bytes. DALI would decode a bomb, and grey out a cut file."""
+    """Return a row for each image of the index, which says whether DALI may decode it.
+
+    This reads only an image's first and last bytes. Without it, DALI would decode a decompression
+    bomb, and fill a file that is cut short with grey.
+    """
 
     def vet(rows: pa.Table) -> Iterator[dict[str, Any]]:
         paths = [root / os.fsdecode(name) for name in rows["name"].to_pylist()]
         headers = in_parallel(_header, paths, str, near=root)
         return tracked(headers, len(paths), "Checking images", context.progress)
 
-    return cached_table(
-        _entry("headers", root, config, context),
-        _HEADERS,
-        lambda: table_version(index),
-        lambda: [pa.RecordBatch.from_pylist(list(vet(index)), _HEADERS)],
-        context,
-        lambda known: any(
-            not own.get("error") for own in vet(index.filter(known["error"].is_valid()))
-        ),
-    )
+    def build() -> Iterator[pa.RecordBatch]:
+        yield pa.RecordBatch.from_pylist(list(vet(index)), _HEADERS)
+
+    def any_repaired(headers: pa.Table) -> bool:
+        bad = index.filter(headers["error"].is_valid())
+        return any(not header.get("error") for header in vet(bad))
+
+    entry = _entry("headers", root, config, context)
+    return cached_table(entry, _HEADERS, lambda: table_version(index), build, context, any_repaired)
 
 
-def _entry(kind: str, path: Location, config: ImageFolderConfig, context: IndexContext) -> Any:
-    name = digest(str(path.resolve()), config.path, config.limit and (config.limit, context.seed))
+def _entry(kind: str, path: Location, config: ImageFolderConfig, context: IndexContext) -> Path:
+    subset_key = None if config.limit is None else (config.limit, context.seed)
+    name = digest(str(path.resolve()), config.path, subset_key)
     return context.cache_dir / "image_folder" / f"{kind}-v{_VERSION}-{name}.arrow"
 
 

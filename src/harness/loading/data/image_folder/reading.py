@@ -1,4 +1,4 @@
-"""The Python read path: fetch, decode at a reduced scale, and resize."""
+"""Reading images in Python: fetch, decode at a reduced scale, and resize."""
 
 import os
 from collections.abc import Iterator
@@ -20,21 +20,23 @@ from harness.storage.s3_path import S3Path
 
 @dataclass
 class ImageReader(Reader):
-    """A sample's `facts` are its label and its file's size.
+    """Reads the images of an index. A sample's `facts` are its label and its file's size.
 
-    With `defers`, a plain image stays in `bytes` for DALI to decode, and has no row in `image`.
+    With `leaves_to_dali`, a plain image stays undecoded in `bytes`, and its `image` has no rows.
     """
 
     root: Location
     index: pa.Table
     config: ImageFolderConfig
-    defers: bool = False
+    leaves_to_dali: bool = False
 
     def __post_init__(self) -> None:
         decodes = self.config.decode
-        self.decoder, self.main_stage = ("opencv", "decode") if decodes else ("nothing", "read")
-        self.host_fields = ("facts", "bytes") if self.defers else ("facts",)
-        self.fields = (*self.host_fields, "image" if decodes else "bytes")
+        self.decoder = "opencv" if decodes else "nothing"
+        self.main_stage = "decode" if decodes else "read"
+        self.content_field = "image" if decodes else "bytes"
+        self.host_fields = ("facts", "bytes") if self.leaves_to_dali else ("facts",)
+        self.fields = (*self.host_fields, self.content_field)
 
     def path(self, sample_id: int) -> Location:
         return self.root / os.fsdecode(self.index["name"][sample_id].as_py())
@@ -45,8 +47,9 @@ class ImageReader(Reader):
     def facts(self, sample_id: int) -> NDArray[np.int64]:
         return np.array([self.index[key][sample_id].as_py() for key in ("label", "size")], np.int64)
 
-    def read(self, run: Chunk) -> Block:
-        samples, failures, ids = {}, {}, run.ids.tolist()
+    def read(self, chunk: Chunk) -> Block:
+        samples, failures = {}, {}
+        ids = chunk.ids.tolist()
         for id_, data in zip(ids, self._contents(ids), strict=True):
             try:
                 if isinstance(data, MediaError):
@@ -57,9 +60,11 @@ class ImageReader(Reader):
         return Block.ragged(samples, failures)
 
     def _contents(self, ids: list[int]) -> Iterator[bytes | MediaError]:
+        """Yield each file's bytes, or why it can't be read. Objects in S3 come concurrently."""
         paths = list(map(self.path, ids))
         if remote := [path for path in paths if isinstance(path, S3Path)]:
-            yield from (unreadable(d) if isinstance(d, OSError) else d for d in fetch_all(remote))
+            for data in fetch_all(remote):
+                yield unreadable(data) if isinstance(data, OSError) else data
             return
         for path in paths:
             try:
@@ -70,11 +75,14 @@ class ImageReader(Reader):
     def _sample(self, data: bytes) -> dict[str, NDArray[np.uint8]]:
         if not self.config.decode:
             return {"bytes": _array(data)}
-        size, info = self.config.size, probe_image(data)
-        if self.defers and is_plain(data, info):
+        size = self.config.size
+        info = probe_image(data)
+        if self.leaves_to_dali and is_plain(data, info):
             return {"bytes": _array(data), "image": np.empty((0, size, 3), np.uint8)}
         image = resize_image(decode_image(data, info, least_side=size), size, size)
-        return {"image": image} | ({"bytes": _array(b"")} if self.defers else {})
+        if self.leaves_to_dali:
+            return {"image": image, "bytes": _array(b"")}
+        return {"image": image}
 
 
 def _array(data: bytes) -> NDArray[np.uint8]:

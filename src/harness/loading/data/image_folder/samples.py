@@ -14,10 +14,13 @@ _SCENES, _COPIES = 16, 16
 
 
 def sample_images(context: IndexContext) -> Path:
+    """Return the folder of sample images, generating it on first use."""
+
     def fill(folder: Path) -> None:
         for number in range(_SCENES):
             context.progress.update("Generating sample images", number, _SCENES)
-            label, data = number % len(_CLASSES), photograph(number, 1 - number % len(_CLASSES) / 5)
+            label = number % len(_CLASSES)
+            data = photograph(number, light=1 - label / 5)
             (folder / _CLASSES[label]).mkdir(exist_ok=True)
             for copy in range(_COPIES):
                 (folder / _CLASSES[label] / f"{number:02}-{copy:02}.jpg").write_bytes(data)
@@ -26,6 +29,7 @@ def sample_images(context: IndexContext) -> Path:
 
 
 def photograph(seed: int, light: float = 1) -> bytes:
+    """Return a generated JPEG. `light` scales its brightness."""
     pixels = cv2.convertScaleAbs(scene(np.random.default_rng(seed))[..., ::-1], alpha=light)
     large = cv2.resize(pixels, (1920, 1440))
     return cv2.imencode(".jpg", large, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()

@@ -1,4 +1,4 @@
-"""A folder of images as a workload."""
+"""The image workload, which makes a catalog of a folder's images and stacks them into batches."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
@@ -35,39 +37,42 @@ from harness.system.notes import Notes
 if TYPE_CHECKING:
     import torch
 
-_RUN_LENGTH = 32
+_CHUNK_SIZE = 32
 
 
 class ImageFolder(SampleWorkload):
+    """A workload whose samples are labelled images, or with `data.decode=false` their bytes."""
+
     growth = 1
 
     def __init__(self, config: ImageFolderConfig, context: IndexContext) -> None:
-        self.config, self.skipped = config, {}
+        self.config = config
+        self.skipped = {}
         (path,) = config.locations() or [sample_images(context)]
         index = index_images(path, config, context)
         root = data_root(path)
-        headers, whole = None, ImageReader(root, index, config)
-        if config.decode and (context.scanning or (context.for_dali and not why_not_dali(whole))):
-            headers = vet_images(root, index, config, context)
-            headers = config.excluded().drop_files(
-                headers.append_column("name", index["name"]), root
-            )
+        self._headers = _headers_if_needed(root, index, config, context)
         index = config.excluded().drop_files(index, root)
         if not len(index):
             raise InputError(f"data.exclude leaves no image in {path}.")
-        self._reader, self._headers = ImageReader(root, index, config), headers
-        self.decoder, self.main_stage = whole.decoder, whole.main_stage
-        self.fields, self.host_fields = whole.fields, whole.host_fields
+        self._reader = ImageReader(root, index, config)
+        self.decoder = self._reader.decoder
+        self.main_stage = self._reader.main_stage
+        self.fields = self._reader.fields
+        self.host_fields = self._reader.host_fields
         # Bad images keep their ids, since other backends learn of them only when they read them.
         config.tolerate(self.suspects())
-        self._plain = np.ones(len(index), bool) if headers is None else headers["plain"].to_numpy()
+        if self._headers is None:
+            self._plain = np.ones(len(index), bool)
+        else:
+            self._plain = self._headers["plain"].to_numpy()
 
         data_bytes = pc.sum(index["size"]).as_py()
         self.catalog = Catalog(
             len(index),
             3 * config.size**2 if config.decode else data_bytes // len(index) + 1,
             digest(index["name"].to_pylist(), index["size"].to_numpy().tobytes()),
-            chunk_size=max(_RUN_LENGTH, config.concurrency),
+            chunk_size=max(_CHUNK_SIZE, config.concurrency),
         )
         details = {
             "files": len(index),
@@ -77,13 +82,14 @@ class ImageFolder(SampleWorkload):
             "sample_unit": "images",
         }
         self.notes = Notes(details)
-        if stray := int((index["label"].to_numpy() == NO_CLASS).sum()):
+        stray = int((index["label"].to_numpy() == NO_CLASS).sum())
+        if stray:
             self.notes.warnings.append(
                 f"Images that lie beside the class folders get the label {NO_CLASS}: {stray:,}."
             )
 
-    def read(self, run: Chunk) -> Block:
-        return self._reader.read(run)
+    def read(self, chunk: Chunk) -> Block:
+        return self._reader.read(chunk)
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         return self._reader.describe(sample_id)
@@ -93,7 +99,9 @@ class ImageFolder(SampleWorkload):
     ) -> tuple[Tensors, Counters]:
         import torch  # not at the top: indexing should not wait for it
 
-        facts = [(NO_CLASS, 0) if own is None else own.tolist() for own in column(slots, "facts")]
+        facts = [
+            (NO_CLASS, 0) if pair is None else pair.tolist() for pair in column(slots, "facts")
+        ]
         labels, sizes = zip(*facts, strict=True)
         batch = {"label": torch.tensor(labels, device=device)}
         if self.config.decode:
@@ -101,7 +109,7 @@ class ImageFolder(SampleWorkload):
             batch["image"] = stack(column(slots, "image"), (side, side, 3), "uint8", device)
         else:
             nothing = torch.empty(0, dtype=torch.uint8, device=device)
-            parts = [nothing if own is None else own for own in column(slots, "bytes")]
+            parts = [nothing if data is None else data for data in column(slots, "bytes")]
             batch["bytes"] = torch.cat(parts)
             batch["size"] = torch.tensor(list(map(len, parts)), device=device)
         return batch, {"cost": sum(sample is not None for (sample,) in slots), "bytes": sum(sizes)}
@@ -120,20 +128,18 @@ class ImageFolder(SampleWorkload):
     def remarks(self) -> dict[str, Remark]:
         if self._headers is None:
             return {}
-        odd = ~self._plain & self._headers["error"].is_null().to_numpy()
-        oddities = {
-            "rotation": (
-                self._headers["turned"].to_numpy(),
-                "have an EXIF orientation, which we apply",
-            ),
-            "codec_dali": (
-                odd,
-                "are no plain JPEG or PNG, so our reader takes them in DALI's place",
-            ),
-        }
+
+        def sources(mask: NDArray[np.bool_]) -> list[str]:
+            return [self.source(id_) for id_ in np.flatnonzero(mask).tolist()]
+
+        turned = self._headers["turned"].to_numpy()
+        readable = self._headers["error"].is_null().to_numpy()
         return {
-            kind: Remark(what, list(map(self.source, np.flatnonzero(mask).tolist())))
-            for kind, (mask, what) in oddities.items()
+            "rotation": Remark("have an EXIF orientation, which we apply", sources(turned)),
+            "codec_dali": Remark(
+                "are no plain JPEG or PNG, so our reader takes them in DALI's place",
+                sources(readable & ~self._plain),
+            ),
         }
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
@@ -143,3 +149,20 @@ class ImageFolder(SampleWorkload):
 
     def dali_stage(self, device: str) -> DaliStage | None:
         return DecodeStage(self._reader, device) if self.config.decode else None
+
+
+def _headers_if_needed(
+    root: Location, index: pa.Table, config: ImageFolderConfig, context: IndexContext
+) -> pa.Table | None:
+    """Return the headers of the images that remain, if a scan or DALI's reader needs them.
+
+    Other runs are spared the wait for a look at every file.
+    """
+    if not config.decode:
+        return None
+    if context.scanning or (
+        context.for_dali and not why_not_dali(ImageReader(root, index, config))
+    ):
+        headers = vet_images(root, index, config, context)
+        return config.excluded().drop_files(headers.append_column("name", index["name"]), root)
+    return None

@@ -1,1 +1,5 @@
-"""Variable-length tensors, as in text-to-motion training."""
+"""`data=motion`: tensors of varying length, as in text-to-motion training.
+
+A JSON file lists records, each of which names a motion, its prompt's embedding and perhaps a
+reference motion. `index` reads the records, and `workload` loads their files through `tensors`.
+"""

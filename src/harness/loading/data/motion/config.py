@@ -1,3 +1,5 @@
+"""The settings of `data=motion`. conf/data/motion.yaml explains each one."""
+
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -27,9 +29,8 @@ class MotionConfig(DataConfig):
         if not isinstance(self.duplicate_meta, list):
             self.duplicate_meta = [self.duplicate_meta] * files
         counts = self.duplicate_meta
-        if len(counts) != files or not all(
-            type(n) is int and 0 <= n <= MAX_REPEATS for n in counts
-        ):
+        in_range = all(type(count) is int and 0 <= count <= MAX_REPEATS for count in counts)
+        if len(counts) != files or not in_range:
             raise InputError(
                 f"data.duplicate_meta must be a count from 0 to {MAX_REPEATS:,}, or a list of one "
                 f"for each of the {files} files of data.path."

@@ -1,4 +1,4 @@
-"""The records of the motion files, each with its number of frames."""
+"""The cached index of motion records: the files that each names, and its number of frames."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -35,17 +35,17 @@ _EMBEDDING_ENDINGS = ("emb_path", "embed_path", "embedding_path", "prompt_emb")
 def index_motions(
     paths: Sequence[Location], config: MotionConfig, context: IndexContext
 ) -> pa.Table:
-    """`records` is how many there are before `data.limit`."""
-    name = digest(
-        [str(path.resolve()) for path in paths],
-        config.split,
-        config.limit and (config.limit, context.seed),
-    )
+    """Return a row for each record that `data.limit` picks.
+
+    The `records` column holds how many there were to pick from.
+    """
+    subset_key = None if config.limit is None else (config.limit, context.seed)
+    name = digest([str(path.resolve()) for path in paths], config.split, subset_key)
 
     @cache
     def chosen() -> list[dict[str, Any]]:
         records = [
-            {"file": file, "row": row} | _fields(record, path, config)
+            {"file": file, "row": row} | _parse_record(record, path, config)
             for file, path in enumerate(paths)
             for row, record in enumerate(read_json_array(path))
         ]
@@ -53,7 +53,8 @@ def index_motions(
         return [records[number] | {"records": len(records)} for number in kept]
 
     def version() -> str:
-        motions = [locate(own["motion"], config.access) for own in chosen() if own.get("motion")]
+        names = (record.get("motion") for record in chosen())
+        motions = [locate(name, config.access) for name in names if name]
         return digest(chosen(), list(in_parallel(file_version, motions, str, near=paths[0])))
 
     def build() -> Iterator[pa.RecordBatch]:
@@ -70,17 +71,18 @@ def index_motions(
     return cached_table(entry, _SCHEMA, version, build, context)
 
 
-def _fields(record: Any, path: Location, config: MotionConfig) -> dict[str, str | None]:
+def _parse_record(record: Any, path: Location, config: MotionConfig) -> dict[str, str | None]:
+    """Return the index's columns for one JSON record, or only an `error` if it is unusable."""
     split = config.split
     if not isinstance(record, dict):
         return {"error": "is not a JSON object"}
-    own = {
+    texts = {
         key.strip().lower(): str(value).encode(errors="replace").decode()
         for key, value in record.items()
         if isinstance(value, str | int) and value != ""
     }
-    embedding = next((own[key] for key in own if key.endswith(_EMBEDDING_ENDINGS)), None)
-    is_test = {"prompt", "global_id"} <= own.keys()
+    embedding = next((texts[key] for key in texts if key.endswith(_EMBEDDING_ENDINGS)), None)
+    is_test = {"prompt", "global_id"} <= texts.keys()
     if split == "train" and is_test:
         raise InputError(
             f"{path} holds test records (`prompt`, `global_id`), which must not be trained on. "
@@ -88,24 +90,24 @@ def _fields(record: Any, path: Location, config: MotionConfig) -> dict[str, str 
         )
     if split == "test" and not is_test:
         return {"error": "lacks the `prompt` and `global_id` of a test record"}
-    if split == "train" and not (embedding and "motion_path" in own):
-        return {
-            "error": f"needs `motion_path` and `prompt_emb_path`, but has: {', '.join(own)[:200]}"
-        }
-    names = {
-        "motion": own.get("motion_path"),
-        "reference": own.get("ref_motion_path"),
-        "embedding": embedding,
-    }
+    if split == "train" and not (embedding and "motion_path" in texts):
+        keys = ", ".join(texts)[:200]
+        return {"error": f"needs `motion_path` and `prompt_emb_path`, but has: {keys}"}
+
+    def full_path(name: str | None) -> str | None:
+        return None if name is None else str(locate(name, config.access, path.parent))
+
     return {
-        key: name and str(locate(name, config.access, path.parent)) for key, name in names.items()
-    } | {
-        "caption": next((own[key] for key in _CAPTION_KEYS if key in own), None),
-        "global_id": own.get("global_id"),
+        "motion": full_path(texts.get("motion_path")),
+        "reference": full_path(texts.get("ref_motion_path")),
+        "embedding": full_path(embedding),
+        "caption": next((texts[key] for key in _CAPTION_KEYS if key in texts), None),
+        "global_id": texts.get("global_id"),
     }
 
 
 def _with_frames(access: Access, record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record with its motion's number of frames, or with an `error`."""
     if not record.get("motion"):
         return record | {"frames": BLANK_FRAMES}
     try:

@@ -14,6 +14,7 @@ _PROMPTS = 16
 
 
 def sample_motions(split: str, context: IndexContext) -> Path:
+    """Return the JSON file of this split's sample records, generating all on first use."""
     folder = context.cache_dir / "motion" / "samples-v1"
     return cached_folder(folder, _write_files, context.progress) / f"{split}.json"
 
@@ -27,9 +28,10 @@ def _write_files(folder: Path) -> None:
     for number in range(_MOTIONS):
         walk = random.normal(0, 0.05, (random.integers(30, 211), FEATURES)).cumsum(axis=0)
         np.save(folder / f"motion-{number}.npy", walk.astype(np.float32))
-        caption, embedding_path = f"random walk {number}", f"prompt-{number % _PROMPTS}.npy"
-        own = {"motion_path": f"motion-{number}.npy", "prompt_emb_path": embedding_path}
-        train.append(own | {"caption": caption})
+        caption = f"random walk {number}"
+        embedding_path = f"prompt-{number % _PROMPTS}.npy"
+        paths = {"motion_path": f"motion-{number}.npy", "prompt_emb_path": embedding_path}
+        train.append(paths | {"caption": caption})
         test.append({"prompt": caption, "global_id": number, "prompt_emb_path": embedding_path})
     for split, records in (("train", train), ("test", test[:64])):
         (folder / f"{split}.json").write_text(json.dumps(records, indent=1))

@@ -1,4 +1,4 @@
-"""Loading .npy and .pt files without running pickled code."""
+"""The shapes of motion data, and loading its .npy and .pt files without running pickled code."""
 
 import io
 import pickle
@@ -18,7 +18,10 @@ MAX_EMBEDDING_TOKENS = 226
 
 
 def load_matrix(path: Location, width: int) -> NDArray[Any]:
-    """[rows, width], memory-mapped where the format allows, so that its shape costs little."""
+    """Return the file's array as [rows, width], or raise a MediaError.
+
+    A local .npy file is memory-mapped, so that asking for its shape costs little.
+    """
     require_file(path)
     file = path if isinstance(path, Path) else io.BytesIO(read_bytes(path))
     try:
@@ -38,9 +41,10 @@ def load_matrix(path: Location, width: int) -> NDArray[Any]:
 
 
 def _load_torch(file: Path | io.BytesIO) -> Any:
+    """Return the file's tensor as an array: the only one, or a dict's "motion". Else None."""
     import torch
 
     loaded = torch.load(file, map_location="cpu", weights_only=True)
     if isinstance(loaded, dict):
-        loaded = loaded.get("motion", next(iter(loaded.values())) if len(loaded) == 1 else None)
+        loaded = next(iter(loaded.values())) if len(loaded) == 1 else loaded.get("motion")
     return loaded.detach().float().numpy() if isinstance(loaded, torch.Tensor) else None

@@ -1,4 +1,4 @@
-"""Motions with their references and prompt embeddings, as a workload."""
+"""The motion workload, which loads and standardises motions, and pads them into batches."""
 
 from __future__ import annotations
 
@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     import torch
 
 _WIDTHS = {"motion": FEATURES, "ref_motion": len(REFERENCE_COLUMNS), "prompt_emb": EMBEDDING_WIDTH}
-_FILES = ("motion", "reference", "embedding")
-_RUN_LENGTH = 8
+_FILE_COLUMNS = ("motion", "reference", "embedding")
+_CHUNK_SIZE = 8
 _TYPICAL_BYTES = 2_000_000
 
 
 class Motions(SampleWorkload):
+    """A workload whose samples are motions, each with a reference and a prompt embedding."""
+
     decoder = "numpy"
     fields: tuple[str, ...] = tuple(_WIDTHS)
     host_fields: tuple[str, ...] = ()
@@ -45,16 +47,15 @@ class Motions(SampleWorkload):
     def __init__(self, config: MotionConfig, context: IndexContext) -> None:
         self._paths = config.locations() or [sample_motions(config.split, context)]
         self._access = config.access
-        self._mean, self._std = (
-            _statistic(config, "mean_path", 0),
-            _statistic(config, "std_path", 1),
-        )
+        self._mean = _statistic(config, "mean_path", default=0)
+        self._std = _statistic(config, "std_path", default=1)
         self._std[self._std == 0] = 1  # a feature that never varies
         self._index = index = index_motions(self._paths, config, context)
         frames, files, rows = (index[key].to_numpy() for key in ("frames", "file", "row"))
-        wanted, excluded = np.ones(len(index), bool), config.excluded()
+        wanted = np.ones(len(index), bool)
         for file, path in enumerate(self._paths):
-            wanted &= (files != file) | ~np.isin(rows, list(excluded.rows_of(path)))
+            excluded_rows = list(config.excluded().rows_of(path))
+            wanted[(files == file) & np.isin(rows, excluded_rows)] = False
         bad = index.filter(index["error"].is_valid().to_numpy() & wanted).to_pylist()
         self.skipped = {f"{self._paths[row['file']]} row {row['row']}": row["error"] for row in bad}
         config.tolerate(self.skipped)
@@ -62,7 +63,8 @@ class Motions(SampleWorkload):
         usable = index["error"].is_null().to_numpy() & wanted
         in_range = (config.min_frames <= frames) & (frames <= config.max_frames)
         kept = usable & (in_range | (config.split == "test"))
-        self._records = np.concatenate(
+        # Each sample id's row of the index. `data.duplicate_meta` repeats a file's rows.
+        self._index_rows = np.concatenate(
             [
                 np.tile(np.flatnonzero(kept & (files == file)), repeats)
                 for file, repeats in enumerate(config.duplicate_meta)
@@ -70,20 +72,19 @@ class Motions(SampleWorkload):
         )
         left_out = int(usable.sum() - kept.sum())
         outside = f"outside {config.min_frames}–{config.max_frames} frames"
-        if not len(self._records):
+        if not len(self._index_rows):
             raise InputError(
                 f"data.path gives no motion: of {len(index):,} records, {len(bad):,} are bad and "
                 f"{left_out:,} are {outside}. Check data.min_frames and data.max_frames."
             )
-        rows = np.column_stack([files, rows, frames])[kept]
+        kept_records = np.column_stack([files, rows, frames])[kept]
+        file_names = [path.name for path in self._paths]
         self.catalog = Catalog(
-            size=len(self._records),
+            size=len(self._index_rows),
             sample_bytes=_TYPICAL_BYTES,
-            fingerprint=digest(
-                rows.tobytes(), config.duplicate_meta, [p.name for p in self._paths]
-            ),
-            chunk_size=_RUN_LENGTH,
-            costs=frames[self._records],
+            fingerprint=digest(kept_records.tobytes(), config.duplicate_meta, file_names),
+            chunk_size=_CHUNK_SIZE,
+            costs=frames[self._index_rows],
             ordered=config.split == "test",
         )
         details = {
@@ -92,23 +93,23 @@ class Motions(SampleWorkload):
             "sample_unit": "motions",
             "records_out_of_range": left_out,
         }
-        self.notes = Notes(
-            details, [f"Records left out as {outside}: {left_out:,}."] * bool(left_out)
-        )
+        self.notes = Notes(details)
+        if left_out:
+            self.notes.warnings.append(f"Records left out as {outside}: {left_out:,}.")
 
     def _record(self, sample_id: int) -> dict[str, Any]:
-        record: dict[str, Any] = self._index.slice(self._records[sample_id], 1).to_pylist()[0]
+        record: dict[str, Any] = self._index.slice(self._index_rows[sample_id], 1).to_pylist()[0]
         return record
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         record = self._record(sample_id)
-        own = {key: record[key] for key in ("row", "caption", "global_id", "frames")}
-        return {"path": str(self._paths[record["file"]]), "motion_path": record["motion"]} | own
+        paths = {"path": str(self._paths[record["file"]]), "motion_path": record["motion"]}
+        return paths | {key: record[key] for key in ("row", "caption", "global_id", "frames")}
 
-    def read(self, run: Chunk) -> Block:
+    def read(self, chunk: Chunk) -> Block:
         samples, failures = {}, {}
-        records = {id_: self._record(id_) for id_ in run.ids.tolist()}
-        names = (record[key] for record in records.values() for key in _FILES)
+        records = {id_: self._record(id_) for id_ in chunk.ids.tolist()}
+        names = (record[key] for record in records.values() for key in _FILE_COLUMNS)
         with fetched(locate(name, self._access) for name in names if name):
             for id_, record in records.items():
                 try:
@@ -118,6 +119,8 @@ class Motions(SampleWorkload):
         return Block.ragged(samples, failures)
 
     def _sample(self, record: dict[str, Any]) -> dict[str, NDArray[np.float32]]:
+        """Load a record's arrays. A record with no reference is its own reference."""
+
         def load(key: str, width: int) -> NDArray[np.float32]:
             try:
                 return np.array(load_matrix(locate(record[key], self._access), width), np.float32)
@@ -127,15 +130,15 @@ class Motions(SampleWorkload):
         def standardised(key: str) -> NDArray[np.float32]:
             return (load(key, FEATURES) - self._mean) / self._std
 
-        motion = (
-            standardised("motion") if record["motion"] else np.zeros((BLANK_FRAMES, FEATURES), "f")
-        )
+        if record["motion"]:
+            motion = standardised("motion")
+        else:
+            motion = np.zeros((BLANK_FRAMES, FEATURES), np.float32)
         reference = standardised("reference") if record["reference"] else motion
-        prompt = (
-            load("embedding", EMBEDDING_WIDTH)
-            if record["embedding"]
-            else np.zeros((0, EMBEDDING_WIDTH), "f")
-        )
+        if record["embedding"]:
+            prompt = load("embedding", EMBEDDING_WIDTH)
+        else:
+            prompt = np.zeros((0, EMBEDDING_WIDTH), np.float32)
         if len(prompt) > MAX_EMBEDDING_TOKENS:
             raise MediaError(
                 f"{record['embedding']} has {len(prompt)} tokens, over {MAX_EMBEDDING_TOKENS}"
@@ -151,19 +154,20 @@ class Motions(SampleWorkload):
         batch = {}
         for name, width in _WIDTHS.items():
             batch[name], lengths = stack_ragged(column(slots, name), (width,), device)
-            batch[f"{name}_mask"] = (
-                torch.arange(batch[name].shape[1], device=device) < lengths[:, None]
-            )
+            positions = torch.arange(batch[name].shape[1], device=device)
+            batch[f"{name}_mask"] = positions < lengths[:, None]
         frames = sum(len(sample["motion"]) for (sample,) in slots if sample)
         return batch, {"cost": frames, "filled": frames, "positions": batch["motion_mask"].numel()}
 
     def files(self) -> list[Location]:
-        columns = (pc.unique(self._index[key]).drop_null().to_pylist() for key in _FILES)
-        return [*self._paths, *(locate(name, self._access) for own in columns for name in own)]
+        columns = (pc.unique(self._index[key]).drop_null().to_pylist() for key in _FILE_COLUMNS)
+        return [*self._paths, *(locate(name, self._access) for names in columns for name in names)]
 
 
 def _statistic(config: MotionConfig, key: str, default: float) -> NDArray[np.float32]:
-    if (name := getattr(config, key)) is None:
+    """Return each feature's mean or deviation, from the file that the setting `key` names."""
+    name = getattr(config, key)
+    if name is None:
         return np.full(FEATURES, default, np.float32)
     try:
         values = load_matrix(locate(name, config.access), FEATURES)

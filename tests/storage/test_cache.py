@@ -1,0 +1,65 @@
+"""Building cache entries once, and applying an exclusion list."""
+
+import pyarrow as pa
+import pytest
+
+from harness.config.compose import compose
+from harness.storage.cache import CacheContext, cached_folder, load_or_build
+from harness.storage.exclusions import Exclusions
+from harness.storage.tables import cached_table
+from harness.system.progress import Progress
+
+
+def test_work_that_another_process_finished_meanwhile_is_not_repeated(tmp_path):
+    loads = iter([None, "built elsewhere"])
+    value = load_or_build(tmp_path / "entry", lambda: next(loads), lambda: "again", Progress())
+    assert value == "built elsewhere"
+
+
+def test_an_interrupted_folder_is_filled_again_and_a_complete_one_is_not(tmp_path):
+    def interrupt(folder):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cached_folder(tmp_path / "entry", interrupt, Progress())
+    filled = []
+    for _ in range(2):
+        cached_folder(tmp_path / "entry", filled.append, Progress())
+    assert filled == [tmp_path / "entry"]
+
+
+def test_a_table_is_rebuilt_only_if_its_version_differs_or_it_is_outdated(tmp_path):
+    schema = pa.schema({"build": pa.int64()})
+    builds = iter(range(10))
+
+    def build():
+        yield pa.RecordBatch.from_pydict({"build": [next(builds)]}, schema)
+
+    def build_number(version, refresh=True, outdated=False):
+        context = CacheContext(tmp_path, Progress(), refresh)
+        entry = tmp_path / "table.arrow"
+        table = cached_table(entry, schema, lambda: version, build, context, lambda _: outdated)
+        return table["build"][0].as_py()
+
+    assert build_number("a") == build_number("a") == 0
+    assert build_number("b", refresh=False) == 0
+    assert build_number("b") == 1
+    assert build_number("b", outdated=True) == 2
+
+
+def test_a_file_or_row_is_excluded_by_its_name_or_its_full_path(tmp_path):
+    exclusions = Exclusions(["a", f"{tmp_path}/b", "c row 1", f"{tmp_path}/c row 4", "d row 2"])
+    index = pa.table({"name": [b"a", b"b", b"c"]})
+    assert exclusions.drop_files(index, tmp_path)["name"].to_pylist() == [b"c"]
+    with_paths = index.append_column("path", [[f"{tmp_path}/{name}" for name in "abc"]])
+    assert exclusions.drop_files(with_paths)["name"].to_pylist() == [b"c"]
+    assert exclusions.rows_of(tmp_path / "c") == {1, 4}
+
+
+def test_the_exclusion_list_is_read_once(tmp_path):
+    path = tmp_path / "exclude.txt"
+    path.write_text("a.mov\n")
+    config = compose([f"data.exclude={path}"]).data
+    assert config.excluded() == {"a.mov"}
+    path.unlink()
+    assert config.excluded() == {"a.mov"}
