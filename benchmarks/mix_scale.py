@@ -1,4 +1,4 @@
-"""Balance, packing, and mixes of millions of rows."""
+"""Measure balance and packing, and the time and memory for mixes of millions of rows."""
 
 import json
 import resource
@@ -19,7 +19,7 @@ LENGTH, RANKS, BATCH = 32768, 8, 4
 
 
 def catalog_of(rows, packed):
-    """Log-normal text of median 600 tokens; a fifth of the rows have a 720p image's seven tiles."""
+    """Return rows of log-normal length, median 600, of which a fifth add a 720p image's tiles."""
     random, costs = np.random.default_rng(0), np.empty(rows, np.int32)
     for part in np.array_split(costs, 50):
         text = random.lognormal(np.log(600), 1, len(part))
@@ -31,17 +31,18 @@ def catalog_of(rows, packed):
 
 def batches_of(sampler, catalog, epoch=0):
     config = compose([f"sampler={sampler}"]).sampler
-    shares = [Sharding(BATCH, rank=rank, world_size=RANKS) for rank in range(RANKS)]
-    plans = [build_sampler(config, catalog, share).plan(epoch) for share in shares]
+    shardings = [Sharding(BATCH, rank=rank, world_size=RANKS) for rank in range(RANKS)]
+    plans = [build_sampler(config, catalog, sharding).plan(epoch) for sharding in shardings]
     return [[step.ids[step.ids != PADDING] for step in plan.walk(0)] for plan in plans]
 
 
 def plan_50_million():
-    catalog, config = catalog_of(50_000_000, packed=True), compose(["sampler=flop_balance"]).sampler
+    """Return the seconds and the peak GB that one rank takes to plan an epoch."""
+    catalog = catalog_of(50_000_000, packed=True)
+    config = compose(["sampler=flop_balance"]).sampler
     began = time.perf_counter()
-    for _ in (
-        build_sampler(config, catalog, Sharding(BATCH, rank=17, world_size=64)).plan(0).walk(0)
-    ):
+    sampler = build_sampler(config, catalog, Sharding(BATCH, rank=17, world_size=64))
+    for _ in sampler.plan(0).walk(0):
         pass
     return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
@@ -61,7 +62,7 @@ def mix_of(rows, ratio=1):
 
 
 def open_mix(mix):
-    """Seconds to open it packed, and a worker's own memory in MB after 10,000 rows."""
+    """Return the seconds to open a mix packed, and a worker's private MB after 10,000 rows."""
     from harness import open_loader
 
     began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Rows with a 720p JPEG each, to seven normalised 448² tiles and their ChatML tokens."""
+"""Time turning rows with a 720p JPEG each into seven normalised 448² tiles and ChatML tokens."""
 
 import json
 import time
@@ -20,7 +20,11 @@ from harness.system.cores import usable_cores
 from harness.system.progress import Progress
 from tests.support.mixes import chat, write_lines
 
-ROWS, BATCH, SIZE, TILE_TOKENS, LENGTH = 192, 4, 448, 1024, 32768
+ROWS = 192
+BATCH = 4
+SIZE = 448  # a tile's side
+TILE_TOKENS = 1024
+LENGTH = 32768  # of a padded sequence
 
 
 def captions():
@@ -39,7 +43,7 @@ def captions():
 
 
 class PerRow(Dataset):
-    """The ordinary way: Pillow makes each row's tiles, and NumPy normalises them."""
+    """The baseline dataset, in which Pillow makes each row's tiles, and NumPy normalises them."""
 
     def __init__(self, path):
         self.folder, self.rows = path.parent, [json.loads(line) for line in path.open()]
@@ -103,13 +107,15 @@ def built_in(path, backend):
 
 
 def levels_apart(path):
+    """Check that both loaders give the same tokens, and return their mean pixel difference."""
     with open_loader(
         "data=zoe_mix", f"data.path={path}", "backend.workers=0", "device=cpu"
     ) as loader:
-        ours, rows = next(iter(loader)), PerRow(path)
-        theirs = collate([rows[loader.describe(id_)["row"]] for id_ in ours["sample_id"]])
-    assert all(torch.equal(ours[key], theirs[key]) for key in theirs if key != "images")
-    return float((ours["images"] - theirs["images"]).abs().mean()) * 255 * 0.226
+        actual = next(iter(loader))
+        rows = PerRow(path)
+        expected = collate([rows[loader.describe(id_)["row"]] for id_ in actual["sample_id"]])
+    assert all(torch.equal(actual[key], expected[key]) for key in expected if key != "images")
+    return float((actual["images"] - expected["images"]).abs().mean()) * 255 * 0.226
 
 
 def claims():

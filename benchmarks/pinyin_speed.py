@@ -1,4 +1,4 @@
-"""Input-method samples from Chinese text, in batches of 1,024."""
+"""Time making input-method samples from Chinese text, in batches of 1,024."""
 
 import json
 import os
@@ -18,11 +18,12 @@ from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary
 from harness.system.cores import usable_cores
 from harness.system.processes import memory_bytes, process_tree
 
-BATCH, RUN = 1024, re.compile("[\u4e00-\u9fff]+")
+BATCH = 1024
+PHRASE = re.compile("[\u4e00-\u9fff]+")
 
 
 def corpus(megabytes, files=1):
-    """Generated text, or with HARNESS_SAMPLES real sentences, over and over."""
+    """Write a corpus that repeats generated text, or with HARNESS_SAMPLES real sentences."""
     real = os.environ.get("HARNESS_SAMPLES")
     folder = DATA / f"text-{megabytes}-{files}-{bool(real)}"
     if not folder.exists():
@@ -31,7 +32,7 @@ def corpus(megabytes, files=1):
             with open(f"{real}/text/polyphones.sent", encoding="utf-8") as file:
                 lines = file.read().replace("▁", "").splitlines()
             records = ({"content": "".join(lines[n : n + 10])} for n in range(0, len(lines), 10))
-            text = "".join(json.dumps(own, ensure_ascii=False) + "\n" for own in records)
+            text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         folder.mkdir(parents=True)
         for number in range(files):
             with (folder / f"{number}.jsonl").open("wb") as file:
@@ -47,7 +48,7 @@ def texts_of(path):
 
 
 class PerSample(IterableDataset):
-    """The ordinary way: each worker reads its own files, and makes tensors for each sample."""
+    """The baseline: each worker reads whole files, and makes tensors for each sample."""
 
     def __init__(self, folder):
         self.files, self.ids = sorted(folder.iterdir()), load_vocabulary(None, None).ids.tolist()
@@ -57,16 +58,19 @@ class PerSample(IterableDataset):
         for path in self.files[worker.id :: worker.num_workers]:
             for text in texts_of(path):
                 tokens = [self.ids[ord(c)] for c in text]
-                for run in RUN.finditer(text):
-                    readings, at = lazy_pinyin(run[0]), 0
-                    while at < len(readings):
-                        own = readings[at : at + random.randint(1, 7)]
-                        yield from self.samples(tokens, run.start() + at, own)
-                        at += len(own)
+                for phrase in PHRASE.finditer(text):
+                    readings = lazy_pinyin(phrase[0])
+                    offset = 0
+                    while offset < len(readings):
+                        span = readings[offset : offset + random.randint(1, 7)]
+                        yield from self.samples(tokens, phrase.start() + offset, span)
+                        offset += len(span)
 
     def samples(self, tokens, start, readings):
         (short,) = random.choices([0, 1, 0.5], [6, 2, 2])
-        letters = "".join(own[0] if random.random() < short else own for own in readings)
+        letters = "".join(
+            syllable[0] if random.random() < short else syllable for syllable in readings
+        )
         typed, end = [self.ids[ord(c)] for c in letters], start + len(readings)
         after = tokens[end : end + 32]
         before = tokens[max(0, start - (124 - len(typed) - len(after))) : start]
@@ -84,7 +88,7 @@ class PerSample(IterableDataset):
 
 
 def rate(batches, count):
-    """From a cold start, so that nothing was read ahead for free."""
+    """Return samples a second from a cold start, so that nothing was read ahead for free."""
     began = time.perf_counter()
     return sum(len(b["labels"]) for b in islice(batches, count)) / (time.perf_counter() - began)
 
@@ -102,9 +106,10 @@ def built_in(folder, *overrides):
 
 
 def pypinyin_alone(folder):
-    runs = [run for text in islice(texts_of(folder / "0.jsonl"), 1000) for run in RUN.findall(text)]
+    texts = islice(texts_of(folder / "0.jsonl"), 1000)
+    phrases = [phrase for text in texts for phrase in PHRASE.findall(text)]
     began = time.perf_counter()
-    return sum(len(lazy_pinyin(run)) for run in runs) / (time.perf_counter() - began)
+    return sum(len(lazy_pinyin(phrase)) for phrase in phrases) / (time.perf_counter() - began)
 
 
 def first_batch_s(folder):

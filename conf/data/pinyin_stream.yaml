@@ -16,9 +16,9 @@ data:
   anonymous: false   # read S3 without keys
   hub_config: null   # of a hub dataset that has several
   text_field: null   # null: content, else text
-  encoding: null     # null: UTF-8, UTF-16 or GB18030, told from each file's start
+  encoding: null     # null: detect UTF-8, UTF-16 or GB18030 in each file
   max_samples: null  # in an epoch, on all ranks together
-  vocabulary: null   # a BERT hub name, tokenizer.json or vocab.txt; null: our own, by character
-  full_odds: 6       # of typing a span in full,
+  vocabulary: null   # a BERT hub name, tokenizer.json or vocab.txt; null: the built-in one
+  full_odds: 6       # the odds that a span is typed in full,
   initials_odds: 2   # as initials,
-  mixed_odds: 2      # or each syllable either way
+  mixed_odds: 2      # or with each syllable either way

@@ -11,14 +11,14 @@ data:
   path: null        # a mix file, or one file of conversations; null: generated samples
   limit: null       # a seeded subset of this many rows
   on_error: fail    # or skip
-  exclude: null      # a list of files or rows to leave out, as task=scan writes it
-  concurrency: 32    # requests to S3 that a worker has in flight
-  anonymous: false   # read S3 without keys
+  exclude: null     # a list of files or rows to leave out, as task=scan writes it
+  concurrency: 32   # requests to S3 that a worker has in flight
+  anonymous: false  # read S3 without keys
   media_root: null  # null: paths start at the file that names them
   tokenizer: null   # a hub name or a tokenizer.json; null: one token for each byte
 
   image_size: 448
-  image_token_length: 1024  # for each tile
+  image_token_length: 1024  # tokens for each tile
   process_type: anyres      # or dynamic
   min_patch_grid: 1
   max_patch_grid: 6

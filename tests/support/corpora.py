@@ -15,8 +15,8 @@ _WORDS = "银行 行走 音乐 快乐 女儿 重慶 臺灣的長城 ， GPU 2024
 
 
 def documents(count, seed=0):
-    chance = random.Random(seed)
-    return ["".join(chance.choices(_WORDS.split(), k=chance.randint(1, 30))) for _ in range(count)]
+    rng = random.Random(seed)
+    return ["".join(rng.choices(_WORDS.split(), k=rng.randint(1, 30))) for _ in range(count)]
 
 
 def write_corpus(path, texts, encoding="utf-8", newline="\n", field="content"):
@@ -37,16 +37,18 @@ def stream(path, *overrides, **ranks):
 
 
 def readable(texts):
+    """Count the characters that pypinyin can read, each of which should be a target once."""
     return Counter(c for text in texts for c in text if ord(c) in PINYIN_DICT)
 
 
 def characters(loader):
-    """By token id."""
+    """Return the readable character of each token id."""
     ids = loader.workload._vocabulary.ids
     return {int(ids[code]): chr(code) for code in PINYIN_DICT}
 
 
 def targets(loader):
+    """Count the characters that are labels in one epoch."""
     labels = Counter(label for batch in loader for label in batch["labels"].tolist() if label > 0)
     by_id = characters(loader)
     return Counter({by_id[label]: count for label, count in labels.items()})

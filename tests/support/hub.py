@@ -13,7 +13,7 @@ _COMMIT = "1" * 40
 
 @contextmanager
 def serving_dataset(name, folder, home):
-    """Yields the environment of a process that takes it for the hub."""
+    """Serve a folder as a dataset, and yield the environment that makes a process use it."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     tree = [{"type": "file", "path": n, "size": len(d), "oid": _COMMIT} for n, d in files.items()]
 
@@ -27,9 +27,9 @@ def serving_dataset(name, folder, home):
             elif re.search(r"/tree/\w+/?$", path):
                 body = json.dumps(tree).encode()
             elif "/paths-info/" in path:
-                body = json.dumps([own for own in tree if own["path"] in asked]).encode()
+                body = json.dumps([entry for entry in tree if entry["path"] in asked]).encode()
             elif path.startswith("/api/") and "/tree/" not in path:
-                siblings = [{"rfilename": own} for own in files]
+                siblings = [{"rfilename": sibling} for sibling in files]
                 body = json.dumps({"id": name, "sha": _COMMIT, "siblings": siblings}).encode()
             elif file in files:
                 body = files[file]
@@ -51,10 +51,10 @@ def serving_dataset(name, folder, home):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
-        own = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         # Whatever is not asked of the stand-in goes to it as a proxy, and so stays on loopback.
         proxies = {"https_proxy": address, "HTTPS_PROXY": address, "no_proxy": "127.0.0.1"}
         try:
-            yield own | proxies | {"HF_ENDPOINT": address, "HF_HOME": str(home)}
+            yield inherited | proxies | {"HF_ENDPOINT": address, "HF_HOME": str(home)}
         finally:
             server.shutdown()

@@ -49,7 +49,7 @@ def write_image(path, width=64, height=36, seed=0, mode="RGB", orientation=None)
 
 
 def write_tone(path, seconds=1.0, rate=44_100):
-    """440 Hz at half of full scale, in stereo."""
+    """Write 440 Hz at half of full scale, in stereo."""
     codec = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame"}[path.suffix]
     tone = 16384 * np.sin(2 * np.pi * 440 * np.arange(int(seconds * rate)) / rate)
     with av.open(str(path), "w") as container:
@@ -61,7 +61,7 @@ def write_tone(path, seconds=1.0, rate=44_100):
 
 
 def write_mix(folder):
-    """15 of 30 chats and 22 of 9 rows with media: 37 rows."""
+    """Write a mix of 37 rows: 15 from a file of 30 chats, and 22 from one of 9 with media."""
     write_lines(
         folder / "chat.jsonl", [chat(f"q{n}", "答" * (n % 7) + "a", id=n) for n in range(30)]
     )
@@ -87,14 +87,15 @@ def write_mix(folder):
 
 
 def text_of(ids):
-    """Under the default tokenizer."""
+    """Decode the default tokenizer's ids, with one character for each special token."""
     names = {START: b"<", END: b">", IMAGE: b"I", AUDIO: b"A", -100: b"_", 0: b""}
     return b"".join(names.get(i) if i in names else bytes([i - 1]) for i in ids.tolist()).decode()
 
 
-def assert_same_batches(ours, theirs, pixel_levels=0):
-    assert len(ours) == len(theirs)
-    for one, other in zip(ours, theirs, strict=True):
+def assert_same_batches(actual, expected, pixel_levels=0):
+    """Assert equality, but let each tile differ by `pixel_levels` of 255 on average."""
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected, strict=True):
         assert one.keys() == other.keys()
         for key in one:
             assert (one[key].shape, one[key].dtype) == (other[key].shape, other[key].dtype), key

@@ -1,8 +1,9 @@
-"""Reading the text files that people write, however their editor saved them."""
+"""Read the text files that people write, however their editor saved them."""
 
 import codecs
 import io
 import json
+import math
 from typing import Any, TextIO
 
 import yaml
@@ -14,18 +15,78 @@ MAX_JSON_BYTES = 4 * 10**9  # a JSON array is parsed whole
 MAX_LIST_BYTES = 10**9
 MAX_YAML_BYTES = 10**6
 
+# UTF-32-LE comes before UTF-16-LE, because its byte-order mark starts with the other's.
+_WITH_BYTE_ORDER_MARK = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8", "gb18030")
+# Almost any bytes decode as GB18030 or UTF-16. These compete with them, so that such a file is
+# refused and not misread. They are never accepted, since short GB18030 text can resemble them.
+_REFUSED = ("big5", "shift_jis", "cp1252", "utf-8", "utf-32-le", "utf-32-be")
+
+
+def detect_encoding(head: bytes, assumed: str | None = None) -> str | None:
+    """Return the encoding of a file that starts with these bytes, or None if it is unclear.
+
+    A byte-order mark decides, and then `assumed`. With neither, charset-normalizer chooses among
+    UTF-8, GB18030 and UTF-16.
+    """
+    marked = [name for name in _WITH_BYTE_ORDER_MARK if head.startswith("\ufeff".encode(name))]
+    if marked or assumed:
+        return marked[0] if marked else assumed
+
+    from charset_normalizer import CharsetMatch, from_bytes  # slow to import, and seldom needed
+
+    is_wide = b"\0" in head
+    accepted = ("utf-16-le", "utf-16-be") if is_wide else ("utf-8", "gb18030")
+    candidates = [*accepted, *_REFUSED]
+    sample = _without_damage(head, accepted)
+    if not is_wide:  # it scores only some excerpts, and ASCII words are alike in all candidates
+        sample = b" ".join(word for word in sample.split() if not word.isascii())
+    # Its default threshold of 0.2 refuses sound text that has many emoji or symbols.
+    threshold = 1 if is_wide else math.inf
+    matches = from_bytes(
+        sample, cp_isolation=candidates, threshold=threshold, preemptive_behaviour=False
+    )
+
+    def rank(match: CharsetMatch) -> tuple[bool, float, int]:
+        """Put valid UTF-8 first, since it is never an accident. A tie goes to the earlier name."""
+        name = codecs.lookup(match.encoding).name
+        return is_wide or name != "utf-8", match.chaos, candidates.index(name)
+
+    best = codecs.lookup(min(matches, key=rank).encoding).name if matches else None
+    return best if best in accepted else None
+
+
+def _without_damage(head: bytes, encodings: tuple[str, ...]) -> bytes:
+    """Drop the bytes that are bad even in the encoding that fits best.
+
+    charset-normalizer rules out an encoding at its first bad byte. But a corpus may have a few,
+    and `head` may end in the middle of a character.
+    """
+
+    def error_count(encoding: str) -> int:
+        decoder = codecs.getincrementaldecoder(encoding)  # a cut at the end is no error to it
+        return len(decoder("replace").decode(head)) - len(decoder("ignore").decode(head))
+
+    closest = min(encodings, key=error_count)
+    return head.decode(closest, "ignore").encode(closest)
+
 
 def open_text(path: Location) -> TextIO:
-    """UTF-8, or UTF-16 with its mark. A byte that is neither becomes a lone surrogate."""
+    """Open a file as UTF-8 unless it has another byte-order mark, positioned after any mark.
+
+    A byte that is not UTF-8 becomes a lone surrogate, as it does in a file name. That lets the
+    caller name the one bad record, and read the others.
+    """
     try:
         raw = path.open("rb")
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        raw.seek(0)
+        head = raw.read(4)
+        encoding = detect_encoding(head, assumed="utf-8")
+        assert encoding is not None
+        mark = "\ufeff".encode(encoding)
+        raw.seek(len(mark) if head.startswith(mark) else 0)
     except OSError as error:
         raise InputError(f"Can't open {path}: {error.strerror}. Check the path.") from None
-    if wide:
-        return io.TextIOWrapper(raw, "utf-16", errors="replace")
-    return io.TextIOWrapper(raw, "utf-8-sig", errors="surrogateescape")
+    errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    return io.TextIOWrapper(raw, encoding, errors)
 
 
 def _read_whole(path: Location, limit: int, remedy: str) -> str:
@@ -40,6 +101,7 @@ def read_lines(path: Location) -> list[str]:
 
 
 def read_json_array(path: Location) -> list[Any]:
+    """Parse a file that holds one JSON array, or raise an InputError that says where it is bad."""
     text = _read_whole(path, MAX_JSON_BYTES, "Split it into several files.")
     try:
         records = json.loads(text)
@@ -56,7 +118,7 @@ def read_json_array(path: Location) -> list[Any]:
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """PyYAML lets the last of two equal keys win in silence."""
+    """A YAML loader that refuses a repeated key. PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -71,6 +133,7 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def read_yaml(path: Location) -> Any:
+    """Parse a YAML file, or raise an InputError that says where it is bad."""
     text = _read_whole(path, MAX_YAML_BYTES, "Check that it is the right file.")
     try:
         return yaml.load(text, _StrictLoader)

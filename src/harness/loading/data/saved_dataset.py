@@ -1,4 +1,4 @@
-"""Folders that `datasets` wrote with `save_to_disk`."""
+"""Open the folders that `datasets` writes with `save_to_disk`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,10 @@ def is_saved_dataset(path: Location) -> bool:
 
 
 def local_split(path: Location, context: IndexContext) -> Path:
-    """The folder of its one split. `datasets` maps its files, so one in S3 is downloaded."""
+    """Return the local folder of a saved dataset's only split.
+
+    A dataset in S3 is first downloaded into the cache, because `datasets` memory-maps its files.
+    """
     if not isinstance(path, Path):
         listing = list_files(path, (".arrow", ".json"))
 
@@ -40,20 +43,20 @@ def local_split(path: Location, context: IndexContext) -> Path:
 
 
 def load_saved(folder: Path | str) -> Any:
-    """As a dataset that gives Arrow tables."""
+    """Open a saved split as a `datasets.Dataset` that gives Arrow tables."""
     with quiet_datasets() as datasets:
         return datasets.Dataset.load_from_disk(str(folder)).with_format("arrow")
 
 
 @contextmanager
 def quiet_datasets() -> Iterator[Any]:
-    """The library, without its progress bars: a loader never prints."""
+    """Yield the `datasets` module with its progress bars off, because a loader never prints."""
     import datasets
 
-    drawing = datasets.is_progress_bar_enabled()
+    was_enabled = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     try:
         yield datasets
     finally:
-        if drawing:
+        if was_enabled:
             datasets.enable_progress_bars()

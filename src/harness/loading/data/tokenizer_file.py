@@ -1,4 +1,4 @@
-"""Finding a `tokenizers` tokenizer by its path or its hub name."""
+"""Load a `tokenizers` tokenizer by its path or its hub name."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,10 @@ _FILE = "tokenizer.json"
 
 
 def load_tokenizer(name: str, key: str, context: IndexContext) -> Tokenizer:
-    """`key` is the setting that names it. A download is cached, so that ranks need no network."""
+    """Load a tokenizer.json, a folder that holds one, or a tokenizer on the hub.
+
+    A download is cached, so that ranks need no network. `key` is the setting to name in errors.
+    """
 
     def download(folder: Path) -> None:
         context.progress.update(f"Downloading the tokenizer {name}", 0, None)

@@ -21,6 +21,7 @@ def parse_tokenizer(text: str) -> Tokenizer:
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
+    """Return each token's id."""
     return dict(_ready(tokenizer).get_vocab())
 
 

@@ -1,3 +1,5 @@
+"""Corpus files in each format and encoding, good and bad."""
+
 import gzip
 import json
 import subprocess
@@ -19,15 +21,16 @@ def read(path, *overrides):
         return targets(loader), loader.skipped
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.txt.gz"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", pytest.param("a.txt", marks=pytest.mark.slow), "a.txt.gz"]
+)
 @pytest.mark.parametrize(
     ("encoding", "newline"),
     [("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\n"), ("gb18030", "\n")],
 )
 def test_a_file_as_people_save_it(tmp_path, name, encoding, newline):
-    texts = [text.replace("𠮷", "").replace("兙", "") for text in TEXTS] + [
-        "上不三"
-    ]  # 上 is 0x4E0A
+    texts = [text.replace("𠮷", "").replace("兙", "") for text in TEXTS]
+    texts.append("上不三")  # 上 is U+4E0A, so in UTF-16 it holds the byte of a line break
     assert read(write_corpus(tmp_path / name, texts, encoding, newline)) == (readable(texts), {})
 
 
@@ -40,10 +43,10 @@ def test_no_final_newline_long_lines_and_joined_gzip_files(tmp_path):
     assert read(tmp_path) == (readable(texts * 2), {})
 
 
-def test_an_encoding_that_cannot_be_told(tmp_path):
+def test_an_encoding_that_is_not_detected(tmp_path):
     texts = ["臺灣的長城很長，銀行在這裡，我們聽音樂。"] * 9
     path = write_corpus(tmp_path / "a.txt", texts, "big5")
-    with pytest.raises(HarnessError, match=r"a\.txt.*can't be told.*data\.encoding"):
+    with pytest.raises(HarnessError, match=r"a\.txt.*is not detected.*data\.encoding"):
         read(path)
     assert read(path, "data.encoding=Big5") == (readable(texts), {})
 
@@ -67,8 +70,8 @@ def test_a_bad_line_is_named_or_skipped(tmp_path, monkeypatch, line, why):
     path.write_bytes(b"\n".join([*good[:120], line, *good[120:]]))
     with pytest.raises(HarnessError, match=f"a.jsonl line 121: .*{why}"):
         read(path)
-    found, skipped = read(path, "data.on_error=skip")
-    assert (found, list(skipped)) == (readable(TEXTS), [f"{path} line 121"])
+    counts, skipped = read(path, "data.on_error=skip")
+    assert (counts, list(skipped)) == (readable(TEXTS), [f"{path} line 121"])
 
 
 def test_bad_files_are_named_together_or_skipped(tmp_path):
@@ -79,8 +82,8 @@ def test_bad_files_are_named_together_or_skipped(tmp_path):
     (tmp_path / "broken.parquet").write_text("PAR1")
     with pytest.raises(HarnessError, match=r"(?s)4 files.*JSON Lines.*damaged.*only: body"):
         read(tmp_path)
-    found, skipped = read(tmp_path, "data.on_error=skip")
-    assert (found, len(skipped)) == (readable(TEXTS), 4)
+    counts, skipped = read(tmp_path, "data.on_error=skip")
+    assert (counts, len(skipped)) == (readable(TEXTS), 4)
     assert read(tmp_path / "column.parquet", "data.text_field=body")[0] == readable(TEXTS)
 
 
@@ -89,9 +92,9 @@ def test_a_gzip_file_that_is_cut_short(tmp_path):
     path.write_bytes(path.read_bytes()[:-500])
     with pytest.raises(HarnessError, match=r"a\.txt\.gz: is cut short"):
         read(path)
-    found, skipped = read(path, "data.on_error=skip")
+    counts, skipped = read(path, "data.on_error=skip")
     assert list(skipped) == [str(path)]
-    assert 0.9 < found.total() / readable(documents(3000)).total() < 1
+    assert 0.9 < counts.total() / readable(documents(3000)).total() < 1
 
 
 @pytest.mark.parametrize("texts", [["only English"] * 999, []])
@@ -106,6 +109,7 @@ def test_a_saved_dataset(tmp_path):
     assert read(tmp_path, "backend.workers=2") == (readable(TEXTS), {})
 
 
+@pytest.mark.slow
 def test_a_hub_dataset(tmp_path):
     for number, name in enumerate(["train-0.jsonl", "train-1.jsonl", "test.jsonl"]):
         write_corpus(tmp_path / "repo" / name, TEXTS[number::3])

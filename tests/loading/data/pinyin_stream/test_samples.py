@@ -1,3 +1,5 @@
+"""The samples that a corpus gives, on any number of ranks and workers."""
+
 import os
 from collections import Counter
 
@@ -25,7 +27,7 @@ def mixed(tmp_path_factory):
     return folder
 
 
-def same(first, second):
+def assert_same(first, second):
     assert ids_of(first) == ids_of(second)
     for a, b in zip(first, second, strict=True):
         assert all(torch.equal(a[key], b[key]) for key in a)
@@ -34,10 +36,10 @@ def same(first, second):
 @pytest.mark.parametrize(
     ("name", "world", "workers", "sampler"),
     [
-        ("", 1, 2, "chunked"),
+        pytest.param("", 1, 2, "chunked", marks=pytest.mark.slow),
         ("", 3, 0, "chunked"),
-        ("", 2, 0, "sequential"),
-        ("a.JSONL", 7, 0, "chunked"),
+        pytest.param("", 2, 0, "sequential", marks=pytest.mark.slow),
+        pytest.param("a.JSONL", 7, 0, "chunked", marks=pytest.mark.slow),
         ("d.jsonl.gz", 2, 3, "chunked"),
         ("f.parquet", 2, 2, "chunked"),
     ],
@@ -51,18 +53,17 @@ def test_each_character_is_a_target_once_and_each_span_ends_once(
         with stream(mixed / name, *options, rank=rank, world_size=world) as loader:
             by_id = characters(loader)
             for batch in loader:
-                for id_, label in zip(
-                    *(batch[k].tolist() for k in ("sample_id", "labels")), strict=True
-                ):
+                ids, labels = batch["sample_id"].tolist(), batch["labels"].tolist()
+                for id_, label in zip(ids, labels, strict=True):
                     if id_ < 0:
                         assert label == -100
                         continue
-                    own = loader.describe(id_)
-                    span = own["path"], own["line"], own["offset"]
-                    sources[span] = own["span"]
+                    sample = loader.describe(id_)
+                    span = sample["path"], sample["line"], sample["offset"]
+                    sources[span] = sample["span"]
                     if label:
-                        assert by_id[label] == own["span"][own["chosen"]]
-                        seen[(*span[:2], own["offset"] + own["chosen"])] += 1
+                        assert by_id[label] == sample["span"][sample["chosen"]]
+                        seen[(*span[:2], sample["offset"] + sample["chosen"])] += 1
                     else:
                         ends[span] += 1
     files = {"a.JSONL": 0, "c.txt": 1, "d.jsonl.gz": 2, "e.txt.gz": 3, "f.parquet": 4}
@@ -81,10 +82,10 @@ def test_a_row_holds_the_context_the_typing_and_the_history(tmp_path):
         ids = loader.workload._vocabulary.ids
         spelled = {}
         for row, id_ in enumerate(real_ids([batch])):
-            own = loader.describe(id_)
-            start, end = own["offset"], own["offset"] + len(own["span"])
-            spelled |= dict(zip(range(start, end), own["syllables"], strict=True))
-            typed, after = own["typed"], text[end : end + 32]
+            sample = loader.describe(id_)
+            start, end = sample["offset"], sample["offset"] + len(sample["span"])
+            spelled |= dict(zip(range(start, end), sample["syllables"], strict=True))
+            typed, after = sample["typed"], text[end : end + 32]
             before = text[:start][-(124 - len(typed) - len(after)) :]
             parts = [[*ids[list(map(ord, part))], 3] for part in (before, typed, after)]
             parts[0].insert(0, 2)
@@ -93,7 +94,7 @@ def test_a_row_holds_the_context_the_typing_and_the_history(tmp_path):
             assert not batch["input_ids"][row][~mask].any()
             kinds = [kind for kind, part in enumerate(parts) for _ in part]
             assert batch["token_type_ids"][row][mask].tolist() == kinds
-            chosen = [ids[ord(c)] for c in own["span"][: own["chosen"]]]
+            chosen = [ids[ord(c)] for c in sample["span"][: sample["chosen"]]]
             assert batch["history"][row].tolist() == chosen + [0] * (8 - len(chosen))
     assert [spelled[at] for at in (202, 203, 205, 206, 208)] == ["yin", "hang", "xing", "zou", "nv"]
     padding = batch["sample_id"] < 0
@@ -108,26 +109,29 @@ def test_the_odds_choose_how_spans_are_typed(odds, expected):
 
 
 def readings(text):
-    """By place in the text."""
+    """Return each character's reading, by its position in the text."""
     spans = cut_spans([text], (1, 0, 0), 0, 0)
     places = [
         start + n for start, k in zip(spans.starts, spans.lengths, strict=True) for n in range(k)
     ]
-    spelled = (own.tobytes().rstrip(b"\0").decode() for own in spans.syllables)
+    spelled = (letters.tobytes().rstrip(b"\0").decode() for letters in spans.syllables)
     return dict(zip(places, spelled, strict=True))
 
 
 def pypinyins(text):
     spelled = lazy_pinyin(text, errors=lambda rest: [""] * len(rest))
-    return {at: own for at, own in enumerate(spelled) if own}
+    return {at: syllable for at, syllable in enumerate(spelled) if syllable}
 
 
 def test_readings_are_pypinyins_on_the_whole_text():
     for text in TEXTS[:100]:
         assert readings(text) == pypinyins(text)
-    assert all(own.isalpha() for own in readings(" ".join(map(chr, PINYIN_DICT))).values())
+    assert all(
+        syllable.isalpha() for syllable in readings(" ".join(map(chr, PINYIN_DICT))).values()
+    )
 
 
+@pytest.mark.slow
 def test_real_polyphones_are_read_as_well_as_by_pypinyin(real_samples):
     sentences, labels = (
         (real_samples / f"text/polyphones.{end}").read_text("utf-8").splitlines()
@@ -138,7 +142,6 @@ def test_real_polyphones_are_read_as_well_as_by_pypinyin(real_samples):
         for reader in (readings, pypinyins):
             reading = reader(sentence.replace("▁", "")).get(sentence.index("▁"))
             right[reader.__name__] += reading == label[:-1].replace("u:", "v")
-    print(right, len(labels))
     assert right["readings"] >= right["pypinyins"] > 0.9 * len(labels)
 
 
@@ -147,17 +150,18 @@ def test_workers_and_backends_change_nothing_and_epochs_do(mixed, backend):
     with stream(mixed) as plain, stream(mixed, f"backend={backend}", "backend.workers=2") as other:
         epochs = [list(plain), list(plain)]
         for epoch in epochs:
-            same(epoch, list(other))
+            assert_same(epoch, list(other))
         assert other.notes.details.get("dali_stages", "transport only") == "transport only"
     assert not torch.equal(epochs[0][0]["labels"], epochs[1][0]["labels"])
 
 
+@pytest.mark.slow
 def test_spawned_workers_read_the_same(mixed):
     with (
         stream(mixed) as plain,
         stream(mixed, "backend.workers=1", "backend.start_method=spawn") as other,
     ):
-        same(list(plain), list(other))
+        assert_same(list(plain), list(other))
 
 
 @pytest.mark.parametrize("cap", ["null", "5000"])
@@ -169,13 +173,15 @@ def test_resuming_is_exact_and_reads_nothing_before_its_window(mixed, cap, monke
         following = list(loader)
     with stream(mixed, *options) as resumed:
         read, pieces = resumed.workload.read, []
-        monkeypatch.setattr(resumed.workload, "read", lambda run: pieces.append(run) or read(run))
+        monkeypatch.setattr(
+            resumed.workload, "read", lambda chunk: pieces.append(chunk) or read(chunk)
+        )
         for step in (0, 17, len(states) // 2, len(states) - 2, len(states) - 1):
             pieces.clear()
             resumed.load_state_dict(states[step])
-            same(list(resumed), batches[step + 1 :])
+            assert_same(list(resumed), batches[step + 1 :])
         assert len(pieces) <= 3
-        same(list(resumed), following)
+        assert_same(list(resumed), following)
         resumed.load_state_dict(states[3] | {"bookmark": None})
         with pytest.raises(HarnessError, match="damaged"):
             list(resumed)
@@ -216,7 +222,8 @@ def test_a_bert_vocabulary(tmp_path):
     assert batch["input_ids"][0, 0] == 3
 
 
-def test_the_command_on_ranks_whose_shares_differ(tmp_path):
+@pytest.mark.slow
+def test_the_command_on_ranks_with_unequal_amounts_of_text(tmp_path):
     path = write_corpus(tmp_path / "data/a.txt", TEXTS + ["English"] * 2000)
     options = "ranks=2", "batch_size=64", "measure.epochs=1", "measure.repeats=1"
     result = run(

@@ -1,4 +1,4 @@
-"""What a row becomes."""
+"""The tokens, tiles, waveforms and masks that a row becomes."""
 
 import numpy as np
 import pytest
@@ -94,9 +94,8 @@ def test_a_row_too_long_gets_a_smaller_grid_and_is_counted(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [chat("<image>", image="a.jpg")])
     for length, tiles, shrunk in ((256, 13, 0), (60, 7, 1), (27, 1, 1)):
         with mix_loader(path, f"data.max_length={length}") as loader:
-            assert [(len(b["images"]), loader.last.counters["shrunk_rows"]) for b in loader] == [
-                (tiles, shrunk)
-            ]
+            counts = [(len(b["images"]), loader.last.counters["shrunk_rows"]) for b in loader]
+        assert counts == [(tiles, shrunk)]
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import pickle
 from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
 from harness import HarnessError
+from harness.loading.plan import Chunk
 from tests.support.command import run
 from tests.support.loading import CPU_BACKENDS
 from tests.support.mixes import (
@@ -28,7 +30,7 @@ BUCKETS = "sampler=flop_balance", "sampler.buckets=[[16,32,1],[32,64,1],[32,16,1
 
 
 def unpacked(batches):
-    """Each row's tokens, labels, tiles and audio slots, by id."""
+    """Return each row's tokens, labels, tiles and audio slots, by id."""
     rows = {}
     for batch in batches:
         for slot, ids in enumerate(
@@ -46,9 +48,9 @@ def unpacked(batches):
                     for at in (batch["image_positions"], batch["audio_positions"])
                 )
                 if id_ >= 0:
-                    own = [batch[key][slot, first:end] for key in ("input_ids", "labels")]
+                    text = [batch[key][slot, first:end] for key in ("input_ids", "labels")]
                     rows[id_] = [
-                        part.tolist() for part in (*own, batch["images"][tiles], slots.sum())
+                        part.tolist() for part in (*text, batch["images"][tiles], slots.sum())
                     ]
     return rows
 
@@ -121,7 +123,14 @@ def test_dali_really_decodes_and_a_bad_image_costs_only_its_row(tmp_path, monkey
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize(
-    "overrides", [[], ["data.pack=across"], ["sampler=flop_balance"], BUCKETS], ids=str
+    "overrides",
+    [
+        ["data.pack=across"],
+        pytest.param([], marks=pytest.mark.slow),
+        pytest.param(["sampler=flop_balance"], marks=pytest.mark.slow),
+        pytest.param(BUCKETS, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_resume_is_exact(mix, backend, overrides):
     options = *overrides, f"backend={backend}", "batch_size=1", "backend.workers=1"
@@ -150,7 +159,9 @@ def test_a_spawned_worker_is_sent_nothing_that_grows_with_the_rows(tmp_path):
         ) as loader:
             sent = pickle.dumps(loader.workload)
         sizes.append(len(sent))
-        assert pickle.loads(sent).describe(3) == loader.describe(3)
+        received = pickle.loads(sent)
+        assert received.describe(3) == loader.describe(3)
+        assert received.read(Chunk(np.array([3]))).ids.tolist() == [3]
     assert sizes[1] - sizes[0] < 200
 
 
@@ -167,6 +178,7 @@ def test_buckets_replace_tiles_and_are_refused_where_they_cannot_work(mix):
         mix_loader(mix.with_name("chat.jsonl"), *BUCKETS)
 
 
+@pytest.mark.slow
 @pytest.mark.dali
 def test_through_the_command_on_two_ranks(tmp_path, mix):
     job = "data=zoe_mix", f"data.path={mix}", *SMALL, "data.pack=across", "batch_size=1", "ranks=2"
@@ -175,7 +187,7 @@ def test_through_the_command_on_two_ranks(tmp_path, mix):
     )
     result = command.result
     assert (result["audit"]["verdict"], result["audit"]["delivered"]) == ("pass", 37)
-    counts = {name: tuple(own.values()) for name, own in result["details"]["sources"].items()}
+    counts = {name: tuple(rows.values()) for name, rows in result["details"]["sources"].items()}
     assert counts == {"chat": (15, 15), "media": (22, 22)}
     with mix_loader(mix) as loader:
         tokens = sum(int(batch["attention_mask"].sum()) for batch in loader)
@@ -195,6 +207,7 @@ def test_the_generated_mix():
     assert sources == {"chat": 260, "captions": 96, "video": 4, "speech": 24}
 
 
+@pytest.mark.slow
 @pytest.mark.dali
 @pytest.mark.parametrize("pack", ["none", "across"])
 def test_the_real_files(tmp_path, real_samples, pack):
@@ -207,8 +220,8 @@ def test_the_real_files(tmp_path, real_samples, pack):
     for rank in range(2):
         epochs = []
         for backend in ("torch_loader", "dali_cpu"):
-            own = f"backend={backend}", "backend.workers=1"
-            with mix_loader(mix, *options, *own, rank=rank, world_size=2) as loader:
+            reading = f"backend={backend}", "backend.workers=1"
+            with mix_loader(mix, *options, *reading, rank=rank, world_size=2) as loader:
                 batches = iter(loader)
                 first, state, rest = next(batches), loader.state_dict(), list(batches)
                 loader.load_state_dict(state)

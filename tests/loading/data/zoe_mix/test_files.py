@@ -98,7 +98,7 @@ def test_files_with_clashing_columns_load_together(tmp_path, order):
     assert (batch["sample_id"].min(), len(batch["images"])) == (0, 2)
 
 
-@pytest.mark.parametrize("pack", ["none", "across"])
+@pytest.mark.parametrize("pack", ["none", pytest.param("across", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -133,8 +133,26 @@ def test_a_bad_row_is_named_or_skipped_and_counted(tmp_path, line, cause, pack):
         assert (len(set(ids)), list(loader.skipped)) == (1203, [f"{path} row 1200"])
 
 
+def test_a_row_in_another_encoding_is_named_and_not_misread(tmp_path):
+    rows = [chat("a", note="café"), chat("café")]
+    text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    (path := tmp_path / "a.jsonl").write_text(text, "cp1252")
+    with mix_loader(path, "data.on_error=skip") as loader:
+        assert loader.skipped == {f"{path} row 1": "line 2 is not valid UTF-8"}
+        assert loader.describe(0)["row"] == 0
+
+
+def test_rows_are_read_across_the_batches_of_the_cached_table(tmp_path):
+    path = write_lines(tmp_path / "a.jsonl", [chat(str(number)) for number in range(2100)])
+    with mix_loader(path) as loader:
+        (file,) = loader.workload.selection.files
+    for first, count in ((0, 1), (1000, 1), (999, 2), (900, 1200)):
+        questions = [int(row["messages"][0]["content"]) for row in file.read(first, count)]
+        assert questions == list(range(first, first + count))
+
+
 def test_a_line_past_the_limit_costs_only_its_own_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_LINE", 200)
+    monkeypatch.setattr(records, "MAX_LINE_CHARACTERS", 200)
     path = write_lines(tmp_path / "a.jsonl", [chat("a"), chat("x" * 900), chat("b")])
     assert sorted(source["row"] for source in described(path, "data.on_error=skip")) == [0, 2]
 
@@ -167,12 +185,12 @@ def test_a_bad_mix_file_is_an_error_even_when_skipping(tmp_path, text, message):
 def test_only_what_changed_is_indexed_and_only_when_needed(tmp_path, monkeypatch):
     work = []
 
-    def noting(module, name, kind, path_of):
+    def record_calls(module, name, kind, path_of):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a: work.append((kind, *path_of(a))) or real(*a))
 
-    noting(row_file, "read_records", "read", lambda a: [a[0].name])
-    noting(lengths, "_measure_rows", "measured", lambda a: [a[0].path.name, len(a[1])])
+    record_calls(row_file, "read_records", "read", lambda a: [a[0].name])
+    record_calls(lengths, "_measure_rows", "measured", lambda a: [a[0].path.name, len(a[1])])
 
     def work_for(*overrides):
         work.clear()

@@ -1,1 +1,1 @@
-"""Samples for a pinyin input method, made on the fly from a Chinese corpus."""
+"""`data=pinyin_stream`: samples for a pinyin input method, made on the fly from Chinese text."""

@@ -1,7 +1,7 @@
-"""From spans to batches.
+"""Turn spans into the compact arrays that a worker sends, and those into batches.
 
-A worker sends a piece's tokens and a few numbers for each sample: a hundredth of what the samples'
-rows would weigh. The rows are gathered from them when a batch is cut.
+A worker sends a piece's tokens and a few numbers for each sample, which is a hundredth of the
+size of the samples' rows. The rows are gathered from them only when a batch is cut.
 """
 
 from collections.abc import Sequence
@@ -10,96 +10,110 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.loading.data.pinyin_stream.spans import LONGEST, Spans
+from harness.loading.data.pinyin_stream.spans import MAX_SPAN_LENGTH, Spans
 from harness.loading.data.pinyin_stream.vocabulary import Vocabulary
 from harness.loading.plan import PLACE_BITS, Ids
 from harness.loading.workload import Block
 
-WIDTH = 128
-HISTORY = LONGEST + 1
-_MOST_AFTER = 32
+_ROW_LENGTH = 128
+_HISTORY_LENGTH = MAX_SPAN_LENGTH + 1
+_MAX_AFTER = 32  # characters of context after the span
+# A row has eight segments: [CLS], before, [SEP], typed, [SEP], after, [SEP] and padding.
+_SEGMENT_TYPES = np.array([0, 0, 0, 1, 1, 2, 2, 0])
 _SPECIAL_TOKENS = 4
-# A row is [CLS] before [SEP] typed [SEP] after [SEP], and then padding.
-_TYPES = np.array([0, 0, 0, 1, 1, 2, 2, 0])
-_PAD, _START, _SEPARATOR = 0, WIDTH, WIDTH + 1  # places in a pool's tokens
+# A pool's tokens start with a whole row of padding, [CLS] and [SEP], at these positions.
+_PAD, _START, _SEPARATOR = 0, _ROW_LENGTH, _ROW_LENGTH + 1
 
 
 def encode(spans: Spans, vocabulary: Vocabulary) -> dict[str, NDArray[np.int32]]:
-    """`samples` has two places in `tokens`, of the span and of its typing, and then five counts."""
-    starts, lengths, typed = spans.starts, spans.lengths, spans.typed_lengths
-    first, following = (spans.document_starts[spans.documents + n] for n in (0, 1))
-    after = np.minimum(following - 1 - starts - lengths, _MOST_AFTER)
-    before = np.minimum(starts - first, WIDTH - _SPECIAL_TOKENS - typed - after)
-    typed_starts = len(spans.text) + np.cumsum(typed) - typed
-    # The last count is of the characters chosen so far. Here it holds what to subtract for that.
-    columns = [
-        starts,
-        typed_starts,
-        lengths,
-        typed,
-        before,
-        after,
-        np.cumsum(lengths + 1) - lengths - 1,
-    ]
-    samples = np.repeat(np.column_stack(columns).astype(np.int32), lengths + 1, axis=0)
+    """Return the two arrays of a piece's block.
+
+    `tokens` holds the piece's text and then all its typed letters. `samples` has seven columns:
+    where the span and its typed letters start in `tokens`; the lengths of the span, the typed
+    letters, the context before and the context after; and the characters chosen so far.
+    """
+    starts, lengths, typed_lengths = spans.starts, spans.lengths, spans.typed_lengths
+    document_starts = spans.document_starts[spans.documents]
+    document_ends = spans.document_starts[spans.documents + 1] - 1  # without the line break
+    after = np.minimum(document_ends - starts - lengths, _MAX_AFTER)
+    room_before = _ROW_LENGTH - _SPECIAL_TOKENS - typed_lengths - after
+    before = np.minimum(starts - document_starts, room_before)
+    typed_starts = len(spans.text) + np.cumsum(typed_lengths) - typed_lengths
+
+    # A span of k characters gives k + 1 samples, in which 0 to k characters have been chosen.
+    # The last column first holds the number of the span's first sample, to count from.
+    counts = lengths + 1
+    first_samples = np.cumsum(counts) - counts
+    columns = [starts, typed_starts, lengths, typed_lengths, before, after, first_samples]
+    samples = np.repeat(np.column_stack(columns).astype(np.int32), counts, axis=0)
     samples[:, -1] = np.arange(len(samples)) - samples[:, -1]
     return {"tokens": vocabulary.ids[np.concatenate([spans.text, spans.typed])], "samples": samples}
 
 
 class SamplePool:
+    """The samples of several pieces, from which any can be gathered into rows of a batch."""
+
     def __init__(self, blocks: Sequence[Block], vocabulary: Vocabulary) -> None:
-        tokens = [np.array([0] * WIDTH + [vocabulary.start, vocabulary.separator])]
+        tokens = [np.array([0] * _ROW_LENGTH + [vocabulary.start, vocabulary.separator])]
         samples, ids = [], []
         for block in blocks:
-            own = np.array(block.arrays["samples"].numpy())
-            own[:, :2] += sum(map(len, tokens))
+            block_samples = np.array(block.arrays["samples"].numpy())
+            block_samples[:, :2] += sum(map(len, tokens))  # now positions in the pool's tokens
             tokens.append(block.arrays["tokens"].numpy())
-            samples.append(own)
-            ids.append((int(block.ids[0]) << PLACE_BITS) + np.arange(len(own)))
+            samples.append(block_samples)
+            ids.append((int(block.ids[0]) << PLACE_BITS) + np.arange(len(block_samples)))
         self._tokens = np.concatenate(tokens, dtype=np.int64)
         self._samples = np.concatenate(samples)
         self.ids: Ids = np.concatenate(ids)
 
     def take(self, rows: Ids) -> dict[str, Any]:
-        start, typed_start, length, typed, before, after, chosen = self._samples[rows].T
-        used = _SPECIAL_TOKENS + before + typed + after
-        segments = [
+        """Return the batch arrays of the samples at these positions in the pool."""
+        start, typed_start, length, typed_length, before, after, chosen = self._samples[rows].T
+        used = _SPECIAL_TOKENS + before + typed_length + after
+        segments = [  # where each starts in the pool's tokens, and its length
             (_START, 1),
             (start - before, before),
             (_SEPARATOR, 1),
-            (typed_start, typed),
+            (typed_start, typed_length),
             (_SEPARATOR, 1),
             (start + length, after),
             (_SEPARATOR, 1),
-            (_PAD, WIDTH - used),
+            (_PAD, _ROW_LENGTH - used),
         ]
         sources, counts = np.empty((2, len(rows), len(segments)), np.int64)
         for number, (source, count) in enumerate(segments):
-            sources[:, number], counts[:, number] = source, count
+            sources[:, number] = source
+            counts[:, number] = count
+        # Expand all segments into the position of each token, so that one gather builds the rows.
         counts = counts.ravel()
-        places = np.repeat(sources.ravel() - (np.cumsum(counts) - counts), counts)
-        places += np.arange(len(places))
-        steps = np.arange(HISTORY)
+        destinations = np.cumsum(counts) - counts
+        positions = np.repeat(sources.ravel() - destinations, counts)
+        positions += np.arange(len(positions))
+        types = np.repeat(np.tile(_SEGMENT_TYPES, len(rows)), counts)
+
+        steps = np.arange(_HISTORY_LENGTH)
         history = np.where(steps < chosen[:, None], start[:, None] + steps, _PAD)
         return {
-            "input_ids": self._tokens.take(places).reshape(-1, WIDTH),
-            "token_type_ids": np.repeat(np.tile(_TYPES, len(rows)), counts).reshape(-1, WIDTH),
-            "attention_mask": np.arange(WIDTH) < used[:, None],
+            "input_ids": self._tokens.take(positions).reshape(-1, _ROW_LENGTH),
+            "token_type_ids": types.reshape(-1, _ROW_LENGTH),
+            "attention_mask": np.arange(_ROW_LENGTH) < used[:, None],
             "history": self._tokens[history],
             "labels": self._tokens[np.where(chosen < length, start + chosen, _PAD)],
         }
 
 
 def join_parts(parts: Sequence[dict[str, Any]], size: int) -> dict[str, NDArray[Any]]:
-    if missing := size - sum(len(part["labels"]) for part in parts):
-        blank = {
-            "input_ids": np.zeros((missing, WIDTH), np.int64),
-            "token_type_ids": np.zeros((missing, WIDTH), np.int64),
-            "attention_mask": np.zeros((missing, WIDTH), bool),
-            "history": np.zeros((missing, HISTORY), np.int64),
+    """Concatenate results of `SamplePool.take`, and pad them to `size` samples."""
+    missing = size - sum(len(part["labels"]) for part in parts)
+    if missing:
+        padding = {
+            "input_ids": np.zeros((missing, _ROW_LENGTH), np.int64),
+            "token_type_ids": np.zeros((missing, _ROW_LENGTH), np.int64),
+            "attention_mask": np.zeros((missing, _ROW_LENGTH), bool),
+            "history": np.zeros((missing, _HISTORY_LENGTH), np.int64),
             "labels": np.full(missing, -100),
         }
-        parts = [*parts, blank]
+        parts = [*parts, padding]
     if len(parts) == 1:
         return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,3 +1,5 @@
+"""The settings of `data=pinyin_stream`. docs/pinyin.md explains each."""
+
 import codecs
 import os
 import re
@@ -9,12 +11,14 @@ from harness.storage.location import Location
 from harness.system.errors import InputError, UnsupportedError, require_at_least
 
 _HUB_NAME = re.compile(r"(hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
-_TEXT = (".jsonl", ".ndjson", ".json", ".txt", ".text")
-EXTENSIONS = (*_TEXT, *(f"{name}.gz" for name in _TEXT), ".parquet")
+_TEXT_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".txt", ".text")
+EXTENSIONS = (*_TEXT_EXTENSIONS, *(f"{name}.gz" for name in _TEXT_EXTENSIONS), ".parquet")
 
 
 @dataclass
 class PinyinConfig(DataConfig):
+    """Where a corpus's text is, and how its spans are typed and turned into token ids."""
+
     takes_several_paths: ClassVar[bool] = True
 
     hub_config: str | None
@@ -34,7 +38,7 @@ class PinyinConfig(DataConfig):
         if not sum(self.odds):
             raise InputError("Set data.full_odds, data.initials_odds or data.mixed_odds above 0.")
         if self.encoding is not None:
-            self.encoding = _canonical(self.encoding)
+            self.encoding = _codec_name(self.encoding)
 
     @property
     def odds(self) -> tuple[float, float, float]:
@@ -42,12 +46,16 @@ class PinyinConfig(DataConfig):
 
     @property
     def hub_name(self) -> str | None:
-        """`owner/name` means the hub, unless it looks like a path that starts here."""
+        """The hub dataset that `data.path` names, or None if it names files.
+
+        Without `hf://`, `owner/name` is a path if `owner` exists here or `name` is a corpus file's.
+        """
         match = _HUB_NAME.fullmatch(self.path) if isinstance(self.path, str) else None
         if not match:
             return None
-        is_path = os.path.exists(match[2].partition("/")[0]) or match[2].endswith(EXTENSIONS)
-        return match[2] if match[1] or not is_path else None
+        scheme, name = match.groups()
+        is_path = os.path.exists(name.partition("/")[0]) or name.endswith(EXTENSIONS)
+        return name if scheme or not is_path else None
 
     def locations(self) -> list[Location]:
         return [] if self.hub_name else super().locations()
@@ -68,7 +76,11 @@ class PinyinConfig(DataConfig):
             )
 
 
-def _canonical(encoding: str) -> str:
+def _codec_name(encoding: str) -> str:
+    """Return the codec that decodes a line from anywhere in a file of this encoding.
+
+    Lines are found by their bytes, so an encoding whose line break is not ASCII's is refused.
+    """
     try:
         name = codecs.lookup(encoding).name
         name = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)

@@ -1,4 +1,4 @@
-"""A corpus as numbered pieces, and reading the documents of one."""
+"""Divide a corpus into numbered pieces, and read the documents of a piece."""
 
 import os
 from collections import OrderedDict
@@ -10,54 +10,65 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from harness.loading.data.pinyin_stream import hub
-from harness.loading.data.pinyin_stream.chunks import DamageError, GzipChunks, PlainChunks
 from harness.loading.data.pinyin_stream.config import PinyinConfig
 from harness.loading.data.pinyin_stream.lines import (
     LineError,
     document_in,
     line_breaks,
-    owned_lines,
+    lines_of_piece,
     text_of,
 )
+from harness.loading.data.pinyin_stream.pieces import DamageError, GzipPieces, PlainPieces
 from harness.loading.data.saved_dataset import load_saved
 from harness.loading.plan import Ids
 from harness.storage.location import locate
 
-# These shape the pieces, and so every stored checkpoint.
-_LEAST_BYTES, _MOST_BYTES, _LEAST_PIECES = 1 << 11, 1 << 15, 64
-_MOST_ROWS = 1024
+# These decide where pieces start, which every stored loader state depends on.
+_MIN_PIECE_BYTES = 1 << 11
+_MAX_PIECE_BYTES = 1 << 15
+_MAX_PIECE_ROWS = 1024
+_MIN_PIECES = 64  # a small corpus has small pieces, so that it still serves many workers
 
-_OPEN_SOURCES = 24
-_COUNTED_BYTES = 1 << 28  # further in, counting lines to name a bad one would take too long
+_MAX_OPEN_SOURCES = 24
+_MAX_COUNTED_BYTES = 1 << 28  # further in, counting lines to name a bad one would take too long
 
 
 class Documents(NamedTuple):
+    """The documents of one piece."""
+
     texts: list[str]  # one for each line or row of the piece; empty if it is bad
-    flaws: dict[str, str]
+    flaws: dict[str, str]  # the reason for each bad line or file, by its name
 
 
 class Corpus:
+    """The sources of a corpus, each divided into pieces.
+
+    A source is a row of the index: a text file, a saved dataset or a Parquet row group. Source s
+    holds the pieces from `bounds[s]` up to `bounds[s + 1]`, and each of them takes `strides[s]`
+    rows of a table, or stored bytes of a text file.
+    """
+
     def __init__(self, sources: pa.Table, config: PinyinConfig) -> None:
-        self.sources, self.config = sources, config
+        self.sources = sources
+        self.config = config
         kinds = sources["kind"].to_numpy()
         sizes, rows, text_bytes = (
             sources[key].fill_null(0).to_numpy() for key in ("size", "rows", "text_bytes")
         )
-        tabular = np.isin(kinds, ("parquet", "saved"))
-        # A small corpus has small pieces, so that it still serves many workers.
-        total = int(np.where(tabular, text_bytes, sizes).sum())
-        self.piece_bytes = min(max(total // _LEAST_PIECES // 4 * 4, _LEAST_BYTES), _MOST_BYTES)
-        self.strides: Ids = np.where(  # the rows or stored bytes of a piece
-            tabular,
-            (rows * self.piece_bytes // text_bytes.clip(1)).clip(1, _MOST_ROWS),
-            np.where(kinds == "gzip", self.piece_bytes // 2, self.piece_bytes),
-        )
-        pieces = -(-np.where(tabular, rows, sizes) // self.strides)
+        is_table = np.isin(kinds, ("parquet", "saved"))
+        total_bytes = int(np.where(is_table, text_bytes, sizes).sum())
+        piece_bytes = total_bytes // _MIN_PIECES // 4 * 4  # whole code units, even of UTF-32
+        self.piece_bytes = min(max(piece_bytes, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
+
+        piece_rows = (rows * self.piece_bytes // text_bytes.clip(1)).clip(1, _MAX_PIECE_ROWS)
+        stored_bytes = np.where(kinds == "gzip", self.piece_bytes // 2, self.piece_bytes)
+        self.strides: Ids = np.where(is_table, piece_rows, stored_bytes)
+        pieces = -(-np.where(is_table, rows, sizes) // self.strides)  # rounded up
         self.bounds: Ids = np.concatenate([[0], np.cumsum(pieces)])
         self.forward_only = np.isin(kinds, ("gzip", "parquet"))
 
     def locate(self, piece: int) -> tuple[int, int]:
-        """Its source, and its number there."""
+        """Return the piece's source, and its number within that source."""
         source = int(np.searchsorted(self.bounds, piece, side="right")) - 1
         return source, piece - int(self.bounds[source])
 
@@ -65,101 +76,131 @@ class Corpus:
         return os.fsdecode(self.sources["path"][source].as_py())
 
     def location(self, source: int) -> Any:
-        if (path := self.path(source)).startswith(hub.SCHEME):
+        """Return the source's local path, S3 path or HubFile."""
+        path = self.path(source)
+        if path.startswith(hub.SCHEME):
             return hub.HubFile(path, self.sources["size"][source].as_py())
         return locate(path, self.config.access)
 
 
 class CorpusReader:
-    """Keeps files open where it left them, so it serves one thread of one process."""
+    """Reads pieces of a corpus.
+
+    It keeps files open at their last position, so it can serve only one thread of one process.
+    """
 
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
-        self._open: OrderedDict[int, _TextFile | _Table] = OrderedDict()
+        self._open_sources: OrderedDict[int, _TextSource | _TableSource] = OrderedDict()
 
     def documents(self, piece: int) -> Documents:
+        """Return the piece's documents. Bad lines and files are reported in it, not raised."""
         source, number = self._corpus.locate(piece)
+        path = self._corpus.path(source)
         texts: list[str] = []
-        flaws, path = {}, self._corpus.path(source)
+        flaws = {}
         try:
-            opened = self._opened(source)
-            for at, text in enumerate(opened.documents(number)):
-                if isinstance(text, LineError):
-                    flaws[f"{path} {opened.place(number, at)}"] = str(text)
-                texts.append("" if isinstance(text, LineError) else text)
+            opened = self._open(source)
+            for offset, document in enumerate(opened.documents(number)):
+                if isinstance(document, LineError):
+                    flaws[f"{path} {opened.line_name(number, offset)}"] = str(document)
+                    texts.append("")
+                else:
+                    texts.append(document)
         except DamageError as error:
             flaws[path] = str(error)
         except (OSError, pa.ArrowException) as error:
-            self._open.pop(source, None)
+            self._open_sources.pop(source, None)
             flaws[path] = f"can't be read ({getattr(error, 'strerror', None) or error})"
         return Documents(texts, flaws)
 
     def first_line(self, piece: int) -> int:
+        """Return the line number of the piece's first document in its file, counting from 1."""
         source, number = self._corpus.locate(piece)
-        return self._opened(source).first_line(number)
+        return self._open(source).first_line(number)
 
-    def _opened(self, source: int) -> "_TextFile | _Table":
-        if source not in self._open:
-            row = self._corpus.sources.slice(source, 1).to_pylist()[0]
-            kind = _TextFile if row["kind"] in ("lines", "gzip") else _Table
-            stride, field = int(self._corpus.strides[source]), self._corpus.config.text_field
-            self._open[source] = kind(self._corpus.location(source), row, stride, field)
-            if len(self._open) > _OPEN_SOURCES:
-                self._open.popitem(last=False)
-        self._open.move_to_end(source)
-        return self._open[source]
+    def _open(self, source: int) -> "_TextSource | _TableSource":
+        """Return the source's reader, closing the least recently used one if too many are open."""
+        corpus = self._corpus
+        if source not in self._open_sources:
+            (info,) = corpus.sources.slice(source, 1).to_pylist()
+            location = corpus.location(source)
+            stride = int(corpus.strides[source])
+            if info["kind"] in ("lines", "gzip"):
+                field = corpus.config.text_field
+                self._open_sources[source] = _TextSource(location, info, stride, field)
+            else:
+                self._open_sources[source] = _TableSource(location, info, stride)
+            if len(self._open_sources) > _MAX_OPEN_SOURCES:
+                self._open_sources.popitem(last=False)
+        self._open_sources.move_to_end(source)
+        return self._open_sources[source]
 
 
-class _TextFile:
-    def __init__(self, location: Any, row: dict[str, Any], stride: int, field: str | None) -> None:
-        self._location, self._row, self._stride, self._field = location, row, stride, field
-        self._chunks = self._new_chunks() if row["kind"] == "gzip" else None
-        self._counter: GzipChunks | PlainChunks | None = None
-        self._breaks_before = [0]
+class _TextSource:
+    """A plain or gzip file with a document on each line. `info` is its row of the index."""
 
-    def _new_chunks(self) -> GzipChunks | PlainChunks:
+    def __init__(self, location: Any, info: dict[str, Any], stride: int, field: str | None) -> None:
+        self._location = location
+        self._is_gzip = info["kind"] == "gzip"
+        self._is_json = info["is_json"]
+        self._encoding = info["encoding"]
+        self._stride = stride
+        self._field = field
+        # Only a gzip file stays open, because it would have to be inflated again from its start.
+        self._gzip_pieces = self._open() if self._is_gzip else None
+        # Lines are counted through a second handle, which leaves the first at its position.
+        self._counting_pieces: GzipPieces | PlainPieces | None = None
+        self._breaks_before = [0]  # for each piece counted so far
+
+    def _open(self) -> GzipPieces | PlainPieces:
         file = self._location.open("rb")
-        if self._row["kind"] == "gzip":
-            return GzipChunks(file, self._stride, len("\n".encode(self._row["encoding"])))
-        return PlainChunks(file, self._stride)
+        if self._is_gzip:
+            return GzipPieces(file, self._stride, len("\n".encode(self._encoding)))
+        return PlainPieces(file, self._stride)
 
     def documents(self, number: int) -> Iterator[str | LineError]:
-        encoding = self._row["encoding"]
-        for line in owned_lines(self._chunks or self._new_chunks(), number, encoding):
+        for line in lines_of_piece(self._gzip_pieces or self._open(), number, self._encoding):
             try:
-                yield document_in(line, encoding, self._row["is_json"], self._field)
+                yield document_in(line, self._encoding, self._is_json, self._field)
             except LineError as error:
                 yield error
 
     def first_line(self, number: int) -> int:
-        self._counter = self._counter or self._new_chunks()
-        for counted in range(len(self._breaks_before) - 1, number):
-            chunk = next(self._counter.starting_at(counted), b"")
-            breaks = len(line_breaks(chunk, self._row["encoding"]))
+        if self._counting_pieces is None:
+            self._counting_pieces = self._open()
+        for earlier in range(len(self._breaks_before) - 1, number):
+            data = next(self._counting_pieces.starting_at(earlier), b"")
+            breaks = len(line_breaks(data, self._encoding))
             self._breaks_before.append(self._breaks_before[-1] + breaks)
-        return self._breaks_before[number] + 1 + (number > 0)
+        if number == 0:
+            return 1
+        # The line in which the piece starts belongs to an earlier piece.
+        return self._breaks_before[number] + 2
 
-    def place(self, number: int, at: int) -> str:
-        if number * self._stride > _COUNTED_BYTES:
-            return f"line {at + 1} of those after byte {number * self._stride}"
-        return f"line {self.first_line(number) + at}"
+    def line_name(self, number: int, offset: int) -> str:
+        if number * self._stride > _MAX_COUNTED_BYTES:
+            return f"line {offset + 1} of those after byte {number * self._stride}"
+        return f"line {self.first_line(number) + offset}"
 
 
-class _Table:
-    """A saved dataset, or one row group of a Parquet file, which is read a page at a time."""
+class _TableSource:
+    """A saved dataset, or one row group of a Parquet file. `info` is its row of the index."""
 
-    def __init__(self, location: Any, row: dict[str, Any], stride: int, field: str | None) -> None:
-        self._location, self._row, self._stride = location, row, stride
-        self._saved = load_saved(location) if row["kind"] == "saved" else None
+    def __init__(self, location: Any, info: dict[str, Any], stride: int) -> None:
+        self._location = location
+        self._info = info
+        self._stride = stride
+        self._saved = load_saved(location) if info["kind"] == "saved" else None
         self._batches: Iterator[Any] = iter(())
-        self._next: int | None = None
+        self._next_batch: int | None = None
 
     def documents(self, number: int) -> Iterator[str | LineError]:
         if self._saved is not None:
             rows = self._saved[number * self._stride : (number + 1) * self._stride]
         else:
-            rows = self._batch(number)
-        for value in rows[self._row["field"]]:
+            rows = self._parquet_batch(number)
+        for value in rows[self._info["field"]]:
             try:
                 yield text_of(value.as_py())
             except UnicodeError:
@@ -167,21 +208,22 @@ class _Table:
             except LineError as error:
                 yield error
 
-    def _batch(self, number: int) -> Any:
-        if self._next is None or number < self._next:
+    def _parquet_batch(self, number: int) -> Any:
+        """Return a piece's rows. The row group is read a page at a time, and only forwards."""
+        if self._next_batch is None or number < self._next_batch:
             file = parquet.ParquetFile(
                 self._location.open("rb"), buffer_size=1 << 20, pre_buffer=False
             )
-            group, field = self._row["group"], self._row["field"]
+            group, field = self._info["group"], self._info["field"]
             self._batches = file.iter_batches(self._stride, [group], [field], use_threads=False)
-            self._next = 0
-        for _ in range(number - self._next):
+            self._next_batch = 0
+        for _ in range(number - self._next_batch):
             next(self._batches)
-        self._next = number + 1
+        self._next_batch = number + 1
         return next(self._batches)
 
     def first_line(self, number: int) -> int:
-        return int(self._row["first_row"]) + number * self._stride + 1
+        return int(self._info["first_row"]) + number * self._stride + 1
 
-    def place(self, number: int, at: int) -> str:
-        return f"line {self.first_line(number) + at}"
+    def line_name(self, number: int, offset: int) -> str:
+        return f"line {self.first_line(number) + offset}"

@@ -1,4 +1,4 @@
-"""The files of a hub dataset. `datasets` finds them, and they are read in ranges like any other."""
+"""Find the files of a Hugging Face hub dataset with `datasets`, and read them in ranges."""
 
 import posixpath
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ SCHEME = "hf://"
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file on the hub, which opens like a path."""
+
     url: str
     size: int
 
@@ -30,17 +32,17 @@ class HubFile:
     def _range(self, offset: int, length: int) -> tuple[bytes, int]:
         if offset >= self.size:
             return b"", self.size
-        with _explained(StorageError, f"Can't read {self.url}"):
-            with _files().open(self.url, cache_type="none") as file:
+        with _hub_errors_as(StorageError, f"Can't read {self.url}"):
+            with _file_system().open(self.url, cache_type="none") as file:
                 file.seek(offset)
                 return file.read(min(length, self.size - offset)), self.size
 
 
 def hub_files(name: str, config: str | None, context: IndexContext) -> list[HubFile]:
-    """Those of its train split, or of its only one."""
+    """List the files of a dataset's train split, or of its only split."""
     context.progress.update(f"Listing {name} on the hub", 0, None)
     failure = f"data.path={name} is no local path, and no hub dataset that can be read"
-    with _explained(InputError, failure), quiet_datasets() as datasets:
+    with _hub_errors_as(InputError, failure), quiet_datasets() as datasets:
         builder = datasets.load_dataset_builder(
             name, config, cache_dir=str(context.cache_dir / "hub")
         )
@@ -48,37 +50,41 @@ def hub_files(name: str, config: str | None, context: IndexContext) -> list[HubF
         if "train" not in splits and len(splits) != 1:
             raise InputError(f"{name} has no train split, only: {', '.join(splits)}.")
         urls = sorted(splits.get("train") or next(iter(splits.values())))
-        return [HubFile(url, _files().size(url)) for url in urls]
+        return [HubFile(url, _file_system().size(url)) for url in urls]
 
 
-def copy_of(name: str, config: str | None, context: IndexContext) -> Path:
-    """Where `download_all` puts the files."""
+def download_folder(name: str, config: str | None, context: IndexContext) -> Path:
+    """Return the folder where `download_all` puts the dataset's files."""
     return context.cache_dir / "hub" / digest(name, config)
 
 
 def download_all(name: str, config: str | None, context: IndexContext) -> Path:
+    """Download the dataset's files into the cache, once, and return their folder."""
+
     def fill(folder: Path) -> None:
         files = hub_files(name, config, context)
-        for done, (file, own) in enumerate(zip(files, short_names(files), strict=True)):
+        for done, (file, short_name) in enumerate(zip(files, short_names(files), strict=True)):
             context.progress.update(f"Downloading {name}", done, len(files))
-            download(file.open(), folder / own)
+            download(file.open(), folder / short_name)
 
-    return cached_folder(copy_of(name, config, context), fill, context.progress)
+    return cached_folder(download_folder(name, config, context), fill, context.progress)
 
 
 def short_names(files: list[HubFile]) -> list[str]:
+    """Return each file's path under the deepest folder that holds them all."""
     shared = posixpath.commonpath([posixpath.dirname(file.url) for file in files])
     return [posixpath.relpath(file.url, shared) for file in files]
 
 
-def _files() -> Any:
+def _file_system() -> Any:
     from huggingface_hub import HfFileSystem
 
     return HfFileSystem()
 
 
 @contextmanager
-def _explained(kind: type[HarnessError], failure: str) -> Iterator[None]:
+def _hub_errors_as(kind: type[HarnessError], failure: str) -> Iterator[None]:
+    """Turn any error of the hub's client into a `kind` whose message starts with `failure`."""
     try:
         yield
     except HarnessError:

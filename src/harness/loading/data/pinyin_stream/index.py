@@ -1,4 +1,4 @@
-"""What each file of a corpus is, from its first bytes or its footer."""
+"""Index a corpus: find each file's format and encoding from its first bytes or its footer."""
 
 import io
 import itertools
@@ -12,20 +12,19 @@ import pyarrow.parquet as parquet
 
 from harness.loading.data.parallel import in_parallel
 from harness.loading.data.pinyin_stream import hub
-from harness.loading.data.pinyin_stream.chunks import (
-    GZIP_MAGIC,
-    DamageError,
-    GzipChunks,
-    PlainChunks,
-)
 from harness.loading.data.pinyin_stream.config import EXTENSIONS, PinyinConfig
-from harness.loading.data.pinyin_stream.encoding import tell_encoding
 from harness.loading.data.pinyin_stream.lines import (
     LineError,
     NoFieldError,
     choose_field,
     document_in,
-    owned_lines,
+    lines_of_piece,
+)
+from harness.loading.data.pinyin_stream.pieces import (
+    GZIP_MAGIC,
+    DamageError,
+    GzipPieces,
+    PlainPieces,
 )
 from harness.loading.data.pinyin_stream.samples import sample_corpus
 from harness.loading.data.saved_dataset import is_saved_dataset, load_saved, local_split
@@ -35,12 +34,14 @@ from harness.storage.cache import digest, is_whole
 from harness.storage.listing import list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table
+from harness.storage.text import detect_encoding
 from harness.system.progress import tracked
 
 _VERSION = 1
 _HEAD_BYTES = 1 << 16
-_UNRELATED = ("readme", "license", "licence", "dataset_info", "dataset_infos")
-# A row for each file, or for each row group of a Parquet file.
+_UNRELATED_STEMS = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+# The index has a row for each file, or for each row group of a Parquet file. Its `kind` is "lines",
+# "gzip", "parquet" or "saved". A bad file has an `error` instead.
 _SCHEMA = pa.schema(
     dict.fromkeys(("path", "name"), pa.binary())  # not all names are UTF-8
     | dict.fromkeys(("kind", "encoding", "field", "error"), pa.string())
@@ -50,66 +51,79 @@ _SCHEMA = pa.schema(
 
 
 class _File(NamedTuple):
+    """A file of the corpus, or the folder of a saved dataset."""
+
     location: Location | hub.HubFile
-    name: str  # the same in a copy of the corpus
-    version: tuple[int, int]
-    saved: bool = False
+    name: str  # relative, so that it is the same in a copy of the corpus
+    version: tuple[int, int]  # its size, and a number that changes when it is written
+    is_saved_dataset: bool = False
 
 
 def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
-    """`files` is how many there are before `data.limit`."""
-    places = _places(config, context)
-    settings = config.hub_config, config.text_field, config.encoding
-    name = digest(list(map(str, places)), settings, config.limit and (config.limit, context.seed))
+    """Return the corpus's index, from the cache unless a file has changed or was bad.
 
-    @cache
-    def listed() -> list[_File]:
-        return [file for place in places for file in _files(place, config, context)]
+    Its `files` column holds the number of files before `data.limit`.
+    """
+    roots = _roots(config, context)
+    settings = config.hub_config, config.text_field, config.encoding
+    limit = (config.limit, context.seed) if config.limit else None
+    name = digest([str(root) for root in roots], settings, limit)
+
+    @cache  # a trusted cache entry needs no listing, and any other needs only one
+    def all_files() -> list[_File]:
+        return [file for root in roots for file in _list_root(root, config, context)]
 
     def build() -> Iterator[pa.RecordBatch]:
-        files = [listed()[n] for n in subset(len(listed()), config.limit, context.seed).tolist()]
+        available = len(all_files())
+        files = [all_files()[n] for n in subset(available, config.limit, context.seed).tolist()]
         probed = in_parallel(
-            lambda file: _rows(file, config), files, lambda f: str(f.location), near=places[0]
+            lambda file: _index_rows(file, config),
+            files,
+            lambda file: str(file.location),
+            near=roots[0],
         )
         rows = itertools.chain(*tracked(probed, len(files), "Indexing text", context.progress))
-        yield pa.RecordBatch.from_pylist([row | {"files": len(listed())} for row in rows], _SCHEMA)
+        yield pa.RecordBatch.from_pylist([row | {"files": available} for row in rows], _SCHEMA)
 
     return cached_table(
         context.cache_dir / "pinyin_stream" / f"index-v{_VERSION}-{name}.arrow",
         _SCHEMA,
-        lambda: digest([(str(file.location), file.version) for file in listed()]),
+        lambda: digest([(str(file.location), file.version) for file in all_files()]),
         build,
         context,
         outdated=lambda table: table["error"].null_count < len(table),
     )
 
 
-def _places(config: PinyinConfig, context: IndexContext) -> list[Any]:
-    if not (name := config.hub_name):
+def _roots(config: PinyinConfig, context: IndexContext) -> list[Any]:
+    """Return the files and folders to read, or the name of a hub dataset that is not downloaded."""
+    name = config.hub_name
+    if not name:
         return config.locations() or [sample_corpus(context)]
     if context.scanning:
         return [hub.download_all(name, config.hub_config, context)]
-    copy = hub.copy_of(name, config.hub_config, context)
-    return [copy if is_whole(copy) else name]
+    folder = hub.download_folder(name, config.hub_config, context)
+    return [folder if is_whole(folder) else name]
 
 
-def _files(place: Location | str, config: PinyinConfig, context: IndexContext) -> list[_File]:
-    if isinstance(place, str):
-        files = hub.hub_files(place, config.hub_config, context)
-        return [
-            _File(f, n, (f.size, 0)) for f, n in zip(files, hub.short_names(files), strict=True)
-        ]
-    if is_saved_dataset(place):
-        folder = local_split(place, context)
+def _list_root(root: Location | str, config: PinyinConfig, context: IndexContext) -> list[_File]:
+    if isinstance(root, str):
+        files = hub.hub_files(root, config.hub_config, context)
+        named = zip(files, hub.short_names(files), strict=True)
+        return [_File(file, name, (file.size, 0)) for file, name in named]
+    if is_saved_dataset(root):
+        folder = local_split(root, context)
         listing = list_files(folder, (".arrow",))
         sizes, times = zip(*map(listing.version, listing.names), strict=True)
-        return [_File(folder, "", (sum(sizes), max(times)), saved=True)]
-    listing = list_files(place, EXTENSIONS)
-    related = [n for n in listing.names if PurePosixPath(n).stem.lower() not in _UNRELATED]
-    return [_File(listing.root / n, n, listing.version(n)) for n in related or listing.names]
+        return [_File(folder, "", (sum(sizes), max(times)), is_saved_dataset=True)]
+    listing = list_files(root, EXTENSIONS)
+    related = [n for n in listing.names if PurePosixPath(n).stem.lower() not in _UNRELATED_STEMS]
+    names = related or listing.names
+    return [_File(listing.root / name, name, listing.version(name)) for name in names]
 
 
-def _rows(file: _File, config: PinyinConfig) -> list[dict[str, Any]]:
+def _index_rows(file: _File, config: PinyinConfig) -> list[dict[str, Any]]:
+    """Return the file's rows of the index, or one row that says why it is bad."""
     common = {
         "path": str(file.location).encode(errors="surrogateescape"),
         "name": file.name.encode(errors="surrogateescape"),
@@ -127,40 +141,45 @@ def _rows(file: _File, config: PinyinConfig) -> list[dict[str, Any]]:
 
 
 def _probe(file: _File, config: PinyinConfig) -> list[dict[str, Any]]:
-    if file.saved:
+    if file.is_saved_dataset:
         saved = load_saved(str(file.location))
         field = choose_field(saved.column_names, config.text_field)
-        sizes = {"first_row": 0, "rows": len(saved), "text_bytes": saved.data[field].nbytes}
+        sizes = {"first_row": 0, "rows": len(saved), "text_bytes": saved.data.column(field).nbytes}
         return [{"kind": "saved", "field": field} | sizes]
     with file.location.open("rb") as opened:
         head = opened.read(_HEAD_BYTES)
         if head.startswith(b"PAR1") or file.name.lower().endswith(".parquet"):
             return _row_groups(parquet.ParquetFile(opened), config.text_field)
-        zipped = head.startswith(GZIP_MAGIC)
-        if zipped:
-            head = next(GzipChunks(opened, _HEAD_BYTES // 4).starting_at(0))[:_HEAD_BYTES]
-    return [{"kind": "gzip" if zipped else "lines"} | _text_format(head, file.name, config)]
+        is_gzip = head.startswith(GZIP_MAGIC)
+        if is_gzip:
+            head = next(GzipPieces(opened, _HEAD_BYTES // 4).starting_at(0))[:_HEAD_BYTES]
+    return [{"kind": "gzip" if is_gzip else "lines"} | _text_format(head, file.name, config)]
 
 
-def _row_groups(file: Any, configured: str | None) -> list[dict[str, Any]]:
-    field, footer = choose_field(file.schema_arrow.names, configured), file.metadata
+def _row_groups(file: Any, text_field: str | None) -> list[dict[str, Any]]:
+    """Describe each row group of a Parquet file. A file with none gets an empty one."""
+    field = choose_field(file.schema_arrow.names, text_field)
+    footer = file.metadata
     columns = [footer.schema.column(n).path for n in range(footer.num_columns)]
     if field not in columns:
         raise LineError(f"has no plain text in its column {field} (set data.text_field)")
-    groups, first_row = [], 0
+    groups = []
+    first_row = 0
     for number in range(footer.num_row_groups):
         group = footer.row_group(number)
         text_bytes = group.column(columns.index(field)).total_uncompressed_size
-        own = {"first_row": first_row, "rows": group.num_rows, "text_bytes": text_bytes}
-        groups.append({"kind": "parquet", "field": field, "group": number} | own)
+        sizes = {"first_row": first_row, "rows": group.num_rows, "text_bytes": text_bytes}
+        groups.append({"kind": "parquet", "field": field, "group": number} | sizes)
         first_row += group.num_rows
     return groups or [{"kind": "parquet", "group": 0, "first_row": 0, "rows": 0, "text_bytes": 0}]
 
 
 def _text_format(head: bytes, name: str, config: PinyinConfig) -> dict[str, Any]:
-    if (encoding := tell_encoding(head, config.encoding)) is None:
+    """Return a text file's encoding, and whether its lines are JSON."""
+    encoding = detect_encoding(head, config.encoding)
+    if encoding is None:
         raise LineError(
-            "is in an encoding that can't be told: not UTF-8, UTF-16 or GB18030 (set data.encoding)"
+            "is not detected as UTF-8, UTF-16 or GB18030 (set data.encoding to its encoding)"
         )
     start = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")[:1]
     name = name.lower().removesuffix(".gz")
@@ -173,15 +192,15 @@ def _text_format(head: bytes, name: str, config: PinyinConfig) -> dict[str, Any]
 
 
 def _require_field(head: bytes, encoding: str, field: str | None) -> None:
-    """If its first records all lack the field, the file is named once, and not line by line."""
-    lacking = None
-    for line in owned_lines(PlainChunks(io.BytesIO(head), _HEAD_BYTES), 0, encoding):
+    """Raise if the first records all lack the field, to name the file once and not each line."""
+    missing_field = None
+    for line in lines_of_piece(PlainPieces(io.BytesIO(head), _HEAD_BYTES), 0, encoding):
         try:
             if document_in(line, encoding, True, field):
                 return
         except NoFieldError as error:
-            lacking = error
+            missing_field = error
         except LineError:
             continue
-    if lacking:
-        raise lacking
+    if missing_field:
+        raise missing_field

@@ -1,7 +1,7 @@
-"""The lines that belong to a chunk, and the document in each.
+"""Find the lines that belong to a piece of a text file, and the document in each line.
 
-A chunk owns each line that follows a line break inside it, and the first chunk the first line.
-So every line has one owner, which finds it without looking back.
+A line belongs to the piece that holds the line break before it, and the first line to the first
+piece. So every line belongs to exactly one piece, which finds it without looking back.
 """
 
 import json
@@ -11,50 +11,59 @@ from typing import Any
 
 import numpy as np
 
-from harness.loading.data.pinyin_stream.chunks import Chunks
+from harness.loading.data.pinyin_stream.pieces import Pieces
 
 MAX_LINE_BYTES = 16 * 10**6
-TOO_LONG = f"is longer than the limit of {MAX_LINE_BYTES // 10**6} MB for a document"
-_FIELDS = ("content", "text")
+_TOO_LONG = f"is longer than the limit of {MAX_LINE_BYTES // 10**6} MB for a document"
+_DEFAULT_FIELDS = ("content", "text")
 
 
 class LineError(Exception):
-    """Why a line gives no document."""
+    """A line or row gives no document. The message says why."""
 
 
 class NoFieldError(LineError):
-    pass
+    """A record or table lacks the field that should hold its text."""
 
 
 def line_breaks(data: bytes, encoding: str) -> list[int]:
+    """Return the byte offset of each line break.
+
+    It compares whole code units, since in UTF-16 the byte 0x0A is also part of other characters.
+    """
     newline = "\n".encode(encoding)
-    units = np.frombuffer(data, f"u{len(newline)}", len(data) // len(newline))
-    return list(
-        (np.flatnonzero(units == np.frombuffer(newline, units.dtype)) * len(newline)).tolist()
-    )
+    unit_bytes = len(newline)
+    units = np.frombuffer(data, f"u{unit_bytes}", len(data) // unit_bytes)
+    offsets = np.flatnonzero(units == np.frombuffer(newline, units.dtype)) * unit_bytes
+    return list(offsets.tolist())
 
 
-def owned_lines(chunks: Chunks, number: int, encoding: str) -> Iterator[bytes | None]:
-    """None stands for a line that is too long."""
-    parts, unit = chunks.starting_at(number), len("\n".encode(encoding))
-    own = next(parts, b"")
-    breaks = [-unit] * (number == 0) + line_breaks(own, encoding)
+def lines_of_piece(pieces: Pieces, number: int, encoding: str) -> Iterator[bytes | None]:
+    """Yield the lines that belong to a piece, with None in place of one that is too long."""
+    unit_bytes = len("\n".encode(encoding))
+    parts = pieces.starting_at(number)
+    piece = next(parts, b"")
+    breaks = line_breaks(piece, encoding)
+    if number == 0:
+        breaks.insert(0, -unit_bytes)  # as if a line break came just before the file
     if not breaks:
         return
     for before, after in pairwise(breaks):
-        yield own[before + unit : after]
-    last = bytearray(own[breaks[-1] + unit :])
+        yield piece[before + unit_bytes : after]
+
+    last_line = bytearray(piece[breaks[-1] + unit_bytes :])  # it ends beyond the piece
     for part in parts:
         ends = line_breaks(part, encoding)
-        last += part[: ends[0]] if ends else part
-        if ends or len(last) > MAX_LINE_BYTES:
+        last_line += part[: ends[0]] if ends else part
+        if ends or len(last_line) > MAX_LINE_BYTES:
             break
-    yield bytes(last) if len(last) <= MAX_LINE_BYTES else None
+    yield bytes(last_line) if len(last_line) <= MAX_LINE_BYTES else None
 
 
 def document_in(line: bytes | None, encoding: str, is_json: bool, field: str | None) -> str:
+    """Return the text of a line from `lines_of_piece`, or raise LineError."""
     if line is None:
-        raise LineError(TOO_LONG)
+        raise LineError(_TOO_LONG)
     try:
         text = line.decode(encoding).lstrip("\ufeff").rstrip("\r")
     except UnicodeError:
@@ -75,7 +84,8 @@ def document_in(line: bytes | None, encoding: str, is_json: bool, field: str | N
 
 
 def choose_field(names: list[str], configured: str | None) -> str:
-    wanted = (configured,) if configured else _FIELDS
+    """Return which of these names holds the text, preferring an exact match to one of any case."""
+    wanted = (configured,) if configured else _DEFAULT_FIELDS
     for field in wanted:
         if field in names:
             return field
@@ -88,9 +98,9 @@ def choose_field(names: list[str], configured: str | None) -> str:
 
 
 def text_of(value: Any) -> str:
-    """Null is an empty document."""
+    """Return a field's value as a document, or raise LineError. Null is an empty document."""
     if value is not None and not isinstance(value, str):
         raise LineError(f"has a {type(value).__name__} where its text should be")
     if value and len(value) > MAX_LINE_BYTES:
-        raise LineError(TOO_LONG)
+        raise LineError(_TOO_LONG)
     return value or ""

@@ -1,4 +1,4 @@
-"""Each character's reading, from pypinyin."""
+"""Look up the pinyin reading of each Chinese character, with pypinyin."""
 
 from functools import cache
 
@@ -8,38 +8,40 @@ from pypinyin import lazy_pinyin
 from pypinyin.constants import PINYIN_DICT, RE_HANS
 from pypinyin.seg.mmseg import seg
 
-SYLLABLE = 6  # letters, at most
+MAX_SYLLABLE_LETTERS = 6
 CODE_POINTS = 0x110000
-_AT_ONCE = 4096  # the segmenter's time grows with the square of a run's length
+_MAX_SEGMENTED = 4096  # the segmenter's time grows with the square of its input's length
 
 
 @cache
 def readable() -> NDArray[np.bool_]:
-    """By code point."""
+    """Return a table, indexed by code point, of whether pypinyin can read the character."""
     known = np.zeros(CODE_POINTS, bool)
     known[[code for code in PINYIN_DICT if RE_HANS.match(chr(code))]] = True
     return known
 
 
-def syllables(runs: list[str]) -> NDArray[np.uint8]:
-    """[characters, SYLLABLE] letters, padded with zeros, for runs of readable characters.
+def syllables(phrases: list[str]) -> NDArray[np.uint8]:
+    """Return the reading of each character in these phrases, as a zero-padded row of letters.
 
-    pypinyin cuts a run into words and then reads each word alone. We do the same with its own
-    parts, and remember each word, which is several times faster.
+    A phrase is an unbroken sequence of readable characters. pypinyin cuts one into words and then
+    reads each word alone. We do the same with its segmenter, but remember each word's reading,
+    which is several times faster.
     """
     words = (
         word
-        for run in runs
-        for first in range(0, len(run), _AT_ONCE)
-        for word in seg.cut(run[first : first + _AT_ONCE])
+        for phrase in phrases
+        for first in range(0, len(phrase), _MAX_SEGMENTED)
+        for word in seg.cut(phrase[first : first + _MAX_SEGMENTED])
     )
-    return np.frombuffer(b"".join(map(_reading, words)), np.uint8).reshape(-1, SYLLABLE)
+    return np.frombuffer(b"".join(map(_reading, words)), np.uint8).reshape(-1, MAX_SYLLABLE_LETTERS)
 
 
 @cache
 def _reading(word: str) -> bytes:
     spelled = lazy_pinyin(word)
-    if len(spelled) != len(word):  # a phrase that a user's dictionary gives too few syllables
+    if len(spelled) != len(word):  # a user's dictionary may give a word too few syllables
         spelled = [lazy_pinyin(character)[0] for character in word]
-    plain = (own.replace("ê", "e").encode("ascii", "replace") for own in spelled)
-    return b"".join(own.ljust(SYLLABLE, b"\0")[:SYLLABLE] for own in plain)
+    letters = (syllable.replace("ê", "e").encode("ascii", "replace") for syllable in spelled)
+    width = MAX_SYLLABLE_LETTERS
+    return b"".join(syllable.ljust(width, b"\0")[:width] for syllable in letters)

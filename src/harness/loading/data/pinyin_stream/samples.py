@@ -1,4 +1,4 @@
-"""A generated corpus: sentences put together at random, with polyphones, digits and English."""
+"""Generate a sample corpus of random sentences, with polyphones, digits and English."""
 
 import json
 import random
@@ -14,10 +14,13 @@ _PARTS = (
     "慢慢地行走 重新检查了数据 还了三本书 觉得非常快乐 调整了计划 种下几棵树 睡了一觉 讨论策略",
     "大家都很满意 结果出乎意料 这需要很长时间 问题终于解决了 效率提高了15% 天色已经暗了下来",
 )
-_FILES, _DOCUMENTS = 4, 600
+_FILES = 4
+_DOCUMENTS = 600  # in each file
 
 
 def sample_corpus(context: IndexContext) -> Path:
+    """Return the generated corpus's folder, writing it into the cache on first use."""
+
     def fill(folder: Path) -> None:
         for number in range(_FILES):
             (folder / f"part-{number}.jsonl").write_text(json_lines(_DOCUMENTS, number), "utf-8")
@@ -26,10 +29,12 @@ def sample_corpus(context: IndexContext) -> Path:
 
 
 def json_lines(documents: int, seed: int) -> str:
-    chance, parts = random.Random(seed), [part.split() for part in _PARTS]
+    """Return this many generated documents, as the text of a JSON Lines file."""
+    rng = random.Random(seed)
+    parts = [part.split() for part in _PARTS]
 
     def sentence() -> str:
-        return "{}，{}{}{}，{}。".format(*map(chance.choice, parts))
+        return "{}，{}{}{}，{}。".format(*map(rng.choice, parts))
 
-    texts = ("".join(sentence() for _ in range(chance.randint(1, 14))) for _ in range(documents))
+    texts = ("".join(sentence() for _ in range(rng.randint(1, 14))) for _ in range(documents))
     return "".join(json.dumps({"content": text}, ensure_ascii=False) + "\n" for text in texts)

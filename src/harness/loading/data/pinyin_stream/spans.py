@@ -1,4 +1,4 @@
-"""Cutting documents into spans, and typing each."""
+"""Cut documents into short spans of Chinese characters, and choose how a user types each."""
 
 import zlib
 from typing import NamedTuple
@@ -6,67 +6,81 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.loading.data.pinyin_stream.readings import SYLLABLE, readable, syllables
+from harness.loading.data.pinyin_stream.readings import MAX_SYLLABLE_LETTERS, readable, syllables
 from harness.loading.plan import Ids
 from harness.loading.shuffle import uniform
 
-LONGEST = 7
+MAX_SPAN_LENGTH = 7
+# The chance that a syllable is typed as its initial, in a span typed in full, as initials or mixed.
+_INITIAL_CHANCES = np.array([0, 1, 0.5])
 
 
 class Spans(NamedTuple):
-    """Of one piece. Places are in `text`, which is its documents with a line break after each."""
+    """The spans of one piece. Positions are in `text`."""
 
-    text: NDArray[np.uint32]  # code points
-    document_starts: Ids  # and the end of the last
-    documents: Ids  # the one that holds each span
+    text: NDArray[np.uint32]  # the documents' code points, with a line break after each document
+    document_starts: Ids  # followed by the end of the last document
+    documents: Ids  # the document that holds each span
     starts: Ids
     lengths: Ids
-    syllables: NDArray[np.uint8]  # of all their characters, in order
-    typed: NDArray[np.uint8]  # all their letters, in order
+    syllables: NDArray[np.uint8]  # a row of letters for each character of the spans, in order
+    typed: NDArray[np.uint8]  # the typed letters of all spans, in order
     typed_lengths: Ids
 
 
 def cut_spans(texts: list[str], odds: tuple[float, ...], seed: int, epoch: int) -> Spans:
+    """Cut the documents so that each readable character is in exactly one span.
+
+    `odds` weighs the three ways of typing a span: in full, as initials, and mixed.
+    """
     joined = "".join(f"{text}\n" for text in texts)
-    text = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
-    bounds = np.cumsum([0, *(len(own) + 1 for own in texts)])
-    places = np.flatnonzero(readable()[text])
-    firsts = np.flatnonzero(np.diff(places, prepend=-2) != 1)  # of each run, in `places`
-    ends = np.append(firsts[1:], len(places))[: len(firsts)]
-    runs = zip(places[firsts].tolist(), (ends - firsts).tolist(), strict=True)
-    readings = syllables([joined[start : start + length] for start, length in runs])
+    code_points = np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), "<u4")
+    document_starts = np.cumsum([0, *(len(text) + 1 for text in texts)])
 
-    # Chance depends on a document's text alone, and not on its file or its encoding.
-    documents = np.searchsorted(bounds, places, side="right") - 1
-    sums = np.array([zlib.crc32(own.encode(errors="surrogatepass")) for own in texts], np.int64)
-    counters = (sums[documents] << 24) + places - bounds[documents]
-    wanted = 1 + (uniform(counters, "length", seed, epoch) * LONGEST).astype(np.int64)
-    following = np.minimum(np.arange(len(places)) + wanted, np.repeat(ends, ends - firsts))
-    starts = _chain(following.tolist())
-    lengths = following[starts] - starts
+    # From here on, only readable characters are numbered. `positions` maps them back to the text.
+    positions = np.flatnonzero(readable()[code_points])
+    documents = np.searchsorted(document_starts, positions, side="right") - 1
+    phrase_starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
+    phrase_lengths = np.diff(phrase_starts, append=len(positions))
+    phrases = zip(positions[phrase_starts].tolist(), phrase_lengths.tolist(), strict=True)
+    readings = syllables([joined[start : start + length] for start, length in phrases])
 
-    ways = np.searchsorted(
-        np.cumsum(odds)[:-1], uniform(counters[starts], "way", seed, epoch) * sum(odds), "right"
-    )
-    shortening = np.repeat(np.array([0, 1, 0.5])[ways], lengths)
-    initial_only = uniform(counters, "initial", seed, epoch) < shortening
-    kept = (readings != 0) & ~(initial_only[:, None] & (np.arange(SYLLABLE) > 0))
-    typed_ends = np.cumsum(kept.sum(axis=1))[starts + lengths - 1]
+    # A character's random draws depend on its document's text, and not on the file or encoding.
+    checksums = [zlib.crc32(text.encode(errors="surrogatepass")) for text in texts]
+    offsets = positions - document_starts[documents]
+    keys = (np.array(checksums, np.int64)[documents] << 24) + offsets
+
+    # Draw the end of a span from every character, and keep the spans that follow one another.
+    drawn_lengths = 1 + (uniform(keys, "length", seed, epoch) * MAX_SPAN_LENGTH).astype(np.int64)
+    phrase_ends = np.repeat(phrase_starts + phrase_lengths, phrase_lengths)
+    ends = np.minimum(np.arange(len(positions)) + drawn_lengths, phrase_ends)
+    starts = _consecutive_starts(ends.tolist())
+    lengths = ends[starts] - starts
+
+    draws = uniform(keys[starts], "way", seed, epoch) * sum(odds)
+    ways = np.searchsorted(np.cumsum(odds)[:-1], draws, side="right")
+    initial_chances = np.repeat(_INITIAL_CHANCES[ways], lengths)
+    initial_only = uniform(keys, "initial", seed, epoch) < initial_chances
+    is_dropped = initial_only[:, None] & (np.arange(MAX_SYLLABLE_LETTERS) > 0)
+    is_typed = (readings != 0) & ~is_dropped
+    typed_ends = np.cumsum(is_typed.sum(axis=1))[starts + lengths - 1]
     return Spans(
-        text,
-        bounds,
-        documents[starts],
-        places[starts],
-        lengths,
-        readings,
-        readings[kept],
-        np.diff(typed_ends, prepend=0),
+        text=code_points,
+        document_starts=document_starts,
+        documents=documents[starts],
+        starts=positions[starts],
+        lengths=lengths,
+        syllables=readings,
+        typed=readings[is_typed],
+        typed_lengths=np.diff(typed_ends, prepend=0),
     )
 
 
-def _chain(following: list[int]) -> Ids:
-    starts, at, end = [], 0, len(following)
-    while at < end:
-        starts.append(at)
-        at = following[at]
+def _consecutive_starts(ends: list[int]) -> Ids:
+    """Return where spans start, if the first starts at 0 and one from i ends at `ends[i]`."""
+    starts = []
+    start, count = 0, len(ends)
+    while start < count:
+        starts.append(start)
+        start = ends[start]
     return np.array(starts, np.int64)

@@ -1,4 +1,4 @@
-"""Token ids, one for each character."""
+"""The vocabulary that gives each character a token id: the built-in one, or a BERT model's."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,8 @@ from harness.storage.text import open_text
 from harness.system.errors import InputError
 
 _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
-# Fixed, so that a trained model keeps its meaning. docs/pinyin.md lists them.
+# The built-in vocabulary's code points, which docs/pinyin.md lists too. They must never change,
+# or a trained model's token ids would lose their meaning.
 _RANGES = (
     (0x20, 0x7E),
     (0x2010, 0x2027),
@@ -29,19 +30,22 @@ _RANGES = (
 
 
 class Vocabulary(NamedTuple):
-    ids: NDArray[np.int32]  # by code point
+    """The token id of every character, and those of [CLS] and [SEP]."""
+
+    ids: NDArray[np.int32]  # indexed by code point
     start: int
     separator: int
     size: int
 
 
 def load_vocabulary(name: str | None, context: IndexContext) -> Vocabulary:
+    """Return the vocabulary that `data.vocabulary` names, or the built-in one for None."""
     if name is None:
         codes = np.concatenate([np.arange(first, last + 1) for first, last in _RANGES])
         ids = np.full(CODE_POINTS, _SPECIAL.index("[UNK]"), np.int32)
         ids[codes] = len(_SPECIAL) + np.arange(len(codes))
-        return Vocabulary(ids, 2, 3, len(_SPECIAL) + len(codes))
-    tokens = _tokens(name, context)
+        return Vocabulary(ids, start=2, separator=3, size=len(_SPECIAL) + len(codes))
+    tokens = _read_tokens(name, context)
     if tokens.get("[PAD]") != 0 or not all(token in tokens for token in _SPECIAL):
         raise InputError(
             f"data.vocabulary={name} is not a BERT vocabulary: it needs {', '.join(_SPECIAL)}, "
@@ -49,13 +53,14 @@ def load_vocabulary(name: str | None, context: IndexContext) -> Vocabulary:
         )
     ids = np.full(CODE_POINTS, tokens["[UNK]"], np.int32)
     characters = {token: id_ for token, id_ in tokens.items() if len(token) == 1}
-    capitals = {c.upper(): id_ for c, id_ in characters.items() if c.isascii()}  # if it is uncased
+    # An uncased vocabulary has no capitals, so they take the ids of the small letters.
+    capitals = {c.upper(): id_ for c, id_ in characters.items() if c.isascii()}
     for character, id_ in (capitals | characters).items():
         ids[ord(character)] = id_
     return Vocabulary(ids, tokens["[CLS]"], tokens["[SEP]"], max(tokens.values()) + 1)
 
 
-def _tokens(name: str, context: IndexContext) -> dict[str, int]:
+def _read_tokens(name: str, context: IndexContext) -> dict[str, int]:
     if name.lower().endswith(".txt"):
         with open_text(Path(name).expanduser()) as file:
             return {line.rstrip("\n"): number for number, line in enumerate(file)}

@@ -1,14 +1,19 @@
-"""A Chinese corpus as a stream of input-method samples."""
+"""The pinyin_stream workload, which joins the other modules of this package.
+
+`index` describes the files, and `corpus` divides them into pieces. A worker reads a piece's
+documents (`pieces`, `lines`) and cuts them into typed spans (`spans`, `readings`). `batch` then
+gathers the samples of those spans into batches.
+"""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from harness.loading.data.pinyin_stream import hub
 from harness.loading.data.pinyin_stream.batch import SamplePool, encode, join_parts
@@ -29,11 +34,13 @@ if TYPE_CHECKING:
     import torch
 
 _SAMPLE_BYTES = 64  # in a block and in a pool; a row of a batch takes forty times that
-_SEARCHED_PIECES = 2048
-_DESCRIBED_PIECES = 256
+_MAX_SEARCHED_PIECES = 2048  # for any Chinese text at all
+_MAX_DESCRIBED_PIECES = 256  # that `describe` remembers
 
 
 class PinyinStream(StreamWorkload):
+    """A Chinese corpus as a stream of input-method samples. A chunk is one piece of the corpus."""
+
     decoder = "pypinyin"
     main_stage = "transform"
     fields: tuple[str, ...] = ("tokens", "samples")
@@ -41,85 +48,94 @@ class PinyinStream(StreamWorkload):
     growth = 40
 
     def __init__(self, config: PinyinConfig, context: IndexContext) -> None:
-        self.config, self._seed = config, context.seed
+        self.config = config
+        self._seed = context.seed
         index = index_corpus(config, context)
-        self._excluded = config.excluded()
-        names = zip(
-            *(map(os.fsdecode, index[key].to_pylist()) for key in ("path", "name")), strict=True
-        )
-        wanted = index.filter(pa.array([self._excluded.isdisjoint(own) for own in names]))
-        bad = wanted.filter(wanted["error"].is_valid()).to_pylist()
+        included = config.excluded().drop_files(index)
+        bad = included.filter(included["error"].is_valid()).to_pylist()
         self.skipped = config.tolerate({os.fsdecode(row["path"]): row["error"] for row in bad})
-        self.corpus = corpus = Corpus(wanted.filter(wanted["error"].is_null()), config)
+        self.corpus = Corpus(included.filter(included["error"].is_null()), config)
         self._vocabulary = load_vocabulary(config.vocabulary, context)
-        self._readers: dict[int, CorpusReader] = {}  # by process: none may share a file's position
-        self._described: Callable[[int, int], tuple[Spans, int]] | None = None
+        # By process id, since forked workers must not share a file's position.
+        self._readers: dict[int, CorpusReader] = {}
+        self._cached_piece: Callable[[int, int], tuple[Spans, int]] | None = None
         if context.refresh:
             self._require_chinese()
 
-        files = dict(
-            zip(*(corpus.sources[key].to_pylist() for key in ("path", "size")), strict=True)
-        )
-        contents = corpus.sources["name"].to_pylist(), list(files.values()), corpus.bounds.tobytes()
-        characters = np.flatnonzero(readable())
-        settings = config.text_field, config.odds, self._vocabulary.ids[characters].tobytes()
-        stream = Stream(
-            corpus.bounds, corpus.forward_only, corpus.piece_bytes // 3, config.max_samples
-        )
-        self.catalog = Catalog(
-            int(corpus.bounds[-1]), _SAMPLE_BYTES, digest(contents, settings), stream=stream
-        )
+        corpus = self.corpus
+        # A Parquet file has a source for each row group, but counts once.
+        paths, sizes = corpus.sources["path"].to_pylist(), corpus.sources["size"].to_pylist()
+        file_sizes = list(dict(zip(paths, sizes, strict=True)).values())
+        pieces = int(corpus.bounds[-1])
+        piece_samples = corpus.piece_bytes // 3  # a Chinese character takes 3 bytes in UTF-8
+        stream = Stream(corpus.bounds, corpus.forward_only, piece_samples, config.max_samples)
+        self.catalog = Catalog(pieces, _SAMPLE_BYTES, self._fingerprint(file_sizes), stream=stream)
         details = {
-            "files": len(files),
+            "files": len(file_sizes),
             "available": f"{index['files'][0].as_py():,} files",
-            "data_bytes": sum(files.values()),
+            "data_bytes": sum(file_sizes),
             "sample_unit": "samples",
-            "pieces": self.catalog.size,
+            "pieces": pieces,
             "vocabulary_size": self._vocabulary.size,
         }
         self.notes = Notes(details)
-        if (config.max_samples or 0) > 2 * self.catalog.size * stream.piece_samples:
+        if config.max_samples and config.max_samples > 2 * pieces * piece_samples:
             self.notes.warnings.append(
                 f"data.max_samples={config.max_samples} is likely far more than the corpus holds. "
                 "A lone rank then stops before len(loader), and several ranks pad up to it."
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_readers": {}, "_described": None}
+        """Pickle without the open files."""
+        return vars(self) | {"_readers": {}, "_cached_piece": None}
+
+    def _fingerprint(self, file_sizes: list[int]) -> str:
+        corpus = self.corpus
+        contents = corpus.sources["name"].to_pylist(), file_sizes, corpus.bounds.tobytes()
+        token_ids = self._vocabulary.ids[readable()]
+        return digest(contents, (self.config.text_field, self.config.odds, token_ids.tobytes()))
 
     def _require_chinese(self) -> None:
-        """From the start of each source in turn, until some is found."""
-        bounds, reader = self.corpus.bounds, CorpusReader(self.corpus)
-        sources = range(0, len(bounds) - 1, -(-len(bounds) // _SEARCHED_PIECES))
-        searched, flaws = 0, dict(self.skipped)
+        """Raise unless there is Chinese text in the first pieces of some source."""
+        bounds = self.corpus.bounds
+        reader = CorpusReader(self.corpus)
+        step = math.ceil(len(bounds) / _MAX_SEARCHED_PIECES)
+        sources = range(0, len(bounds) - 1, step)
+        searched = 0
+        flaws = dict(self.skipped)
         for source in sources:
-            for piece in range(bounds[source], bounds[source + 1])[
-                : _SEARCHED_PIECES // len(sources)
-            ]:
-                documents, searched = reader.documents(piece), searched + 1
-                if len(self._spans(documents.texts, 0).starts):
+            pieces = range(bounds[source], bounds[source + 1])
+            for piece in pieces[: _MAX_SEARCHED_PIECES // len(sources)]:
+                documents = reader.documents(piece)
+                searched += 1
+                if len(self._spans(documents.texts, epoch=0).starts):
                     return
-                flaws |= self.config.tolerate(self._unexcused(documents.flaws))
+                flaws |= self.config.tolerate(self._without_excluded(documents.flaws))
         extent = "" if searched == bounds[-1] else "the start of any file of "
-        trouble = " ({}: {})".format(*next(iter(flaws.items()))) if flaws else ""
+        first_flaw = ""
+        if flaws:
+            name, why = next(iter(flaws.items()))
+            first_flaw = f" ({name}: {why})"
         raise InputError(
-            f"There is no Chinese text in {extent}{self.config.path}{trouble}. "
+            f"There is no Chinese text in {extent}{self.config.path}{first_flaw}. "
             "Check data.path, data.text_field and data.encoding."
         )
 
-    def _unexcused(self, flaws: dict[str, str]) -> dict[str, str]:
-        return {place: why for place, why in flaws.items() if place not in self._excluded}
+    def _without_excluded(self, flaws: dict[str, str]) -> dict[str, str]:
+        excluded = self.config.excluded()
+        return {name: why for name, why in flaws.items() if name not in excluded}
 
     def _spans(self, texts: list[str], epoch: int) -> Spans:
         return cut_spans(texts, self.config.odds, self._seed, epoch)
 
-    def read(self, run: Chunk) -> Block:
-        piece = int(run.ids[0])
+    def read(self, chunk: Chunk) -> Block:
+        piece = int(chunk.ids[0])
         reader = self._readers.setdefault(os.getpid(), CorpusReader(self.corpus))
         with usage.stage("decode"):
             documents = reader.documents(piece)
-        arrays = encode(self._spans(documents.texts, run.epoch), self._vocabulary)
-        return Block.ragged({piece: arrays}, {})._replace(flaws=self._unexcused(documents.flaws))
+        arrays = encode(self._spans(documents.texts, chunk.epoch), self._vocabulary)
+        flaws = self._without_excluded(documents.flaws)
+        return Block.ragged({piece: arrays}, {})._replace(flaws=flaws)
 
     def pool(self, blocks: Sequence[Block]) -> Pool:
         return SamplePool(blocks, self._vocabulary)
@@ -130,56 +146,63 @@ class PinyinStream(StreamWorkload):
         import torch  # not at the top: indexing should not wait for it
 
         arrays = join_parts(parts, size)
-        characters, ends = (int(n.sum()) for n in (arrays["labels"] > 0, arrays["labels"] == 0))
+        characters = int((arrays["labels"] > 0).sum())
+        ends = int((arrays["labels"] == 0).sum())
         batch = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         return batch, {"cost": characters + ends, "characters": characters, "input_ends": ends}
 
     def source(self, id_: int) -> str:
-        return self.corpus.path(self.corpus.locate(id_)[0])
+        """Return the path of a piece's file. A chunk's id is that of a piece, not a sample."""
+        source, _ = self.corpus.locate(id_)
+        return self.corpus.path(source)
 
     def describe(self, sample_id: int, epoch: int = 0) -> dict[str, Any]:
-        piece, place = divmod(sample_id, 1 << PLACE_BITS)
+        """Return where a sample of this epoch came from, its span, and how that was typed."""
+        piece, sample = divmod(sample_id, 1 << PLACE_BITS)
         if not 0 <= piece < self.catalog.size:
             raise InputError(f"{sample_id} is no sample: -1 is padding, and ids come from batches.")
         spans, first_line = self._piece(piece, epoch)
         sample_ends = np.cumsum(spans.lengths + 1)
-        if (span := int(np.searchsorted(sample_ends, place, side="right"))) == len(sample_ends):
+        span = int(np.searchsorted(sample_ends, sample, side="right"))
+        if span == len(sample_ends):
             raise InputError(f"{sample_id} is no sample of epoch {epoch}: ids hold for one epoch.")
-        start, length, document = (
-            int(a[span]) for a in (spans.starts, spans.lengths, spans.documents)
-        )
-        characters_before = int(sample_ends[span]) - span - 1 - length
-        syllables = spans.syllables[characters_before : characters_before + length]
-        typed_end = int(spans.typed_lengths[: span + 1].sum())
+        start = int(spans.starts[span])
+        length = int(spans.lengths[span])
+        document = int(spans.documents[span])
+        first_sample = int(sample_ends[span]) - length - 1
+        first_character = first_sample - span  # a span has one more sample than characters
+        syllables = spans.syllables[first_character : first_character + length]
+        typed_start = int(spans.typed_lengths[:span].sum())
+        typed = spans.typed[typed_start : typed_start + spans.typed_lengths[span]]
         return {
             "path": self.source(piece),
             "line": first_line + document,
             "offset": start - int(spans.document_starts[document]),
             "span": "".join(map(chr, spans.text[start : start + length])),
-            "syllables": [own.tobytes().rstrip(b"\0").decode() for own in syllables],
-            "typed": spans.typed[typed_end - spans.typed_lengths[span] : typed_end]
-            .tobytes()
-            .decode(),
-            "chosen": place - characters_before - span,
+            "syllables": [letters.tobytes().rstrip(b"\0").decode() for letters in syllables],
+            "typed": typed.tobytes().decode(),
+            "chosen": sample - first_sample,
         }
 
     def _piece(self, piece: int, epoch: int) -> tuple[Spans, int]:
-        if self._described is None:
+        """Return a piece's spans and the number of its first line, remembering recent pieces."""
+        if self._cached_piece is None:
             reader = CorpusReader(self.corpus)
 
-            @lru_cache(_DESCRIBED_PIECES)
-            def described(piece: int, epoch: int) -> tuple[Spans, int]:
+            def read_piece(piece: int, epoch: int) -> tuple[Spans, int]:
                 return self._spans(reader.documents(piece).texts, epoch), reader.first_line(piece)
 
-            self._described = described
-        return self._described(piece, epoch)
+            self._cached_piece = lru_cache(_MAX_DESCRIBED_PIECES)(read_piece)
+        return self._cached_piece(piece, epoch)
 
     def files(self) -> list[Any]:
-        locations = map(self.corpus.location, range(len(self.corpus.sources)))
-        own = [path for path in dict.fromkeys(locations) if not isinstance(path, hub.HubFile)]
-        is_saved = "saved" in self.corpus.sources["kind"].to_pylist()
-        return [
-            f
-            for path in own
-            for f in (path.glob("*.arrow") if is_saved and path.is_dir() else [path])
-        ]
+        """Return the files that are read, apart from those on the hub."""
+        kinds = self.corpus.sources["kind"].to_pylist()
+        kind_by_location = {self.corpus.location(n): kind for n, kind in enumerate(kinds)}
+        files = []
+        for location, kind in kind_by_location.items():
+            if kind == "saved":
+                files += location.glob("*.arrow")
+            elif not isinstance(location, hub.HubFile):
+                files.append(location)
+        return files

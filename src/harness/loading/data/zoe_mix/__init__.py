@@ -1,1 +1,1 @@
-"""A weighted mix of files of multimodal conversations."""
+"""`data=zoe_mix`: a weighted mix of files of multimodal conversations."""

@@ -1,5 +1,6 @@
-"""Rows into a batch: sequences with their labels and masks, normalised tiles, and waveforms."""
+"""Collate rows into a batch of token sequences, labels, masks, image tiles and waveforms."""
 
+import math
 from typing import Any
 
 import cv2
@@ -14,37 +15,49 @@ from harness.loading.plan import Shape
 from harness.loading.workload import Counters, Slots, Tensors
 from harness.system.errors import InputError
 
-IGNORED = -100
+IGNORED = -100  # the label that torch's cross-entropy ignores
 
 
 def collate(
     slots: Slots, shape: Shape | None, config: ZoeMixConfig, device: torch.device
 ) -> tuple[Tensors, Counters]:
+    """Return a batch with one sequence for each slot, and the batch's counters.
+
+    `shape` is the batch's bucket, if it has one. Its pixels are then in `video`, not `images`.
+    """
     rows = [row for slot in slots for row in slot if row is not None]
     arrays, counters = _sequences(slots, config)
-    sizes = [size for row in rows for size in row["audio_sizes"].tolist()]
-    arrays["audio_slots"] = np.array([count for _, count in sizes], np.int64)
+    audio_slots = [count for row in rows for _, count in row["audio_sizes"].tolist()]
+    arrays["audio_slots"] = np.array(audio_slots, np.int64)
     batch = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    owners = batch.pop("owners")
     if config.causal_mask:
-        batch["causal_mask"] = _causal_mask(owners, config.reset_attention_mask)
+        batch["causal_mask"] = _causal_mask(batch.pop("row_numbers"), config.reset_attention_mask)
 
-    waves = [w for row in rows for w in row["audio"].split(row["audio_sizes"][:, 0].tolist())]
-    batch["audio"], batch["audio_lengths"] = stack_ragged(waves, (), device)
-    tiles = [] if shape else [row["images"] for row in rows]
+    waveforms: list[torch.Tensor] = []
+    for row in rows:
+        waveforms += row["audio"].split(row["audio_sizes"][:, 0].tolist())
+    batch["audio"], batch["audio_lengths"] = stack_ragged(waveforms, (), device)
+
+    row_tiles = [] if shape else [row["images"] for row in rows]
+    counts = [len(tiles) for tiles in row_tiles]
     size = config.image_size
-    batch["images"] = empty((sum(map(len, tiles)), 3, size, size), "float32", device)
-    for own, out in zip(tiles, batch["images"].split(list(map(len, tiles))), strict=True):
-        normalise(own, config.normalize_type, out)
+    batch["images"] = empty((sum(counts), 3, size, size), "float32", device)
+    for tiles, out in zip(row_tiles, batch["images"].split(counts), strict=True):
+        normalise(tiles, config.normalize_type, out)
+
     if shape:
-        clips = column(slots, "video")
-        batch["video"] = stack(clips, (*shape, 3), "uint8", device)
-        counters["cost"] = len(rows) * shape[0] * shape[1] * shape[2] or counters["cost"]
+        batch["video"] = stack(column(slots, "video"), (*shape, 3), "uint8", device)
+        pixels = len(rows) * math.prod(shape)
+        if pixels:  # a batch of text alone keeps its cost in tokens
+            counters["cost"] = pixels
     return batch, counters
 
 
 def normalise(tiles: torch.Tensor, kind: str, out: torch.Tensor) -> None:
-    """uint8 [n,3,S,S] into float32. Tiles that DALI has normalised are only copied."""
+    """Normalise uint8 tiles [n,3,S,S] into the float32 `out`.
+
+    Tiles that DALI has already normalised are only copied.
+    """
     if tiles.dtype != torch.uint8:
         out.copy_(tiles)
         return
@@ -52,14 +65,15 @@ def normalise(tiles: torch.Tensor, kind: str, out: torch.Tensor) -> None:
         if out.is_cuda:
             out[:, channel] = tiles[:, channel] * (1 / (255 * std)) - mean / std
             continue
-        # A look-up writes each float once.
+        # A look-up table is faster than arithmetic here, because it writes each float once.
         table = ((np.arange(256) / 255 - mean) / std).astype(np.float32)
         for plane, result in zip(tiles.numpy()[:, channel], out.numpy()[:, channel], strict=True):
             cv2.LUT(plane, table, result)
 
 
 def _sequences(slots: Slots, config: ZoeMixConfig) -> tuple[dict[str, NDArray[Any]], Counters]:
-    lengths = np.array([[0 if row is None else len(row["tokens"]) for row in s] for s in slots])
+    """Join each slot's rows into one padded sequence, and return the arrays that describe it."""
+    lengths = np.array([[_token_count(row) for row in slot] for slot in slots])
     bounds = np.pad(lengths.cumsum(axis=1), ((0, 0), (1, 0)))
     longest = int(bounds[:, -1].max())
     if longest > config.max_length:
@@ -67,54 +81,66 @@ def _sequences(slots: Slots, config: ZoeMixConfig) -> tuple[dict[str, NDArray[An
             "A packed sequence overflows, so images, videos or audio have changed since their rows "
             "were measured. Delete zoe_mix/lengths-* in cache_dir to measure them again."
         )
-    shape = len(slots), max(1, longest) if config.variable_length else config.max_length
-    ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    width = max(1, longest) if config.variable_length else config.max_length
+    shape = len(slots), width
+    ids = np.zeros(shape, np.int64)
+    flags = np.zeros(shape, np.int8)
     labels = np.full(shape, IGNORED)
-    flags, owners = np.zeros(shape, np.int8), np.zeros(shape, np.int32)
-    for number, slot in enumerate(slots):
-        for place, row in enumerate(slot):
+    positions = np.zeros(shape, np.int64)
+    row_numbers = np.zeros(shape, np.int32)  # each token's row in its sequence, from 1; 0 pads
+    shift = int(config.shift_token)
+    for sequence, slot in enumerate(slots):
+        for number, row in enumerate(slot):
             if row is None:
                 continue
-            first, end = bounds[number, place : place + 2]
-            own_ids, own_flags = row["tokens"].numpy().T
-            ids[number, first:end], flags[number, first:end] = own_ids, own_flags
-            # Shifted within the row: its last token must not predict the next row's first.
-            shift = int(config.shift_token)
-            labels[number, first : end - shift] = np.where(own_flags & LABELLED, own_ids, IGNORED)[
-                shift:
-            ]
-            owners[number, first:end] = place + 1
+            start, end = bounds[sequence, number : number + 2]
+            row_ids, row_flags = row["tokens"].numpy().T
+            ids[sequence, start:end] = row_ids
+            flags[sequence, start:end] = row_flags
+            row_numbers[sequence, start:end] = number + 1
+            # Labels shift within the row: its last token must not predict the next row's first.
+            row_labels = np.where(row_flags & LABELLED, row_ids, IGNORED)
+            labels[sequence, start : end - shift] = row_labels[shift:]
             if config.position_ids:
-                positions[number, first:end] = (
-                    np.arange(first, end) - first * config.reset_position_ids
-                )
+                origin = start if config.reset_position_ids else 0
+                positions[sequence, start:end] = np.arange(start, end) - origin
 
-    used = flags[:, :longest]
+    used_flags = flags[:, :longest]
     arrays = {
         "input_ids": ids,
         "labels": labels,
-        "attention_mask": owners > 0,
-        "image_positions": np.ascontiguousarray(np.argwhere(used & TILE_START)),
-        "audio_positions": np.ascontiguousarray(np.argwhere(used & AUDIO_SLOT)),
-        "owners": owners if config.causal_mask else owners[:0],
+        "attention_mask": row_numbers > 0,
+        "image_positions": np.ascontiguousarray(np.argwhere(used_flags & TILE_START)),
+        "audio_positions": np.ascontiguousarray(np.argwhere(used_flags & AUDIO_SLOT)),
     }
+    if config.causal_mask:  # the mask is large, so `collate` builds it on the device from these
+        arrays["row_numbers"] = row_numbers
     if config.position_ids:
         arrays["position_ids"] = positions
     if config.loss_mask:
         arrays["loss_mask"] = labels != IGNORED
     if config.cu_seqlens:
         arrays["cu_seqlens"] = bounds.astype(np.int32)
-    tokens, shrunk = int(lengths.sum()), int(np.count_nonzero(used & SHRUNK))
-    counters = dict.fromkeys(("cost", "tokens", "filled"), tokens)
-    return arrays, counters | {"positions": ids.size, "shrunk_rows": shrunk}
+    tokens = int(lengths.sum())
+    counters = {
+        "cost": tokens,
+        "tokens": tokens,
+        "filled": tokens,
+        "positions": ids.size,
+        "shrunk_rows": int(np.count_nonzero(used_flags & SHRUNK)),
+    }
+    return arrays, counters
 
 
-def _causal_mask(owners: torch.Tensor, within_rows: bool) -> torch.Tensor:
-    """[B,L,L]: true where the first position may attend to the second."""
-    real = owners > 0
-    seen = (
-        owners[:, :, None] == owners[:, None, :]
-        if within_rows
-        else real[:, :, None].repeat(1, 1, real.shape[1])
-    )
-    return seen.logical_and_(real[:, None, :]).tril_()
+def _token_count(row: Tensors | None) -> int:
+    return 0 if row is None else len(row["tokens"])
+
+
+def _causal_mask(row_numbers: torch.Tensor, within_rows: bool) -> torch.Tensor:
+    """Return a [B,L,L] mask that is true where the first position may attend to the second."""
+    is_token = row_numbers > 0
+    if within_rows:
+        allowed = row_numbers[:, :, None] == row_numbers[:, None, :]
+    else:
+        allowed = is_token[:, :, None].repeat(1, 1, is_token.shape[1])
+    return allowed.logical_and_(is_token[:, None, :]).tril_()

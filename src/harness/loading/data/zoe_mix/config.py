@@ -1,3 +1,5 @@
+"""The settings of `data=zoe_mix`. docs/mixes.md explains each."""
+
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,7 +12,7 @@ NORMALISATIONS = {
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
     "siglip": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
 }
-_GREATEST = {
+_MAXIMUMS = {
     "image_size": 4096,
     "image_token_length": 2**20,
     "min_patch_grid": 64,
@@ -19,7 +21,7 @@ _GREATEST = {
     "max_length": 2**22,
 }
 # Settings that only shape the batch, and so change no row's tokens.
-BATCH_SETTINGS = (
+_BATCH_SETTINGS = (
     "pack",
     "variable_length",
     "position_ids",
@@ -35,6 +37,8 @@ BATCH_SETTINGS = (
 
 @dataclass
 class ZoeMixConfig(DataConfig):
+    """How a conversation becomes tokens and tiles, and how rows are put into a batch."""
+
     media_root: str | None
     tokenizer: str | None
     image_size: int
@@ -60,10 +64,10 @@ class ZoeMixConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key, greatest in _GREATEST.items():
-            if not 1 <= getattr(self, key) <= greatest:
+        for key, maximum in _MAXIMUMS.items():
+            if not 1 <= getattr(self, key) <= maximum:
                 raise InputError(
-                    f"data.{key}={getattr(self, key)} is out of range: use 1 to {greatest}."
+                    f"data.{key}={getattr(self, key)} is out of range: use 1 to {maximum}."
                 )
         require_at_least("data.max_patch_grid", self.max_patch_grid, self.min_patch_grid)
         require_at_least("data.max_fps", self.max_fps, 0.001)
@@ -73,17 +77,8 @@ class ZoeMixConfig(DataConfig):
         require_one_of("data.pack", self.pack, ("none", "source", "across"))
         self.position_ids |= self.reset_position_ids
         self.causal_mask |= self.reset_attention_mask
-        if (ratio := self.text_audio_interval_ratio) is not None:
-            counts = [
-                str(n).strip()
-                for n in (ratio if isinstance(ratio, list) else str(ratio).split(","))
-            ]
-            if not counts or len(counts) % 2 or not all(n.isdecimal() and int(n) for n in counts):
-                raise InputError(
-                    "data.text_audio_interval_ratio must be pairs of counts above 0, text then "
-                    "audio, such as [1,10,4,10]."
-                )
-            self.text_audio_interval_ratio = list(map(int, counts))
+        if self.text_audio_interval_ratio is not None:
+            self.text_audio_interval_ratio = _parse_ratio(self.text_audio_interval_ratio)
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed and self.pack != "none":
@@ -92,8 +87,23 @@ class ZoeMixConfig(DataConfig):
             )
 
     def layout_settings(self) -> dict[str, Any]:
-        """All that a row's tokens depend on, but for the tokenizer."""
+        """Return the settings that a row's tokens depend on, apart from the tokenizer.
+
+        Their names and their order are part of the fingerprint in stored loader states.
+        """
         common = [field.name for field in fields(DataConfig) if field.name != "name"]
-        others = (*BATCH_SETTINGS, *common, "tokenizer", "media_root")
-        keys = [field.name for field in fields(self) if field.name not in others]
+        irrelevant = (*_BATCH_SETTINGS, *common, "tokenizer", "media_root")
+        keys = [field.name for field in fields(self) if field.name not in irrelevant]
         return {key: getattr(self, key) for key in keys}
+
+
+def _parse_ratio(ratio: Any) -> list[int]:
+    """Return the counts in `data.text_audio_interval_ratio`, a list or comma-separated text."""
+    items = ratio if isinstance(ratio, list) else str(ratio).split(",")
+    counts = [str(item).strip() for item in items]
+    if not counts or len(counts) % 2 or not all(n.isdecimal() and int(n) for n in counts):
+        raise InputError(
+            "data.text_audio_interval_ratio must be pairs of counts above 0, text then "
+            "audio, such as [1,10,4,10]."
+        )
+    return [int(count) for count in counts]

@@ -1,16 +1,15 @@
-"""Each row's length in tokens, indexed once for each file, when packing or balancing needs it."""
+"""Measure each row's length in tokens, for packing and balancing, and cache it for each file."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from harness.loading.data.parallel import in_parallel
-from harness.loading.data.zoe_mix.layout import Layouts
+from harness.loading.data.zoe_mix.layout import LayoutBuilder
 from harness.loading.data.zoe_mix.records import RowError
-from harness.loading.data.zoe_mix.row_file import RowFile
+from harness.loading.data.zoe_mix.row_file import RowFile, row_errors
 from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.plan import Ids, Integers
 from harness.loading.workload import IndexContext
@@ -19,105 +18,116 @@ from harness.storage.tables import cached_table
 from harness.system.progress import tracked
 
 _VERSION = 1
-_CHUNK = 500
-_NUMBERS = ("length", "frames", "height", "width")  # the last three are of its first visual
+_ROWS_PER_TASK = 500
+_EXTENT = ("frames", "height", "width")  # of a row's first visual
+_NUMBERS = ("length", *_EXTENT)
 _SCHEMA = pa.schema(dict.fromkeys(_NUMBERS, pa.int32()) | {"error": pa.string()})
 
 
-class Measured(NamedTuple):
-    """By sample id. A bad row has length 0; it fails again when it is read."""
+class Measurements(NamedTuple):
+    """What is known of a mix's samples, with each array indexed by sample id.
+
+    A bad row has length 0, and fails again when it is read.
+    """
 
     lengths: Integers
-    extents: Integers | None
-    files: Integers
-    errors: dict[str, str]
+    extents: Integers | None  # only when the sampler uses buckets
+    files: Integers  # the number of the sample's file in the mix
+    errors: dict[str, str]  # the reason for each bad row, by its name
 
 
-def measure(selection: Selection, layouts: Layouts, context: IndexContext) -> Measured:
+def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext) -> Measurements:
+    """Measure every sample of the selection."""
     size = selection.size
-    lengths, files = np.empty(size, np.int32), np.empty(size, np.int32)
+    lengths = np.empty(size, np.int32)
+    files = np.empty(size, np.int32)
     extents = np.empty((size, 3), np.int32) if context.bucketed else None
-    errors, tables = {}, {}
+    errors = {}
+    file_tables = {}
     for number, ids, rows in selection.locate(np.arange(size)):
         file = selection.files[number]
-        if size < selection.total:  # data.limit must spare the user indexing the rest
-            table = pa.Table.from_batches(
-                list(_measure_rows(file, rows, layouts, context)), _SCHEMA
-            )
+        if selection.is_limited:  # data.limit must spare the user measuring the other rows
+            batches = list(_measure_rows(file, rows, builder, context))
+            table = pa.Table.from_batches(batches, _SCHEMA)
         else:
-            if number not in tables:
-                tables[number] = _file_table(file, layouts, context)
-            table = tables[number].take(rows)
-        lengths[ids], files[ids] = table["length"].to_numpy(), number
+            if number not in file_tables:
+                file_tables[number] = _measure_file(file, builder, context)
+            table = file_tables[number].take(rows)
+        lengths[ids] = table["length"].to_numpy()
+        files[ids] = number
         if extents is not None:
-            extents[ids] = np.column_stack([table[key].to_numpy() for key in _NUMBERS[1:]])
-        for at in _bad_rows(table).tolist():
-            errors[f"{file.path} row {rows[at]}"] = table["error"][at].as_py()
-    return Measured(lengths, extents, files, errors)
+            extents[ids] = np.column_stack([table[key].to_numpy() for key in _EXTENT])
+        for position, why in row_errors(table).items():
+            errors[file.row_name(rows[position])] = why
+    return Measurements(lengths, extents, files, errors)
 
 
-def bad_rows(selection: Selection, layouts: Layouts, context: IndexContext) -> dict[str, str]:
-    """Among all rows of the mix's files: leaving one out draws another in."""
-    if selection.size < selection.total:
-        return measure(selection, layouts, context).errors
+def find_bad_rows(
+    selection: Selection, builder: LayoutBuilder, context: IndexContext
+) -> dict[str, str]:
+    """Return the reason for each row that can't be laid out, by the row's name.
+
+    Unless `data.limit` is set, this covers rows that the mix does not select too, because
+    excluding one row draws another in.
+    """
+    if selection.is_limited:
+        return measure(selection, builder, context).errors
     errors = {}
     for file in dict.fromkeys(selection.files):
-        table = _file_table(file, layouts, context)
-        for row in np.setdiff1d(_bad_rows(table), file.left_out).astype(int).tolist():
-            errors[f"{file.path} row {row}"] = table["error"][row].as_py()
+        left_out = set(file.left_out)
+        for row, why in row_errors(_measure_file(file, builder, context)).items():
+            if row not in left_out:
+                errors[file.row_name(row)] = why
     return errors
 
 
-def _bad_rows(table: pa.Table) -> Ids:
-    rows: Ids = pc.indices_nonzero(table["error"].is_valid()).to_numpy().astype(np.int64)
-    return rows
-
-
-def _file_table(file: RowFile, layouts: Layouts, context: IndexContext) -> pa.Table:
-    """All of the file's rows, so that a change of ratio indexes nothing."""
-    settings = layouts.config.layout_settings(), layouts.tokenizer.fingerprint, layouts.bucketed
+def _measure_file(file: RowFile, builder: LayoutBuilder, context: IndexContext) -> pa.Table:
+    """Return the cached measurements of all the file's rows, so that any ratio can use them."""
+    settings = builder.config.layout_settings(), builder.tokenizer.fingerprint, builder.bucketed
     name = digest(file.entry.name, str(file.media_root), settings)
     entry = file.entry.with_name(f"lengths-v{_VERSION}-{name}.arrow")
 
     def build() -> Iterator[pa.RecordBatch]:
-        return _measure_rows(file, np.arange(file.rows), layouts, context)
+        return _measure_rows(file, np.arange(file.rows), builder, context)
 
-    def mended(table: pa.Table) -> bool:
-        """The user may have put back media that was missing."""
-        again = _measure_rows(file, _bad_rows(table), layouts, context)
-        return any(batch["error"].null_count for batch in again)
+    def any_repaired(table: pa.Table) -> bool:
+        """Measure the bad rows again, since the user may have put back missing media."""
+        bad_rows = np.array(list(row_errors(table)), np.int64)
+        batches = _measure_rows(file, bad_rows, builder, context)
+        return any(batch["error"].null_count for batch in batches)
 
-    return cached_table(entry, _SCHEMA, lambda: file.version, build, context, mended)
+    return cached_table(entry, _SCHEMA, lambda: file.version, build, context, any_repaired)
 
 
 def _measure_rows(
-    file: RowFile, rows: Ids, layouts: Layouts, context: IndexContext
+    file: RowFile, rows: Ids, builder: LayoutBuilder, context: IndexContext
 ) -> Iterator[pa.RecordBatch]:
-    def measure_row(row: dict[str, Any]) -> dict[str, Any]:
-        nothing = dict.fromkeys(_NUMBERS, 0)
-        try:
-            layout = None if row["error"] else layouts.of(file, row)
-        except RowError as error:
-            return nothing | {"error": str(error).encode(errors="replace").decode()}
-        if layout is None:  # never selected
-            return nothing
-        extent = layout.visuals[0].extent if layout.visuals else (0, 0, 0)
-        return dict(zip(_NUMBERS, (len(layout.tokens), *extent), strict=True))
+    """Measure these rows in parallel, and yield the results in their order."""
 
-    def measure_chunk(first: int) -> pa.RecordBatch:
-        stretches = np.split(
-            chunk := rows[first : first + _CHUNK], np.flatnonzero(np.diff(chunk) != 1) + 1
-        )
-        measured = [
-            measure_row(row) for own in stretches for row in file.read(int(own[0]), len(own))
-        ]
-        return pa.RecordBatch.from_pylist(measured, _SCHEMA)
+    def measure_from(start: int) -> pa.RecordBatch:
+        numbers = rows[start : start + _ROWS_PER_TASK]
+        results = []
+        for consecutive in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
+            for row in file.read(int(consecutive[0]), len(consecutive)):
+                results.append(_measure_row(file, row, builder))
+        return pa.RecordBatch.from_pylist(results, _SCHEMA)
 
-    if firsts := range(0, len(rows), _CHUNK):
-        batches = in_parallel(
-            measure_chunk,
-            firsts,
-            lambda first: f"{file.path} near row {rows[first]}",
-            holds_gil=True,
-        )
-        yield from tracked(batches, len(firsts), f"Measuring {file.path.name}", context.progress)
+    starts = range(0, len(rows), _ROWS_PER_TASK)
+    if not starts:
+        return
+    batches = in_parallel(
+        measure_from, starts, lambda start: f"{file.path} near row {rows[start]}", holds_gil=True
+    )
+    yield from tracked(batches, len(starts), f"Measuring {file.path.name}", context.progress)
+
+
+def _measure_row(file: RowFile, row: dict[str, Any], builder: LayoutBuilder) -> dict[str, Any]:
+    zeros = dict.fromkeys(_NUMBERS, 0)
+    if row["error"]:  # it could not be parsed, so it is never selected
+        return zeros
+    try:
+        layout = builder.build(file, row)
+    except RowError as error:
+        return zeros | {"error": str(error).encode(errors="replace").decode()}
+    extent = layout.visuals[0].extent if layout.visuals else (0, 0, 0)
+    return dict(zip(_NUMBERS, (len(layout.tokens), *extent), strict=True))

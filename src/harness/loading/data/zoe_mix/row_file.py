@@ -1,30 +1,36 @@
-"""One file of the mix: its rows, as a memory-mapped `datasets` table in the cache."""
+"""One file of a mix, converted once into a memory-mapped Arrow table in the cache."""
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.data.zoe_mix.records import read_records
-from harness.loading.data.zoe_mix.rows import KINDS, SCHEMA, to_row
+from harness.loading.data.zoe_mix.rows import MEDIA_KINDS, SCHEMA, to_row
 from harness.loading.media.source import Source
 from harness.loading.plan import Ids
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
 from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
-from harness.storage.tables import cached_table, table_version
+from harness.storage.tables import cached_table, map_table, table_version
 
 _VERSION = 1
-_BATCH = 1000
+# The table's size in bytes is part of the fingerprint in stored loader states, so this number,
+# the schema and the stored error messages must all stay as they are.
+_BATCH_ROWS = 1000
 
 
 class RowFile:
+    """The rows of one file of conversations, with random access by row number.
+
+    Bad and excluded rows keep their numbers. The other rows are the "usable" ones.
+    """
+
     def __init__(
         self,
         path: Location,
@@ -32,59 +38,91 @@ class RowFile:
         config: ZoeMixConfig,
         context: IndexContext,
     ) -> None:
+        self.path = path
+        self.media_root = media_root or path.parent
         self._access = config.access
-        self.path, self.media_root = path, media_root or path.parent
-        self.entry = (
-            context.cache_dir / "zoe_mix" / f"rows-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
-        )
+        name = f"rows-v{_VERSION}-{digest(str(path.resolve()))}.arrow"
+        self.entry = context.cache_dir / "zoe_mix" / name
         table = cached_table(
-            self.entry, SCHEMA, self._version, lambda: self._convert(context), context
+            self.entry, SCHEMA, self._source_version, lambda: self._convert(context), context
         )
+        self._batches = table.to_batches()
         self.version = table_version(table)
-        # It pickles as its path, so a spawned worker maps the same pages.
-        self._rows = datasets.Dataset.from_file(str(self.entry))
-        bad = (
-            pc.indices_nonzero(table["error"].is_valid())
-            if table["error"].null_count < len(table)
-            else []
-        )
-        self.errors: dict[int, str] = {
-            row.as_py(): table["error"][row.as_py()].as_py() for row in bad
-        }
-        excluded = {row for row in config.excluded().rows_of(path) if row < len(table)}
-        self.left_out = sorted(self.errors.keys() | excluded)
-        self.errors = {row: why for row, why in self.errors.items() if row not in excluded}
-        self._good_before_bad = np.array(self.left_out, np.int64) - np.arange(len(self.left_out))
-        self.rows, self.usable = len(table), len(table) - len(self.left_out)
+        self.rows = len(table)
         self.unused_media: int = pc.sum(table["unused_media"]).as_py() or 0
 
-    def _version(self) -> str:
+        errors = row_errors(table)
+        excluded = {row for row in config.excluded().rows_of(path) if row < self.rows}
+        self.errors = {row: why for row, why in errors.items() if row not in excluded}
+        self.left_out = sorted(errors.keys() | excluded)
+        self.usable = self.rows - len(self.left_out)
+        # For each row that is left out, the number of usable rows before it.
+        self._usable_before = np.array(self.left_out, np.int64) - np.arange(len(self.left_out))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle without the rows, so that a spawned worker maps the same pages instead."""
+        return vars(self) | {"_batches": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._batches = map_table(self.entry).to_batches()
+
+    def _source_version(self) -> str:
         listing = list_files(self.path, ("",))
         return digest(*map(listing.version, listing.names))
 
     def _convert(self, context: IndexContext) -> Iterator[pa.RecordBatch]:
-        records, done = read_records(self.path, context), 0
-        while rows := [to_row(*record) for record in islice(records, _BATCH)]:
+        records = read_records(self.path, context)
+        done = 0
+        while rows := [to_row(record, line) for record, line in islice(records, _BATCH_ROWS)]:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
             done += len(rows)
             context.progress.update(f"Reading {self.path.name}", done, None)
 
+    def row_name(self, row: int) -> str:
+        """Return the name that messages and `data.exclude` give to a row."""
+        return f"{self.path} row {row}"
+
     def row_numbers(self, usable: Ids) -> Ids:
-        """Where in the file these of its usable rows stand."""
-        return usable + np.searchsorted(self._good_before_bad, usable, side="right")
+        """Turn positions among the usable rows into row numbers in the file."""
+        return usable + np.searchsorted(self._usable_before, usable, side="right")
 
     def read(self, first: int, count: int = 1) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = self._rows.data.fast_slice(first, count).to_pylist()
+        """Return consecutive rows.
+
+        Slicing the whole table would walk through all its batches. Each but the last has the same
+        number of rows, so the right ones can be computed.
+        """
+        rows: list[dict[str, Any]] = []
+        number, offset = divmod(first, _BATCH_ROWS)
+        while len(rows) < count:
+            rows += self._batches[number].slice(offset, count - len(rows)).to_pylist()
+            number += 1
+            offset = 0
         return rows
 
     def source(self, media: dict[str, Any]) -> Source:
+        """Return the embedded bytes of an image, video or audio in a row, or else its location."""
         embedded: bytes | None = media["bytes"]
-        return self._media(media["path"]) if embedded is None else embedded
-
-    def _media(self, name: str) -> Location:
-        return locate(name, self._access, self.media_root)
+        return self._locate(media["path"]) if embedded is None else embedded
 
     def media_files(self) -> list[Location]:
-        columns = (pc.list_flatten(self._rows.data.table[kind]) for kind in KINDS)
-        names = (pc.unique(pc.struct_field(column, "path")).drop_null() for column in columns)
-        return [self._media(name) for own in names for name in own.to_pylist()]
+        """Return the location of every media file that the rows name."""
+        table = pa.Table.from_batches(self._batches, SCHEMA)
+        names = []
+        for kind in MEDIA_KINDS:
+            paths = pc.struct_field(pc.list_flatten(table[kind]), "path")
+            names += pc.unique(paths).drop_null().to_pylist()
+        return [self._locate(name) for name in names]
+
+    def _locate(self, name: str) -> Location:
+        return locate(name, self._access, self.media_root)
+
+
+def row_errors(table: pa.Table) -> dict[int, str]:
+    """Return the non-null values of a table's `error` column, by row number."""
+    errors = table["error"]
+    if errors.null_count == len(errors):
+        return {}
+    rows = pc.indices_nonzero(errors.is_valid())
+    return dict(zip(rows.to_pylist(), errors.drop_null().to_pylist(), strict=True))

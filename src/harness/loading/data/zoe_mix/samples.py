@@ -1,4 +1,4 @@
-"""A generated mix: chats of log-normal length, captions of 720p images, videos and speech."""
+"""Generate a sample mix: chats of log-normal length, captions of 720p images, video and speech."""
 
 import json
 import wave
@@ -24,6 +24,7 @@ dataset:
 
 
 def sample_mix(context: IndexContext) -> Path:
+    """Return the generated mix file, writing it into the cache on first use."""
     folder = context.cache_dir / "zoe_mix" / "samples-v1"
     return cached_folder(folder, _write_files, context.progress) / "mix.yaml"
 
@@ -40,9 +41,8 @@ def _write_files(folder: Path) -> None:
         return {"messages": messages} | ({f"{media}s": [path]} if media else {})
 
     for number in range(16):
-        (folder / f"{number}.jpg").write_bytes(
-            cv2.imencode(".jpg", scene(random)[..., ::-1])[1].tobytes()
-        )
+        _, jpeg = cv2.imencode(".jpg", scene(random)[..., ::-1])
+        (folder / f"{number}.jpg").write_bytes(jpeg.tobytes())
         with wave.open(str(folder / f"{number}.wav"), "wb") as sound:
             sound.setparams((1, 2, 22_050, 0, "NONE", ""))
             tone = np.sin(np.arange(22_050 * (1 + number % 5)) * (0.05 + number / 100))
@@ -55,7 +55,7 @@ def _write_files(folder: Path) -> None:
         "speech": [row("audio", f"{number}.wav") for number in range(16)],
     }
     for name, rows in lines.items():
-        text = "".join(json.dumps(own, ensure_ascii=False) + "\n" for own in rows)
+        text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in rows)
         (folder / f"{name}.jsonl").write_text(text, "utf-8")
     captions = [row("image", f"{number % 16}.jpg") for number in range(192)]
     (folder / "captions.json").write_text(json.dumps(captions), "utf-8")

@@ -1,6 +1,7 @@
-"""Which row of which file each sample id is. Worked out on demand, so it takes no memory."""
+"""Map each sample id to a row of a file. The map is computed on demand, so it takes no memory."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,15 @@ from harness.loading.shuffle import permute
 from harness.system.errors import InputError
 
 MAX_ROWS = 2**31 - 1
-_AT_ONCE = 1 << 20
+_IDS_AT_ONCE = 1 << 20  # bounds the temporary arrays
 
 
 class Selection:
-    """Each file is shuffled and gives its quota, cycling if need be. The whole is then shuffled."""
+    """The rows that a mix takes from its files, numbered as samples.
+
+    Each file is shuffled and gives its quota of rows, starting over if it has too few. All those
+    rows are then shuffled together, and `limit` keeps the first of them.
+    """
 
     def __init__(
         self,
@@ -24,9 +29,14 @@ class Selection:
         seed: int,
         limit: int | None,
     ) -> None:
-        self.ingredients, self.files, self._seed = ingredients, files, seed
-        self.quotas = [own.quota(file.usable) for own, file in zip(ingredients, files, strict=True)]
-        self.total = sum(self.quotas)
+        self.ingredients = ingredients
+        self.files = files  # one for each ingredient
+        self._seed = seed
+        self.quotas = [
+            ingredient.quota(file.usable)
+            for ingredient, file in zip(ingredients, files, strict=True)
+        ]
+        self.total = sum(self.quotas)  # before the limit
         if not 0 < self.total <= MAX_ROWS:
             raise InputError(
                 f"The mix gives {self.total:,} rows, of {sum(file.usable for file in files):,} "
@@ -35,28 +45,46 @@ class Selection:
         self.size = min(self.total, limit or self.total)
         self._starts = np.cumsum([0, *self.quotas])
 
-    def _places(self, ids: Ids) -> tuple[Ids, Ids]:
-        places = permute(ids, self.total, "mix", self._seed)
-        files = np.searchsorted(self._starts, places, side="right") - 1
-        return files, places - self._starts[files]
+    @property
+    def is_limited(self) -> bool:
+        """Whether `data.limit` leaves out some of the mix."""
+        return self.size < self.total
 
     def locate(self, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
-        """For each file among these ids: its number, the ids that it holds, and their rows."""
-        for first in range(0, len(ids), _AT_ONCE):
-            some = ids[first : first + _AT_ONCE]
-            files, places = self._places(some)
+        """Group the ids by file, and yield a file's number, its ids and their row numbers.
+
+        Among very many ids, a file may be yielded more than once.
+        """
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            some_ids = ids[start : start + _IDS_AT_ONCE]
+            files, positions = self._quota_positions(some_ids)
             order = np.argsort(files, kind="stable")
-            for own in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
-                number = int(files[own[0]])
+            for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
+                number = int(files[group[0]])
                 file, ingredient = self.files[number], self.ingredients[number]
                 # Seeded by name, so that a change to one source leaves the others' rows alone.
                 seed = ingredient.source, ingredient.path.name, self._seed
-                usable = permute(places[own] % file.usable, file.usable, *seed)
-                yield number, some[own], file.row_numbers(usable)
+                usable = permute(positions[group] % file.usable, file.usable, *seed)
+                yield number, some_ids[group], file.row_numbers(usable)
+
+    def read(self, ids: Ids) -> Iterator[tuple[int, RowFile, dict[str, Any]]]:
+        """Yield each id with its file and its row, grouped by file."""
+        for number, file_ids, rows in self.locate(ids):
+            file = self.files[number]
+            for id_, row in zip(file_ids.tolist(), rows.tolist(), strict=True):
+                yield id_, file, file.read(row)[0]
 
     def counts(self, ids: Ids | None = None) -> list[int]:
-        """How many of these ids each file holds; by default, of all ids."""
-        if ids is None and self.size == self.total:
-            return self.quotas
-        files = self._places(np.arange(self.size) if ids is None else ids)[0]
-        return list(map(int, np.bincount(files, minlength=len(self.files))))
+        """Count how many of these ids, or by default of all ids, each file holds."""
+        if ids is None:
+            if not self.is_limited:
+                return self.quotas
+            ids = np.arange(self.size)
+        files, _ = self._quota_positions(ids)
+        return [int(count) for count in np.bincount(files, minlength=len(self.files))]
+
+    def _quota_positions(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Return the number of each id's file, and its position in that file's quota."""
+        positions = permute(ids, self.total, "mix", self._seed)
+        files = np.searchsorted(self._starts, positions, side="right") - 1
+        return files, positions - self._starts[files]

@@ -1,17 +1,23 @@
-"""A mix of conversation files as a workload."""
+"""The zoe_mix workload, which joins the other modules of this package.
+
+`mix_file` lists the files. `records`, `rows` and `row_file` convert each into a cached table, and
+`selection` maps sample ids to its rows. `layout` works out a row's tokens, `reading` decodes its
+media in a worker, and `batch` collates the results.
+"""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
-from harness.loading.data.zoe_mix.layout import Layouts
-from harness.loading.data.zoe_mix.lengths import bad_rows, measure
+from harness.loading.data.zoe_mix.layout import LayoutBuilder
+from harness.loading.data.zoe_mix.lengths import find_bad_rows, measure
 from harness.loading.data.zoe_mix.mix_file import read_mix
 from harness.loading.data.zoe_mix.reading import RowReader
-from harness.loading.data.zoe_mix.remarks import mix_remarks
+from harness.loading.data.zoe_mix.records import clashing_columns
 from harness.loading.data.zoe_mix.row_file import RowFile
 from harness.loading.data.zoe_mix.samples import sample_mix
 from harness.loading.data.zoe_mix.selection import Selection
@@ -36,11 +42,15 @@ from harness.system.notes import Notes
 if TYPE_CHECKING:
     import torch
 
-_RUN_LENGTH = 4
-_ESTIMATED_ROWS = 64
+_CHUNK_SIZE = 4
+_ROWS_FOR_ESTIMATE = 64
+_TYPICAL_AUDIO_BYTES = 640_000  # 10 s of float32 at 16 kHz
+_TYPICAL_TOKEN_BYTES = 16_000  # the ids and flags of 2,000 tokens
 
 
 class ZoeMix(SampleWorkload):
+    """A weighted mix of files of conversations, with one sample for each selected row."""
+
     def __init__(self, config: ZoeMixConfig, context: IndexContext) -> None:
         self.config = config
         (path,) = config.locations() or [sample_mix(context)]
@@ -51,41 +61,43 @@ class ZoeMix(SampleWorkload):
         paths = dict.fromkeys(ingredient.path for ingredient in self.mix.ingredients)
         files = {path: RowFile(path, root, config, context) for path in paths}
         self.skipped = {
-            f"{file.path} row {row}": why
-            for file in files.values()
-            for row, why in file.errors.items()
+            file.row_name(row): why for file in files.values() for row, why in file.errors.items()
         }
         config.tolerate(self.skipped)
 
-        used = [files[ingredient.path] for ingredient in self.mix.ingredients]
-        self.selection = Selection(self.mix.ingredients, used, context.seed, config.limit)
-        self._layouts = Layouts(config, ChatTokenizer(config.tokenizer, context), context.bucketed)
-        self._reader = RowReader(self.selection, self._layouts)
-        self.decoder, self.fields = self._reader.decoder, self._reader.fields
+        ingredient_files = [files[ingredient.path] for ingredient in self.mix.ingredients]
+        self.selection = Selection(
+            self.mix.ingredients, ingredient_files, context.seed, config.limit
+        )
+        tokenizer = ChatTokenizer(config.tokenizer, context)
+        self._layout_builder = LayoutBuilder(config, tokenizer, context.bucketed)
+        self._reader = RowReader(self.selection, self._layout_builder)
+        self.decoder = self._reader.decoder
+        self.fields = self._reader.fields
         self.host_fields = self._reader.host_fields
-        self.growth = 1 if context.bucketed else 4
+        self.growth = 1 if context.bucketed else 4  # tiles go from uint8 to float32
         self.catalog = self._catalog(context)
         self.notes = self._notes(list(files.values()))
-        self._suspects, self._remarks = {}, {}
+        self._suspects = {}
+        self._remarks = {}
         if context.scanning:
-            self._suspects = bad_rows(self.selection, self._layouts, context)
-            self._remarks = mix_remarks(list(files), context)
+            self._suspects = find_bad_rows(self.selection, self._layout_builder, context)
+            self._remarks = {"clashing_columns": clashing_columns(list(files), context)}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has no use for the catalog, which grows with the rows."""
+        """Pickle without the catalog, which grows with the rows and which no worker needs."""
         return vars(self) | {"catalog": None}
 
     def _catalog(self, context: IndexContext) -> Catalog:
+        """Return the catalog, measuring the rows only if the sampler needs their lengths."""
         config, selection = self.config, self.selection
-        contents = [(own.source, own.path.name) for own in selection.ingredients], selection.quotas
-        sizes = [(file.rows, file.left_out, file.entry.stat().st_size) for file in selection.files]
-        settings = config.layout_settings(), config.pack, self._layouts.tokenizer.fingerprint
-        fingerprint = digest(contents, sizes, selection.size, settings)
-        basics = selection.size, self._typical_bytes(), fingerprint
+        catalog = Catalog(
+            selection.size, self._typical_bytes(), self._fingerprint(), chunk_size=_CHUNK_SIZE
+        )
         if config.pack == "none" and not context.balanced and not context.bucketed:
-            return Catalog(*basics, chunk_size=_RUN_LENGTH)
+            return catalog
 
-        measured = measure(selection, self._layouts, context)
+        measured = measure(selection, self._layout_builder, context)
         config.tolerate(measured.errors)
         if measured.extents is not None and not measured.extents.any():
             raise UnsupportedError(
@@ -93,30 +105,27 @@ class ZoeMix(SampleWorkload):
                 "Leave it out to balance by tokens."
             )
         groups = measured.files if config.pack == "source" else None
-        return Catalog(
-            *basics,
-            chunk_size=_RUN_LENGTH,
-            costs=measured.lengths,
-            packing=None if config.pack == "none" else Packing(config.max_length, groups),
-            extents=measured.extents,
-        )
+        packing = None if config.pack == "none" else Packing(config.max_length, groups)
+        return replace(catalog, costs=measured.lengths, packing=packing, extents=measured.extents)
+
+    def _fingerprint(self) -> str:
+        config, selection = self.config, self.selection
+        names = [(ingredient.source, ingredient.path.name) for ingredient in selection.ingredients]
+        sizes = [(file.rows, file.left_out, file.entry.stat().st_size) for file in selection.files]
+        settings = config.layout_settings(), config.pack, self._layout_builder.tokenizer.fingerprint
+        return digest((names, selection.quotas), sizes, selection.size, settings)
 
     def _typical_bytes(self) -> int:
-        """Rough: from some rows, taking their images to be 720p and their audio 10 s."""
-        config, selection = self.config, self.selection
-        ids = np.arange(min(selection.size, _ESTIMATED_ROWS))
-        rows = [
-            selection.files[n].read(row)[0]
-            for n, _, own in selection.locate(ids)
-            for row in own.tolist()
-        ]
-        size = config.image_size
-        per_image = anyres(720, 1280, size, 1, config.max_patch_grid).tiles
-        tiles = sum(
-            len(r["image"]) * per_image + len(r["video"]) * config.max_num_frame for r in rows
-        )
-        audio = sum(len(row["audio"]) for row in rows) * 640_000
-        return (tiles * 3 * size * size + audio) // len(rows) + 16_000
+        """Estimate a sample's bytes from a few rows, taking images to be 720p and audio 10 s."""
+        config = self.config
+        ids = np.arange(min(self.selection.size, _ROWS_FOR_ESTIMATE))
+        tiles_per_image = anyres(720, 1280, config.image_size, 1, config.max_patch_grid).tiles
+        media_bytes = 0
+        for _, _, row in self.selection.read(ids):
+            tiles = len(row["image"]) * tiles_per_image + len(row["video"]) * config.max_num_frame
+            media_bytes += tiles * 3 * config.image_size**2
+            media_bytes += len(row["audio"]) * _TYPICAL_AUDIO_BYTES
+        return media_bytes // len(ids) + _TYPICAL_TOKEN_BYTES
 
     def _notes(self, files: list[RowFile]) -> Notes:
         config = self.config
@@ -128,7 +137,7 @@ class ZoeMix(SampleWorkload):
         notes = Notes(details)
         if unused := sum(file.unused_media for file in files):
             notes.warnings.append(f"{unused:,} media files have no placeholder, and are left out.")
-        if added := self._layouts.tokenizer.added:
+        if added := self._layout_builder.tokenizer.added:
             notes.warnings.append(
                 f"The tokenizer lacks {', '.join(added)}, which got new ids after its vocabulary."
             )
@@ -137,14 +146,14 @@ class ZoeMix(SampleWorkload):
                 f"data.causal_mask takes {config.max_length**2 / 2**30:.2g} GiB for each sequence "
                 "at full length. data.cu_seqlens=true gives the same boundaries in a few bytes."
             )
-        if self._layouts.bucketed:
+        if self._layout_builder.bucketed:
             notes.warnings.append(
                 "Under sampler.buckets only a row's first image or video is read."
             )
         return notes
 
-    def read(self, run: Chunk) -> Block:
-        return self._reader.read(run)
+    def read(self, chunk: Chunk) -> Block:
+        return self._reader.read(chunk)
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         return self._reader.describe(sample_id)
@@ -157,8 +166,10 @@ class ZoeMix(SampleWorkload):
         return collate(slots, shape, self.config, device)
 
     def files(self) -> list[Location]:
-        own = (path for file in self.selection.files for path in (file.entry, *file.media_files()))
-        return list(dict.fromkeys(own))
+        locations: list[Location] = []
+        for file in self.selection.files:
+            locations += [file.entry, *file.media_files()]
+        return list(dict.fromkeys(locations))
 
     def suspects(self) -> dict[str, str]:
         return self._suspects
@@ -167,16 +178,17 @@ class ZoeMix(SampleWorkload):
         return self._remarks
 
     def summarise(self, delivered: Ids) -> Notes:
+        """Report how many rows each source was asked for, and how many it delivered."""
         selection = self.selection
         sources: dict[str, dict[str, int]] = {}
         counts = selection.counts(), selection.counts(delivered)
         for ingredient, asked, arrived in zip(selection.ingredients, *counts, strict=True):
-            own = sources.setdefault(ingredient.source, {"asked": 0, "delivered": 0})
-            own["asked"] += asked
-            own["delivered"] += arrived
+            totals = sources.setdefault(ingredient.source, {"asked": 0, "delivered": 0})
+            totals["asked"] += asked
+            totals["delivered"] += arrived
         return Notes({"sources": sources})
 
     def dali_stage(self, device: str) -> DaliStage | None:
         from harness.loading.data.zoe_mix.dali_stage import ImageStage
 
-        return None if self._layouts.bucketed else ImageStage(self._reader, device)
+        return None if self._layout_builder.bucketed else ImageStage(self._reader, device)
