@@ -62,11 +62,14 @@ def _without_damage(head: bytes, encodings: tuple[str, ...]) -> bytes:
     and `head` may end in the middle of a character.
     """
 
-    def error_count(encoding: str) -> int:
+    def fit(encoding: str) -> tuple[int, int]:
         decoder = codecs.getincrementaldecoder(encoding)  # a cut at the end is no error to it
-        return len(decoder("replace").decode(head)) - len(decoder("ignore").decode(head))
+        text = decoder("ignore").decode(head)
+        errors = len(decoder("replace").decode(head)) - len(text)
+        # UTF-16 may decode in both byte orders, but only the right one sees a cut surrogate pair.
+        return errors, len(text) if encoding.startswith("utf-16") else 0
 
-    closest = min(encodings, key=error_count)
+    closest = min(encodings, key=fit)
     return head.decode(closest, "ignore").encode(closest)
 
 

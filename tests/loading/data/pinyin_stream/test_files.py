@@ -22,7 +22,8 @@ def read(path, *overrides):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.jsonl", pytest.param("a.txt", marks=pytest.mark.slow), "a.txt.gz"]
+    "name",
+    ["a.jsonl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("a.txt", "a.txt.gz"))],
 )
 @pytest.mark.parametrize(
     ("encoding", "newline"),

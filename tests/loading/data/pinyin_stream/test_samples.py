@@ -164,7 +164,7 @@ def test_spawned_workers_read_the_same(mixed):
         assert_same(list(plain), list(other))
 
 
-@pytest.mark.parametrize("cap", ["null", "5000"])
+@pytest.mark.parametrize("cap", [pytest.param("null", marks=pytest.mark.slow), "5000"])
 def test_resuming_is_exact_and_reads_nothing_before_its_window(mixed, cap, monkeypatch):
     options = "sampler.interleave=3", f"data.max_samples={cap}"
     with stream(mixed, *options) as loader:
@@ -187,6 +187,7 @@ def test_resuming_is_exact_and_reads_nothing_before_its_window(mixed, cap, monke
             list(resumed)
 
 
+@pytest.mark.slow
 def test_max_samples_caps_the_whole_job():
     with stream("null", "batch_size=1024", "data.max_samples=16384") as loader:
         batches = list(loader)

@@ -72,7 +72,9 @@ def test_grids(choose, height, width, grid, tiles):
     assert (chosen[:2], chosen.tiles) == (grid, tiles)
 
 
-@pytest.mark.parametrize("orientation", [None, 2, 3, 4, 5, 6, 7, 8])
+@pytest.mark.parametrize(
+    "orientation", [None, 6, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4, 5, 7, 8))]
+)
 def test_anyres_tiles_equal_pillows(tmp_path, orientation):
     stored = (36, 64) if (orientation or 1) > 4 else (64, 36)
     image = ImageOps.exif_transpose(
@@ -94,7 +96,7 @@ def test_a_row_too_long_gets_a_smaller_grid_and_is_counted(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", [chat("<image>", image="a.jpg")])
     for length, tiles, shrunk in ((256, 13, 0), (60, 7, 1), (27, 1, 1)):
         with mix_loader(path, f"data.max_length={length}") as loader:
-            counts = [(len(b["images"]), loader.last.counters["shrunk_rows"]) for b in loader]
+            counts = [(len(r.batch["images"]), r.counters["shrunk_rows"]) for r in loader.records()]
         assert counts == [(tiles, shrunk)]
 
 

@@ -55,7 +55,16 @@ def unpacked(batches):
     return rows
 
 
-@pytest.mark.parametrize("sampler", ["chunked", "distributed", "sequential", "flop_balance"])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        "chunked",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("distributed", "sequential", "flop_balance")
+        ),
+    ],
+)
 @pytest.mark.parametrize("pack", ["source", "across"])
 def test_unpacking_an_epoch_gives_back_each_row_once(mix, pack, sampler):
     options = "data.cu_seqlens=true", "data.shift_token=true", "batch_size=2"
@@ -89,7 +98,13 @@ def test_every_batch_has_the_same_keys_and_types_whatever_it_holds(mix):
 @pytest.mark.parametrize("backend", DALI)
 @pytest.mark.parametrize(
     "overrides",
-    [["data.pack=across"], ["data.process_type=dynamic", "data.normalize_type=siglip"], BUCKETS],
+    [
+        ["data.pack=across"],
+        pytest.param(
+            ["data.process_type=dynamic", "data.normalize_type=siglip"], marks=pytest.mark.slow
+        ),
+        pytest.param(BUCKETS, marks=pytest.mark.slow),
+    ],
     ids=["packed", "dynamic", "buckets"],
 )
 def test_backends_agree(mix, backend, overrides):
@@ -198,6 +213,7 @@ def test_through_the_command_on_two_ranks(tmp_path, mix):
     assert "useful tokens/s" in command.output
 
 
+@pytest.mark.slow
 def test_the_generated_mix():
     from harness import open_loader
 

@@ -33,11 +33,11 @@ def described(path, *overrides):
 @pytest.mark.parametrize(
     ("settings", "count"),
     [
-        ("", 100),
+        pytest.param("", 100, marks=pytest.mark.slow),
         ("ratio: 0.29,", 29),
         ("ratio: 2.5,", 250),
         ("ratio: 3, num: 1e2,", 100),
-        ("num: 7,", 7),
+        pytest.param("num: 7,", 7, marks=pytest.mark.slow),
     ],
 )
 def test_each_file_gives_what_the_formula_says(tmp_path, settings, count):
@@ -56,7 +56,7 @@ def test_each_file_gives_what_the_formula_says(tmp_path, settings, count):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("array", [False, True])
+@pytest.mark.parametrize("array", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_files_as_people_save_them(tmp_path, encoding, array):
     lines = [
         json.dumps(row, ensure_ascii=False).replace('"messages"', '"Messages"') for row in ROWS
@@ -103,17 +103,33 @@ def test_files_with_clashing_columns_load_together(tmp_path, order):
     ("line", "cause"),
     [
         ('{"messages": [', "line 1202 is not JSON"),
-        ("[" * 100_000, "line 1202 nests too deeply"),
-        ('{"text": "a"}', "has no `messages` or `conversations`, only: text"),
-        (json.dumps(chat("\ud800")), "is not valid UTF-8"),
+        pytest.param("[" * 100_000, "line 1202 nests too deeply", marks=pytest.mark.slow),
+        pytest.param(
+            '{"text": "a"}',
+            "has no `messages` or `conversations`, only: text",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(json.dumps(chat("\ud800")), "is not valid UTF-8", marks=pytest.mark.slow),
         (
             json.dumps(chat("<image><image>", image="a.jpg")),
             "2 <image> placeholders, but names only 1",
         ),
-        (json.dumps(chat("<image>", image="gone.jpg")), "gone.jpg is missing"),
+        pytest.param(
+            json.dumps(chat("<image>", image="gone.jpg")),
+            "gone.jpg is missing",
+            marks=pytest.mark.slow,
+        ),
         (json.dumps(chat("<image>", image="cut.jpg")), "cut.jpg is damaged"),
-        (json.dumps(chat("<audio>", audio="cut.jpg")), "cut.jpg has no audio"),
-        (json.dumps(chat("<video>", video="gone.mp4")), "gone.mp4 is missing"),
+        pytest.param(
+            json.dumps(chat("<audio>", audio="cut.jpg")),
+            "cut.jpg has no audio",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            json.dumps(chat("<video>", video="gone.mp4")),
+            "gone.mp4 is missing",
+            marks=pytest.mark.slow,
+        ),
         (json.dumps(chat("x" * 300)), "over data.max_length=256"),
     ],
     ids=range(10),
@@ -170,7 +186,7 @@ def test_a_line_past_the_limit_costs_only_its_own_row(tmp_path, monkeypatch):
         ("dataset: {s: {ratio: 1e12, data_paths: [a]}}", "must give 1 to"),
         ("dataset:\n s: {data_paths: [a]}\n s: {data_paths: [a]}", "line 3: s stands twice"),
         ("dataset:\n\ts: 1", "line 2"),
-        ("[" * 5000, "nests too deeply"),
+        pytest.param("[" * 5000, "nests too deeply", marks=pytest.mark.slow),
         ("", "must be a mapping"),
     ],
     ids=range(12),
