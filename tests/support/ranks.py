@@ -9,12 +9,10 @@ from types import SimpleNamespace
 
 import datasets  # noqa: F401 (so that no rank waits for it)
 
-from harness.adapters.opening import open_adapter
 from harness.config.compose import backend_named, compose
 from harness.system import trace
 from harness.system.placement import Placement
-from harness.system.progress import Progress
-from harness.tasks.audit import resume_check, resuming
+from harness.tasks.audit.gather import resume
 from harness.tasks.audit.rank import audit_rank
 from harness.tasks.bench.rank import bench_rank
 from harness.tasks.bench.timing import TimedTrial
@@ -25,12 +23,14 @@ LOADERS = Path(__file__).with_name("user_loaders.py")
 
 
 def custom(name, *overrides, **args):
+    """Return the overrides that name a loader of user_loaders.py, or any "file:name"."""
     target = name if ":" in name else f"{LOADERS}:{name}"
     target_args = [f"+data.args.{key}={value}" for key, value in args.items()]
     return "data=custom", f"data.target={target}", *target_args, *overrides
 
 
 def audit(*overrides, ranks=1):
+    """Run an audit without the command around it, and return its `AuditReport`."""
     config = compose(["device=cpu", *overrides])
     config.check()
     other = config.audit.against and backend_named("", config.audit.against, config.backend)
@@ -46,6 +46,7 @@ def bench(*overrides, ranks=1):
 
 
 def _on_ranks(work, arguments, ranks):
+    """Call `work(rank_context, *arguments)` on every rank, and return what rank 0 returned."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -63,15 +64,10 @@ def _on_ranks(work, arguments, ranks):
 def _rank(work, arguments, rank, world_size, env):
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.process._parent_process = None  # as in a real rank
-    resume_check.resume_elsewhere = _resume_here  # a new process takes seconds; the command has it
+    # A new process takes seconds to start. The test of the real command covers it.
+    resume.resume_in_new_process = resume.resume_here
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         place = {"RANK": str(rank), "WORLD_SIZE": str(world_size), trace.FOLDER_VARIABLE: folder}
         os.environ.update(env | place)
         placement = Placement(rank, world_size, rank, world_size, 2)
         return work(RankContext(placement, Heartbeat(Path(folder))), *arguments)
-
-
-def _resume_here(config, placement, *rest):
-    return resuming.resume(
-        lambda: open_adapter(config, placement, Progress(), inspect_samples=True), *rest
-    )

@@ -1,5 +1,6 @@
 """Loaders as users write them. Each has a known fault, unless it is `fixed`."""
 
+import math
 import random
 import weakref
 
@@ -40,11 +41,13 @@ class Stream(IterableDataset):
 
 
 def replayed(fixed=False):
+    """Every worker yields the whole stream."""
     stream = Stream(lambda worker, workers: range(worker, 10, workers) if fixed else range(10))
     return DataLoader(stream, num_workers=4)
 
 
 def seeded_by_rank(rank, world_size, fixed=False):
+    """Each rank shuffles the shards with another seed before it takes its part."""
     epochs = iter(range(99))
 
     def numbers(*_):
@@ -55,12 +58,16 @@ def seeded_by_rank(rank, world_size, fixed=False):
 
 
 def spilling(rank, world_size, fixed=False):
-    first, end = (10 * own // world_size for own in (rank, rank + 1))
-    end = end if fixed else first + -(-(end - first) // 3) * 3
+    """Each rank fills its last batch with the next rank's first samples."""
+    first = 10 * rank // world_size
+    end = 10 * (rank + 1) // world_size
+    if not fixed:
+        end = first + 3 * math.ceil((end - first) / 3)
     return [{"id": torch.arange(at, min(at + 3, end)) % 10} for at in range(first, end, 3)]
 
 
 def uneven(rank, world_size, fixed=False):
+    """Rank 0 takes one step more than rank 1."""
     return DataLoader(
         Rows(22),
         batch_size=2,
@@ -69,6 +76,7 @@ def uneven(rank, world_size, fixed=False):
 
 
 def remainder_dropped(rank, world_size, fixed=False):
+    """Nine files are divided among the ranks, and no rank gets the remainder."""
     each = 9 // world_size
     files = range(9)[rank::world_size] if fixed else range(rank * each, (rank + 1) * each)
     return DataLoader(
@@ -99,6 +107,7 @@ class Reshuffling(IterableDataset):
 
 
 def persistent(fixed=False):
+    """set_epoch never reaches the dataset's copies in persistent workers."""
     return DataLoader(Reshuffling(), 4, num_workers=2, persistent_workers=not fixed)
 
 
@@ -116,16 +125,20 @@ def reseed(_):
 
 
 def copied_generator(fixed=False):
+    """Each worker gets a copy of one NumPy generator."""
     return DataLoader(Augmented(), 4, True, num_workers=2, worker_init_fn=reseed if fixed else None)
 
 
 def few_shards(fixed=False):
+    """Four workers share one shard."""
     shards = np.split(np.arange(40), 4 if fixed else 1)
-    stream = Stream(lambda worker, workers: [n for own in shards[worker::workers] for n in own])
+    stream = Stream(lambda worker, workers: [n for shard in shards[worker::workers] for n in shard])
     return DataLoader(stream, 2, num_workers=4)
 
 
 def buffered(fixed=False):
+    """Data that is sorted by label goes through a small shuffle buffer."""
+
     def numbers(*_):
         buffer = []
         for number in range(20_000):
@@ -138,10 +151,11 @@ def buffered(fixed=False):
 
 
 class Resumable:
-    """`fault` is what its state gets wrong."""
+    """A loader with a state. `fault` is what that gets wrong: "epoch", "boundary" or "twice"."""
 
     def __init__(self, fault=None, fixed=False):
-        self.fault, self.epoch, self.position, self.resumed_at = None if fixed else fault, 0, 0, 0
+        self.fault = None if fixed else fault
+        self.epoch = self.position = self.resumed_at = 0
 
     def __iter__(self):
         order = random.Random(self.epoch).sample(range(40), 40)
@@ -153,7 +167,9 @@ class Resumable:
     def state_dict(self):
         if self.fault == "boundary" and self.epoch and not self.position:
             return {"epoch": self.epoch - 1, "position": 40}
-        position = self.position - self.resumed_at * (self.fault == "twice")
+        position = self.position
+        if self.fault == "twice":  # it counts only what came since it was resumed
+            position -= self.resumed_at
         return {"epoch": 0 if self.fault == "epoch" else self.epoch, "position": position}
 
     def load_state_dict(self, state):
@@ -174,6 +190,7 @@ class Records(Dataset):
 
 
 def million_dicts(fixed=False):
+    """Workers touch a list of Python objects, and so copy it."""
     return DataLoader(Records(fixed), 200, shuffle=True, num_workers=2)
 
 
@@ -192,10 +209,12 @@ class Swapping(Rows):
 
 
 def swapping(fixed=False, noisy=False):
+    """A bad sample is answered with the next one. `noisy` adds random augmentation."""
     return DataLoader(Swapping(fixed, noisy), 4, shuffle=True, num_workers=2)
 
 
 def twins():
+    """The data really holds two equal samples."""
     return DataLoader(torch.arange(64.0).clip(max=62), 4, shuffle=True)
 
 
@@ -204,6 +223,8 @@ def noisy_stream():
 
 
 def endless(fixed=False):
+    """Every worker yields the whole stream, again and again."""
+
     def numbers(worker, workers):
         while True:
             yield from range(worker, 200, workers) if fixed else range(200)
@@ -245,10 +266,10 @@ def data_module():
 
 
 def ragged():
-    """It fails if a batch is still alive two batches later."""
+    """Yield batches of clips of unequal length, and fail if one is alive two batches later."""
     alive = []
     for first in range(0, 20, 5):
-        assert not any(own() is not None for own in alive[:-1])
+        assert not any(clip() is not None for clip in alive[:-1])
         batch = {"a": {"clips": [torch.full((n + 1, 2), n) for n in range(first, first + 5)]}}
         alive.append(weakref.ref(batch["a"]["clips"][0]))
         yield batch
@@ -267,12 +288,14 @@ def raising():
     return DataLoader(Raising(), 4, num_workers=1)
 
 
-def own_shard(rank, world_size, fixed=False):
-    each = 42 // world_size if fixed else 40 // world_size + 2 * (world_size == 1)
+def shard_per_rank(rank, world_size, fixed=False):
+    """Each rank has a separate dataset, and together they lack two samples."""
+    each = (42 if fixed or world_size == 1 else 40) // world_size
     return DataLoader(Subset(Rows(42), range(rank * each, (rank + 1) * each)), 7)
 
 
 def listed_indices(rank, world_size, fixed=False):
+    """The ranks' lists of indices cover only half of the dataset."""
     indices = range(40)[rank :: world_size * (1 if fixed or world_size == 1 else 2)]
     return DataLoader(Rows(40), 5, sampler=indices)
 
@@ -283,6 +306,8 @@ class SometimesNone(Rows):
 
 
 def dropped_by_collate(fixed=False):
+    """The collate function silently leaves out a sample that is None."""
+
     def collate(samples):
         return default_collate([sample for sample in samples if sample is not None])
 
@@ -301,10 +326,13 @@ class WordDropout(Rows):
 
 
 def word_dropout(fixed=False):
+    """Workers copy one generator, but draw different amounts from it."""
     return DataLoader(WordDropout(fixed), 4, num_workers=2)
 
 
 class Prefetcher:
+    """A wrapper that hides its DataLoader."""
+
     def __init__(self):
         self.loader = distributed(size=21)
 
@@ -313,4 +341,5 @@ class Prefetcher:
 
 
 def spent():
+    """An iterator, which can be read only once."""
     return iter(DataLoader(Rows(), 4))

@@ -1,5 +1,10 @@
+"""The audit and the training example, each run as a user runs it."""
+
 import subprocess
 import sys
+
+import pytest
+from PIL import Image
 
 from tests.support.command import run
 from tests.support.images import photos, write_files
@@ -9,13 +14,26 @@ from tests.support.ranks import LOADERS, custom
 def test_a_failed_audit_through_the_command(tmp_path):
     command = run(tmp_path, "task=audit", *custom("Resumable", fault="epoch"), "ranks=2", expect=3)
     result = command.result
-    messages = {own["kind"]: own["message"] for own in result["audit"]["findings"]}
+    messages = {finding["kind"]: finding["message"] for finding in result["audit"]["findings"]}
     assert (result["status"], set(messages)) == ("ok", {"duplicated", "resume_mismatch"})
     assert "in a new process" in messages["resume_mismatch"]
     assert "FAIL: 80 of 40 samples, 40 repeated" in command.output
     assert "samples/s" not in command.output
 
 
+@pytest.mark.slow
+@pytest.mark.dali
+def test_the_command_saves_the_contact_sheet(tmp_path):
+    write_files(tmp_path / "data", photos())
+    data = "data=image_folder", f"data.path={tmp_path / 'data'}", "data.size=16", "batch_size=4"
+    options = "backend.workers=1", "device=cpu", "audit.against=dali_cpu"
+    against = run(tmp_path, "task=audit", *data, *options).result["details"]["against"]
+    assert (against["backend"], against["steps"]) == ("dali_cpu", 6)
+    with Image.open(against["contact_sheet"]) as sheet:
+        assert sheet.format == "PNG"
+
+
+@pytest.mark.slow
 def test_the_training_example_resumes_exactly(tmp_path):
     def train(checkpoint, steps):
         script, data = LOADERS.parents[2] / "examples/train.py", f"data.path={tmp_path / 'data'}"
@@ -23,5 +41,6 @@ def test_the_training_example_resumes_exactly(tmp_path):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     write_files(tmp_path / "data", photos())
-    assert train("a.pt", 4) + train("a.pt", 8) == (whole := train("b.pt", 8))
-    assert "step 8" in whole
+    uninterrupted = train("b.pt", 8)
+    assert "step 8" in uninterrupted
+    assert train("a.pt", 4) + train("a.pt", 8) == uninterrupted

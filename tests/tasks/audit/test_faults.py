@@ -4,20 +4,23 @@ import pytest
 
 from tests.support.ranks import audit, custom
 
-SET_EPOCH, BY_ID = "data.set_epoch=true", "data.id_key=id"
+SET_EPOCH = "data.set_epoch=true"
+BY_ID = "data.id_key=id"
+NO_IDS = "data.id_key=null"
 
 
 def kinds(report):
-    return {own.kind for own in report.audit.findings}
+    return {finding.kind for finding in report.audit.findings}
 
 
+# The loader, its arguments, the number of ranks, the verdict and the kinds of finding.
 FAULTS = {
     "workers replay": ("replayed", {}, 1, "fail", {"duplicated"}),
     "ranks shuffle apart": ("seeded_by_rank", {}, 2, "fail", {"duplicated", "missing"}),
     "a last batch spills": ("spilling", {}, 4, "fail", {"duplicated"}),
     "uneven steps": ("uneven", {}, 2, "fail", {"uneven_steps"}),
     "a remainder is dropped": ("remainder_dropped", {}, 2, "fail", {"missing"}),
-    "each rank holds too short a shard": ("own_shard", {}, 2, "fail", {"missing"}),
+    "each rank holds too short a shard": ("shard_per_rank", {}, 2, "fail", {"missing"}),
     "index lists leave a hole": ("listed_indices", {}, 2, "fail", {"missing"}),
     "collate drops a sample": ("dropped_by_collate", {}, 1, "fail", {"missing"}),
     "draws that vary": ("word_dropout", {}, 1, "pass", {"same_random_across_workers"}),
@@ -40,25 +43,32 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("identity", ["data.id_key=null", BY_ID])
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_and_its_twin(fault, identity):
+def fault_cases():
+    """Yield each fault with and without ids. Samples without ids take more of the audit's code."""
+    for fault, (name, *_) in FAULTS.items():
+        is_slow = name in ("spilling", "buffered", "million_dicts", "word_dropout", "few_shards")
+        yield pytest.param(fault, NO_IDS, marks=[pytest.mark.slow] if is_slow else [])
+        if name != "million_dicts":  # its samples are bare numbers
+            yield pytest.param(fault, BY_ID, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("fault", "id_key"), list(fault_cases()))
+def test_a_fault_and_its_twin(fault, id_key):
     name, args, ranks, verdict, expected = FAULTS[fault]
-    if name == "million_dicts" and identity == BY_ID:
-        pytest.skip("its samples are bare numbers")
-    options = [identity] + [SET_EPOCH] * (name == "persistent")
+    options = [id_key, SET_EPOCH] if name == "persistent" else [id_key]
     faulty = audit(*custom(name, *options, **args), ranks=ranks)
     assert (faulty.audit.verdict, kinds(faulty)) == (verdict, expected), faulty.audit
-    assert all(own.count and own.ranks and own.fix for own in faulty.audit.findings)
+    assert all(finding.count and finding.ranks and finding.fix for finding in faulty.audit.findings)
     twin = audit(*custom(name, *options, fixed=True, **args), ranks=ranks)
     assert (twin.audit.verdict, twin.audit.findings) == ("pass", []), twin.notes
 
 
 def test_a_finding_gives_counts_examples_and_workers():
-    (found,) = (report := audit(*custom("replayed", BY_ID))).audit.findings
-    assert (found.count, found.examples[0], found.workers) == (30, "id 0", [0, 1, 2, 3])
+    report = audit(*custom("replayed", BY_ID))
+    (finding,) = report.audit.findings
+    assert (finding.count, finding.examples[0], finding.workers) == (30, "id 0", [0, 1, 2, 3])
     assert (report.audit.expected, report.audit.delivered) == (10, 40)
-    assert "get_worker_info" in found.message
+    assert "get_worker_info" in finding.message
     assert any("sharding was not tested" in warning for warning in report.notes.warnings)
 
 
@@ -70,16 +80,24 @@ def test_set_epoch_is_called_only_when_asked():
 @pytest.mark.parametrize(
     ("target", "ranks", "expected"),
     [
-        (custom("distributed", SET_EPOCH, size=10), 3, {"duplicated": 2}),
+        pytest.param(
+            custom("distributed", SET_EPOCH, size=10), 3, {"duplicated": 2}, marks=pytest.mark.slow
+        ),
         (custom("distributed", SET_EPOCH, size=22, drop_last=True), 2, {"missing": 6}),
         (custom("Prefetcher", SET_EPOCH), 2, {"duplicated": 1}),
-        (custom("Rows", "batch_size=5", "drop_last=true"), 2, {"missing": 4}),
+        pytest.param(
+            custom("Rows", "batch_size=5", "drop_last=true"),
+            2,
+            {"missing": 4},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["the sampler's padding", "drop_last", "inside a wrapper", "our drop_last"],
 )
 def test_what_a_design_explains_fails_only_a_strict_audit(target, ranks, expected):
     report = audit(*target, ranks=ranks).audit
-    assert (report.verdict, {own.kind: own.count for own in report.findings}) == ("pass", expected)
+    counts = {finding.kind: finding.count for finding in report.findings}
+    assert (report.verdict, counts) == ("pass", expected)
     assert audit(*target, "audit.strict=true", ranks=ranks).audit.verdict == "fail"
 
 
@@ -95,6 +113,7 @@ def test_where_content_cannot_decide_nothing_is_guessed(name):
     assert any("data.id_key" in warning for warning in report.notes.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fixed", "verdict"), [(False, "fail"), (True, "partial")])
 def test_an_endless_loader_ends_with_the_budget(fixed, verdict):
     assert audit(*custom("endless", "audit.budget_s=3", fixed=fixed)).audit.verdict == verdict
@@ -105,7 +124,7 @@ def test_an_endless_loader_ends_with_the_budget(fixed, verdict):
     [("uneven", {"uneven_steps"}), ("replayed", {"duplicated"}), ("distributed", set())],
 )
 def test_a_simulation_of_many_ranks(name, expected):
-    options = [SET_EPOCH] * (name == "distributed")
+    options = [SET_EPOCH] if name == "distributed" else []
     report = audit(*custom(name, "audit.simulate_ranks=4", *options))
     assert kinds(report) == expected
     assert report.notes.details["simulation"]["ranks"] == 4

@@ -1,14 +1,16 @@
-"""Wording a finding, and the verdict that findings add up to."""
+"""Wording a finding, so that all checks' messages have one form."""
 
 from collections.abc import Iterable, Sequence
 
-from harness.results.record import Audit, Finding
+from harness.loading.plan import Ids
+from harness.results.record import Finding
+from harness.tasks.audit.epoch_log import EpochLog, key_kind_of
 
-EXAMPLES = 5
-_LISTED = 8
+MAX_EXAMPLES = 5
+_MAX_LISTED = 8  # ranks or workers in a message
 
 
-def finding(
+def make_finding(
     kind: str,
     what: str,
     fix: str,
@@ -19,9 +21,14 @@ def finding(
     ranks: Iterable[int] = (),
     workers: Iterable[int] = (),
 ) -> Finding:
-    shown = [str(own) for own in examples][:EXAMPLES]
+    """Return a finding whose message reads "WHAT, such as EXAMPLES (RANKS; WORKERS). FIX"."""
+    shown = [str(example) for example in examples][:MAX_EXAMPLES]
     ranks, workers = sorted(set(ranks)), sorted(set(workers))
-    places = [_listed(noun, own) for noun, own in (("rank", ranks), ("worker", workers)) if own]
+    places = []
+    if ranks:
+        places.append(_list_numbers("rank", ranks))
+    if workers:
+        places.append(_list_numbers("worker", workers))
     where = f" ({'; '.join(places)})" if places else ""
     such_as = f", such as {', '.join(shown)}" if shown else ""
     return Finding(
@@ -36,18 +43,20 @@ def finding(
     )
 
 
-def _listed(noun: str, numbers: Sequence[int]) -> str:
-    more = f" and {len(numbers) - _LISTED:,} more" if len(numbers) > _LISTED else ""
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LISTED]))}{more}"
+def _list_numbers(noun: str, numbers: Sequence[int]) -> str:
+    plural = "s" if len(numbers) > 1 else ""
+    more = f" and {len(numbers) - _MAX_LISTED:,} more" if len(numbers) > _MAX_LISTED else ""
+    return f"{noun}{plural} {', '.join(map(str, numbers[:_MAX_LISTED]))}{more}"
 
 
-def conclude(audit: Audit, whole: bool, decided: bool, strict: bool = False) -> Audit:
-    if strict:
-        for own in audit.findings:
-            own.severity = "failure"
-    audit.findings.sort(key=lambda own: own.severity)
-    if any(own.severity == "failure" for own in audit.findings):
-        audit.verdict = "fail"
-    else:
-        audit.verdict = "partial" if not whole else "pass" if decided else "unchecked"
-    return audit
+def describe_keys(keys: Ids, logs: Sequence[EpochLog]) -> list[str]:
+    """Name samples as the user knows them, such as "id 7". A bare hash is left out."""
+    if not any(log.id_names for log in logs):
+        key_kind = key_kind_of(logs)
+        return [] if key_kind == "content" else [f"{key_kind} {key}" for key in keys.tolist()]
+    descriptions = []
+    for key in keys.tolist():
+        names = [log.id_names[key] for log in logs if key in log.id_names]
+        if names:
+            descriptions.append(f"id {names[0]}")
+    return descriptions

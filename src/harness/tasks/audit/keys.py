@@ -7,54 +7,62 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.loading.plan import Ids
-from harness.tasks.audit.column import joined
-from harness.tasks.audit.ledger import EpochLog
+from harness.tasks.audit.column import concatenate
+from harness.tasks.audit.epoch_log import EpochLog
 
-_AT_ONCE = 1 << 20
+NO_KEYS: Ids = np.empty(0, np.int64)
+_KEYS_AT_ONCE = 1 << 20  # bounds the temporary arrays
 
 
-class Counted(NamedTuple):
+class KeyCounts(NamedTuple):
+    """Keys, split into their first deliveries and their repeats. Both arrays are sorted."""
+
     distinct: Ids
-    extra: Ids  # a key for each delivery after its first
+    repeats: Ids  # a key that came three times is here twice
 
     @property
     def total(self) -> int:
-        return len(self.distinct) + len(self.extra)
+        return len(self.distinct) + len(self.repeats)
 
 
-def counted(keys: Ids) -> Counted:
-    """Sorts `keys` in place."""
+def split_repeats(keys: Ids) -> KeyCounts:
+    """Sort `keys` in place, and set apart each one that equals the one before it."""
     keys.sort()
-    again = np.zeros(len(keys), bool)
-    np.equal(keys[1:], keys[:-1], out=again[1:])
-    return Counted(keys[~again], keys[again]) if again.any() else Counted(keys, keys[:0].copy())
+    is_repeat = np.zeros(len(keys), bool)
+    np.equal(keys[1:], keys[:-1], out=is_repeat[1:])
+    if not is_repeat.any():
+        return KeyCounts(keys, NO_KEYS)  # saves a copy in the usual case
+    return KeyCounts(keys[~is_repeat], keys[is_repeat])
 
 
-def count_keys(ledgers: Sequence[EpochLog]) -> Counted:
-    return counted(joined(ledger.keys for ledger in ledgers))
+def count_keys(logs: Sequence[EpochLog]) -> KeyCounts:
+    """Count the keys of all these ranks together."""
+    return split_repeats(concatenate(log.keys for log in logs))
 
 
-def among(keys: Ids, known: Ids) -> NDArray[np.bool_]:
-    """Whether each is in `known`, which is sorted."""
-    found = np.zeros(len(keys), bool)
-    for first in range(0, len(keys) if len(known) else 0, _AT_ONCE):
-        some = keys[first : first + _AT_ONCE]
-        found[first : first + _AT_ONCE] = (
-            known.take(np.searchsorted(known, some), mode="clip") == some
-        )
-    return found
+def is_in(keys: Ids, sorted_keys: Ids) -> NDArray[np.bool_]:
+    """Return whether each of `keys` is in `sorted_keys`, as `np.isin` would with more memory."""
+    result = np.zeros(len(keys), bool)
+    if len(sorted_keys):
+        for first in range(0, len(keys), _KEYS_AT_ONCE):
+            part = slice(first, first + _KEYS_AT_ONCE)
+            nearest = sorted_keys.take(np.searchsorted(sorted_keys, keys[part]), mode="clip")
+            result[part] = nearest == keys[part]
+            del nearest  # before the next part's is made
+    return result
 
 
-def without(keys: Ids, known: Ids) -> Ids:
-    return keys[~among(keys, known)]
+def without(keys: Ids, sorted_keys: Ids) -> Ids:
+    """Return those of `keys` that are not in `sorted_keys`."""
+    return keys[~is_in(keys, sorted_keys)]
 
 
-def gaps(distinct: Ids, size: int, most: int) -> Ids:
-    """The first numbers below `size` that are absent."""
-    found: list[int] = []
-    for first in range(0, size, _AT_ONCE):
-        if len(found) < most:
-            found += without(np.arange(first, min(size, first + _AT_ONCE)), distinct)[
-                :most
-            ].tolist()
-    return np.array(found[:most], np.int64)
+def first_gaps(sorted_keys: Ids, size: int, limit: int) -> Ids:
+    """Return the first `limit` numbers below `size` that are not in `sorted_keys`."""
+    gaps: list[int] = []
+    for first in range(0, size, _KEYS_AT_ONCE):
+        numbers = np.arange(first, min(size, first + _KEYS_AT_ONCE))
+        gaps += without(numbers, sorted_keys)[:limit].tolist()
+        if len(gaps) >= limit:
+            break
+    return np.array(gaps[:limit], np.int64)

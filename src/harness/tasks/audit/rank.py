@@ -1,31 +1,58 @@
-"""One rank's work in `task=audit`."""
+"""One rank's work in `task=audit`: gather the evidence and, on rank 0, judge it."""
 
 import time
 
 from harness.config.settings import AuditConfig
 from harness.loading.backends.config import BackendConfig
 from harness.loading.config import LoaderConfig
-from harness.tasks.audit.auditing import run_audit
-from harness.tasks.audit.recording import Clock
-from harness.tasks.audit.simulation import simulate
+from harness.system.notes import Notes
+from harness.tasks.audit.epoch_log import all_ended, key_kind_of
+from harness.tasks.audit.evidence import Evidence
+from harness.tasks.audit.gather.real_ranks import gather_from_ranks
+from harness.tasks.audit.gather.recording import TimeBudget
+from harness.tasks.audit.gather.simulated_ranks import simulate_ranks
+from harness.tasks.audit.judge import judge
 from harness.tasks.audit.task import AuditReport
 from harness.trials.protocol import RankContext
 from harness.trials.rank_group import join_ranks
+
+_TOLD_APART_BY = {"id": "their ids", "index": "sampler indices and content", "content": "content"}
+_NEED_TO_SEE_WORKERS = ("idle_workers", "same_random_across_workers", "memory_growth")
 
 
 def audit_rank(
     context: RankContext, config: LoaderConfig, options: AuditConfig, other: BackendConfig | None
 ) -> AuditReport | None:
+    """Take part in an audit. Rank 0 returns the report, and the others None."""
     placement, heartbeat = context.placement, context.heartbeat
     peers = None if options.simulate_ranks else join_ranks(context, config)
     began = time.time()
     heartbeat.enter("opening the loader")
-    clock = Clock(
+    budget = TimeBudget(
         began + options.budget_s,
         lambda: heartbeat.enter("reading", (time.time() - began) / options.budget_s),
     )
-    if peers:
-        verdict = run_audit(config, options, other, placement, peers, clock)
+    if peers is not None:
+        gathered = gather_from_ranks(config, other, placement, peers, budget)
     else:
-        verdict = simulate(config, options.simulate_ranks, options.strict, placement.cores, clock)
-    return AuditReport(verdict.audit, verdict.notes, verdict.files) if verdict else None
+        assert options.simulate_ranks
+        gathered = simulate_ranks(config, options.simulate_ranks, placement.cores, budget)
+    if gathered is None:
+        return None
+    evidence, notes = gathered
+    return _report(evidence, notes, options.strict)
+
+
+def _report(evidence: Evidence, notes: Notes, strict: bool) -> AuditReport:
+    """Judge the evidence, and add notes on how far the verdict can be trusted."""
+    audit = judge(evidence, strict=strict)
+    notes.details["told_apart_by"] = _TOLD_APART_BY.get(key_kind_of(evidence.logs))
+    notes.details["epochs_seen"] = sum(all_ended(logs) for logs in evidence.epochs)
+    if evidence.traits.is_opaque and not evidence.traits.is_builtin:
+        notes.details["unchecked"] = list(_NEED_TO_SEE_WORKERS)
+    if not evidence.is_complete:
+        notes.warnings.append("audit.budget_s ran out before all was checked.")
+    elif audit.verdict != "fail":
+        notes.warnings += evidence.doubts
+    contact_sheet = evidence.backends.contact_sheet if evidence.backends else None
+    return AuditReport(audit, notes, contact_sheet)

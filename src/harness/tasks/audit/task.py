@@ -1,4 +1,4 @@
-"""`task=audit`: whether the loader delivers every sample once, shuffles and resumes."""
+"""The entry point of `task=audit`, which starts the ranks and stores their report."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,15 +16,19 @@ from harness.trials.blame import STALL_S
 
 
 class AuditReport(NamedTuple):
+    """What rank 0 returns from an audit."""
+
     audit: Audit
     notes: Notes
-    files: dict[str, bytes]  # for the output folder
+    contact_sheet: bytes | None = None  # a PNG of the pictures that differ most between backends
 
 
 def audit(task: ComponentConfig, job: Job) -> None:
-    config, result, other = job.config, job.result, None
+    """Audit the job's loader, and fill in the job's result."""
+    config, result = job.config, job.result
     if config.audit.simulate_ranks and job.supervisors.world_size > 1:
         raise InputError("audit.simulate_ranks runs in one process. Leave ranks and nodes out.")
+    other = None
     if config.audit.against:
         other = backend_named("audit.against", config.audit.against, like=config.backend)
         prepare(job, replace(config, backend=other))
@@ -33,9 +37,10 @@ def audit(task: ComponentConfig, job: Job) -> None:
     result.audit = report.audit
     result.add(report.notes)
     result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
-    for name, content in report.files.items() if job.supervisors.is_leader else ():
-        (job.folder / name).write_bytes(content)
-        result.details["against"]["contact_sheet"] = str(job.folder / name)
+    if report.contact_sheet and result.details.against and job.supervisors.is_leader:
+        path = job.folder / "contact_sheet.png"
+        path.write_bytes(report.contact_sheet)
+        result.details.against.contact_sheet = str(path)
 
 
 def audit_in_trial(
@@ -46,6 +51,11 @@ def audit_in_trial(
     number: int = 0,
     within_s: float | None = None,
 ) -> AuditReport:
+    """Audit a loader in fresh processes on every rank.
+
+    `other` is a backend to compare with, `number` names the trial's log, and `within_s` is a
+    deadline after which the trial is killed.
+    """
     # Ranks may rightly wait for each other for most of the budget.
     timeout_s = within_s or job.config.measure.timeout_s or options.budget_s + STALL_S
     function = "harness.tasks.audit.rank:audit_rank"

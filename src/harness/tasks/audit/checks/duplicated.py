@@ -1,0 +1,172 @@
+"""`duplicated`: an epoch repeats samples. coverage.py counts them, and this finds the cause."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.loading.plan import Ids
+from harness.results.record import Finding
+from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog, batch_sizes, key_kind_of
+from harness.tasks.audit.evidence import Evidence
+from harness.tasks.audit.findings import MAX_EXAMPLES, describe_keys, make_finding
+from harness.tasks.audit.keys import is_in, split_repeats
+
+_CHANCE_REPEATS = 0.1  # the share of an endless stream's early samples that may repeat by chance
+_SPLIT_BY_WORKER = "Give each worker its own part, by get_worker_info(), or fewer workers."
+_SPLIT_BY_RANK = "Split by rank, with a DistributedSampler or its like, and one seed on all ranks."
+
+
+class _Deliveries(NamedTuple):
+    """Where and when some samples arrived. Each array has one entry for each delivery."""
+
+    keys: Ids
+    ranks: Ids
+    workers: Ids
+    steps: Ids
+    in_last_batch: Ids  # of its rank: 1 or 0
+
+    def select(self, mask: NDArray[np.bool_]) -> "_Deliveries":
+        return _Deliveries(*(values[mask] for values in self))
+
+    def repeats_across_ranks(self) -> int:
+        """Count the times that a rank delivered a sample that another rank had."""
+        return self._repeats_across(self.ranks)
+
+    def repeats_across_workers(self) -> int:
+        """Count the times that a worker delivered a sample that another, on any rank, had."""
+        return self._repeats_across(self.ranks, self.workers)
+
+    def _repeats_across(self, *source: Ids) -> int:
+        keys_by_source = np.unique(np.stack([self.keys, *source]), axis=1)
+        return int(keys_by_source.shape[1] - len(np.unique(self.keys)))
+
+
+def check(evidence: Evidence) -> list[Finding]:
+    coverage, logs, traits = evidence.coverage, evidence.logs, evidence.traits
+    if coverage.may_be_endless:
+        return _check_endless_stream(logs)
+    if not coverage.duplicated:
+        return []
+    repeated = _find_deliveries(logs, keys=coverage.repeated_keys)
+    by_design = _explain_by_design(evidence, coverage.duplicated, repeated)
+    finding = _finding(
+        coverage.duplicated,
+        repeated,
+        logs,
+        fix=by_design or _suggest_fix(repeated, traits.is_stream),
+        fails=not by_design,
+        name_workers=traits.is_stream and traits.workers > 0,
+    )
+    return [finding]
+
+
+def _explain_by_design(evidence: Evidence, count: int, repeated: _Deliveries) -> str | None:
+    """Return what to tell the user if the loader is meant to repeat these samples, or else None."""
+    coverage, logs, traits = evidence.coverage, evidence.logs, evidence.traits
+    if traits.inexact_by == "replacement" and not _ranks_draw_alike(logs):
+        return "Its sampler draws with replacement, so that is by design."
+
+    # What remains is padding, which only a last batch holds.
+    if not np.isin(coverage.repeated_keys, repeated.keys[repeated.in_last_batch == 1]).all():
+        return None
+    fit_in_last_batches = count <= int(batch_sizes(logs).max(initial=0)) * len(logs)
+    ranks_read_one_shard = coverage.missing and 2 * count >= coverage.delivered
+    if traits.inexact_by == "dali" and fit_in_last_batches and not ranks_read_one_shard:
+        return (
+            "DALI pads a last batch with samples of the next shard or epoch. Use "
+            "LastBatchPolicy.PARTIAL, with pad_last_batch=True and reader_name."
+        )
+    has_sampler = traits.is_sharded or not traits.is_stream
+    loses_samples = coverage.missing and not traits.droppable
+    if has_sampler and count < len(logs) and not loses_samples:
+        return "The sampler pads so that ranks are even. That skews evaluation: drop them there."
+    return None
+
+
+def _ranks_draw_alike(logs: Sequence[EpochLog]) -> bool:
+    """Return whether two ranks begin with the same samples, and too many of them for chance."""
+    beginnings = {log.keys.load(64).tobytes() for log in logs}
+    return len(beginnings) < len(logs) and len(logs[0].keys) >= 16
+
+
+def _suggest_fix(repeated: _Deliveries, is_stream: bool) -> str:
+    across_ranks = repeated.repeats_across_ranks()
+    fixes = []
+    if across_ranks:
+        fixes.append(_SPLIT_BY_RANK)
+    if is_stream and repeated.repeats_across_workers() > across_ranks:
+        fixes.append(_SPLIT_BY_WORKER)
+    return " ".join(fixes) or "Look for a sample that is swapped in on error, or an id used twice."
+
+
+def _check_endless_stream(logs: Sequence[EpochLog]) -> list[Finding]:
+    """Find workers or ranks that repeat each other in a stream that was not seen to end.
+
+    Such a stream may rightly go round again, or draw at random. So this looks only at the time in
+    which it still had much that was new, and only for workers that repeat each other but not
+    themselves.
+    """
+    if key_kind_of(logs) == "none":
+        return []
+    deliveries = _find_deliveries(logs, limit=max(1000, DETAILED_SAMPLES // len(logs)))
+    by_step = np.argsort(deliveries.steps, kind="stable")
+    first_deliveries = by_step[np.unique(deliveries.keys[by_step], return_index=True)[1]]
+    last_step_with_new = deliveries.steps[first_deliveries].max(initial=0)
+    early = deliveries.select(2 * deliveries.steps <= last_step_with_new)
+
+    repeats = split_repeats(early.keys.copy()).repeats
+    across_workers = early.repeats_across_workers()
+    if across_workers < len(repeats) or across_workers <= _CHANCE_REPEATS * len(early.keys):
+        return []
+    repeated = early.select(np.isin(early.keys, repeats))
+    fix = _SPLIT_BY_RANK if repeated.repeats_across_ranks() else _SPLIT_BY_WORKER
+    return [_finding(len(repeats), repeated, logs, fix=fix, fails=True, name_workers=True)]
+
+
+def _find_deliveries(
+    logs: Sequence[EpochLog], keys: Ids | None = None, limit: int | None = None
+) -> _Deliveries:
+    """Return the deliveries of these sorted keys, or of all, in each rank's first `limit`."""
+    parts = []
+    for log in logs:
+        delivered = log.keys.load(limit)
+        if keys is None:
+            positions = np.arange(len(delivered))
+        else:
+            positions = np.flatnonzero(is_in(delivered, keys))
+        steps = np.searchsorted(np.cumsum(log.step_sizes.load()), positions, side="right")
+        ranks = np.full(len(positions), log.rank)
+        workers = log.step_workers.load()[steps]
+        in_last_batch = steps == log.steps - 1
+        parts.append(np.stack([delivered[positions], ranks, workers, steps, in_last_batch]))
+    return _Deliveries(*np.concatenate(parts, axis=1))
+
+
+def _finding(
+    count: int,
+    repeated: _Deliveries,
+    logs: Sequence[EpochLog],
+    *,
+    fix: str,
+    fails: bool,
+    name_workers: bool,
+) -> Finding:
+    keys = np.unique(repeated.keys)[:MAX_EXAMPLES]
+    examples = describe_keys(keys, logs)
+    if not examples:  # a hash means nothing to the user, so say where one sample came twice
+        one = repeated.select(repeated.keys == keys[0])
+        places = zip(one.steps[:2], one.ranks[:2], strict=True)
+        where = " and ".join(f"step {step} of rank {rank}" for step, rank in places)
+        examples = [f"one at {where}"]
+    return make_finding(
+        "duplicated",
+        f"{count:,} deliveries repeated a sample",
+        fix,
+        fails=fails,
+        count=count,
+        examples=examples,
+        ranks=repeated.ranks.tolist(),
+        workers=repeated.workers.tolist() if name_workers else (),
+    )

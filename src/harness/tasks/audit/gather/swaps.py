@@ -1,0 +1,139 @@
+"""Detecting a dataset that answers one index with another's sample, as many do on a bad file."""
+
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from harness.adapters.base import LoaderAdapter
+from harness.adapters.hashes import content_hash, label_hash
+from harness.loading.plan import Ids
+from harness.system.user_code import is_library
+from harness.tasks.audit.column import Column, concatenate
+from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog
+from harness.tasks.audit.evidence import Swaps
+from harness.tasks.audit.keys import is_in, split_repeats
+
+_MAX_SUSPECTS = 400
+_STABILITY_SAMPLES = 20  # that are read again, to see whether a hash stays the same
+_STABLE_SHARE = 0.9
+
+
+class _Hash(NamedTuple):
+    """One way to hash a sample, and where a log keeps such hashes."""
+
+    of_sample: Callable[[Any], int]
+    column: Callable[[EpochLog], Column]
+
+
+_CONTENT = _Hash(content_hash, attrgetter("content_hashes"))
+_LABELS = _Hash(label_hash, attrgetter("label_hashes"))  # mostly survives random augmentation
+
+
+class _Reread(NamedTuple):
+    """What happened when a sample was read again."""
+
+    hash: int | None  # None if reading failed
+    took_fallback: bool  # the user's code caught an exception, or asked itself for another index
+
+
+def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter) -> Swaps:
+    """Return the indices whose samples were swapped.
+
+    The suspects are indices that gave equal samples. The data may really hold such twins, so each
+    is read again, while the user's code is watched.
+    """
+    if not any(len(log.content_hashes) for log in logs):
+        return Swaps()
+    by_content = _is_stable(adapter, logs[0], _CONTENT)
+    hashing = _CONTENT if by_content else _LABELS
+    suspects, hashes = _indices_with_equal_hashes(logs, hashing)
+    mostly_alike = 2 * len(suspects) > min(_MAX_SUSPECTS, sum(len(log.keys) for log in logs))
+    if not by_content and (mostly_alike or not _is_stable(adapter, logs[0], _LABELS)):
+        return Swaps(
+            warning="Samples are random in content, so one swapped in for another wouldn't show. "
+            "data.id_key would show it."
+        )
+    if not len(suspects):
+        return Swaps()
+
+    # Some code catches an exception for every sample, and then that shows nothing.
+    controls = np.setdiff1d(logs[0].keys.load(2 * _MAX_SUSPECTS), suspects)[:3].tolist()
+    fallback_is_usual = bool(controls) and all(
+        _reread(adapter, index, hashing).took_fallback for index in controls
+    )
+    swapped = []
+    for index, logged_hash in zip(suspects.tolist(), hashes.tolist(), strict=True):
+        reread = _reread(adapter, index, hashing)
+        if (reread.took_fallback and not fallback_is_usual) or reread.hash != logged_hash:
+            swapped.append(index)
+    if swapped:
+        return Swaps(swapped, may_be_more=len(suspects) == _MAX_SUSPECTS)
+    if not by_content:
+        return Swaps()
+    first, second = suspects[hashes == hashes[0]][:2]
+    return Swaps(
+        doubt=f"Indices {first} and {second} give equal content, which may be the data's own or a "
+        "swapped sample. Set data.id_key to where a batch holds its ids."
+    )
+
+
+def _is_stable(adapter: LoaderAdapter, log: EpochLog, hashing: _Hash) -> bool:
+    """Return whether the first samples, read again, mostly have the hashes that were logged."""
+    indices = log.keys.load(_STABILITY_SAMPLES).tolist()
+    hashes = hashing.column(log).load(_STABILITY_SAMPLES).tolist()
+    matches = [
+        _reread(adapter, index, hashing).hash == logged_hash
+        for index, logged_hash in zip(indices, hashes, strict=False)
+    ]
+    return sum(matches) >= _STABLE_SHARE * len(matches)
+
+
+def _indices_with_equal_hashes(logs: Sequence[EpochLog], hashing: _Hash) -> tuple[Ids, Ids]:
+    """Return some indices whose hash another index has too, and their hashes."""
+    repeated = np.unique(
+        split_repeats(concatenate(map(hashing.column, logs))).repeats[:DETAILED_SAMPLES]
+    )
+    pairs = []
+    for log in logs:
+        hashes = hashing.column(log).load()
+        positions = np.flatnonzero(is_in(hashes, repeated))[:DETAILED_SAMPLES]
+        pairs.append(np.stack([hashes[positions], log.keys.load()[positions]]))
+    # An index that merely came twice leaves one pair here, and so is no suspect.
+    hashes, indices = np.unique(np.concatenate(pairs, axis=1), axis=1)
+    is_shared = is_in(hashes, split_repeats(hashes.copy()).repeats)
+    return indices[is_shared][:_MAX_SUSPECTS], hashes[is_shared][:_MAX_SUSPECTS]
+
+
+def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
+    """Read a sample in this process, while tracing the user's code."""
+    took_fallback = False
+    getitem_calls: list[object] = []  # those in progress, each as its code and its dataset
+
+    def trace(frame: FrameType, event: str, argument: Any) -> Any:
+        nonlocal took_fallback
+        if is_library(frame.f_code.co_filename):
+            return None
+        in_getitem = frame.f_code.co_name == "__getitem__"
+        if event == "call" and in_getitem:
+            call = frame.f_code, id(frame.f_locals.get("self"))
+            took_fallback |= call in getitem_calls
+            getitem_calls.append(call)
+        elif event == "return" and in_getitem:
+            del getitem_calls[-1:]
+        elif event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
+            took_fallback = True
+        return trace
+
+    previous_trace = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        sample = adapter.read_sample(index)
+    except Exception:  # it may work only in a worker
+        return _Reread(None, False)
+    finally:
+        sys.settrace(previous_trace)
+    return _Reread(hashing.of_sample(sample), took_fallback)
