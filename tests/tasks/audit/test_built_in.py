@@ -19,9 +19,10 @@ from tests.support.ranks import audit
 
 
 def workload_cases():
-    """Yield every workload, backend and number of ranks. Only torch's on one rank is quick."""
+    """Yield every workload, backend and number of ranks. `make test` runs one of them."""
     for write in workloads.WORKLOADS:
-        yield pytest.param(write, "torch_loader", 1)
+        marks = [] if write is workloads.pictures else [pytest.mark.slow]
+        yield pytest.param(write, "torch_loader", 1, marks=marks)
         yield pytest.param(write, "torch_loader", 3, marks=pytest.mark.slow)
         for ranks in (1, 3):
             yield pytest.param(write, "dali_cpu", ranks, marks=[pytest.mark.dali, pytest.mark.slow])

@@ -44,10 +44,17 @@ FAULTS = {
 
 
 def fault_cases():
-    """Yield each fault with and without ids. Samples without ids take more of the audit's code."""
+    """Yield each fault with and without ids. `make test` runs one for each way to gather facts."""
+    quick = (
+        "seeded_by_rank",
+        "uneven",
+        "shard_per_rank",
+        "copied_generator",
+        "Resumable",
+        "swapping",
+    )
     for fault, (name, *_) in FAULTS.items():
-        is_slow = name in ("spilling", "buffered", "million_dicts", "word_dropout", "few_shards")
-        yield pytest.param(fault, NO_IDS, marks=[pytest.mark.slow] if is_slow else [])
+        yield pytest.param(fault, NO_IDS, marks=[] if name in quick else [pytest.mark.slow])
         if name != "million_dicts":  # its samples are bare numbers
             yield pytest.param(fault, BY_ID, marks=pytest.mark.slow)
 
@@ -121,7 +128,11 @@ def test_an_endless_loader_ends_with_the_budget(fixed, verdict):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("uneven", {"uneven_steps"}), ("replayed", {"duplicated"}), ("distributed", set())],
+    [
+        ("uneven", {"uneven_steps"}),
+        pytest.param("replayed", {"duplicated"}, marks=pytest.mark.slow),
+        ("distributed", set()),
+    ],
 )
 def test_a_simulation_of_many_ranks(name, expected):
     options = [SET_EPOCH] if name == "distributed" else []
