@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.loading.media.pyav_versions import CAN_USE_HEADER
 from harness.system.gpus import gpu_names
 from tests.support.videos import write_video
 
 os.environ.update(
     WANDB_MODE="disabled",
+    WANDB_BASE_URL="http://127.0.0.1:9",  # in case some version ignores offline mode
     WANDB_ERROR_REPORTING="false",
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
@@ -23,6 +25,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the Chromium that .ci/run installs")
     if item.get_closest_marker("slurm") and "HARNESS_TEST_SLURM" not in os.environ:
         pytest.skip("needs the private cluster that .ci/run starts")
+    if item.get_closest_marker("mp4_header") and not CAN_USE_HEADER:
+        pytest.skip("needs PyAV 17, which can index an MP4 from its header")
     if item.get_closest_marker("gpu") and not gpu_names():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("dali") and not (
@@ -32,7 +36,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _private_cache(tmp_path_factory):
     os.environ["HARNESS_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -116,6 +116,7 @@ def run_main_jobs(folder):
     # Keep W&B's files, and our cache, inside the temporary folder.
     names = "HARNESS_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"
     env = os.environ | {name: str(folder / name.lower()) for name in names}
+    env["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # in case some version ignores offline mode
     for job, overrides in jobs.items():
         command = folder / "venv/bin/harness", *overrides, *BRIEFLY, "hydra.run.dir=out"
         call(*command, cwd=folder, env=env)

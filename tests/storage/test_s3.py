@@ -93,6 +93,7 @@ def test_awkward_keys(server, backend, names):
     assert tags == {f"{path}{name}.png": n for n, name in enumerate(names)}
 
 
+@pytest.mark.mp4_header
 def test_a_video_is_read_in_ranges(tmp_path, server):
     write_drive(tmp_path / "long.mov", 0, seconds=20)
     path = upload(server, tmp_path)

@@ -89,6 +89,7 @@ def test_long_indexing_gives_its_estimate_and_names_the_limit(folder, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts bytes through /proc")
+@pytest.mark.mp4_header
 def test_a_generated_drive_is_realistic_and_indexed_from_a_sliver_of_it(tmp_path):
     path = tmp_path / "drive.mov"
     write_drive(path, seed=1, seconds=40)
