@@ -17,6 +17,7 @@ from tests.support.results import write_result
 from tests.support.s3 import point_at, serving, upload
 
 ROOT = Path(__file__).parents[1]
+CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 TEXT = "\n".join(text for _, text in sorted(PAGES.items()))
 COMMAND = re.compile(r"(?m)(?:^|\| `)((?:srun )?(?:python|torchrun) [^`\n]*=[^`\n]*)")
@@ -79,8 +80,16 @@ def test_a_pages_commands_run_in_order(page, places, tmp_path):
 def test_links_lead_to_files():
     links = [
         path.parent / link
-        for path, text in PAGES.items()
+        for path, text in (PAGES | {CONTRIBUTING: CONTRIBUTING.read_text("utf-8")}).items()
         for link in re.findall(r"\]\(([\w./-]+)", text)
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_guides_to_the_code_name_real_files():
+    text = PAGES[ROOT / "docs/architecture.md"] + CONTRIBUTING.read_text("utf-8")
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", text)
+    files = [path.as_posix() for path in [*ROOT.glob("src/**/*.py"), *ROOT.glob("tests/**/*.py")]]
+    assert named
+    assert [name for name in named if not any(file.endswith(name) for file in files)] == []

@@ -1,7 +1,4 @@
-"""The adapter of a user's DALI pipeline or iterator.
-
-DALI's iterators have no public way to reach their pipelines, so this reads private attributes.
-"""
+"""The adapter of a user's DALI pipeline or iterator."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,6 +7,7 @@ from typing import Any
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.iterable import END, IterableAdapter
 from harness.adapters.target import Target
+from harness.loading.backends.dali.internals import needs_reset, pipeline_and_reader
 from harness.system.user_code import user_code
 
 
@@ -27,14 +25,14 @@ class DaliAdapter(IterableAdapter):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        pipeline, reader = self.loader._pipes[0], self.loader._reader_name
+        pipeline, reader = pipeline_and_reader(self.loader)
         self.traits.size = pipeline.reader_meta(reader)["epoch_size"] if reader else None
         self.traits.inexact_by = "dali"
         self.queue_depth = pipeline.prefetch_queue_depth + 2
         self.notes.details |= {"batch_size": pipeline.max_batch_size, "samples": self.traits.size}
 
     def _iterator(self) -> Iterator[Any]:
-        if self._has_run and self.loader._auto_reset == "no":
+        if self._has_run and needs_reset(self.loader):
             self.loader.reset()
         return super()._iterator()
 

@@ -90,10 +90,10 @@ def cached_folder(folder: Path, fill: Callable[[Path], None], progress: Progress
         (folder / _COMPLETE_MARKER).touch()
         return folder
 
-    return load_or_build(folder, lambda: folder if is_whole(folder) else None, build, progress)
+    return load_or_build(folder, lambda: folder if is_complete(folder) else None, build, progress)
 
 
-def is_whole(folder: Path) -> bool:
+def is_complete(folder: Path) -> bool:
     """Return whether `cached_folder` has finished filling this folder."""
     return (folder / _COMPLETE_MARKER).exists()
 

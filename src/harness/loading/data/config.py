@@ -78,7 +78,7 @@ class DataConfig(ComponentConfig):
         return bad_files
 
 
-def require_side(size: int) -> None:
+def require_image_size(size: int) -> None:
     """Refuse a `data.size` that is out of range."""
     if not 1 <= size <= _LONGEST_SIDE:
         raise InputError(

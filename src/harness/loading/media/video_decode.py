@@ -117,7 +117,7 @@ def read_frames(
         slots.setdefault(int(numbers[slot]), []).append(slot)
     orientation = Orientation(info.orientation)
     try:
-        for number, frame in _frames(path, info, sorted(slots)):
+        for number, frame in _decode_wanted(path, info, sorted(slots)):
             first, *others = slots[number]
             scaler.scale(frame, orientation, pixels[first])
             for slot in others:
@@ -127,7 +127,7 @@ def read_frames(
     return pixels
 
 
-def _frames(
+def _decode_wanted(
     path: Location, info: VideoInfo, wanted: list[int]
 ) -> Iterator[tuple[int, av.VideoFrame]]:
     """Yield the `wanted` frames, whose numbers ascend, seeking wherever that saves decoding."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.loading.data.config import DataConfig, require_side
+from harness.loading.data.config import DataConfig, require_image_size
 from harness.system.errors import require_at_least, require_one_of
 
 
@@ -19,7 +19,7 @@ class BddVideoConfig(DataConfig):
         super().__post_init__()
         for key in ("sequence_length", "stride", "step"):
             require_at_least(f"data.{key}", getattr(self, key), 1)
-        require_side(self.size)
+        require_image_size(self.size)
         require_one_of("data.dtype", self.dtype, ("uint8", "float32"))
         require_one_of("data.dali_reader", self.dali_reader, ("experimental", "video_resize"))
 

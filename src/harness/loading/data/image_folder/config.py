@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.loading.data.config import DataConfig, require_side
+from harness.loading.data.config import DataConfig, require_image_size
 from harness.system.errors import UnsupportedError, require_at_least, require_one_of
 
 
@@ -17,7 +17,7 @@ class ImageFolderConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_side(self.size)
+        require_image_size(self.size)
         require_at_least("data.prefetch_queue_depth", self.prefetch_queue_depth, 1)
         require_one_of("data.dali_reader", self.dali_reader, ("file", "external"))
 

@@ -30,7 +30,7 @@ from harness.loading.data.pinyin_stream.samples import sample_corpus
 from harness.loading.data.saved_dataset import is_saved_dataset, load_saved, local_split
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
-from harness.storage.cache import digest, is_whole
+from harness.storage.cache import digest, is_complete
 from harness.storage.listing import list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table
@@ -103,7 +103,7 @@ def _roots(config: PinyinConfig, context: IndexContext) -> list[Any]:
     if context.scanning:
         return [hub.download_all(name, config.hub_config, context)]
     folder = hub.download_folder(name, config.hub_config, context)
-    return [folder if is_whole(folder) else name]
+    return [folder if is_complete(folder) else name]
 
 
 def _list_root(root: Location | str, config: PinyinConfig, context: IndexContext) -> list[_File]:
