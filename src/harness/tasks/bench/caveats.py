@@ -1,75 +1,88 @@
 """What a reader should know before trusting a run's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from harness.results.details import Straggler
 from harness.results.record import Trial
 from harness.results.statistics import spread
 from harness.system.notes import Notes
 from harness.tasks.bench.meter import QUEUE_LENGTHS
 
-_NOTABLE = 0.1
-_BRIEF_S = 0.001
+_NOTABLE_SHARE = 0.1
 
 
 def caveats(trials: Sequence[Trial]) -> Notes:
-    notes, first = Notes(), trials[0]
-    if (gap := spread([trial.samples_per_s for trial in trials])) > _NOTABLE:
-        notes.warnings.append(
-            f"The repeats differ by {gap:.0%}. Stop other work on the machine, or raise "
-            "measure.seconds."
-        )
-    short = [t for t in trials if not t.epochs and t.steps < QUEUE_LENGTHS * t.queue_depth]
-    if short:
-        notes.warnings.append(
-            f"The window held {short[0].steps} batches, and the loader reads up to "
-            f"{short[0].queue_depth} ahead, so the rate is rough. Raise measure.seconds."
-        )
-    if first.epochs > 1 and (first.turnover_s or 0) > _NOTABLE * first.seconds / first.epochs:
-        notes.warnings.append(
-            f"An epoch lasts only {first.seconds / first.epochs:.2g} s, so the rate includes many "
-            "epoch turnovers. More data may run faster."
-        )
-    if (first.audit.padded or 0) > (first.audit.delivered or float("inf")) and first.steps > 2:
-        notes.warnings.append(
-            "Most slots were padding, which takes time and counts for nothing. Use more data, "
-            "fewer ranks or a lower data.max_samples."
-        )
-    is_probed = "collate_ns" in first.amounts
-    if first.seconds / first.steps < _BRIEF_S * (10 if is_probed else 1):
-        notes.warnings.append(
-            f"A batch takes only {1000 * first.seconds / first.steps:.2g} ms, and watching it up "
-            f"to {0.2 if is_probed else 0.05} ms, so the rate is understated."
-        )
-    if shrunk := first.amounts.get("shrunk_rows"):
-        notes.warnings.append(
-            f"In the first trial's window, {shrunk:,} rows got fewer tiles to fit data.max_length."
-        )
-    if reread := sum(trial.amounts.get("reread_after_dali", 0) for trial in trials):
-        notes.warnings.append(
-            f"DALI's reader failed on some batches, so ours read those {reread:,} samples."
-        )
-    if min(rank.cores for rank in first.ranks) == 1:
-        notes.warnings.append(
-            "A rank has only one usable core. If the machine has more, ask for them (Slurm: "
-            "--cpus-per-task) or run fewer ranks."
-        )
-    if len(first.ranks) > 1:
-        notes |= _straggler(trials)
+    """Return warnings about these trials and, if they had several ranks, the slowest one."""
+    notes = Notes(warnings=[*_timing_warnings(trials), *_loader_warnings(trials)])
+    if len(trials[0].ranks) > 1:
+        notes.details["straggler"] = _straggler(trials)
     return notes
 
 
-def _straggler(trials: Sequence[Trial]) -> Notes:
-    """The rank that waited longest for its own data, and so kept the others waiting."""
+def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
+    """Yield the reasons why the rate may not be that of a long run."""
+    first = trials[0]
+    rate_spread = spread([trial.samples_per_s for trial in trials])
+    if rate_spread > _NOTABLE_SHARE:
+        yield (
+            f"The repeats differ by {rate_spread:.0%}. Stop other work on the machine, or raise "
+            "measure.seconds."
+        )
+    for trial in trials:
+        if not trial.epochs and trial.steps < QUEUE_LENGTHS * trial.queue_depth:
+            yield (
+                f"The window held {trial.steps} batches, and the loader reads up to "
+                f"{trial.queue_depth} ahead, so the rate is rough. Raise measure.seconds."
+            )
+            break
+    if first.epochs > 1:
+        epoch_s = first.seconds / first.epochs
+        if (first.turnover_s or 0) > _NOTABLE_SHARE * epoch_s:
+            yield (
+                f"An epoch lasts only {epoch_s:.2g} s, so the rate includes many epoch turnovers. "
+                "More data may run faster."
+            )
+    padded, delivered = first.audit.padded, first.audit.delivered
+    if padded and delivered and padded > delivered and first.steps > 2:
+        yield (
+            "Most slots were padding, which takes time and counts for nothing. Use more data, "
+            "fewer ranks or a lower data.max_samples."
+        )
+    # Watching a batch costs more where the probe also times a user's dataset.
+    is_probed = "collate_ns" in first.amounts
+    brief_ms, overhead_ms = (10, 0.2) if is_probed else (1, 0.05)
+    batch_ms = 1000 * first.seconds / first.steps
+    if batch_ms < brief_ms:
+        yield (
+            f"A batch takes only {batch_ms:.2g} ms, and watching it up to {overhead_ms} ms, so "
+            "the rate is understated."
+        )
+
+
+def _loader_warnings(trials: Sequence[Trial]) -> Iterator[str]:
+    """Yield the ways in which the loader did not run as the user would expect."""
+    if shrunk := trials[0].amounts.get("shrunk_rows"):
+        yield (
+            f"In the first trial's window, {shrunk:,} rows got fewer tiles to fit data.max_length."
+        )
+    if reread := sum(trial.amounts.get("reread_after_dali", 0) for trial in trials):
+        yield f"DALI's reader failed on some batches, so ours read those {reread:,} samples."
+    if min(rank.cores for rank in trials[0].ranks) == 1:
+        yield (
+            "A rank has only one usable core. If the machine has more, ask for them (Slurm: "
+            "--cpus-per-task) or run fewer ranks."
+        )
+
+
+def _straggler(trials: Sequence[Trial]) -> Straggler:
+    """Return the rank that waited longest for its data, and so kept the others waiting."""
     seconds = sum(trial.seconds for trial in trials)
     by_rank = zip(*(trial.ranks for trial in trials), strict=True)
-    shares = [sum(figures.wait_s for figures in repeats) / seconds for repeats in by_rank]
-    slowest = shares.index(max(shares))
-    others = (sum(shares) - shares[slowest]) / (len(shares) - 1)
-    host = trials[0].ranks[slowest].host
-    straggler = {
-        "rank": slowest,
-        "host": host,
-        "wait_share": shares[slowest],
-        "others_wait_share": others,
-    }
-    return Notes({"straggler": straggler})
+    wait_shares = [sum(figures.wait_s for figures in repeats) / seconds for repeats in by_rank]
+    slowest = wait_shares.index(max(wait_shares))
+    return Straggler(
+        rank=slowest,
+        host=trials[0].ranks[slowest].host,
+        wait_share=wait_shares[slowest],
+        others_wait_share=(sum(wait_shares) - wait_shares[slowest]) / (len(wait_shares) - 1),
+    )

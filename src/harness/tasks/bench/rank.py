@@ -4,107 +4,205 @@ import os
 import platform
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
+import torch
+
+from harness.adapters.base import LoaderAdapter
 from harness.adapters.opening import open_adapter
 from harness.loading.assembly import choose_device
+from harness.loading.record import BatchRecord
 from harness.loading.workload import Counters
-from harness.results.record import Trial
+from harness.results.record import RankFigures, Trial
 from harness.results.statistics import idle_share
 from harness.system import profile, usage
+from harness.system.errors import InputError
 from harness.system.notes import Notes
 from harness.system.progress import Progress
+from harness.system.torch_internals import tree_leaves
+from harness.system.user_code import find, user_code
 from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
 from harness.tasks.bench.figures import combine_ranks, rank_figures
-from harness.tasks.bench.meter import Meter
-from harness.tasks.bench.step_loop import StepLoop, find_step
+from harness.tasks.bench.meter import Measurement, Meter
 from harness.tasks.bench.timing import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.trials.rank_group import join_ranks
 
 
+class _RankOutcome(NamedTuple):
+    """What each rank sends to rank 0 when the trial is over."""
+
+    measurement: Measurement
+    figures: RankFigures
+    counters_by_step: list[Counters]  # of the window
+    epoch_log: Any  # the audit's log of the first epoch
+    skipped: dict[str, str]
+
+
 def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | None:
+    """Time the loader on this rank. Rank 0 returns the trial of all ranks, and the others None."""
     config, placement, heartbeat = spec.loader, context.placement, context.heartbeat
-    for part in (config.data, config.backend):
-        resolve_name(part._target_)  # so that init_s is not the time to import libraries
-    peers = join_ranks(context, config, has_step=bool(spec.measure.step))
+    for component in (config.data, config.backend):
+        resolve_name(component._target_)  # so that init_s is not the time to import libraries
+    ranks = join_ranks(context, config, has_step=bool(spec.measure.step))
 
     heartbeat.enter("opening the loader")
-    step = find_step(spec.measure.step)
+    train_step = _find_train_step(spec.measure.step)
     if spec.profile:
         os.environ[profile.VARIABLE] = "1"
+    progress = _HeartbeatProgress(heartbeat)
     began = time.perf_counter()
-    with closing(open_adapter(config, placement, _Beating(heartbeat), peers.group)) as adapter:
+    with closing(open_adapter(config, placement, progress, ranks.group)) as adapter:
         init_s = time.perf_counter() - began
         start = adapter.start_at(spec.repeat, spec.start_share)
-        peers.meet(False)  # nothing is read ahead until the loader is iterated
+        ranks.meet(False)  # waiting is harmless here: nothing is read ahead until it is iterated
         usage.drain()  # opening is no part of any batch
-        loop = StepLoop(adapter, start.epoch, step)
-        reading = Meter(
+        loop = _StepLoop(adapter, start.epoch, train_step)
+        measurement = Meter(
             loop,
             spec.measure,
             adapter.queue_depth,
-            adapter.steps,
-            start.step,
-            peers.meet,
-            lambda done: heartbeat.enter("timing" if done else "warming up", done),
-            loop.train if step else None,
+            epoch_steps=adapter.steps,
+            first_step=start.step,
+            meet=ranks.meet,
+            show_progress=lambda done: heartbeat.enter("timing" if done else "warming up", done),
+            train=loop.train if train_step else None,
         ).run()
+
         heartbeat.enter("finishing", 1)
         context.sample_memory()
         loop.close()
-        is_whole = len(loop.first_epoch) == reading.epoch_steps
-        ledger = log_timed_epoch(adapter, placement.rank, start, loop.first_epoch, is_whole)
-        peers.meet(False)
-        hidden = adapter.untimed_stage_ms() if spec.times_stages and not placement.rank else {}
+        saw_whole_epoch = len(loop.first_epoch) == measurement.epoch_steps
+        epoch_log = log_timed_epoch(
+            adapter, placement.rank, start, loop.first_epoch, saw_whole_epoch
+        )
+        ranks.meet(False)
+        times_stages = spec.times_stages and placement.rank == 0
+        dali_stage_ms = adapter.untimed_stage_ms() if times_stages else {}
 
+    counters_by_step = loop.counters_by_step[measurement.warmup_steps :][: len(measurement.window)]
     figures = rank_figures(
-        reading,
+        measurement,
+        _total(counters_by_step),
         rank=placement.rank,
         host=os.environ.get("SLURMD_NODENAME", platform.node()),
         device=str(choose_device(config, placement)),
         cores=placement.cores,
         init_s=init_s,
     )
-    window = loop.counters_by_step[reading.warmup_steps :][: len(reading.window)]
-    own = _total(window)
-    figures.cpu_s = max(0, figures.cpu_s - own["step_ns"] / 1e9)
-    if own["busy_ns"] and own["samples_read"]:
-        figures.work_ms = own["busy_ns"] / own["samples_read"] / 1e6
-    own_skipped = adapter.skipped()
-    if not (gathered := peers.gather((reading, figures, ledger, own_skipped, window))):
+    outcomes: list[_RankOutcome] = ranks.gather(
+        _RankOutcome(measurement, figures, counters_by_step, epoch_log, adapter.skipped())
+    )
+    if placement.rank != 0:
         return None
-    readings, ranks, ledgers, skipped, counters_by_step = zip(*gathered, strict=True)
-    audit = audit_timed_epoch(adapter, ledgers)
-    trial = combine_ranks(spec.repeat, readings, list(ranks), adapter.queue_depth, audit)
-    if steps := min(map(len, counters_by_step)):
-        trial.idle_share = idle_share(
-            [[own["cost"] for own in rank[:steps]] for rank in counters_by_step]
-        )
-    trial.amounts, trial.dali_stage_ms = dict(_total(chain(*counters_by_step))), hidden
+
+    trial = _trial_of(outcomes, adapter, spec.repeat)
+    trial.dali_stage_ms = dali_stage_ms
     details = {
-        "epoch_steps": reading.epoch_steps,
+        "epoch_steps": measurement.epoch_steps,
         "batch_bytes": loop.batch_bytes,
-        "collectives": peers.transport,
-        "skipped_files": {path: why for files in skipped for path, why in files.items()},
+        "collectives": ranks.transport,
+        "skipped_files": {path: why for rank in outcomes for path, why in rank.skipped.items()},
     }
-    notes = adapter.notes | Notes(details)
-    notes |= adapter.summarise(delivered_ids(ledgers))
-    return trial, notes
+    delivered = delivered_ids([rank.epoch_log for rank in outcomes])
+    return trial, adapter.notes | Notes(details) | adapter.summarise(delivered)
+
+
+def _trial_of(outcomes: Sequence[_RankOutcome], adapter: LoaderAdapter, repeat: int) -> Trial:
+    """Join every rank's times, counters and audit log into one trial."""
+    trial = combine_ranks(
+        repeat,
+        [rank.measurement for rank in outcomes],
+        [rank.figures for rank in outcomes],
+        adapter.queue_depth,
+        audit_timed_epoch(adapter, [rank.epoch_log for rank in outcomes]),
+    )
+    by_rank = [rank.counters_by_step for rank in outcomes]
+    trial.amounts = dict(_total(chain(*by_rank)))
+    if common_steps := min(map(len, by_rank)):
+        costs = [[counters["cost"] for counters in steps[:common_steps]] for steps in by_rank]
+        trial.idle_share = idle_share(costs)
+    return trial
 
 
 def _total(counters_by_step: Iterable[Counters]) -> Counter[str]:
-    amounts: Counter[str] = Counter()
+    total: Counter[str] = Counter()
     for counters in counters_by_step:
-        amounts.update(counters)
-    return amounts
+        total.update(counters)
+    return total
 
 
-class _Beating(Progress):
-    """Keeps a rank that must build its own index, on a node-local cache, from seeming stalled."""
+def _find_train_step(reference: str | None) -> Callable[[Any], Any] | None:
+    """Import the function that `measure.step` names, if it names one."""
+    if not reference:
+        return None
+    train_step: Callable[[Any], Any] = find("measure.step", reference)
+    if not callable(train_step):
+        raise InputError(f"measure.step={reference} is not callable. Name a function of a batch.")
+    return train_step
+
+
+class _StepLoop:
+    """An adapter in the form that the meter takes: each iteration is the next epoch.
+
+    The meter gets only each batch's number of samples. The rest of the record is kept here, to be
+    counted and audited after the window.
+    """
+
+    def __init__(
+        self, adapter: LoaderAdapter, first_epoch: int, train_step: Callable[[Any], Any] | None
+    ) -> None:
+        self.counters_by_step: list[Counters] = []
+        self.first_epoch: list[BatchRecord] = []
+        self.batch_bytes = 0  # of the first batch
+        self._adapter = adapter
+        self._first_number = self._next_number = first_epoch
+        self._train_step = train_step
+        self._batch: Any = None  # held only until the training step has had it
+        self._records: Generator[BatchRecord, None, None] | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        epoch = self._next_number
+        self._next_number += 1
+        self._records = self._adapter.epoch(epoch)
+        for record in self._records:
+            if not self.counters_by_step:
+                self.batch_bytes = sum(
+                    getattr(leaf, "nbytes", 0) for leaf in tree_leaves(record.batch)
+                )
+            self._batch = record.batch if self._train_step else None
+            record = record.without_batch()  # or the batch would live on while the next is made
+            self.counters_by_step.append(record.counters)
+            if epoch == self._first_number:
+                self.first_epoch.append(record)
+            yield record.samples
+            self._batch = None
+
+    def train(self) -> None:
+        """Call the user's training step on the latest batch, and count its CPU time."""
+        assert self._train_step
+        began = time.thread_time_ns()
+        with user_code():
+            self._train_step(self._batch)
+            if torch.cuda.is_initialized():  # or the step would seem to end when it is launched
+                torch.cuda.synchronize()
+        self.counters_by_step[-1]["step_ns"] = time.thread_time_ns() - began
+
+    def close(self) -> None:
+        """End the epoch. Left to the garbage collector, a DataLoader waits 5 s for each worker."""
+        if self._records:
+            self._records.close()
+
+
+class _HeartbeatProgress(Progress):
+    """Turns progress into heartbeats, so that a rank that indexes its data doesn't seem stalled.
+
+    A rank must do that if the cache is local to its node.
+    """
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat

@@ -1,4 +1,4 @@
-"""Timed trials on prepared data, and the result that they add up to."""
+"""The supervisor's side of a benchmark: prepare the data, run timed trials, and sum them up."""
 
 from dataclasses import dataclass
 
@@ -16,40 +16,55 @@ from harness.tasks.job import Job, prepare
 
 @dataclass(frozen=True)
 class TimedTrial:
-    """What one timed trial measures."""
+    """The instructions that every rank gets for one timed trial."""
 
     loader: LoaderConfig
     measure: MeasureConfig
-    repeat: int = 0
-    start_share: float = 0  # of the way through the epoch
-    times_stages: bool = False  # those of DALI, after the window
-    profile: bool = False
+    repeat: int = 0  # numbers the trial, and the epoch that it starts in
+    start_share: float = 0  # of the way through that epoch
+    times_stages: bool = False  # time DALI's stages too, after the window
+    profile: bool = False  # sample which functions the workers are in
     memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
 
 
-class Timing:
+class Benchmark:
+    """Runs timed trials on a job's data.
+
+    Creating it prepares the data. Then call `add_trial` for each repeat, and `conclude` once.
+    Both take the result to fill in, since the tuner keeps one for each setting.
+    """
+
     def __init__(self, job: Job) -> None:
-        self._job, mode = job, job.config.measure.cache
-        self._is_users = job.config.runs_user_code
-        if self._is_users and mode == "cold":
+        self._job = job
+        cache_mode = job.config.measure.cache
+        if job.config.runs_user_code and cache_mode == "cold":
             raise UnsupportedError("measure.cache=cold can't tell which files your code reads.")
         workload = prepare(job)
-        self._cache = cache = job.supervisors.run_together(
-            lambda: CacheState(mode, workload) if workload else None
+        # One supervisor on each node has the workload, and looks after that node's page cache.
+        self._cache = job.supervisors.run_together(
+            lambda: CacheState(cache_mode, workload) if workload else None
         )
-        self._fits_in_memory = job.supervisors.all_gather(cache and cache.fits_in_memory)[0]
+        fits_in_memory = self._cache is not None and self._cache.fits_in_memory
+        self._fits_in_memory = job.supervisors.all_gather(fits_in_memory)[0]  # the leader decides
 
-    def start_share(self, share: float) -> float:
-        """Where in the epoch a trial starts, so that it reads what no earlier one left cached."""
-        from_start = self._fits_in_memory or self._is_users or self._job.config.measure.epochs
-        return 0 if from_start else share / 2
+    def start_share(self, offset: float) -> float:
+        """Return how far into the epoch a trial starts, given its own offset from 0 to 1.
 
-    def run(self, spec: TimedTrial, title: str) -> tuple[Trial, Notes]:
+        On data too large to warm, trials start at different places in the epoch's first half, so
+        that none reads what an earlier one left in the page cache.
+        """
+        config = self._job.config
+        if self._fits_in_memory or config.runs_user_code or config.measure.epochs:
+            return 0
+        return offset / 2
+
+    def run_trial(self, spec: TimedTrial, title: str) -> tuple[Trial, Notes]:
+        """Set the page cache's state, and time the loader once, in fresh processes."""
         job, cache = self._job, self._cache
-        resident = job.supervisors.run_together(
+        resident_share = job.supervisors.run_together(
             lambda: cache.establish(job.progress) if cache else None
         )
-        ranks = job.run_trial(
+        rank_results = job.run_trial(
             "harness.tasks.bench.rank:bench_rank",
             spec,
             title=title,
@@ -57,36 +72,40 @@ class Timing:
             timeout_s=spec.measure.timeout_s,
             memory_mb=spec.memory_mb,
         )
-        trial, notes = ranks[0].value
-        for figures, rank in zip(trial.ranks, ranks, strict=True):
-            figures.peak_pss_mb = rank.memory_bytes / 1e6 or None
-            figures.peak_gpu_mb = rank.gpu_bytes / 1e6 or None
-        trial.resident_share = resident
+        trial, notes = rank_results[0].value
+        for figures, rank_result in zip(trial.ranks, rank_results, strict=True):
+            figures.peak_pss_mb = rank_result.memory_bytes / 1e6 or None
+            figures.peak_gpu_mb = rank_result.gpu_bytes / 1e6 or None
+        trial.resident_share = resident_share
         return trial, notes
 
     def add_trial(self, result: Result, spec: TimedTrial, title: str) -> None:
-        trial, notes = self.run(spec, title)
+        """Run a trial and add it to the result."""
+        trial, notes = self.run_trial(spec, title)
         result.trials.append(trial)
-        skipped = result.details.get("skipped_files", {}) | notes.details["skipped_files"]
+        skipped = (result.details.skipped_files or {}) | notes.details["skipped_files"]
         result.add(notes | Notes({"skipped_files": skipped}))
 
     def conclude(self, result: Result) -> None:
+        """Work out the result's metrics, audit, warnings and diagnosis from its trials."""
+        config = self._job.config
         result.metrics = summarise(result.trials)
         audits = [trial.audit for trial in result.trials]
         result.audit = next((audit for audit in audits if audit.verdict == "fail"), audits[0])
         if result.audit.verdict == "fail":
             result.exit_code = EXIT_AUDIT_FAILED
-        if skipped := result.details["skipped_files"]:
+        if skipped := result.details.skipped_files:
             result.warnings.append(
                 f"Bad files or rows skipped, whole or in part: {len(skipped):,}."
             )
-        if (parallel := self._job.config.parallel) > 1:
+        if config.parallel > 1:
             result.warnings.append(
-                f"Under parallel={parallel}, other jobs may have competed for cores and storage."
+                f"Under parallel={config.parallel}, other jobs may have competed for cores and "
+                "storage."
             )
         result.add(caveats(result.trials))
-        result.add(diagnose(result))
+        result.add(diagnose(result, config.runs_user_code))
         if self._cache:
-            result.add(self._cache.notes(result.trials, result.details["epoch_steps"]))
+            result.add(self._cache.notes(result.trials, result.details.epoch_steps))
         else:
             result.warnings.append("Your files may have come from the page cache.")

@@ -1,4 +1,4 @@
-"""One rank's work in `task=scan`."""
+"""One rank's work in `task=scan`. It is apart from the task, whose process never imports torch."""
 
 from contextlib import closing
 

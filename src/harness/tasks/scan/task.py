@@ -6,50 +6,45 @@ from pathlib import Path
 from harness.config.compose import backend_named, compose
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
+from harness.loading.workload import Workload
+from harness.results.details import ScanDetails, ScanRemark
 from harness.storage.exclusions import write_exclusions
 from harness.system.errors import InputError, UnsupportedError
-from harness.system.notes import Notes
 from harness.tasks.job import Job, prepare
 
-_EXAMPLES = 100
+_MOST_EXAMPLES = 100  # of each kind of remark
 
 
 def scan(task: ComponentConfig, job: Job) -> None:
-    result, config = job.result, _reading_all(job.config)
+    """Index the data, read it all if `scan.decode` says so, and list what is bad in a file."""
+    config = _scanning_config(job.config)
     if config.runs_user_code:
         raise UnsupportedError(
             "task=scan knows only the built-in workloads' files. Use task=audit."
         )
-    out = Path(config.scan.out or job.folder / "exclude.txt").expanduser().absolute()
-    if not out.parent.is_dir():
-        raise InputError(f"scan.out={out} is in no folder that exists. Make it first.")
+    exclude_file = Path(config.scan.out or job.folder / "exclude.txt").expanduser().absolute()
+    if not exclude_file.parent.is_dir():
+        raise InputError(f"scan.out={exclude_file} is in no folder that exists. Make it first.")
+
     workload = prepare(job, config, scanning=True)
-    bad = dict(workload.skipped | workload.suspects()) if workload else {}
+    bad_files = dict(workload.skipped | workload.suspects()) if workload else {}
     if config.scan.decode:
         for rank in job.run_trial("harness.tasks.scan.rank:scan_rank", config, title="Scan"):
-            bad |= rank.value
+            bad_files |= rank.value
     if workload is None or not job.supervisors.is_leader:
         return
-    remarks = {
-        kind: {
-            "what": remark.what,
-            "count": len(remark.places),
-            "examples": remark.places[:_EXAMPLES],
-        }
-        for kind, remark in workload.remarks().items()
-        if remark.places
-    }
-    write_exclusions(out, bad, config.data.excluded())
-    scanned = {
-        "decoded": config.scan.decode,
-        "bad": len(bad),
-        "exclude": str(out),
-        "remarks": remarks,
-    }
-    result.add(Notes({"scan": scanned, "bad_files": bad, "skipped_files": {}}))
+
+    remarks = _remarks(workload)
+    write_exclusions(exclude_file, bad_files, config.data.excluded())
+    details = job.result.details
+    details.scan = ScanDetails(
+        decoded=config.scan.decode, bad=len(bad_files), exclude=str(exclude_file), remarks=remarks
+    )
+    details.bad_files = bad_files
+    details.skipped_files = {}  # what indexing skipped is now among the bad files
 
 
-def _reading_all(config: Config) -> Config:
+def _scanning_config(config: Config) -> Config:
     """Return settings that read the same data once, by the path that can name every bad file."""
     return replace(
         config,
@@ -59,3 +54,14 @@ def _reading_all(config: Config) -> Config:
         drop_last=False,
         device="cpu",
     )
+
+
+def _remarks(workload: Workload) -> dict[str, ScanRemark]:
+    """Return the kinds of oddity that occur in the data."""
+    return {
+        kind: ScanRemark(
+            what=remark.what, count=len(remark.places), examples=remark.places[:_MOST_EXAMPLES]
+        )
+        for kind, remark in workload.remarks().items()
+        if remark.places
+    }

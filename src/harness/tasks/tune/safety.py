@@ -1,43 +1,56 @@
-"""Whether a setting breaks what the start did not."""
+"""Decides from two audits whether a setting breaks something that the starting one did not."""
 
 from typing import NamedTuple
 
-from harness.results.record import Audit
+from harness.results.record import Audit, Finding
 
-_HARMLESS = ("idle_workers", "memory_growth", "poor_shuffle")  # they change no sample
-_MULTIPLIED = 0.2
+_HARMLESS_KINDS = ("idle_workers", "memory_growth", "poor_shuffle")  # they change no sample
+_EPOCH_SIZE_TOLERANCE = 0.2  # the share by which the size of a stream's epoch may change
 
 
-class Audited(NamedTuple):
+class SettingAudit(NamedTuple):
+    """The short audit of one setting, and how much it was able to see."""
+
     audit: Audit
-    is_counted: bool = False  # a whole epoch was seen
-    has_ids: bool = False
+    saw_whole_epoch: bool = False
+    has_ids: bool = False  # `data.id_key` is set, so repeats show even in part of an epoch
 
     @property
     def is_clean(self) -> bool:
         return self.audit.verdict == "pass" and not self.audit.findings
 
 
-def new_harm(own: Audited, start: Audited, may_multiply: bool) -> str | None:
-    """`may_multiply` is for a stream with more workers, which must show that it doesn't."""
-    before = {found.kind: found for found in start.audit.findings}
-    for found in own.audit.findings:
-        old = before.get(found.kind)
-        is_worse = old is None or (
-            found.severity == "failure"
-            and (old.severity != "failure" or (found.count or 0) > (old.count or 0))
-        )
-        if is_worse and found.kind not in _HARMLESS:
-            return f"{found.kind}: {found.message}"
-    if own.audit.delivered is None:
+def reason_to_reject(candidate: SettingAudit, start: SettingAudit, may_repeat: bool) -> str | None:
+    """Return what is wrong with the candidate that was not wrong at the start, if anything.
+
+    `may_repeat` is for a stream with more workers than at the start. Each of them might yield the
+    whole stream, so the audit must show that they don't.
+    """
+    at_start = {finding.kind: finding for finding in start.audit.findings}
+    for finding in candidate.audit.findings:
+        if finding.kind not in _HARMLESS_KINDS and _is_worse(finding, at_start.get(finding.kind)):
+            return f"{finding.kind}: {finding.message}"
+    delivered = candidate.audit.delivered
+    if delivered is None:
         return "Its audit did not finish."
-    if may_multiply and own.is_counted and start.is_counted:
-        ours, theirs = own.audit.delivered, start.audit.delivered or 0
-        if abs(ours - theirs) > _MULTIPLIED * theirs:
-            return f"An epoch has {ours:,} samples, where it had {theirs:,}."
-    elif may_multiply and not own.has_ids:
+    if not may_repeat:
+        return None
+    if candidate.saw_whole_epoch and start.saw_whole_epoch:
+        delivered_at_start = start.audit.delivered or 0
+        if abs(delivered - delivered_at_start) > _EPOCH_SIZE_TOLERANCE * delivered_at_start:
+            return f"An epoch has {delivered:,} samples, where it had {delivered_at_start:,}."
+    elif not candidate.has_ids:
         return (
             "An epoch is too long to count here, and more workers may only repeat the stream. "
             "Set data.id_key to let the tuner tell."
         )
     return None
+
+
+def _is_worse(finding: Finding, before: Finding | None) -> bool:
+    """Return whether a finding is new, has become a failure, or fails on more samples."""
+    if before is None:
+        return True
+    if finding.severity != "failure":
+        return False
+    return before.severity != "failure" or (finding.count or 0) > (before.count or 0)

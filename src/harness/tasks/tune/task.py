@@ -1,50 +1,259 @@
 """`task=tune`: find the loader's best settings within a budget, and prove them on fresh runs."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
+from harness.config.schema import Config
+from harness.loading.backends.config import dali_version
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
 from harness.report.page import write_page
+from harness.results.details import Details, TuneDetails
 from harness.results.reading import read_results
 from harness.results.record import Result
-from harness.system.errors import EXIT_AUDIT_FAILED
+from harness.system.errors import EXIT_AUDIT_FAILED, HarnessError, UnsupportedError
 from harness.system.notes import Notes
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
-from harness.tasks.tune.course import Tuning
-from harness.tasks.tune.setting import Setting
-from harness.tasks.tune.trials import Trials, override_words
+from harness.tasks.tune.confirmation import ROUNDS, Contender, is_confirmed, speedup, take_turns
+from harness.tasks.tune.search import Search
+from harness.tasks.tune.setting import AS_GIVEN, Score, Setting
+from harness.tasks.tune.trials import TrialRunner
+
+_TIME_MARGIN = 1.2  # a trial may take this much longer than the last
+
+
+@dataclass(frozen=True)
+class _Start:
+    """The setting that the search begins with, and that its winner has to beat."""
+
+    setting: Setting
+    rerun_as: Setting | None  # AS_GIVEN, unless the user's setting had to be replaced by this one
+    score: Score
+    # What the first trial showed of the loader and the machine.
+    is_stream: bool
+    has_gpu: bool
+    cores: int
 
 
 def tune(task: ComponentConfig, job: Job) -> None:
-    trials = Trials(job)
+    """Find a start, search from it, confirm the winner, and report the setting to use."""
+    runner = TrialRunner(job)
+    tuner = _Tuner(job, runner)
     try:
-        winner, shown, account = Tuning(job, trials).run()
+        start = tuner.find_start()
+        winner = tuner.search(start)
+        winner_side, start_side = Contender(winner), Contender(start.rerun_as)
+        if winner != start.setting:
+            take_turns(runner, winner_side, start_side)
     finally:
-        trials.finish()
-    result, best = job.result, winner.overrides(trials.rebuilds)
-    result.metrics, result.trials, result.audit = shown.metrics, shown.trials, shown.audit
-    result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
-    account |= {
-        "overrides": " ".join(override_words(best)),
-        "dataloader": winner.loader_arguments() if winner.is_torch else None,
-        "trials": [_row(setting, own, trials) for setting, own in trials.results],
-        "report": str(job.folder / PAGE_FILE),
-    }
-    details = {key: value for key, value in shown.details.items() if key != "tune_trial"}
-    result.add(Notes(details | {"best": best, "tune": account}, shown.warnings))
+        runner.write_results()
+
+    is_cheaper = winner.cost < start.setting.cost
+    gain = not winner_side.has_failed and is_confirmed(
+        winner_side.scores, start_side.scores, tuner.target, is_cheaper
+    )
+    lacks_rounds = (
+        winner != start.setting and len(winner_side.scores) < ROUNDS and not winner_side.has_failed
+    )
+    finished = not tuner.ran_out_of_time and not lacks_rounds
+    if not finished:
+        job.result.warnings.append("Time ran out before tuning was over. Raise tune.budget_s.")
+
+    chosen, side = (winner, winner_side) if gain else (start.setting, start_side)
+    # Fresh trials give unbiased figures. Without them, those of the search must do.
+    _adopt(job.result, side.result if side.result and not side.has_error else tuner.results[chosen])
+    job.result.details.best = chosen.overrides(runner.rebuilds)
+    job.result.details.tune = TuneDetails(
+        gain=gain,
+        finished=finished,
+        speedup=speedup(winner_side.scores, start_side.scores),
+        rounds=min(len(winner_side.scores), len(start_side.scores)),
+        start=start.setting.overrides(runner.rebuilds),
+        target=tuner.target,
+        overrides=" ".join(runner.override_words(chosen)),
+        dataloader=chosen.dataloader_arguments() if chosen.is_torch else None,
+        trials=runner.table(),
+        report=str(job.folder / PAGE_FILE),
+    )
     if job.supervisors.is_leader:
-        write_page(compare(read_results([job.folder / "trials"])[0]), job.folder / PAGE_FILE)
+        write_page(compare(read_results([runner.results_folder])[0]), job.folder / PAGE_FILE)
 
 
-def _row(setting: Setting | None, result: Result, trials: Trials) -> dict[str, Any]:
-    return {
-        "role": result.details["tune_trial"],
-        "setting": " ".join(override_words(setting.overrides(trials.rebuilds)))
-        if setting
-        else "as given",
-        "samples_per_s": result.metrics.samples_per_s.mean,
-        "utilization": result.metrics.utilization,
-        "peak_pss_mb": result.metrics.peak_pss_mb,
-        "outcome": result.error or trials.rejected.get(setting, "ok"),
+def _adopt(result: Result, measured: Result) -> None:
+    """Give the job's result the figures, audit, details and warnings of one setting's."""
+    result.metrics = measured.metrics
+    result.trials = measured.trials
+    result.audit = measured.audit
+    result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
+    result.add(Notes(measured.details.model_dump(exclude={"tune_trial"}), measured.warnings))
+
+
+class _Tuner:
+    """Finds the start, and drives the search from it with real trials and audits."""
+
+    def __init__(self, job: Job, runner: TrialRunner) -> None:
+        self.target = job.config.tune.utilization if job.config.measure.is_paced else None
+        self.results: dict[Setting, Result] = {}  # of the start, and of each setting searched
+        self.ran_out_of_time = False
+        self._job = job
+        self._config = job.config
+        self._runner = runner
+
+    def find_start(self) -> _Start:
+        """Time the user's setting. If it crashes or repeats samples, start from one worker."""
+        runner = self._runner
+        rerun_as: Setting | None = AS_GIVEN
+        result = as_given = runner.new_result(AS_GIVEN, "start")
+        score = runner.run(AS_GIVEN, result, runner.time_left())
+        # Fewer workers can't cure an exception, which leaves a traceback, or a lack of time.
+        if score is None and result.status != "timeout" and result.details.traceback is None:
+            runner.rebuilds = self._config.runs_user_code
+            rerun_as = _setting_in_config(self._config, workers=1)
+            result = runner.new_result(rerun_as, "start")
+            score = runner.run(rerun_as, result, runner.time_left())
+            if score is not None:
+                self._job.result.warnings.append(
+                    "Your settings failed, so tuning started from 1 worker."
+                )
+        if score is None:
+            raise _error_of(as_given)
+
+        details = result.details
+        if details.workers is None:
+            raise UnsupportedError(
+                f"task=tune needs a dataset or a torch DataLoader, and not a {details.loader}. "
+                "Sweep its own settings instead, as in --multirun +data.args.threads=2,4."
+            )
+        runner.rebuilds = bool(details.as_is)
+        start = _Start(
+            setting=rerun_as or _setting_as_given(self._config, details, details.workers),
+            rerun_as=rerun_as,
+            score=score,
+            is_stream=bool(details.is_stream),
+            has_gpu=details.device == "cuda",
+            cores=result.trials[0].ranks[0].cores,
+        )
+        self.results[start.setting] = result
+        if start.is_stream and rerun_as is AS_GIVEN:
+            return self._without_repeats(start)
+        return start
+
+    def _without_repeats(self, start: _Start) -> _Start:
+        """Return a start with one worker, if the stream repeats itself and one worker cures that.
+
+        Repeats count as samples, so no correct setting could beat the rate of such a start.
+        """
+        runner, workers = self._runner, start.setting.workers
+        one_worker = start.setting._replace(workers=1)
+        repeats = [
+            finding
+            for finding in runner.audit(AS_GIVEN).audit.findings
+            if finding.kind == "duplicated" and finding.severity == "failure"
+        ]
+        if not repeats or workers < 2 or runner.audit(one_worker).audit.verdict == "fail":
+            return start
+        for setting in (AS_GIVEN, start.setting):
+            runner.rejected[setting] = f"duplicated: {repeats[0].message}"
+        self._job.result.warnings.append(
+            f"With its {workers} workers the stream repeats itself, so tuning started from 1."
+        )
+        score = self._run_trial(one_worker, runner.time_left())
+        if score is None:
+            raise _error_of(self.results[one_worker])
+        return replace(start, setting=one_worker, rerun_as=one_worker, score=score)
+
+    def search(self, start: _Start) -> Setting:
+        """Return the best setting that is safe to use, which may be the start."""
+
+        def passes_audit(setting: Setting) -> bool:
+            may_repeat = start.is_stream and setting.workers > max(1, start.setting.workers)
+            return self._runner.passes_audit(setting, start.rerun_as, may_repeat)
+
+        search: Search = Search(
+            measure=lambda setting: self._measure(setting, has_winner=bool(search.former_bests)),
+            # More workers make a stream that repeats itself look faster, so it is audited at
+            # every gain. Any other loader of the user's is audited once the search is over.
+            is_safe=lambda setting: not start.is_stream or passes_audit(setting),
+            best=start.setting,
+            best_score=start.score,
+            cores=start.cores,
+            target=self.target,
+            backends=_backends_to_try(self._config, start.has_gpu),
+            has_gpu=start.has_gpu,
+        )
+        for setting in search.run()[:-1]:  # the last is the start
+            if not self._config.runs_user_code or passes_audit(setting):
+                return setting
+        return start.setting
+
+    def _measure(self, setting: Setting, has_winner: bool) -> Score | None:
+        """Score a setting for the search. Return None if it fails, is rejected or gets no time."""
+        runner = self._runner
+        if setting in runner.rejected:
+            return None
+        within_s = runner.time_left() - (self._confirmation_s() if has_winner else 0)
+        if within_s < runner.last_trial_s:
+            self.ran_out_of_time = True
+            return None
+        # A setting that hangs must not use up the budget.
+        score = self._run_trial(setting, min(within_s, 4 * runner.last_trial_s + 30))
+        if score is None or self._config.runs_user_code:
+            return score
+        # A built-in loader gets no further audit, so that of its trial decides.
+        if self.results[setting].trials[0].audit.verdict == "fail":
+            runner.rejected[setting] = "It failed the audit of its trial."
+            return None
+        return score
+
+    def _confirmation_s(self) -> float:
+        """Return the time to keep for confirming: up to half the budget, but at least a round."""
+        round_s = 2 * _TIME_MARGIN * self._runner.last_trial_s
+        rounds = ROUNDS + 0.5 if self._config.runs_user_code else ROUNDS  # half is for the audit
+        return max(round_s, min(rounds * round_s, self._config.tune.budget_s / 2))
+
+    def _run_trial(self, setting: Setting, within_s: float) -> Score | None:
+        self.results[setting] = self._runner.new_result(setting, "search")
+        return self._runner.run(setting, self.results[setting], within_s)
+
+
+def _setting_in_config(config: Config, workers: int) -> Setting:
+    """Return the config's backend and knobs, with this many workers."""
+    names = ("prefetch", "persistent", "pin_memory", "threads")
+    backend = config.backend
+    knobs = {name: getattr(backend, name) for name in names if hasattr(backend, name)}
+    return Setting(backend.name, workers, **knobs)
+
+
+def _setting_as_given(config: Config, details: Details, workers: int) -> Setting:
+    """Return the setting that ran as given. A ready DataLoader has knobs that the config lacks."""
+    setting = _setting_in_config(config, workers)
+    if not details.as_is or getattr(config.data, "rebuild", False):
+        return setting
+    knobs: dict[str, Any] = {
+        "prefetch": details.prefetch or 2,  # torch's default; it is None without workers
+        "persistent": details.persistent,
+        "pin_memory": details.pin_memory,
     }
+    return setting._replace(backend="torch_loader", **knobs)
+
+
+def _backends_to_try(config: Config, has_gpu: bool) -> list[str]:
+    if config.runs_user_code or not dali_version():
+        return []
+    dali = ["dali_gpu", "dali_cpu"] if has_gpu else ["dali_cpu"]
+    return dali if config.sampler.name == "native" else ["torch_loader", *dali]
+
+
+def _error_of(failed: Result) -> HarnessError:
+    """Return the error with which to end the job, since its start could not be timed."""
+    message = failed.error
+    if failed.status == "timeout":
+        message = (
+            "The first trial did not end in time. Raise tune.budget_s, or run task=bench to see "
+            "why."
+        )
+    error = HarnessError(message)
+    error.exit_code = failed.exit_code
+    error.status = "failed" if failed.status == "ok" else failed.status
+    return error

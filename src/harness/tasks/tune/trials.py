@@ -1,9 +1,8 @@
-"""The tuner's trials: each within the budget and the limits, and each a result of its own."""
+"""Runs the tuner's trials and audits within its budget and limits, and keeps their results."""
 
 import math
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,151 +11,200 @@ import psutil
 from harness.config.compose import backend_named
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
-from harness.config.settings import AuditConfig
 from harness.loading.backends.workers import SHARED_MEMORY
 from harness.report.comparison import setting_text
+from harness.results.details import TuneTrial
 from harness.results.record import Audit, Result
 from harness.system.errors import HarnessError
 from harness.tasks.audit.task import audit_in_trial
-from harness.tasks.bench.timing import TimedTrial, Timing
+from harness.tasks.bench.timing import Benchmark, TimedTrial
 from harness.tasks.job import Job, prepare
-from harness.tasks.tune.safety import Audited, new_harm
+from harness.tasks.tune.safety import SettingAudit, reason_to_reject
 from harness.tasks.tune.setting import Score, Setting
 
-_HEADROOM = 0.8
-_SATURATED = 0.97  # of the cores
+_USABLE_SHARE = 0.8  # of free memory, and of free shared memory
+_SATURATED_SHARE = 0.97  # of the cores
+_IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
 _CLOSING_S = 2  # to end a trial that is late, and to write the results
+_GOLDEN_RATIO = 0.618  # its multiples, modulo 1, spread evenly however many there are
 
 
-class Trials:
-    """A setting of None is the user's own, untouched."""
+class TrialRunner:
+    """Times and audits settings. Wherever it takes a setting, None means `AS_GIVEN`.
+
+    Each setting's trials go into a result of their own, as if `task=bench` had run them.
+    """
 
     def __init__(self, job: Job) -> None:
-        self._job, self._timing = job, Timing(job)
-        self._blank = job.result.model_copy(deep=True)  # all that is known of the data
-        self._deadline = time.monotonic() + job.config.tune.budget_s
-        free_mb = _HEADROOM * psutil.virtual_memory().available / 1e6
-        self._memory_mb = job.config.tune.memory_mb or free_mb
-        self._prepared = {job.config.backend.name}
-        self._audits: dict[Setting | None, Audited] = {}
-        self._started, self._batch_bytes = 0, 0
-        self.trial_s = 0.0  # what one has taken, lately
-        self.rebuilds = False
-        self.results: list[tuple[Setting | None, Result]] = []
-        self.rejected: dict[Setting | None, str] = {}
+        self.last_trial_s = 0.0  # how long the last timed trial took, start-up included
+        self.rebuilds = False  # a setting takes effect only if the user's DataLoader is rebuilt
+        self.rejected: dict[Setting | None, str] = {}  # the reason, by setting
+        self.results_folder = job.folder / "trials"
+        self._job = job
+        self._benchmark = Benchmark(job)
+        self._blank_result = job.result.model_copy(deep=True)  # all that is known of the data
+        self._deadline = time.monotonic() + job.config.tune.budget_s  # indexing is not counted
+        usable_mb = _USABLE_SHARE * psutil.virtual_memory().available / 1e6
+        self._memory_mb = job.config.tune.memory_mb or usable_mb
+        self._prepared_backends = {job.config.backend.name}
+        self._results: list[tuple[Setting | None, Result]] = []
+        self._audits: dict[Setting | None, SettingAudit] = {}
+        self._trial_number = 0  # audits count too
+        self._batch_bytes: float = 0
 
     def time_left(self) -> float:
-        """By one clock, since all supervisors must decide alike."""
-        return float(
-            self._job.supervisors.all_gather(self._deadline - time.monotonic() - _CLOSING_S)[0]
-        )
+        """Return the seconds left by the leader's clock, so that all supervisors decide alike."""
+        left_s = self._deadline - time.monotonic() - _CLOSING_S
+        return float(self._job.supervisors.all_gather(left_s)[0])
+
+    def override_words(self, setting: Setting) -> list[str]:
+        """Return the setting as command-line overrides."""
+        overrides = setting.overrides(self.rebuilds)
+        return [f"{key}={setting_text(value)}" for key, value in overrides.items()]
 
     def new_result(self, setting: Setting | None, role: str) -> Result:
-        result, config = self._blank.model_copy(deep=True), self._config(setting)
+        """Start a result for trials of this setting. `role` is its `details.tune_trial`."""
+        config = self._config_of(setting)
+        result = self._blank_result.model_copy(deep=True)
+        result.details.tune_trial = role
         result.config["task"] = {"name": "bench"}
         result.config["backend"] = vars(config.backend)
-        result.config["data"] |= {"rebuild": True} if setting and self.rebuilds else {}
         result.config["measure"]["seconds"] = config.measure.seconds
-        own = setting.overrides(self.rebuilds) if setting else {}
-        replaced = ("task=", "tune.", *(("backend=", "backend.") if setting else ()))
-        result.overrides = [word for word in result.overrides if not word.startswith(replaced)]
-        result.overrides += override_words(own)
-        result.details["tune_trial"] = role
-        self.results.append((setting, result))
+        result.overrides = _without(result.overrides, "task=", "tune.")
+        if setting is not None:
+            result.overrides = _without(result.overrides, "backend=", "backend.")
+            result.overrides += self.override_words(setting)
+            if self.rebuilds:
+                result.config["data"]["rebuild"] = True
+        self._results.append((setting, result))
         return result
 
     def run(self, setting: Setting | None, result: Result, within_s: float) -> Score | None:
-        """Add a trial to the result, or else the reason why it failed."""
-        began, config = self.time_left(), self._config(setting)
+        """Add a timed trial to the result and score it. If it fails, note why and return None."""
+        left_before_s = self.time_left()
+        config = self._config_of(setting)
         timeout_s = min(config.measure.timeout_s or math.inf, max(1, round(within_s)))
-        self._started += 1
+        self._trial_number += 1
         spec = TimedTrial(
             config,
             replace(config.measure, timeout_s=timeout_s),
-            self._started,
-            self._timing.start_share(self._started * 0.618 % 1),
+            repeat=self._trial_number,
+            start_share=self._benchmark.start_share(self._trial_number * _GOLDEN_RATIO % 1),
             memory_mb=self._memory_mb,
         )
         try:
-            self._require_room(setting)
-            if config.backend.name not in self._prepared:
-                self._prepared.add(config.backend.name)
+            self._require_shared_memory(setting)
+            if config.backend.name not in self._prepared_backends:  # each may need its own index
+                self._prepared_backends.add(config.backend.name)
                 prepare(replace(self._job, result=Result()), config)
-            self._timing.add_trial(result, spec, f"Trial {self._started}")
-            self.trial_s = began - self.time_left()
-            return self._score(result)
+            self._benchmark.add_trial(result, spec, f"Trial {self._trial_number}")
+            self.last_trial_s = left_before_s - self.time_left()
+            return self._score_last_trial(result)
         except HarnessError as error:
             result.fail(error)
             return None
 
-    def _require_room(self, setting: Setting | None) -> None:
-        """Workers that run out of shared memory die, and may take a neighbour's with them."""
-        free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
-        free, config = min(self._job.supervisors.all_gather(free)), self._job.config
-        if setting and config.runs_user_code:  # a built-in backend knows its own needs
-            needed = config.ranks * self._batch_bytes * setting.workers * (setting.prefetch + 1)
-            if needed > _HEADROOM * free:
-                raise HarnessError(
-                    f"Its batches in flight need {needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which "
-                    f"has {free / 1e6:,.0f} MB free."
-                )
+    def _require_shared_memory(self, setting: Setting | None) -> None:
+        """Refuse a setting whose batches would fill shared memory.
 
-    def _score(self, result: Result) -> Score:
-        alone = result.model_copy(deep=True, update={"trials": result.trials[-1:]})
-        self._timing.conclude(alone)
-        self._batch_bytes, metrics = alone.details["batch_bytes"], alone.metrics
-        if (metrics.peak_pss_mb or 0) > (self._job.config.tune.memory_mb or math.inf):
-            raise HarnessError(f"It took {metrics.peak_pss_mb:,.0f} MB, over tune.memory_mb.")
-        diagnosis, cores = alone.details["diagnosis"], alone.trials[0].ranks[0].cores
+        Workers that run out of it die, and may take those of a neighbouring job with them.
+        """
+        config = self._job.config
+        if setting is None or not config.runs_user_code:  # a built-in backend checks for itself
+            return
+        free_here = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
+        free = min(self._job.supervisors.all_gather(free_here))
+        needed = config.ranks * self._batch_bytes * setting.workers * (setting.prefetch + 1)
+        if needed > _USABLE_SHARE * free:
+            raise HarnessError(
+                f"Its batches in flight need {needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which "
+                f"has {free / 1e6:,.0f} MB free."
+            )
+
+    def _score_last_trial(self, result: Result) -> Score:
+        """Score the result's last trial by itself. Raise if it took more than `tune.memory_mb`."""
+        trial = result.trials[-1]
+        single = result.model_copy(deep=True, update={"trials": [trial]})
+        self._benchmark.conclude(single)
+        self._batch_bytes = single.details.batch_bytes or 0
+        peak_mb = single.metrics.peak_pss_mb or 0
+        if peak_mb > (self._job.config.tune.memory_mb or math.inf):
+            raise HarnessError(f"It took {peak_mb:,.0f} MB, over tune.memory_mb.")
+        diagnosis = single.details.diagnosis
+        assert diagnosis
         return Score(
-            rate=alone.trials[0].samples_per_s,
-            utilization=metrics.utilization,
-            is_saturated=diagnosis["cores_used"] > _SATURATED * cores,
-            is_idle=(diagnosis["workers_busy"] or 1) < 0.5,
+            rate=trial.samples_per_s,
+            utilization=single.metrics.utilization,
+            is_saturated=diagnosis.cores_used > _SATURATED_SHARE * trial.ranks[0].cores,
+            is_idle=(diagnosis.workers_busy or 1) < _IDLE_SHARE,
         )
 
-    def audited(self, setting: Setting | None) -> Audited:
+    def audit(self, setting: Setting | None) -> SettingAudit:
+        """Return the setting's short audit, which runs the first time that it is asked for."""
         if setting not in self._audits:
-            config, left = self._job.config, self.time_left()
-            budget_s = min(config.audit.budget_s, max(3, config.tune.budget_s / 20), left / 4)
-            options = AuditConfig(max(0.1, budget_s), config.audit.strict, None, None)
-            self._started += 1
-            self._audits[setting] = Audited(Audit())
-            with suppress(HarnessError):  # an audit that counted nothing clears no setting
-                own = self._config(setting)
-                report = audit_in_trial(self._job, own, options, None, self._started, max(1, left))
-                is_counted, has_ids = (
-                    report.notes.details["epochs_seen"],
-                    getattr(own.data, "id_key", None),
-                )
-                self._audits[setting] = Audited(
-                    report.audit or Audit(), bool(is_counted), bool(has_ids)
-                )
+            self._audits[setting] = self._run_audit(setting)
         return self._audits[setting]
 
-    def is_sound(self, setting: Setting, start: Setting | None, may_multiply: bool) -> bool:
-        """Whether the audit finds nothing in it that it doesn't find at the start."""
-        own = self.audited(setting)
-        if not own.is_clean and (harm := new_harm(own, self.audited(start), may_multiply)):
-            self.rejected[setting] = harm
+    def _run_audit(self, setting: Setting | None) -> SettingAudit:
+        limits, left_s = self._job.config, self.time_left()
+        budget_s = min(limits.audit.budget_s, max(3, limits.tune.budget_s / 20), left_s / 4)
+        options = replace(
+            limits.audit, budget_s=max(0.1, budget_s), simulate_ranks=None, against=None
+        )
+        self._trial_number += 1
+        try:
+            config = self._config_of(setting)
+            report = audit_in_trial(
+                self._job, config, options, None, self._trial_number, max(1, left_s)
+            )
+        except HarnessError:
+            return SettingAudit(Audit())  # it counted nothing, and so clears no setting
+        return SettingAudit(
+            report.audit,
+            saw_whole_epoch=bool(report.notes.details["epochs_seen"]),
+            has_ids=bool(getattr(config.data, "id_key", None)),
+        )
+
+    def passes_audit(self, setting: Setting, start: Setting | None, may_repeat: bool) -> bool:
+        """Audit the setting, and reject it if that finds anything new or worse than at `start`."""
+        audit = self.audit(setting)
+        if not audit.is_clean:  # only then is the start's audit worth its time
+            reason = reason_to_reject(audit, self.audit(start), may_repeat)
+            if reason:
+                self.rejected[setting] = reason
         return setting not in self.rejected
 
-    def finish(self) -> None:
-        """Complete each trial's result, and write it where a report will find it."""
-        for number, (setting, result) in enumerate(self.results):
+    def write_results(self) -> None:
+        """Conclude every result, and write each where a report will find it."""
+        for number, (setting, result) in enumerate(self._results):
             if result.status == "ok" and result.trials:
-                self._timing.conclude(result)
-                result.audit = self._audits.get(setting, Audited(result.audit)).audit.model_copy()
+                self._benchmark.conclude(result)
+                audit = self._audits[setting].audit if setting in self._audits else result.audit
+                result.audit = audit.model_copy()  # a copy, since its verdict may change here
                 if setting in self.rejected:
                     result.audit.verdict = "fail"
                     result.warnings.append(f"The tuner rejected this. {self.rejected[setting]}")
             if self._job.supervisors.is_leader:
-                (folder := self._job.folder / "trials" / str(number)).mkdir(
-                    parents=True, exist_ok=True
-                )
+                folder = self.results_folder / str(number)
+                folder.mkdir(parents=True, exist_ok=True)
                 without_secrets(result).write(folder)
 
-    def _config(self, setting: Setting | None) -> Config:
+    def table(self) -> list[TuneTrial]:
+        """Return a row for each result, once `write_results` has concluded them."""
+        return [
+            TuneTrial(
+                role=result.details.tune_trial or "",
+                setting=" ".join(self.override_words(setting)) if setting else "as given",
+                samples_per_s=result.metrics.samples_per_s.mean,
+                utilization=result.metrics.utilization,
+                peak_pss_mb=result.metrics.peak_pss_mb,
+                outcome=result.error or self.rejected.get(setting, "ok"),
+            )
+            for setting, result in self._results
+        ]
+
+    def _config_of(self, setting: Setting | None) -> Config:
+        """Return the job's config with this setting applied, and with the tuner's short window."""
         config = self._job.config
         config = replace(config, measure=replace(config.measure, seconds=config.tune.window_s))
         if setting is None:
@@ -164,13 +212,13 @@ class Trials:
         backend = config.backend
         if setting.backend != backend.name:
             backend = backend_named("backend", setting.backend, like=backend)
-        rebuild: dict[str, Any] = {"rebuild": True} if self.rebuilds else {}
+        data_changes: dict[str, Any] = {"rebuild": True} if self.rebuilds else {}
         return replace(
             config,
-            backend=replace(backend, **setting.backend_keys()),
-            data=replace(config.data, **rebuild),
+            backend=replace(backend, **setting.knobs()),
+            data=replace(config.data, **data_changes),
         )
 
 
-def override_words(settings: dict[str, Any]) -> list[str]:
-    return [f"{key}={setting_text(value)}" for key, value in settings.items()]
+def _without(overrides: list[str], *prefixes: str) -> list[str]:
+    return [word for word in overrides if not word.startswith(prefixes)]
