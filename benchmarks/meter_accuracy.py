@@ -11,11 +11,13 @@ from harness import open_loader
 from harness.config.settings import MeasureConfig
 from harness.tasks.bench.meter import Meter
 
-BATCH, BATCH_S, WORKERS = 8, 0.4, 8
+BATCH = 8
+BATCH_S = 0.4
+WORKERS = 8
 
 
 class KnownSpeed(Dataset):
-    """Each worker takes BATCH_S for a batch. The very first is slow, so the queue fills up."""
+    """Batches that take BATCH_S each. The very first is slow, so that the queue fills up."""
 
     def __len__(self):
         return 10**6
@@ -26,6 +28,7 @@ class KnownSpeed(Dataset):
 
 
 def reported_over_true(prefetch, step_ms):
+    """Return the rate that the meter gives for KnownSpeed, over the one that it must have."""
     warnings.simplefilter("ignore")  # of more workers than cores; these only sleep
     loader = DataLoader(
         KnownSpeed(),
@@ -35,13 +38,16 @@ def reported_over_true(prefetch, step_ms):
         prefetch_factor=prefetch,
         multiprocessing_context="fork",
     )
-    config = MeasureConfig(5, None, 1, None, step_ms, "warm")
-    reading = Meter((BATCH for _ in loader), config, WORKERS * prefetch, len(loader)).run()
-    true = BATCH / max(BATCH_S / WORKERS, step_ms / 1000)
-    return reading.column("samples").sum() / reading.column("end")[-1] / true
+    config = MeasureConfig(
+        seconds=5, epochs=None, repeats=1, timeout_s=None, step_ms=step_ms, cache="warm"
+    )
+    measurement = Meter((BATCH for _ in loader), config, WORKERS * prefetch, len(loader)).run()
+    true_rate = BATCH / max(BATCH_S / WORKERS, step_ms / 1000)
+    return measurement.column("samples").sum() / measurement.column("end")[-1] / true_rate
 
 
 def bare_loop(folder):
+    """Return the rate of one epoch in a plain `for` loop, with nothing watching it."""
     with open_loader(f"data.path={folder}") as loader:
         began = time.perf_counter()
         for _ in loader:

@@ -1,4 +1,4 @@
-"""What the stage timers cost, and the memory that an audit holds of its own."""
+"""What the stage timers cost, and how much memory an audit adds."""
 
 import os
 import resource
@@ -20,33 +20,49 @@ from harness.trials.protocol import Heartbeat, RankContext
 SAMPLES = 10**7
 
 
-def timers_share(*overrides):
-    """The CPU time inside the timers, over all. A difference of two rates would be all noise."""
-    os.environ[trace.FOLDER_VARIABLE] = tempfile.mkdtemp()
-    calls, clock = [], time.thread_time_ns
+class CountedCalls:
+    """Wraps a function, and counts its calls."""
 
+    def __init__(self, function):
+        self.function = function
+        self.calls = 0
+
+    def __call__(self, *args):
+        self.calls += 1
+        return self.function(*args)
+
+
+def timers_share(*overrides):
+    """Return the share of a loader's CPU time that goes to its stage timers.
+
+    This multiplies one timer's cost by the number of uses, since the difference between two rates
+    would be all noise.
+    """
+    os.environ[trace.FOLDER_VARIABLE] = tempfile.mkdtemp()
     usage._STALE_NS = usage._NOTABLE_NS = -1  # the costliest path, every time
 
-    def cost(timer):
+    def seconds_per_use(timer):
         began = time.process_time()
         for _ in range(5000):
             with timer("timer"):
                 pass
         return (time.process_time() - began) / 5000
 
-    stage_s, run_s = cost(usage.stage), cost(usage.working)
-    time.thread_time_ns = lambda: calls.append(1) or clock()  # twice for each timer
+    stage_s = seconds_per_use(usage.stage)
+    chunk_s = seconds_per_use(usage.working)
+    clock = time.thread_time_ns = CountedCalls(time.thread_time_ns)
+    batches = 200 if "data=pinyin_stream" in overrides else 6
     with open_loader(*overrides, "backend.workers=0", "device=cpu") as loader:
-        read, runs = loader.workload.read, []
-        loader.workload.read = lambda run: runs.append(1) or read(run)
+        read_chunk = loader.workload.read = CountedCalls(loader.workload.read)
         began = time.process_time()
-        assert sum(1 for _ in islice(loader, 200 if "data=pinyin_stream" in overrides else 6))
-        spent = time.process_time() - began
-    return (len(calls) / 2 * stage_s + len(runs) * run_s) / spent
+        assert sum(1 for _ in islice(loader, batches))
+        total_s = time.process_time() - began
+    stages = clock.calls / 2  # a timer reads the clock twice
+    return (stages * stage_s + read_chunk.calls * chunk_s) / total_s
 
 
 class Shuffled:
-    """Ten million ids in a new order each epoch, with no memory of its own."""
+    """A loader that yields ten million ids in a new order each epoch, and stores none."""
 
     def __init__(self):
         self.epoch = 0
@@ -60,6 +76,7 @@ class Shuffled:
 
 
 def audit_mb():
+    """Return how far an audit of `Shuffled` raises this process's peak memory."""
     config = compose(
         ["data=custom", "data.target=benchmarks.overheads:Shuffled", "data.id_key=id", "device=cpu"]
     )

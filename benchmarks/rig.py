@@ -1,6 +1,7 @@
 """What the benchmarks share: fresh processes, alternation, targets and data."""
 
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -22,10 +23,12 @@ DATA = cache_folder(None) / "benchmarks"
 
 @dataclass
 class Claim:
+    """A measured figure, and the bounds that it must lie within."""
+
     what: str
     value: float
-    at_least: float = float("-inf")
-    at_most: float = float("inf")
+    at_least: float = -math.inf
+    at_most: float = math.inf
 
     @property
     def met(self):
@@ -33,7 +36,7 @@ class Claim:
 
     def __str__(self):
         bounds = [(">=", self.at_least), ("<=", self.at_most)]
-        target = " and ".join(f"{sign} {b:g}" for sign, b in bounds if abs(b) != float("inf"))
+        target = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds if math.isfinite(bound))
         return (
             f"  {'met ' if self.met else 'MISS'}  {self.what}: {self.value:.3f} (target {target})"
         )
@@ -45,11 +48,17 @@ def in_fresh_process(function, *args):
 
 
 def alternate(contenders, unit, rounds=ROUNDS):
-    """Each contender's figure in every round. They take turns, so drift hits all alike."""
+    """Run each contender once a round, and return their figures by name.
+
+    A contender is a function and its arguments. They take turns, in reverse order every other
+    round, so that a drift in the machine's speed hits all alike.
+    """
     figures = {name: [] for name in contenders}
-    for number in range(rounds):
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
+    order = list(contenders)
+    for _ in range(rounds):
+        for name in order:
             figures[name].append(in_fresh_process(*contenders[name]))
+        order.reverse()
     for name, values in figures.items():
         each = ", ".join(f"{value:.4g}" for value in values)
         print(f"        {name}: {statistics.median(values):.4g} {unit} ({each})", flush=True)
@@ -57,12 +66,12 @@ def alternate(contenders, unit, rounds=ROUNDS):
 
 
 def ratio(figures, above, below):
-    """The median of the rounds' own ratios."""
+    """Return the median, over the rounds, of one contender's figure over another's."""
     return statistics.median(a / b for a, b in zip(figures[above], figures[below], strict=True))
 
 
 def run_command(*overrides):
-    """The result of the real command."""
+    """Run the real command with one repeat, and return its result."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "harness", f"hydra.run.dir={folder}", "measure.repeats=1"]
         subprocess.run([*command, *overrides], check=True, capture_output=True)
@@ -74,10 +83,14 @@ def command_rate(*overrides):
 
 
 def drives():
-    """16 files of 8 s: 720p H.264 with a keyframe every 30 frames, half of them sideways."""
+    """Return a folder of 16 videos of 8 s, writing them the first time.
+
+    They are 720p H.264 with a keyframe every 30 frames, and half of them are sideways.
+    """
     folder = DATA / "drives"
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(16):
-        if not (path := folder / f"{number:02}.mov").exists():
+        path = folder / f"{number:02}.mov"
+        if not path.exists():
             write_drive(path, number, seconds=8)
     return folder

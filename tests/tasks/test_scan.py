@@ -1,3 +1,5 @@
+"""`task=scan`, and the list that it writes for `data.exclude`."""
+
 import numpy as np
 import pytest
 
@@ -19,8 +21,9 @@ def test_a_scan_lists_what_a_job_must_exclude(tmp_path):
     write_files(data, {"# no video.mp4": b"text"})
     write_video(data / "damaged.mp4", 60, tag=3)
     whole = bytearray((data / "damaged.mp4").read_bytes())
-    start = whole.index(b"mdat") + (whole.index(b"moov") - whole.index(b"mdat")) * 3 // 4
-    whole[start : whole.index(b"moov") - 8] = bytes(whole.index(b"moov") - 8 - start)
+    frames, header = whole.index(b"mdat"), whole.index(b"moov")
+    start, end = frames + (header - frames) * 3 // 4, header - 8
+    whole[start:end] = bytes(end - start)  # only decoding can find this
     (data / "damaged.mp4").write_bytes(whole)
 
     command = run(tmp_path, "task=scan", f"data.path={data}", "data.size=32")
@@ -33,6 +36,9 @@ def test_a_scan_lists_what_a_job_must_exclude(tmp_path):
         f"data.path={data}", "data.size=32", f"data.exclude={details['scan']['exclude']}"
     ) as loader:
         assert (len(real_ids(loader)), loader.skipped) == (22, {})
+
+
+# Each of these spoils a workload's data, and returns the good samples and the kinds of remark.
 
 
 def spoil_mix(folder):
@@ -54,10 +60,17 @@ def spoil_pictures(folder):
     return 21, set()
 
 
-@pytest.mark.parametrize("name", ["mix", "motions", "pictures"])
-def test_what_the_index_calls_bad_can_be_excluded(tmp_path, name):
-    file, *options = getattr(workloads, name)(tmp_path / "data")
-    samples, kinds = globals()[f"spoil_{name}"](tmp_path / "data")
+@pytest.mark.parametrize(
+    ("write", "spoil"),
+    [
+        (workloads.mix, spoil_mix),
+        (workloads.motions, spoil_motions),
+        (workloads.pictures, spoil_pictures),
+    ],
+)
+def test_what_the_index_calls_bad_can_be_excluded(tmp_path, write, spoil):
+    file, *options = write(tmp_path / "data")
+    samples, kinds = spoil(tmp_path / "data")
     options = [
         f"data.path={tmp_path / 'data' / file}",
         "backend.workers=0",
@@ -67,7 +80,7 @@ def test_what_the_index_calls_bad_can_be_excluded(tmp_path, name):
     workload = compose([*options, "data.on_error=skip"]).open_workload(
         Progress(), True, scanning=True
     )
-    assert {kind for kind, own in workload.remarks().items() if own.places} == kinds
+    assert {kind for kind, remark in workload.remarks().items() if remark.places} == kinds
     write_exclusions(tmp_path / "bad.txt", workload.skipped | workload.suspects(), ())
     with open_loader(*options, f"data.exclude={tmp_path / 'bad.txt'}") as loader:
         assert sum(int((batch["sample_id"] >= 0).sum()) for batch in loader) == samples

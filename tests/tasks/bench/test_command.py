@@ -1,6 +1,7 @@
-"""The main job, through the real command."""
+"""`task=bench` through the real command."""
 
 import shutil
+import statistics
 import sys
 
 import pytest
@@ -18,11 +19,19 @@ def test_a_window_with_repeats_and_a_paced_consumer(tmp_path, h264):
     metrics = result["metrics"]
     rates = [trial["samples"] / trial["seconds"] for trial in result["trials"]]
     assert metrics["samples_per_s"]["mean"] == pytest.approx(sum(rates) / 2)
-    assert metrics["samples_per_s"]["low"] <= min(rates) <= metrics["samples_per_s"]["high"]
-    assert 0 < metrics["utilization"] <= 1
+    margin = 12.706 * abs(rates[0] - rates[1]) / 2  # Student's t with one degree of freedom
+    interval = max(0, sum(rates) / 2 - margin), sum(rates) / 2 + margin
+    bounds = metrics["samples_per_s"]["low"], metrics["samples_per_s"]["high"]
+    assert bounds == pytest.approx(interval, abs=1e-4 * margin)
+    for trial in result["trials"]:
+        assert trial["seconds"] >= 0.3
+        assert trial["ranks"][0]["step_s"] >= 0.005 * trial["steps"]
+    shares = [trial["ranks"][0]["step_s"] / trial["seconds"] for trial in result["trials"]]
+    assert metrics["utilization"] == pytest.approx(statistics.median(shares))
     for key in ("init_s", "first_batch_s", "epoch_s", "wait_p99_ms", "cpu_ms_per_sample"):
         assert metrics[key] > 0
-    assert metrics["peak_pss_mb"] > 50 or sys.platform != "linux"
+    if sys.platform == "linux":
+        assert metrics["peak_pss_mb"] > 50
     counts = {"expected": 62, "delivered": 62, "missing": 0, "duplicated": 0, "padded": 2}
     assert result["audit"] == {"verdict": "pass", **counts, "skipped": 0, "findings": []}
     assert (result["config"]["data"]["path"], result["env"]["world_size"]) == (str(h264), 1)
@@ -31,17 +40,22 @@ def test_a_window_with_repeats_and_a_paced_consumer(tmp_path, h264):
 
 
 @pytest.mark.dali
+@pytest.mark.slow
 def test_dali_cpu_on_a_cold_subset(tmp_path, h264):
     overrides = "backend=dali_cpu", "measure.cache=cold", "data.limit=2"
     command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, *overrides)
     details, metrics = command.result["details"], command.result["metrics"]
     assert (details["decoder"], details["files"], details["limit"]) == ("pyav", 2, 2)
-    assert details["cache"]["resident_share"] < 0.1 or "was not cold" in command.output
+    # Whether eviction works depends on the file system, but the run must say if it did not.
+    assert details["cache"]["mode"] == "cold"
+    warned = any("was not cold" in text for text in command.result["warnings"])
+    assert warned == (details["cache"]["resident_share"] >= 0.1)
     assert (metrics["samples_per_s"]["low"], metrics["utilization"]) == (None, None)
     assert "subset: data.limit=2 of 4 files" in command.output
 
 
 @pytest.mark.dali
+@pytest.mark.slow
 def test_the_native_sampler(tmp_path, vp9):
     result = run(
         tmp_path, f"data.path={vp9}", *ONE_EPOCH, "backend=dali_cpu", "sampler=native"
@@ -55,6 +69,7 @@ def test_the_reference_experiment(tmp_path, h264):
     assert (result["details"]["decoder"], result["audit"]["verdict"]) == ("nvdec", "pass")
 
 
+@pytest.mark.slow
 def test_generated_samples_are_marked_as_such(tmp_path):
     command = run(tmp_path, *ONE_EPOCH, "data.limit=1")
     assert command.result["details"]["sample_data"] is True
@@ -62,6 +77,7 @@ def test_generated_samples_are_marked_as_such(tmp_path):
     assert "generated sample data" in command.output
 
 
+@pytest.mark.slow
 def test_a_window_in_a_long_epoch_is_a_partial_audit(tmp_path):
     first = write_video(tmp_path / "videos/0.mov", 250)
     for number in range(1, 40):
@@ -72,6 +88,7 @@ def test_a_window_in_a_long_epoch_is_a_partial_audit(tmp_path):
     assert result["metrics"]["epoch_s"] is None
 
 
+@pytest.mark.slow
 def test_a_sampler_that_repeats_samples_fails_the_audit(tmp_path, h264):
     code = """
 from harness.loading.samplers import chunked
@@ -84,6 +101,7 @@ chunked.Chunked._run_order = lambda self, sources, epoch: 0 * sources
     assert "FAIL" in command.output
 
 
+@pytest.mark.slow
 def test_bad_files_are_named_or_skipped_and_listed(tmp_path, h264):
     videos = shutil.copytree(h264, tmp_path / "videos")
     cut = videos / "[red]cut\x1b[2J.mov"
@@ -102,7 +120,8 @@ def test_bad_files_are_named_or_skipped_and_listed(tmp_path, h264):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("missing", "No such file"), ("empty", "holds no .mov")]
+    ("name", "cause"),
+    [("missing", "No such file"), pytest.param("empty", "holds no .mov", marks=pytest.mark.slow)],
 )
 def test_a_folder_without_videos(tmp_path, name, cause):
     (tmp_path / "empty").mkdir()
@@ -112,20 +131,25 @@ def test_a_folder_without_videos(tmp_path, name, cause):
 
 
 @pytest.mark.skipif(bool(gpu_names()), reason="this machine has a GPU")
-@pytest.mark.parametrize("override", ["backend=dali_gpu", "experiment=bdd_reference"])
+@pytest.mark.parametrize(
+    "override",
+    ["backend=dali_gpu", pytest.param("experiment=bdd_reference", marks=pytest.mark.slow)],
+)
 def test_dali_gpu_without_a_gpu(tmp_path, override):
     command = run(tmp_path, override, f"cache_dir={tmp_path / 'cache'}", expect=2)
     assert command.result["status"] == "unsupported"
-    assert "backend=dali_cpu" in command.output or sys.platform != "linux"
+    if sys.platform == "linux":
+        assert "backend=dali_cpu" in command.output
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.slow
 def test_without_the_calls_that_only_linux_has(tmp_path, h264):
     code = """
 import os, faulthandler, psutil
 del os.sched_getaffinity, os.posix_fadvise, os.memfd_create, os.killpg, faulthandler.register
-from harness.system import processes as resources
-resources.memory_bytes.__defaults__ = (resources.Path("/no/proc"),)
+from harness.system import processes
+processes.memory_bytes.__defaults__ = (processes.Path("/no/proc"),)
 """
     overrides = *ONE_EPOCH, "backend.start_method=spawn"
     result = run(

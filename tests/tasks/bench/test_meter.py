@@ -1,5 +1,8 @@
 """The meter against simulated loaders on a simulated clock, so that nothing here is timed."""
 
+from collections import Counter
+from dataclasses import dataclass
+
 import pytest
 
 from harness.config.settings import MeasureConfig
@@ -10,6 +13,8 @@ from harness.tasks.bench.figures import combine_ranks, rank_figures
 
 
 class Clock:
+    """Stands in for the `time` module."""
+
     now = 0.0
 
     def perf_counter(self):
@@ -21,10 +26,12 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(meter, "time", clock := Clock())
+    clock = Clock()
+    monkeypatch.setattr(meter, "time", clock)
     return clock
 
 
+@dataclass
 class Simulated:
     """Makes a batch of 8 samples every `batch_s`, `burst` at a time, after `start_s`.
 
@@ -32,8 +39,13 @@ class Simulated:
     buffer does, and lets them go at the end of the epoch.
     """
 
-    def __init__(self, clock, batch_s, steps=10**6, burst=1, queued=0, window=0, start_s=0):
-        vars(self).update(locals())
+    clock: Clock
+    batch_s: float
+    steps: int = 10**6
+    burst: int = 1
+    queued: int = 0
+    window: int = 0
+    start_s: float = 0
 
     def __len__(self):
         return self.steps
@@ -46,17 +58,17 @@ class Simulated:
             yield 8
 
 
-def read(loader, depth, seconds=2, epochs=None, step_ms=0, sized=True):
+def measure(loader, depth, seconds=2, epochs=None, step_ms=0, sized=True):
     config = MeasureConfig(seconds, epochs, 1, None, step_ms, "warm")
     return meter.Meter(loader, config, depth, len(loader) if sized else None).run()
 
 
-def trial_of(*readings, depth=1):
+def trial_of(*measurements, depth=1):
     ranks = [
-        rank_figures(reading, rank=rank, host="", device="cpu", cores=2, init_s=0)
-        for rank, reading in enumerate(readings)
+        rank_figures(measurement, Counter(), rank=rank, host="", device="cpu", cores=2, init_s=0)
+        for rank, measurement in enumerate(measurements)
     ]
-    return combine_ranks(0, readings, ranks, depth, Audit())
+    return combine_ranks(0, measurements, ranks, depth, Audit())
 
 
 @pytest.mark.parametrize(
@@ -74,45 +86,45 @@ def trial_of(*readings, depth=1):
 @pytest.mark.parametrize("seconds", [0.5, 2, 3])
 @pytest.mark.parametrize("sized", [True, False])
 def test_the_rate_is_the_loaders_true_one(clock, shape, depth, seconds, sized):
-    trial = trial_of(read(Simulated(clock, 0.04, **shape), depth, seconds, sized=sized))
+    trial = trial_of(measure(Simulated(clock, 0.04, **shape), depth, seconds, sized=sized))
     assert trial.samples_per_s == pytest.approx(200, rel=0.005)
     assert trial.seconds >= seconds - 1e-9
     assert trial.utilization is None
 
 
 def test_a_short_window_is_lengthened_or_flagged(clock):
-    assert trial_of(read(Simulated(clock, 0.04), 50, seconds=0.1)).steps >= 100
-    slow = trial_of(read(Simulated(clock, 2), 50, seconds=0.1), depth=50)
+    assert trial_of(measure(Simulated(clock, 0.04), 50, seconds=0.1)).steps >= 100
+    slow = trial_of(measure(Simulated(clock, 2), 50, seconds=0.1), depth=50)
     assert "reads up to 50 ahead" in caveats([slow]).warnings[0]
 
 
 @pytest.mark.parametrize(("step_ms", "utilization"), [(10, 0.25), (36, 0.9), (80, 1)])
 def test_a_full_queue_does_not_flatter_utilization(clock, step_ms, utilization):
-    trial = trial_of(read(Simulated(clock, 0.04, queued=64), 64, step_ms=step_ms))
+    trial = trial_of(measure(Simulated(clock, 0.04, queued=64), 64, step_ms=step_ms))
     assert trial.utilization == pytest.approx(utilization, rel=0.01)
 
 
 def test_whole_epochs_include_their_start_but_utilization_does_not(clock):
-    reading = read(Simulated(clock, 0.01, steps=10, start_s=3), 2, epochs=1, step_ms=100)
-    trial = trial_of(reading)
-    assert (trial.epochs, trial.samples, reading.epoch_steps) == (1, 80, 10)
-    assert (reading.first_batch_s, trial.seconds) == pytest.approx((3.01, 4.01))
+    measurement = measure(Simulated(clock, 0.01, steps=10, start_s=3), 2, epochs=1, step_ms=100)
+    trial = trial_of(measurement)
+    assert (trial.epochs, trial.samples, measurement.epoch_steps) == (1, 80, 10)
+    assert (measurement.first_batch_s, trial.seconds) == pytest.approx((3.01, 4.01))
     assert trial.utilization == pytest.approx(1)
 
 
 def test_turnover_is_reported_apart(clock):
-    trial = trial_of(read(Simulated(clock, 0.01, steps=10, start_s=1), 2, epochs=3))
+    trial = trial_of(measure(Simulated(clock, 0.01, steps=10, start_s=1), 2, epochs=3))
     assert (trial.epochs, trial.turnover_s) == (3, pytest.approx(1.01))
 
 
 def test_the_slowest_rank_sets_the_pace_and_is_named(clock):
-    readings = [read(Simulated(clock, s, steps=10), 2, epochs=1) for s in (0.01, 0.1, 0.01)]
-    trial = trial_of(*readings)
+    measurements = [measure(Simulated(clock, s, steps=10), 2, epochs=1) for s in (0.01, 0.1, 0.01)]
+    trial = trial_of(*measurements)
     assert trial.samples_per_s == pytest.approx(240)
-    assert caveats([trial]).details["straggler"]["rank"] == 1
+    assert caveats([trial]).details["straggler"].rank == 1
 
 
 def test_a_wide_spread_is_flagged(clock):
-    trials = [trial_of(read(Simulated(clock, s), 2)) for s in (0.1, 0.105, 0.13)]
+    trials = [trial_of(measure(Simulated(clock, s), 2)) for s in (0.1, 0.105, 0.13)]
     assert not caveats(trials[:2]).warnings
     assert "differ by" in caveats(trials).warnings[0]

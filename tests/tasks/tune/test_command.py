@@ -1,28 +1,50 @@
+"""`task=tune` through the real command. test_task.py tests its decisions, on a modelled loader.
+
+Every loader here feeds its step on any machine, so no outcome depends on which trial ran faster.
+"""
+
+import pytest
+
 from harness.config.compose import compose
 from tests.support.command import run
 from tests.support.ranks import LOADERS, custom
 
 SLOW = LOADERS.with_name("slow_loaders.py")
-QUICK = "task=tune", "tune.seconds=0.2", "audit.budget_s=1"
+ALWAYS_FED = "task=tune", "tune.seconds=0.2", "measure.step_ms=50", "tune.utilization=0.001"
 
 
-def test_tuning_survives_a_crash_and_confirms_its_winner(tmp_path):
-    target = custom(f"{SLOW}:loader", wait_s=0.03, workers=0, most_workers=2)
-    command = run(tmp_path, *target, *QUICK)
+def test_the_cheapest_setting_is_kept(tmp_path):
+    target = custom(f"{SLOW}:loader", workers=0)
+    command = run(tmp_path, *target, *ALWAYS_FED)
     details = command.result["details"]
-    tune, best = details["tune"], details["best"]
-    assert (best["backend.workers"], tune["gain"], tune["rounds"]) == (2, True, 3)
-    assert any("worker died" in own["outcome"] for own in tune["trials"])
-    assert "DataLoader(..., num_workers=2" in command.output
+    tune = details["tune"]
+    assert (details["best"]["backend.workers"], tune["gain"], tune["finished"]) == (0, False, True)
+    assert [(row["setting"], row["outcome"]) for row in tune["trials"]] == [("as given", "ok")]
+    assert command.result["metrics"]["samples_per_s"]["mean"] == tune["trials"][0]["samples_per_s"]
     assert compose([*target, *tune["overrides"].split()]).data.rebuild
+    assert (command.folder / "trials/0/result.json").exists()
+    assert "No real gain." in command.output
+
+
+@pytest.mark.slow
+def test_tuning_survives_a_crash_and_confirms_its_winner(tmp_path):
+    target = custom(f"{SLOW}:loader", workers=4, most_workers=2, size=16)
+    command = run(tmp_path, *target, *ALWAYS_FED)
+    details = command.result["details"]
+    tune = details["tune"]
+    assert "worker died" in tune["trials"][0]["outcome"]
+    assert tune["start"]["backend.workers"] == 1
+    assert (details["best"]["backend.workers"], tune["gain"], tune["rounds"]) == (0, True, 3)
+    assert "DataLoader(..., num_workers=0" in command.output
     assert len(list(command.folder.glob("trials/*/result.json"))) == len(tune["trials"])
     assert "backend.workers" in (command.folder / "report.html").read_text("utf-8")
 
 
-def test_a_stream_that_repeats_itself_gains_nothing(tmp_path):
-    command = run(
-        tmp_path, *custom(f"{SLOW}:repeating", "data.id_key=id"), *QUICK, "tune.budget_s=200"
-    )
-    details = command.result["details"]
-    assert details["best"]["backend.workers"] <= 1
-    assert any(own["outcome"].startswith("duplicated") for own in details["tune"]["trials"])
+@pytest.mark.slow
+def test_a_stream_that_repeats_itself_starts_from_one_worker(tmp_path):
+    target = custom(f"{SLOW}:repeating", "data.id_key=id", workers=2)
+    command = run(tmp_path, *target, *ALWAYS_FED)
+    tune = command.result["details"]["tune"]
+    assert tune["trials"][0]["outcome"].startswith("duplicated")
+    assert tune["start"]["backend.workers"] == 1
+    assert any("the stream repeats itself" in text for text in command.result["warnings"])

@@ -37,7 +37,7 @@ class Search:
         """Return every setting that took the lead, from the best back to the start."""
         self._tried[self.best] = self.best_score
         if self.best.is_torch and self.best.workers and self.best_score.is_idle:
-            self._try(persistent=True)  # or restarting them would count against more workers
+            self._try(persistent=True)  # they may idle only because each epoch restarts them
         self._search_workers()
         for backend in self.backends:
             # Where the step is fed, only a GPU's decoder is likely to save cores.

@@ -1,0 +1,149 @@
+"""The whole course of `task=tune`, on a modelled loader and a simulated clock."""
+
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import pytest
+
+from harness.config.compose import compose
+from harness.results.record import Audit, Finding, Result
+from harness.system.errors import HarnessError, UnsupportedError
+from harness.system.notes import Notes
+from harness.system.progress import Progress
+from harness.tasks.job import Job
+from harness.tasks.tune import trials
+from harness.tasks.tune.task import tune
+from harness.trials.supervisor import RankResult
+from harness.trials.supervisor_group import SupervisorGroup
+from tests.tasks.bench.fixed_figures import fixed_trial
+
+TRIAL_S = 10
+
+
+class ModelledLoader:
+    """A ready DataLoader on two cores, which answers the tuner's trials and audits.
+
+    `rate` is given the workers, and how often that many have run. It may raise.
+    """
+
+    def __init__(self, rate, workers=0, is_stream=False, repeats_from=999, **details):
+        self.rate = rate
+        self.given_workers = workers
+        self.repeats_from = repeats_from  # this many workers, or more, repeat samples
+        self.details = {"loader": "DataLoader", "as_is": True, "device": "cpu", "prefetch": 2}
+        self.details |= {"persistent": True, "pin_memory": False, "is_stream": is_stream}
+        self.details |= {"batch_bytes": 1, "skipped_files": {}} | details
+        self.timed_workers = []
+        self.now = 0
+
+    def workers(self, config):
+        return config.backend.workers if config.data.rebuild else self.given_workers
+
+    def run_trial(self, function, spec, **limits):
+        self.now += TRIAL_S
+        workers = self.workers(spec.loader)
+        rate = self.rate(workers, self.timed_workers.count(workers))
+        self.timed_workers.append(workers)
+        trial = fixed_trial(rate, ms={"blocked": 1000 * max(1, workers) / rate}, cores_used=0.1)
+        notes = Notes({"workers": workers} if self.details["loader"] == "DataLoader" else {})
+        memory_bytes = (100 + 100 * workers) * 10**6
+        return [RankResult((trial, notes | Notes(self.details)), memory_bytes, 0)]
+
+    def audit(self, job, config, *options):
+        audit = Audit(verdict="pass", delivered=48)
+        if self.workers(config) >= self.repeats_from:
+            finding = Finding(kind="duplicated", message="Twice.", count=48)
+            audit = Audit(verdict="fail", delivered=96, findings=[finding])
+        return SimpleNamespace(audit=audit, notes=Notes({"epochs_seen": 1}))
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    def run(loader, *overrides):
+        monkeypatch.setattr(Job, "run_trial", loader.run_trial)
+        monkeypatch.setattr(trials, "audit_in_trial", loader.audit)
+        monkeypatch.setattr(trials, "time", SimpleNamespace(monotonic=lambda: loader.now))
+        config = compose(["task=tune", "data=custom", f"data.target={__file__}:any", *overrides])
+        result = Result(config=asdict(config))
+        tune(config.task, Job(config, tmp_path, SupervisorGroup(1), Progress(), result))
+        return result
+
+    return run
+
+
+def scaling_up_to(most_workers):
+    def rate(workers, runs):
+        if workers > most_workers:
+            raise HarnessError("A worker died.")
+        return 100 * max(1, workers)
+
+    return rate
+
+
+def outcomes(result):
+    return [row.outcome for row in result.details.tune.trials]
+
+
+def test_it_goes_on_after_a_crash_and_confirms_its_winner_in_turns(tuned):
+    loader = ModelledLoader(scaling_up_to(2))
+    result = tuned(loader)
+    tune = result.details.tune
+    assert result.details.best["backend.workers"] == 2
+    assert (tune.gain, tune.finished, tune.rounds, tune.speedup) == (True, True, 3, 2)
+    assert "A worker died." in outcomes(result)
+    assert loader.timed_workers[-6:] == [2, 0, 0, 2, 2, 0]
+    assert (len(result.trials), result.metrics.samples_per_s.mean) == (3, 200)
+    assert result.details.tune_trial is None
+
+
+def test_a_lucky_trial_is_not_confirmed(tuned):
+    result = tuned(ModelledLoader(lambda workers, runs: 150 if (workers, runs) == (2, 0) else 100))
+    tune = result.details.tune
+    assert (result.details.best["backend.workers"], tune.gain, tune.speedup) == (0, False, 1)
+
+
+def test_a_winner_that_crashes_later_is_dropped(tuned):
+    def rate(workers, runs):
+        return scaling_up_to(0 if runs > 3 else 2)(workers, runs)
+
+    result = tuned(ModelledLoader(rate))
+    tune = result.details.tune
+    assert (result.details.best["backend.workers"], tune.gain, tune.finished) == (0, False, True)
+
+
+def test_a_start_that_crashes_is_replaced_by_one_worker(tuned):
+    result = tuned(ModelledLoader(scaling_up_to(2), workers=8))
+    assert result.details.tune.start["backend.workers"] == 1
+    assert "Your settings failed, so tuning started from 1 worker." in result.warnings
+
+
+def test_a_loader_that_always_crashes_ends_the_job(tuned, tmp_path):
+    with pytest.raises(HarnessError, match="A worker died"):
+        tuned(ModelledLoader(scaling_up_to(-1)))
+    assert len(list(tmp_path.glob("trials/*/result.json"))) == 2
+
+
+def test_a_loader_without_workers_is_refused(tuned):
+    with pytest.raises(UnsupportedError, match="not a generator"):
+        tuned(ModelledLoader(scaling_up_to(2), loader="generator"))
+
+
+@pytest.mark.parametrize(("workers", "is_stream"), [(1, True), (4, True), (1, False)])
+def test_workers_that_repeat_samples_gain_nothing(tuned, workers, is_stream):
+    result = tuned(ModelledLoader(scaling_up_to(4), workers, is_stream, repeats_from=2))
+    assert (result.details.best["backend.workers"], result.details.tune.gain) == (1, False)
+    assert "duplicated: Twice." in outcomes(result)
+
+
+def test_the_memory_limit_holds(tuned):
+    result = tuned(ModelledLoader(scaling_up_to(64)), "tune.memory_mb=550")
+    assert result.details.best["backend.workers"] == 4
+    assert "It took 900 MB, over tune.memory_mb." in outcomes(result)
+
+
+def test_a_short_budget_leaves_time_to_confirm(tuned):
+    loader = ModelledLoader(scaling_up_to(256))
+    result = tuned(loader, "tune.budget_s=100")
+    assert loader.now <= 100
+    assert (result.details.tune.gain, result.details.tune.finished) == (True, False)
+    assert "Time ran out before tuning was over. Raise tune.budget_s." in result.warnings
