@@ -61,7 +61,9 @@ def test_resuming_reads_only_what_is_left(h264, monkeypatch):
         list(islice(loader, 6))
         loader.load_state_dict(loader.state_dict())
         read, real = [], torch_loader.read_chunk
-        monkeypatch.setattr(torch_loader, "read_chunk", lambda w, r: read.extend(r.ids) or real(w, r))
+        monkeypatch.setattr(
+            torch_loader, "read_chunk", lambda w, r: read.extend(r.ids) or real(w, r)
+        )
         list(loader)
     assert len(read) == 62 - 6 * 8
 

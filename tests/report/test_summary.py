@@ -6,7 +6,7 @@ import pytest
 
 from harness.report.summary import summary_rows
 from harness.results.reading import read_result
-from harness.results.record import Result
+from harness.results.result import Result
 from tests.support.results import SAMPLE, write_result
 
 STORED = SAMPLE.with_name("results-v1")

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from harness.results.details import BackendComparison, Details, SweepJob
 from harness.results.reading import read_result
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 from tests.support.results import SAMPLE, write_result

@@ -27,7 +27,7 @@ from harness.report.terminal import TerminalProgress
 from harness.report.wandb.publish import publish_result
 from harness.results.details import SweepJob
 from harness.results.environment import describe_environment
-from harness.results.record import RESULT_FILE, Result
+from harness.results.result import RESULT_FILE, Result
 from harness.system.errors import DeadlineError, InputError
 from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job

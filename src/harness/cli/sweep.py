@@ -28,7 +28,7 @@ from harness.report.comparison import compare
 from harness.report.summary import print_summary
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
-from harness.results.record import RESULT_FILE, Result
+from harness.results.result import RESULT_FILE, Result
 from harness.system.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,

@@ -15,7 +15,7 @@ from harness.config.hydra_private import expand_sweep
 from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.results.reading import read_results
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.results.settings import flatten, measured_settings
 from harness.system.errors import InputError
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.errors import InputError
 
 REDACTED = "<redacted>"

@@ -1,7 +1,7 @@
 """The summary's rows on why a loader is slow, and on what the tuner found."""
 
 from harness.report.formatting import counted, figure
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.results.settings import flatten
 
 _HOTTEST_SHOWN = 6

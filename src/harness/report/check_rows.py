@@ -3,7 +3,7 @@
 import shlex
 
 from harness.report.formatting import abridged, counted, figure, unit_of
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.results.settings import flatten
 
 

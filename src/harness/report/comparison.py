@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.report.formatting import counted, figure, unit_of
-from harness.results.record import Interval, Result
+from harness.results.result import Interval, Result
 from harness.results.settings import HARDWARE, launched_ranks, measured_settings, work_of
 from harness.results.statistics import bounds
 

@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 
-from harness.results.record import RESULT_FILE, Interval, Result
+from harness.results.result import RESULT_FILE, Interval, Result
 from harness.results.settings import flatten, launched_ranks
 
 _MOST_LISTED = 10

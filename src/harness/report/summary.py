@@ -12,7 +12,7 @@ from harness.report import advice_rows, check_rows
 from harness.report.formatting import abridged, counted, figure, interval, title_parts, unit_of
 from harness.report.terminal import console, plain, print_error
 from harness.results.details import SourceRows
-from harness.results.record import RESULT_FILE, Result
+from harness.results.result import RESULT_FILE, Result
 
 _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.results.details import BaselineVerdict
 from harness.results.reading import read_result
-from harness.results.record import RESULT_FILE, Result
+from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import HARDWARE, work_of
 from harness.results.statistics import bounds
 from harness.system.errors import InputError

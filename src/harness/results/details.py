@@ -239,31 +239,3 @@ class Details(_Section):
     def merged(self, changes: Mapping[str, Any]) -> "Details":
         """Return a validated copy with these keys replaced. A section may be given as a dict."""
         return Details.model_validate({**self.model_dump(), **changes})
-
-    # TEMPORARY: dict-style access, until every task uses the attributes.
-    def __getitem__(self, key: str) -> Any:
-        value = self.model_dump(include={key})[key]
-        section = getattr(self, key)
-        if not isinstance(section, _Section):
-            return value
-
-        class WriteThrough(dict[str, Any]):
-            def __setitem__(self, name: str, item: Any) -> None:
-                super().__setitem__(name, item)
-                setattr(section, name, item)
-
-        return WriteThrough(value)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self, key, value)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.model_dump(include={key})
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.model_dump(include={key}).get(key, default)
-
-    def items(self) -> Any:
-        return self.model_dump().items()
-
-    # END TEMPORARY

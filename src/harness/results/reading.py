@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from harness.results.record import RESULT_FILE, SCHEMA, Result
+from harness.results.result import RESULT_FILE, SCHEMA, Result
 from harness.system.errors import InputError
 
 MAX_BYTES = 64 * 10**6

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.shipped import shipped_folder
 
 HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe the machine

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from harness.results.record import Interval, Metrics, Trial
+from harness.results.result import Interval, Metrics, Trial
 
 
 def mean_interval(values: Sequence[float]) -> Interval:

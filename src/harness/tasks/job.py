@@ -8,7 +8,7 @@ from typing import Any
 from harness.config.schema import Config
 from harness.loading.config import LoaderConfig
 from harness.loading.workload import Workload
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.notes import Notes
 from harness.system.progress import Progress
 from harness.trials.protocol import TrialSpec

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.errors import HarnessError
 from harness.system.placement import Placement
 from harness.trials.protocol import StoreAddress

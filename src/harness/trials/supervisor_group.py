@@ -7,7 +7,7 @@ with one rank, which it starts afresh for every trial.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.errors import HarnessError
 from harness.trials.protocol import StoreAddress
 

@@ -1,6 +1,6 @@
 """Trials with fixed figures, for testing decisions without timing anything."""
 
-from harness.results.record import Audit, RankFigures, Timeline, Trial
+from harness.results.result import Audit, RankFigures, Timeline, Trial
 
 
 def fixed_trial(rate=200, ms=None, cores=2, cores_used=1, ranks=({},), utilization=None, **fields):

@@ -92,7 +92,7 @@ def test_a_window_in_a_long_epoch_is_a_partial_audit(tmp_path):
 def test_a_sampler_that_repeats_samples_fails_the_audit(tmp_path, h264):
     code = """
 from harness.loading.samplers import chunked
-chunked.Chunked._run_order = lambda self, sources, epoch: 0 * sources
+chunked.Chunked._chunk_order = lambda self, sources, epoch: 0 * sources
 """
     env = with_startup_code(tmp_path, code)
     overrides = *ONE_EPOCH, "sampler.interleave=1", "batch_size=1", "data.step=40"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.results.statistics import summarise
 from harness.system.notes import Notes
 from harness.tasks.bench.caveats import caveats

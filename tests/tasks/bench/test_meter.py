@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from harness.config.settings import MeasureConfig
-from harness.results.record import Audit
+from harness.results.result import Audit
 from harness.tasks.bench import meter
 from harness.tasks.bench.caveats import caveats
 from harness.tasks.bench.figures import combine_ranks, rank_figures

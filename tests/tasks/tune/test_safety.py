@@ -1,6 +1,6 @@
 import pytest
 
-from harness.results.record import Audit, Finding
+from harness.results.result import Audit, Finding
 from harness.tasks.tune.safety import SettingAudit, reason_to_reject
 
 

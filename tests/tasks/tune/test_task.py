@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.config.compose import compose
-from harness.results.record import Audit, Finding, Result
+from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.notes import Notes
 from harness.system.progress import Progress

@@ -32,11 +32,11 @@ class Chunked:
         if catalog.locality is None:
             sample_order = shuffled(catalog.size, "samples", sharding.seed, epoch)
             return round_robin_plan(sample_order, catalog, sharding)
-        chunk_order = self._run_order(catalog.locality.sources, epoch)
+        chunk_order = self._chunk_order(catalog.locality.sources, epoch)
         window = self.footprint.chunk * self._interleave
         return WindowPlan(catalog.locality, sharding, chunk_order, window, epoch)
 
-    def _run_order(self, sources: Ids, epoch: int) -> Ids:
+    def _chunk_order(self, sources: Ids, epoch: int) -> Ids:
         """Return the order of the chunks: each file's shuffled, and spread evenly over the epoch.
 
         A plain shuffle would now and then fill a window from a handful of files.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.report.formatting import title_parts
-from harness.results.record import RankFigures, Result
+from harness.results.result import RankFigures, Result
 
 TIME_AXIS = "timeline/seconds"
 RANKS_TABLE = "ranks"

@@ -9,7 +9,7 @@ import wandb
 
 from harness.report.wandb import content
 from harness.results.reading import read_result
-from harness.results.record import RESULT_FILE
+from harness.results.result import RESULT_FILE
 
 
 def log_run(

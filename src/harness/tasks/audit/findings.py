@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from harness.loading.plan import Ids
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.epoch_log import EpochLog, key_kind_of
 
 MAX_EXAMPLES = 5

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
-from harness.results.record import Audit, Finding
+from harness.results.result import Audit, Finding
 from harness.tasks.audit.evidence import Evidence
 
 Check = Callable[[Evidence], list[Finding]]

@@ -8,7 +8,7 @@ from harness.config.settings import AuditConfig
 from harness.loading.backends.config import BackendConfig
 from harness.loading.component import ComponentConfig
 from harness.loading.config import LoaderConfig
-from harness.results.record import Audit
+from harness.results.result import Audit
 from harness.system.errors import EXIT_AUDIT_FAILED, InputError
 from harness.system.notes import Notes
 from harness.tasks.job import Job, prepare

@@ -6,7 +6,7 @@ from harness.adapters.base import LoaderAdapter
 from harness.loading.plan import Ids
 from harness.loading.record import BatchRecord
 from harness.loading.state import Position
-from harness.results.record import Audit
+from harness.results.result import Audit
 from harness.tasks.audit.column import concatenate
 from harness.tasks.audit.epoch_log import EpochLog, all_ended, key_kind_of
 from harness.tasks.audit.evidence import Evidence

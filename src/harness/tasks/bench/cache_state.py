@@ -10,7 +10,7 @@ import psutil
 from harness.loading.data.parallel import in_parallel
 from harness.loading.workload import Workload
 from harness.results.details import CacheDetails
-from harness.results.record import Trial
+from harness.results.result import Trial
 from harness.storage import page_cache
 from harness.storage.listing import file_version
 from harness.storage.location import Location

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.results.details import Straggler
-from harness.results.record import Trial
+from harness.results.result import Trial
 from harness.results.statistics import spread
 from harness.system.notes import Notes
 from harness.tasks.bench.meter import QUEUE_LENGTHS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness.results.details import Details, Diagnosis, Straggler
-from harness.results.record import Result, Trial
+from harness.results.result import Result, Trial
 from harness.system.notes import Notes
 
 _STAGES = ("read", "decode", "transform", "collate", "transfer")

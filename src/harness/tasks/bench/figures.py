@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.results.record import Audit, RankFigures, Timeline, Trial
+from harness.results.result import Audit, RankFigures, Timeline, Trial
 from harness.system.errors import InputError
 from harness.tasks.bench.meter import Measurement
 

@@ -17,7 +17,7 @@ from harness.adapters.opening import open_adapter
 from harness.loading.assembly import choose_device
 from harness.loading.record import BatchRecord
 from harness.loading.workload import Counters
-from harness.results.record import RankFigures, Trial
+from harness.results.result import RankFigures, Trial
 from harness.results.statistics import idle_share
 from harness.system import profile, usage
 from harness.system.errors import InputError

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from harness.config.settings import MeasureConfig
 from harness.loading.config import LoaderConfig
-from harness.results.record import Result, Trial
+from harness.results.result import Result, Trial
 from harness.results.statistics import summarise
 from harness.system.errors import EXIT_AUDIT_FAILED, UnsupportedError
 from harness.system.notes import Notes

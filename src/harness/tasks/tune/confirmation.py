@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.tasks.tune.search import REAL_GAIN
 from harness.tasks.tune.setting import Score, Setting
 from harness.tasks.tune.trials import TrialRunner

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from harness.results.record import Audit, Finding
+from harness.results.result import Audit, Finding
 
 _HARMLESS_KINDS = ("idle_workers", "memory_growth", "poor_shuffle")  # they change no sample
 _EPOCH_SIZE_TOLERANCE = 0.2  # the share by which the size of a stream's epoch may change

@@ -10,7 +10,7 @@ from harness.report.comparison import compare
 from harness.report.page import write_page
 from harness.results.details import Details, TuneDetails
 from harness.results.reading import read_results
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.system.errors import EXIT_AUDIT_FAILED, HarnessError, UnsupportedError
 from harness.system.notes import Notes
 from harness.tasks.job import Job

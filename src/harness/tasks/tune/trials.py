@@ -14,7 +14,7 @@ from harness.config.secrets import without_secrets
 from harness.loading.backends.workers import SHARED_MEMORY
 from harness.report.comparison import setting_text
 from harness.results.details import TuneTrial
-from harness.results.record import Audit, Result
+from harness.results.result import Audit, Result
 from harness.system.errors import HarnessError
 from harness.tasks.audit.task import audit_in_trial
 from harness.tasks.bench.timing import Benchmark, TimedTrial

@@ -3,7 +3,7 @@
 gather/backends.py compares them as they arrive, since an audit keeps no batch.
 """
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.loading.plan import Ids
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog, batch_sizes, key_kind_of
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import MAX_EXAMPLES, describe_keys, make_finding

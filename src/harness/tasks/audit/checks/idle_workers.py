@@ -1,6 +1,6 @@
 """`idle_workers`: some of a stream's workers deliver nothing."""
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 

@@ -1,6 +1,6 @@
 """`memory_growth`: forked workers copy much of their parent's memory."""
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 

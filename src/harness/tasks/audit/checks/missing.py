@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.epoch_log import batch_sizes
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import describe_keys, make_finding

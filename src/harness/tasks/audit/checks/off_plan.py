@@ -1,6 +1,6 @@
 """`off_plan`: a built-in backend delivered other ids than its sampler planned."""
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 

@@ -6,7 +6,7 @@ It is judged on the first samples of rank 0.
 import numpy as np
 
 from harness.loading.plan import Ids
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit import order
 from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog
 from harness.tasks.audit.evidence import Evidence

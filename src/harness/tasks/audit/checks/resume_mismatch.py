@@ -5,7 +5,7 @@ gather/resume.py compares the two on each rank. This makes one finding of all th
 
 from collections import defaultdict
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import RESUME_SCENARIOS, Divergence, Evidence
 from harness.tasks.audit.findings import make_finding
 

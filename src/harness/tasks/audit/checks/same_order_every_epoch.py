@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit import order
 from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog
 from harness.tasks.audit.evidence import Evidence

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 

@@ -5,7 +5,7 @@ The keys don't show this, since every index still comes once. gather/swaps.py de
 
 import numpy as np
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 from harness.tasks.audit.keys import is_in

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from harness.results.record import Finding
+from harness.results.result import Finding
 from harness.tasks.audit.epoch_log import all_ended
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.results.record import Result
+from harness.results.result import Result
 from harness.results.statistics import mean_interval
 
 
