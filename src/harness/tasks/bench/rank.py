@@ -25,6 +25,7 @@ from harness.system.notes import Notes
 from harness.system.progress import Progress
 from harness.system.torch_internals import tree_leaves
 from harness.system.user_code import find, user_code
+from harness.tasks.audit.epoch_log import EpochLog
 from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
 from harness.tasks.bench.figures import combine_ranks, rank_figures
 from harness.tasks.bench.meter import Measurement, Meter
@@ -39,7 +40,7 @@ class _RankOutcome(NamedTuple):
     measurement: Measurement
     figures: RankFigures
     counters_by_step: list[Counters]  # of the window
-    epoch_log: Any  # the audit's log of the first epoch
+    epoch_log: EpochLog  # of the first epoch, for the audit
     skipped: dict[str, str]
 
 
