@@ -25,6 +25,7 @@ measure:
   seconds: 10      # the shortest timed window
   epochs: null     # time this many whole epochs in place of the window
   repeats: 3       # trials, each in fresh processes
+  max_repeats: 8   # unless repeats is set, a sweep gives undecided jobs up to this many
   timeout_s: null  # a trial's deadline; null: only a stall of five minutes ends it
   step_ms: 0       # the training step to feed; 0 runs flat out
   step: null       # or your own, as pkg.module:fn or file.py:fn; it is given each batch

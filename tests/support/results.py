@@ -4,17 +4,26 @@ import itertools
 import json
 from pathlib import Path
 
+from harness.results.statistics import mean_interval
+
 SAMPLE = Path(__file__).parents[1] / "formats/result-v1.json"
 
 
-def write_result(folder, rate=100.0, margin=0.02, **changes):
+def write_result(folder, rate=100.0, margin=0.02, rates=None, rounds=None, **changes):
     """Write the sample with these changes, and return its path.
 
-    A change's key is a path into the result, with `__` for each step down.
+    It has three repeats whose interval is about `rate` ± `margin`, or one if `margin` is None.
+    `rates` gives the repeats instead, and `rounds` their rounds in a sweep. A change's key is a
+    path into the result, with `__` for each step down.
     """
     result = json.loads(SAMPLE.read_text("utf-8"))
-    low, high = (None, None) if margin is None else (rate * (1 - margin), rate * (1 + margin))
-    result["metrics"]["samples_per_s"] = {"mean": rate, "low": low, "high": high}
+    if rates is None:
+        rates = [rate] if margin is None else [rate * (1 + n * margin / 2.5) for n in (-1, 0, 1)]
+    result["metrics"]["samples_per_s"] = mean_interval(rates).model_dump()
+    result["trials"] = [
+        result["trials"][0] | {"repeat": n, "samples_per_s": value, "round": rounds and rounds[n]}
+        for n, value in enumerate(rates)
+    ]
     if changes.get("status", "ok") != "ok":
         result |= {"metrics": {}, "trials": [], "audit": {}, "details": {}, "warnings": []}
     for path, value in changes.items():

@@ -3,6 +3,7 @@
 import numbers
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from harness.system.errors import InputError
 
 _DEEPEST = 32
 _MOST_VIEWS = 3
+_DEEPEST_SHAPE = 3
+_MOST_SHAPES = 32
 
 
 def count_samples(batch: Any) -> int:
@@ -57,6 +60,24 @@ def columns(batch: Any, samples: int, name: str = "", depth: int = 0) -> Iterato
         yield name, batch
     for key, value in fields.items() if fields and depth < _DEEPEST else ():
         yield from columns(value, samples, f"{name}.{key}" if name else str(key), depth + 1)
+
+
+def field_shapes(batch: Any, name: str = "", depth: int = 0) -> dict[str, str]:
+    """Return the type and shape of each field of a batch, as in {"image": "uint8[32, 3]"}."""
+    if hasattr(batch, "dtype") and hasattr(batch, "ndim"):
+        shape = "nested" if getattr(batch, "is_nested", False) else ", ".join(map(str, batch.shape))
+        return {name or "the batch": f"{str(batch.dtype).removeprefix('torch.')}[{shape}]"}
+    fields = _named(batch)
+    if isinstance(batch, list | tuple) and fields is None:
+        if len(batch) > _MOST_VIEWS and _are_alike(batch):
+            return {name or "the batch": f"a list of {len(batch)}"}
+        fields = dict(enumerate(batch))
+    if fields is None or depth >= _DEEPEST_SHAPE:
+        return {name or "the batch": type(batch).__name__}
+    shapes: dict[str, str] = {}
+    for key, value in islice(fields.items(), _MOST_SHAPES):
+        shapes |= field_shapes(value, f"{name}.{key}" if name else str(key), depth + 1)
+    return dict(islice(shapes.items(), _MOST_SHAPES))
 
 
 def _named(value: Any) -> Mapping[Any, Any] | None:

@@ -22,11 +22,13 @@ class MeasureConfig:
     step_ms: float
     cache: str
     step: str | None = None
+    max_repeats: int = 8
 
     def __post_init__(self) -> None:
         require_at_least("measure.seconds", self.seconds, 0.001)
         require_at_least("measure.epochs", self.epochs, 1)
         require_at_least("measure.repeats", self.repeats, 1)
+        require_at_least("measure.max_repeats", self.max_repeats, 1)
         require_at_least("measure.timeout_s", self.timeout_s, 0.001)
         require_at_least("measure.step_ms", self.step_ms, 0)
         require_one_of("measure.cache", self.cache, ("warm", "cold"))

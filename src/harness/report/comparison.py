@@ -1,45 +1,19 @@
-"""Ranking a set of results. The terminal, the CSV file and the page all show this."""
+"""Grouping results by the work that they did, and ranking each group.
+
+The terminal's table, the CSV file, the page and W&B all show the `Comparison` that this makes.
+"""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from harness.report.formatting import counted, figure, unit_of
-from harness.results.result import Interval, Result
-from harness.results.settings import HARDWARE, launched_ranks, measured_settings, work_of
-from harness.results.statistics import bounds
-
-_LABELLED_SETTINGS = 4
-
-
-@dataclass
-class Run:
-    """One result, and its place among the others."""
-
-    name: str  # its folder, below the one that all runs share
-    result: Result
-    settings: dict[str, Any]
-    label: str = ""  # what sets it apart in its group
-    place: int | None = None
-    ties_with_best: bool = False
-    share_of_best: float | None = None
-
-    @property
-    def rate(self) -> Interval:
-        return self.result.metrics.samples_per_s
-
-    @property
-    def outcome(self) -> str:
-        if self.result.status != "ok":
-            return self.result.status
-        if self.place is None and self.result.audit.verdict != "fail":
-            return "not timed"
-        if self.place is None:
-            return "failed its audit"
-        return "tie" if self.ties_with_best else "best" if self.place == 1 else "ok"
+from harness.report.answers import advice_in_sweep, answer, more_repeats_command
+from harness.report.formatting import unit_of
+from harness.report.runs import Run, differing, label_runs, pairs, used_settings
+from harness.results.ratios import Ratio, Repeats, compare_rates, repeats_of
+from harness.results.result import RESULT_FILE, Result
+from harness.results.settings import HARDWARE, shape_change, work_of
 
 
 @dataclass
@@ -48,11 +22,19 @@ class Group:
 
     runs: list[Run]
     title: str = ""
-    answer: str = ""
+    answer: str = ""  # one sentence
+    cautions: list[str] = field(default_factory=list)  # what qualifies that answer
+    more_repeats: str | None = None  # the command that may settle what is undecided
 
     @property
     def ranked(self) -> list[Run]:
         return [run for run in self.runs if run.place]
+
+    @property
+    def contenders(self) -> list[Run]:
+        """The best run and those that are undecided against it, or none if all is decided."""
+        undecided = [run for run in self.runs if run.verdict == "undecided"]
+        return [self.runs[0], *undecided] if undecided else []
 
     @property
     def unit(self) -> str:
@@ -73,8 +55,12 @@ class Comparison:
         return [run for group in self.groups for run in group.runs] + self.unmeasured
 
     @property
+    def failed_audits(self) -> list[Run]:
+        return [run for run in self.runs if run.failed_audit]
+
+    @property
     def caveats(self) -> list[str]:
-        """List what qualifies the answer and is not plain from the table."""
+        """List what qualifies every group's answer and is not plain from the table."""
         measured = [run.result for group in self.groups for run in group.runs]
         caveats = []
         if any(result.details.sample_data for result in measured):
@@ -83,11 +69,6 @@ class Comparison:
             caveats.append("Runs with a data.limit measured a subset of the data.")
         if len({repr([r.env.get(key) for key in HARDWARE]) for r in measured}) > 1:
             caveats.append("These runs did not all have the same CPU, usable cores and GPUs.")
-        tied = [run for group in self.groups for run in group.runs if run.ties_with_best]
-        if any((run.share_of_best or 1) < 0.9 for run in tied):
-            caveats.append(
-                "A tie here hides a gap of over 10%. More measure.repeats may settle it."
-            )
         return caveats
 
     @property
@@ -101,115 +82,127 @@ class Comparison:
 
 
 def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Comparison:
-    paths = [path.parent if path.name == "result.json" else path for path in results]
-    shared = os.path.commonpath([path.absolute().parent for path in paths])
+    """Rank results, which are given by their files.
+
+    This also corrects, in those results, any advice that their sweep has already tried.
+    """
+    paths = [(path.parent if path.name == RESULT_FILE else path).absolute() for path in results]
+    shared = os.path.commonpath([path.parent for path in paths])
     runs = [
-        Run(os.path.relpath(path, shared), result, _settings(result))
+        Run(os.path.relpath(path, shared), result, used_settings(result), _sweep_of(result, path))
         for path, result in zip(paths, results.values(), strict=True)
     ]
-    by_work: dict[tuple[tuple[str, str], ...], list[Run]] = {}
-    unmeasured = []
-    for run in runs:
-        if run.result.status == "ok" and run.rate.mean:
-            by_work.setdefault(tuple(work_of(run.result).items()), []).append(run)
-        else:
-            unmeasured.append(run)
-    _label(runs)
-    groups = [_rank(members) for members in sorted(by_work.values(), key=len, reverse=True)]
+    label_runs(runs)
+    by_work = sorted(_by_work(list(filter(_is_timed, runs))), key=len, reverse=True)
+    groups = [_rank(members, runs) for members in by_work]
     _title(groups)
-    return Comparison(groups, unmeasured, differing([run.settings for run in runs]), list(problems))
+    untimed = [run for run in runs if not _is_timed(run)]
+    return Comparison(groups, untimed, differing([run.settings for run in runs]), list(problems))
 
 
-def _settings(result: Result) -> dict[str, Any]:
-    settings = measured_settings(result.config)
-    if result.details.best:  # a tuning run's figures were measured with these
-        settings |= result.details.best
-    if ranks := launched_ranks(result):
-        settings["ranks"] = ranks
-    return settings
+def _is_timed(run: Run) -> bool:
+    return run.result.status == "ok" and (run.rate.mean or 0) > 0
 
 
-def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    """Return the keys that have several values.
+def _sweep_of(result: Result, folder: Path) -> Path | None:
+    """Return the folder of a job's sweep. `hydra.sweep.subdir` may put it several levels up."""
+    if result.details.sweep is None or result.details.tune_trial:
+        return None
+    name = result.details.sweep.name
+    named = (parent for parent in folder.parents if f"{parent.parent.name}/{parent.name}" == name)
+    return next(named, folder.parent)
 
-    `backend.device` is left out, because it only repeats the backend's name.
+
+def _by_work(runs: Sequence[Run]) -> list[list[Run]]:
+    """Group runs that did the same work.
+
+    Two of a user's loaders may have nothing in common. But by sweeping over them, the user has
+    said that they are versions of one, so the groups of such jobs are joined.
     """
-    values: dict[str, set[str]] = {}
-    for run_settings in settings:
-        for key, value in run_settings.items():
-            values.setdefault(key, set()).add(repr(value))
-    return [key for key, seen in values.items() if len(seen) > 1 and key != "backend.device"]
+    groups: dict[str, list[Run]] = {}
+    first_in_sweep: dict[tuple[Path, str], str] = {}
+    joined: dict[str, str] = {}
 
+    def group_of(work: str) -> str:
+        return group_of(joined[work]) if work in joined else work
 
-def setting_text(value: Any) -> str:
-    """Write a value as it would be typed in an override."""
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def pairs(run: Run, keys: Sequence[str]) -> str:
-    """Write these settings of a run as overrides."""
-    return " ".join(
-        f"{key}={setting_text(run.settings[key])}" for key in keys if key in run.settings
-    )
-
-
-def _label(runs: Sequence[Run]) -> None:
-    keys = differing([run.settings for run in runs])
-    labels = [pairs(run, keys[:_LABELLED_SETTINGS]) for run in runs]
-    uses = Counter(labels)
-    for run, label in zip(runs, labels, strict=True):
-        run.label = label or pairs(run, ["backend"])
-        if uses[label] > 1 or not run.label:
-            run.label = f"{run.label} (run {run.name})".strip()
+    works = [repr(work_of(run.result)) for run in runs]
+    for run, work in zip(runs, works, strict=True):
+        if run.sweep is not None:
+            shared_work = run.sweep, repr(work_of(run.result, any_version=True))
+            first = group_of(first_in_sweep.setdefault(shared_work, work))
+            if first != group_of(work):
+                joined[group_of(work)] = first
+    for run, work in zip(runs, works, strict=True):
+        groups.setdefault(group_of(work), []).append(run)
+    return list(groups.values())
 
 
 def _title(groups: Sequence[Group]) -> None:
-    works = [work_of(group.runs[0].result) for group in groups]
+    """Title each group by the settings in which its work differs from the others'."""
+    firsts = [group.runs[0] for group in groups]
+    works = [work_of(run.result) for run in firsts]
     keys = [key for key in differing(works) if key != "files"]
-    if len({pairs(group.runs[0], keys) for group in groups}) < len(groups):
+    if len({pairs(run, keys) for run in firsts}) < len(groups):
         keys.append("data.path")
-    titles = [pairs(group.runs[0], keys or ["data"]) for group in groups]
+    titles = []
+    for group in groups:
+        varying = differing([run.settings for run in group.runs])
+        fixed = [key for key in keys if key not in varying]
+        titles.append(pairs(group.runs[0], fixed) or pairs(group.runs[0], ["data"]))
     for group, title, work in zip(groups, titles, works, strict=True):
         group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
 
 
-def _rank(runs: list[Run]) -> Group:
-    _label(runs)
-    runs.sort(key=lambda run: (run.result.audit.verdict == "fail", -(run.rate.mean or 0)))
-    sound = [run for run in runs if run.result.audit.verdict != "fail"]
-    for place, run in enumerate(sound, 1):
-        run.place, run.share_of_best = place, (run.rate.mean or 0) / (sound[0].rate.mean or 1)
-    tied = [run for run in sound if bounds(run.rate)[1] >= bounds(sound[0].rate)[0]]
-    for run in tied:
-        run.ties_with_best = len(tied) > 1
-    group = Group(runs)
-    group.answer = _answer(sound, tied, group.unit)
-    if sound and len(sound) < len(runs):
-        group.answer += f" {counted(len(runs) - len(sound), 'run')} failed the audit and can't win."
+def _rank(runs: list[Run], all_runs: Sequence[Run]) -> Group:
+    """Rank runs of the same work. One that failed its audit has no valid rate, and comes last."""
+    label_runs(runs)
+    ratios = _ratios([run for run in runs if not run.failed_audit])
+    ranked = sorted(ratios, key=lambda run: -ratios[run].value)
+    for place, run in enumerate(ranked, 1):
+        run.place, run.ratio = place, ratios[run]
+    for run in ranked:
+        if (advice := advice_in_sweep(run, ranked)) and run.result.details.diagnosis:
+            run.result.details.diagnosis.advice = advice
+
+    group = Group(ranked + [run for run in runs if run.failed_audit])
+    group.answer = answer(ranked, group.unit)
+    group.cautions = _cautions(ranked)
+    if group.contenders:
+        group.more_repeats = more_repeats_command(group.contenders, all_runs)
     return group
 
 
-def _answer(sound: Sequence[Run], tied: Sequence[Run], unit: str) -> str:
-    if not sound:
-        return "Every run failed its audit, so none wins."
-    best, rate = sound[0], f"{figure(sound[0].rate.mean or 0)} {unit}"
-    if len(sound) == 1:
-        return f"{best.label} delivers {rate}, with no other run to compare."
-    if len(tied) > 1:
-        rival = tied[1]
-        others = f", as do {len(tied) - 2} more" if len(tied) > 2 else ""
-        return (
-            f"It is a tie: {best.label} ({rate}) and {rival.label} "
-            f"({figure(rival.rate.mean or 0)}) overlap within their 95% intervals{others}."
+def _ratios(runs: Sequence[Run]) -> dict[Run, Ratio]:
+    """Return each run's rate over the best's. Only the jobs of one sweep pool their noise."""
+    together: dict[object, list[Run]] = {}
+    for run in runs:
+        together.setdefault(run.sweep or run, []).append(run)
+    ratios: dict[Run, Ratio] = {}
+    for jobs in together.values():
+        sweeps = (job.result.details.sweep for job in jobs)
+        looks = max((sweep.looks for sweep in sweeps if sweep), default=1)
+        repeats = [repeats_of(job.result) for job in jobs]
+        ratios |= zip(jobs, compare_rates(repeats, looks=looks), strict=True)
+    leaders = [max(jobs, key=lambda job: ratios[job].value) for jobs in together.values()]
+    best = max(leaders, key=lambda run: run.rate.mean or 0, default=None)
+    for run in runs:
+        if best and run not in together[best.sweep or best]:
+            pair = [Repeats(repeats_of(each.result).rates) for each in (run, best)]
+            ratios[run] = compare_rates(pair, reference=1)[0]
+    return ratios
+
+
+def _cautions(ranked: Sequence[Run]) -> list[str]:
+    cautions = []
+    if any(run.ratio and run.ratio.low and not run.ratio.paired for run in ranked[1:]):
+        cautions.append(
+            "Some runs did not take turns with the best, so they are compared unpaired: a drift in "
+            "the machine's speed would look like a difference."
         )
-    second = sound[1]
-    times = 1 / (second.share_of_best or 1)
-    lead = f"{times:.1f}× the rate of" if times >= 2 else f"{times - 1:.1%} faster than"
-    if best.rate.low is None or second.rate.low is None:
-        return (
-            f"{best.label} leads at {rate}, {lead} {second.label}, but one repeat gives no "
-            "interval, so that may be noise."
-        )
-    return f"{best.label} wins at {rate}, {lead} {second.label}."
+    best_work = work_of(ranked[0].result) if ranked else {}
+    for run in ranked[1:]:
+        if work_of(run.result) != best_work:
+            change = shape_change(ranked[0].result, run.result, ranked[0].label, run.label)
+            cautions += [change] if change else []
+    return cautions

@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+from typing import Any
 
 from harness.results.result import RESULT_FILE, Interval, Result
 from harness.results.settings import flatten, launched_ranks
@@ -22,6 +23,11 @@ def figure(value: float) -> str:
     else:
         decimals = 2
     return f"{value:,.{decimals}f}"
+
+
+def times(ratio: float) -> str:
+    """Write a ratio, as in "0.62×", "1.04×" and "5.7×"."""
+    return f"{ratio:.1f}×" if 2 <= ratio < 99.95 else f"{figure(ratio)}×"
 
 
 def interval(rate: Interval) -> str:
@@ -66,13 +72,29 @@ def title_parts(result: Result) -> list[str]:
     return [str(part) for part in parts]
 
 
+def setting_text(value: Any) -> str:
+    """Write a value as it would be typed in an override."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def command_of(result: Result) -> str:
     """Return the shell command that repeats a run."""
-    overrides = [
+    return command_line(result, plain_overrides(result))
+
+
+def plain_overrides(result: Result) -> list[str]:
+    """Return a run's arguments as a person would type them, without those that steered a sweep."""
+    return [
         _NEEDLESS_QUOTES.sub(r"\1\2", override)
         for override in result.overrides
         if not override.startswith(("resume=", "parallel="))
     ]
+
+
+def command_line(result: Result, arguments: list[str]) -> str:
+    """Return the shell command with these arguments, under the launcher that a run had."""
     ranks = launched_ranks(result)
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    return shlex.join([*launcher, "-m", "harness", *overrides])
+    return shlex.join([*launcher, "-m", "harness", *arguments])

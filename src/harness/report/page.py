@@ -6,8 +6,9 @@ from typing import Any
 
 import jinja2
 
-from harness.report.comparison import Comparison, Group, Run, differing, pairs
+from harness.report.comparison import Comparison, Group
 from harness.report.formatting import command_of, counted
+from harness.report.runs import Run, differing, pairs
 from harness.report.summary import summary_rows
 from harness.report.table import columns_of
 from harness.storage.atomic import replacing
@@ -52,7 +53,7 @@ def _point(run: Run, keys: list[str]) -> dict[str, Any]:
     return {
         "name": run.name,
         "label": run.label,
-        "best": run.place == 1 or run.ties_with_best,
+        "best": run.verdict in ("best", "same"),
         "workers": result.details.workers,
         "ranks": result.env.get("world_size"),
         # Runs that differ in nothing but an axis's settings make one line along it.

@@ -9,7 +9,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from harness.report import advice_rows, check_rows
-from harness.report.formatting import abridged, counted, figure, interval, title_parts, unit_of
+from harness.report.formatting import (
+    abridged,
+    counted,
+    figure,
+    interval,
+    times,
+    title_parts,
+    unit_of,
+)
 from harness.report.terminal import console, plain, print_error
 from harness.results.details import SourceRows
 from harness.results.result import RESULT_FILE, Result
@@ -83,9 +91,17 @@ def _baseline(result: Result) -> list[str]:
     baseline = result.details.baseline
     if baseline is None:
         return []
-    verdict = "FAIL: slower" if baseline.slower else "pass: no slower"
-    share = f"{baseline.ratio:.0%} of its {figure(baseline.samples_per_s)} {unit_of(result)}/s"
-    return [f"{verdict} than noise and tolerance allow, at {share}"]
+    if baseline.slower:
+        verdict = "FAIL: slower than noise and tolerance allow"
+    elif baseline.verdict == "slower":
+        verdict = "pass: slower, but not surely by more than the tolerance"
+    else:
+        verdict = f"pass: {baseline.verdict or 'no slower'}"
+    rate = f"{times(baseline.ratio)} its {figure(baseline.samples_per_s)} {unit_of(result)}/s"
+    if baseline.ratio_low and baseline.ratio_high:
+        span = f"{times(baseline.ratio_low)[:-1]}–{times(baseline.ratio_high)}"
+        rate += f" (95% interval {span}, unpaired)"
+    return [f"{verdict}, at {rate}"]
 
 
 def _wait(result: Result) -> list[str]:

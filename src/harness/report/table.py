@@ -8,8 +8,9 @@ from rich import box
 from rich.measure import Measurement
 from rich.table import Table
 
-from harness.report.comparison import Comparison, Run, setting_text
-from harness.report.formatting import figure
+from harness.report.comparison import Comparison
+from harness.report.formatting import figure, setting_text
+from harness.report.runs import Run
 from harness.report.terminal import console, plain
 
 
@@ -51,7 +52,9 @@ def columns_of(comparison: Comparison) -> list[Column]:
         Column("samples_per_s", "samples/s", lambda run: run.rate.mean, figure, True),
         Column("low", "low", lambda run: run.rate.low, figure, True),
         Column("high", "high", lambda run: run.rate.high, figure, True),
-        Column("share_of_best", "of best", lambda run: run.share_of_best, percent, True),
+        Column(
+            "share_of_best", "of best", lambda run: run.ratio and run.ratio.value, percent, True
+        ),
         metric("mb_per_s", "MB/s"),
         metric("utilization", "fed", percent),
         metric("padding_share", "padding", percent),

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.results.details import BaselineVerdict
+from harness.results.ratios import Repeats, compare_rates, repeats_of
 from harness.results.reading import read_result
 from harness.results.result import RESULT_FILE, Result
-from harness.results.settings import HARDWARE, work_of
-from harness.results.statistics import bounds
+from harness.results.settings import HARDWARE, shape_change, work_of
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 
@@ -21,7 +21,7 @@ class Baseline:
 
     def require_same_work(self, result: Result) -> None:
         """Raise an InputError if this run's rate can't be compared with the baseline's."""
-        then, now = work_of(self.result), work_of(result)
+        then, now = work_of(self.result, any_version=True), work_of(result, any_version=True)
         changed = [
             f"{key} ({then.get(key)} then, {value} now)"
             for key, value in now.items()
@@ -36,26 +36,35 @@ class Baseline:
     def judge(self, result: Result, tolerance: float) -> Notes:
         """Say whether this run is slower than the baseline, and what weakens that verdict.
 
-        It is slower if even its high end is below the baseline's low end, less the tolerance.
+        It is slower if the whole interval of its rate over the baseline's is below 1 - tolerance.
         """
-        then, now = self.result.metrics.samples_per_s, result.metrics.samples_per_s
+        pair = [Repeats(repeats_of(each).rates) for each in (result, self.result)]
+        ratio = compare_rates(pair, reference=1)[0]
         verdict = BaselineVerdict(
             path=str(self.path),
-            samples_per_s=then.mean or 0,
-            ratio=(now.mean or 0) / (then.mean or 1),
-            slower=bounds(now)[1] < bounds(then)[0] * (1 - tolerance),
+            samples_per_s=self.result.metrics.samples_per_s.mean or 0,
+            ratio=ratio.value,
+            ratio_low=ratio.low,
+            ratio_high=ratio.high,
+            verdict=ratio.verdict,
+            slower=(ratio.high or ratio.value) < 1 - tolerance,
         )
         notes = Notes({"baseline": verdict})
-        if then.low is None or now.low is None:
+        if ratio.high is None:
             notes.warnings.append(
                 "One repeat gives no interval, so noise counts against the baseline's tolerance. "
                 "Use measure.repeats=3 or more on both runs."
             )
-        elif not verdict.slower and (now.mean or 0) < (then.mean or 0) * (1 - tolerance):
+        elif not verdict.slower and ratio.value < 1 - tolerance:
+            repeats = 2 * max(3, len(result.trials))
             notes.warnings.append(
-                "The mean is below the baseline's, but the runs are too noisy to tell. Raise "
-                "measure.repeats on both."
+                "The rate is below the baseline's, but the runs are too noisy to be sure of a loss "
+                f"beyond the tolerance. Run both again with measure.repeats={repeats}."
             )
+        is_other_version = work_of(result) != work_of(self.result)
+        change = shape_change(self.result, result, "the baseline", "this run")
+        if is_other_version and change:
+            notes.warnings.append(change)
         if any(result.env.get(k) != self.result.env.get(k) for k in HARDWARE):
             notes.warnings.append("The baseline was measured on other hardware.")
         return notes

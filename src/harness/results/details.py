@@ -7,7 +7,7 @@ set is left out of the JSON, while one that was set to None is written as null.
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 Number = int | float  # a plain `float` would write a stored 1 back as 1.0
 Switch = bool | int  # DataLoader takes any true or false value, and we record the user's
@@ -29,6 +29,10 @@ class SweepJob(_Section):
 
     name: str  # the last two parts of the sweep's folder
     label: str  # the overrides that set this job apart from the others
+    # The rest is set only if the job took its repeats in turns with the others.
+    most_repeats: int | None = None  # that it could be given
+    looks: int = Field(default=1, ge=1)  # rounds after which the sweep might have stopped it
+    unfinished: bool = False  # the sweep was interrupted, and `resume=true` goes on with this job
 
 
 class SourceRows(_Section):
@@ -51,6 +55,7 @@ class Diagnosis(_Section):
 
     evidence: str
     advice: str
+    more_workers: bool | None = None  # whether the advice is to raise the number of workers
     stage_ms: dict[str, Number]  # for one sample; empty if the loader's workers can't be seen
     workers_busy: Number | None  # the share of their time; null if there are none to see
     cores_used: Number
@@ -72,7 +77,10 @@ class BaselineVerdict(_Section):
     path: str
     samples_per_s: Number  # the baseline's
     ratio: Number  # this run's rate over the baseline's
-    slower: bool  # by more than noise and the tolerance allow
+    ratio_low: Number | None = None  # its 95% interval; null if both had one repeat
+    ratio_high: Number | None = None
+    verdict: str | None = None  # "slower", "faster", "same" or "undecided"
+    slower: bool  # by more than noise and the tolerance allow, which fails the run
 
 
 class ProfiledFunction(_Section):
@@ -204,6 +212,7 @@ class Details(_Section):
     # task=bench
     epoch_steps: int | None = None  # null if the length of an epoch is unknown
     batch_bytes: Number | None = None
+    batch_shapes: dict[str, str] | None = None  # of the first batch, as in "float32[32, 3]"
     collectives: str | None = None  # what the ranks meet over; null for one rank
     cache: CacheDetails | None = None
     bottleneck: str | None = None  # the stage or cause that limits the rate

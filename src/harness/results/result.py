@@ -112,6 +112,7 @@ class Trial(_Model):
     """The figures of one repeat, which ran in fresh processes."""
 
     repeat: int
+    round: int | None = None  # if it took turns with other settings, whose trials have it too
     samples: int
     seconds: float
     samples_per_s: float

@@ -39,6 +39,8 @@ _HOW_IT_IS_READ = (
     "data.dont_use_mmap",
     "data.prefetch_queue_depth",
 )
+_LOADER_VERSION = ("data.target", "data.args", "data.collate", "data.set_epoch")
+_MOST_SHAPES = 3
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -59,7 +61,9 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return the flattened settings that can change what a run measures."""
-    return flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
+    settings = flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
+    settings.pop("measure.max_repeats", None)
+    return settings
 
 
 def launched_ranks(result: Result) -> int | None:
@@ -68,11 +72,12 @@ def launched_ranks(result: Result) -> int | None:
     return result.world_size if result.world_size > 1 and not is_configured else None
 
 
-def work_of(result: Result) -> dict[str, str]:
+def work_of(result: Result, any_version: bool = False) -> dict[str, str]:
     """Describe the work that a run did. Two rates can be compared only if this is equal.
 
     The data is known by its fingerprint, not its path, so that two copies of it on different
     storage compare. A data key that was added after the result was written counts as its default.
+    `any_version` leaves out which version of a user's loader ran, and with what arguments.
     """
     settings = flatten(result.config)
     settings = _data_defaults().get(str(settings.get("data")), {}) | settings
@@ -81,11 +86,29 @@ def work_of(result: Result) -> dict[str, str]:
         for key, value in settings.items()
         if key.partition(".")[0] == "data" and key not in _HOW_IT_IS_READ
     }
+    if any_version:
+        work = {key: value for key, value in work.items() if not key.startswith(_LOADER_VERSION)}
     work["measure.step_ms"] = settings.get("measure.step_ms")  # a step caps the rate
     work["measure.step"] = settings.get("measure.step")
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.data_fingerprint or settings.get("data.path")
     return {key: _as_text(value) for key, value in sorted(work.items())}
+
+
+def shape_change(first: Result, second: Result, first_name: str, second_name: str) -> str | None:
+    """Say how two runs' first batches differ in fields, shapes or types, or return None."""
+    one, other = first.details.batch_shapes, second.details.batch_shapes
+    if one is None or other is None or one == other:
+        return None
+    changes = [
+        f"{key} is {one.get(key, 'absent')} in {first_name} and {other.get(key, 'absent')} in "
+        f"{second_name}"
+        for key in one | other
+        if one.get(key) != other.get(key)
+    ]
+    if len(changes) > _MOST_SHAPES:
+        changes[_MOST_SHAPES:] = [f"{len(changes) - _MOST_SHAPES} more fields differ"]
+    return f"The batches have other shapes, so the work may differ: {'; '.join(changes)}."
 
 
 def _as_text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Computing a run's metrics from the raw figures of its repeats."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -12,23 +13,22 @@ from harness.results.result import Interval, Metrics, Trial
 def mean_interval(values: Sequence[float]) -> Interval:
     """Return the mean of the repeats with its 95% t-interval.
 
-    The interval is over repeats, since the batches of one repeat are correlated.
+    The interval is over repeats, since the batches of one repeat are correlated. It is taken on
+    the logarithms, since noise grows with the rate, and so it never reaches zero.
     """
     mean = statistics.fmean(values)
     if len(values) < 2:
         return Interval(mean=mean)
-    from scipy.special import stdtrit  # slow to import, and reports never need it
+    error = statistics.stdev(map(math.log, values)) / math.sqrt(len(values))
+    factor = math.exp(student_t(len(values) - 1, 0.05) * error)
+    return Interval(mean=mean, low=mean / factor, high=mean * factor)
 
-    margin = stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / len(values) ** 0.5
-    return Interval(mean=mean, low=max(0.0, mean - margin), high=mean + margin)
 
+def student_t(freedom: int, outside: float) -> float:
+    """Return how many standard errors an interval spans to each side, to leave this share out."""
+    from scipy.special import stdtrit  # slow to import
 
-def bounds(rate: Interval) -> tuple[float, float]:
-    """Return the low and high ends of an interval. Without one, both are the mean."""
-    mean = rate.mean or 0
-    low = mean if rate.low is None else rate.low
-    high = mean if rate.high is None else rate.high
-    return low, high
+    return float(stdtrit(freedom, 1 - outside / 2))
 
 
 def spread(values: Sequence[float]) -> float:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.adapters.base import LoaderAdapter
+from harness.adapters.batch_contents import field_shapes
 from harness.adapters.opening import open_adapter
 from harness.loading.assembly import choose_device
 from harness.loading.record import BatchRecord
@@ -106,6 +107,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     details = {
         "epoch_steps": measurement.epoch_steps,
         "batch_bytes": loop.batch_bytes,
+        "batch_shapes": loop.batch_shapes,
         "collectives": ranks.transport,
         "skipped_files": {path: why for rank in outcomes for path, why in rank.skipped.items()},
     }
@@ -160,6 +162,7 @@ class _StepLoop:
         self.counters_by_step: list[Counters] = []
         self.first_epoch: list[BatchRecord] = []
         self.batch_bytes = 0  # of the first batch
+        self.batch_shapes: dict[str, str] = {}  # likewise
         self._adapter = adapter
         self._first_number = self._next_number = first_epoch
         self._train_step = train_step
@@ -172,6 +175,7 @@ class _StepLoop:
         self._records = self._adapter.epoch(epoch)
         for record in self._records:
             if not self.counters_by_step:
+                self.batch_shapes = field_shapes(record.batch)
                 self.batch_bytes = sum(
                     getattr(leaf, "nbytes", 0) for leaf in tree_leaves(record.batch)
                 )

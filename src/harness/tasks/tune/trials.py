@@ -12,7 +12,7 @@ from harness.config.compose import backend_named
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
 from harness.loading.backends.workers import SHARED_MEMORY
-from harness.report.comparison import setting_text
+from harness.report.formatting import setting_text
 from harness.results.details import TuneTrial
 from harness.results.result import Audit, Result
 from harness.system.errors import HarnessError

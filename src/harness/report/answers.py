@@ -1,0 +1,146 @@
+"""Putting a ranking into words: one sentence, its cautions, and the command that adds repeats."""
+
+import re
+from collections.abc import Sequence
+
+from harness.report.formatting import (
+    command_line,
+    counted,
+    figure,
+    plain_overrides,
+    setting_text,
+    times,
+)
+from harness.report.runs import Run, differing
+from harness.results.ratios import SAME_WITHIN, Ratio
+from harness.results.settings import flatten
+
+_MOST_NAMED = 4
+_REPEAT_KEYS = ("measure.repeats", "measure.max_repeats")
+
+
+def answer(ranked: Sequence[Run], unit: str) -> str:
+    """Say in one sentence which run wins, by how much, and how sure that is."""
+    if not ranked:
+        return "Every run failed its audit, so none wins."
+    best, *others = ranked
+    rate = f"{figure(best.rate.mean or 0)} {unit}"
+    if not others:
+        return f"{best.label} delivers {rate}, with no other run to compare."
+    if not differing([run.settings for run in ranked]):
+        latest = max(ranked, key=lambda run: run.result.started)
+        return (
+            f"{len(ranked)} runs of one setting deliver {figure(ranked[-1].rate.mean or 0)} to "
+            f"{rate}, and the latest delivers {figure(latest.rate.mean or 0)}."
+        )
+
+    slower = [run for run in others if run.verdict == "slower"]
+    undecided = [run for run in others if run.verdict == "undecided"]
+    same = [run for run in others if run.verdict == "same"]
+    if not undecided and not same:
+        return f"{best.label} wins at {rate}, {_lead(best, slower[0])}."
+    if undecided and _ratio(undecided[0]).low is None:
+        return (
+            f"{best.label} leads at {rate}, {_lead(best, undecided[0])}, but one repeat gives no "
+            "interval, so that may be noise."
+        )
+    if undecided:
+        sentence = (
+            f"Undecided: {best.label} leads at {rate}, {_lead(best, undecided[0])}, but "
+            f"{_listed([*undecided, *same], 'or')} may be as fast"
+        )
+    else:
+        sentence = (
+            f"{best.label} ({rate}) and {_listed(same, 'and')} are the same, within "
+            f"{SAME_WITHIN:.0%} at 95% confidence"
+        )
+    if slower:
+        sentence += f"; {slower[0].label} is slower, at {times(_ratio(slower[0]).value)} that rate"
+    return f"{sentence}."
+
+
+def _ratio(run: Run) -> Ratio:
+    assert run.ratio is not None
+    return run.ratio
+
+
+def _lead(best: Run, rival: Run) -> str:
+    lead = _ratio(rival).inverse()
+    text = f"{times(lead.value)} the rate of {rival.label}"
+    if lead.low is None or lead.high is None:
+        return text
+    repeats = counted(min(len(best.result.trials), len(rival.result.trials)), "repeat")
+    how = "in turns" if lead.paired else "not in turns"
+    return f"{text} (95% interval {times(lead.low)[:-1]}–{times(lead.high)}, {repeats} {how})"
+
+
+def _listed(runs: Sequence[Run], conjunction: str) -> str:
+    labels = [run.label for run in runs]
+    if len(labels) > _MOST_NAMED:
+        return f"each of {len(labels)} other runs"
+    return f"{', '.join(labels[:-1])} {conjunction} {labels[-1]}" if labels[1:] else labels[0]
+
+
+def more_repeats_command(contenders: Sequence[Run], all_runs: Sequence[Run]) -> str | None:
+    """Return the sweep command that may settle undecided runs, or None if there is none.
+
+    Jobs of one sweep are resumed with more repeats. Other runs are swept anew, in turns.
+    """
+    best = contenders[0]
+    is_one_sweep = best.sweep is not None and all(run.sweep == best.sweep for run in contenders)
+    runs = [run for run in all_runs if run.sweep == best.sweep] if is_one_sweep else contenders
+    grid = _grid_of(runs)
+    is_bench = flatten(best.result.config).get("task") == "bench"
+    if not is_bench or not grid or all(len(values) == 1 for values in grid.values()):
+        return None
+    words = [f"{key}={','.join(values)}" if values[0] else key for key, values in grid.items()]
+    if is_one_sweep:
+        repeats = max(len(run.result.trials) for run in contenders)
+        was_extended = best.result.details.sweep and best.result.details.sweep.looks > 1
+        key = "measure.max_repeats" if was_extended else "measure.repeats"
+        words += [f"{key}={max(2 * repeats, 6)}", "resume=true", f"hydra.sweep.dir={best.sweep}"]
+    return command_line(best.result, ["--multirun", *words])
+
+
+def _grid_of(runs: Sequence[Run]) -> dict[str, list[str]] | None:
+    """Return each override's values in these runs, or None if a sweep can't express them."""
+    typed = [dict(word.partition("=")[::2] for word in plain_overrides(r.result)) for r in runs]
+    grid: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for overrides in typed for key in overrides):
+        if key in _REPEAT_KEYS:
+            continue
+        values = []
+        for run, overrides in zip(runs, typed, strict=True):
+            config = flatten(run.result.config)
+            if key in overrides:
+                values.append(overrides[key])
+            elif (name := key.lstrip("+")) in config:  # this run left it at its default
+                values.append(setting_text(config[name]))
+            else:
+                return None
+        grid[key] = list(dict.fromkeys(values))
+    return grid
+
+
+def advice_in_sweep(run: Run, ranked: Sequence[Run]) -> str | None:
+    """Return advice to replace "raise the workers", if the run's sweep has already tried that."""
+    diagnosis, workers = run.result.details.diagnosis, run.result.details.workers or 0
+    if run.sweep is None or diagnosis is None or not diagnosis.more_workers:
+        return None
+    with_more = [
+        other
+        for other in ranked
+        if other.sweep == run.sweep
+        and (other.result.details.workers or 0) > workers
+        and all(map(_is_workers_key, differing([run.settings, other.settings])))
+    ]
+    if not with_more:
+        return None
+    tried = with_more[0]
+    gain = times(_ratio(tried).value / _ratio(run).value)
+    choice = "this one" if run is ranked[0] else ranked[0].label
+    return f"This sweep measured {tried.label} at {gain} this rate. Its best setting is {choice}."
+
+
+def _is_workers_key(key: str) -> bool:
+    return bool(re.search("workers|prefetch|persistent", key))
