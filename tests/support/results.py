@@ -52,3 +52,99 @@ def write_sweep(folder, backends=("torch_loader", "dali_cpu"), workers=(1, 2, 4)
             metrics__peak_pss_mb=world * (300 + 120 * count),
         )
     return folder
+
+
+def write_job(folder, rates, backend="torch_loader", workers=1, **changes):
+    """Write one job of a sweep whose jobs took turns. The sweep's folder is the one above it."""
+    job = {
+        "overrides": ["data.path='/videos'", f"backend={backend}", f"backend.workers={workers}"],
+        "config__backend__name": backend,
+        "config__backend__workers": workers,
+        "details__workers": workers,
+        "details__sweep": {"name": "/".join(folder.parts[-3:-1]), "label": ""},
+    }
+    return write_result(folder, rates=rates, rounds=list(range(len(rates))), **job | changes)
+
+
+def diagnosed(**stage_ms):
+    """Return the changes that give a result these stage times. The longest is its bottleneck."""
+    slowest = max(stage_ms, key=stage_ms.get)
+    diagnosis = {
+        "evidence": f"{slowest} takes {stage_ms[slowest]:.1f} ms of each sample.",
+        "advice": "Add workers.",
+        "stage_ms": stage_ms,
+        "workers_busy": 0.97,
+        "cores_used": 1.9,
+        "cores_per_gpu": None,
+    }
+    return {"details__bottleneck": slowest, "details__diagnosis": diagnosis}
+
+
+FAILED_AUDIT = {
+    "audit__verdict": "fail",
+    "audit__findings": [{"kind": "duplicated", "message": "96 deliveries repeated a sample."}],
+}
+
+
+def write_mixed(folder):
+    """Write a folder as an engineer might have after a week.
+
+    `sweep` is a sweep in turns over videos, with a failed audit and a failed run. `loaders` sweeps
+    over two loaders of a user's, and `nightly` repeats one setting on images on four days.
+    """
+    jobs = [
+        ("torch_loader", 1, [61, 64, 58]),
+        ("torch_loader", 2, [118, 121, 110]),
+        ("torch_loader", 4, [205, 224, 196]),
+        ("dali_cpu", 1, [74, 79, 72]),
+        ("dali_cpu", 2, [141, 152, 135]),
+        ("dali_cpu", 4, [221, 226, 208]),
+    ]
+    for number, (backend, workers, rates) in enumerate(jobs):
+        decode_ms = 11.0 if backend == "torch_loader" else 8.0
+        write_job(
+            folder / "sweep" / str(number),
+            rates,
+            backend,
+            workers,
+            metrics__peak_pss_mb=300 + 120 * workers + 900 / decode_ms,
+            metrics__cpu_ms_per_sample=decode_ms + 5 + workers,
+            metrics__wait_p50_ms=32_000 / rates[0],
+            metrics__wait_p99_ms=70_000 / rates[1],
+            **diagnosed(read=0.8 * workers, decode=decode_ms, transform=2.5, collate=0.6),
+        )
+    write_job(folder / "sweep/6", [880, 910, 905], workers=8, **FAILED_AUDIT)
+    error = "backend=dali_gpu needs a GPU, and this machine has none. Use backend=dali_cpu."
+    write_job(folder / "sweep/7", [1], "dali_gpu", status="unsupported", error=error)
+
+    for number, (name, rates) in enumerate(
+        {"waits": [259, 200, 379], "spins": [51, 50, 46]}.items()
+    ):
+        target = f"/home/ada/projects/a-long-name-for-a-project/experiments/loaders/a.py:{name}"
+        write_job(
+            folder / "loaders" / str(number),
+            rates,
+            overrides=["data=custom", f"data.target={target}"],
+            config__data={"name": "custom", "target": target},
+            config__backend__workers=None,
+            details__as_is=True,
+            details__loader="DataLoader",
+            details__batch_size=4,
+            details__sample_unit="samples",
+            details__data_fingerprint=None,
+        )
+
+    for day, rate in enumerate([1480, 1510, 1495, 1120], 21):
+        write_result(
+            folder / "nightly" / f"12-{day}",
+            rate=rate,
+            margin=0.05,
+            started=f"2026-12-{day}T02:00:00+00:00",
+            overrides=["data=image_folder", "data.path='/images'"],
+            config__data={"name": "image_folder", "path": "/images"},
+            details__sweep=None,
+            details__sample_unit="images",
+            details__data_fingerprint="images",
+            **diagnosed(read=1000 / rate - 0.3, decode=0.2, transform=0.1),
+        )
+    return folder

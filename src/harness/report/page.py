@@ -6,11 +6,11 @@ from typing import Any
 
 import jinja2
 
+from harness.report.columns import Column, detail_columns, setting_column
 from harness.report.comparison import Comparison, Group
 from harness.report.formatting import command_of, counted
 from harness.report.runs import Run, differing, pairs
 from harness.report.summary import summary_rows
-from harness.report.table import columns_of
 from harness.storage.atomic import replacing
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -29,7 +29,11 @@ def write_page(comparison: Comparison, path: Path) -> None:
     plotly = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
     page = templates.get_template("report.html.jinja").render(
         comparison=comparison,
-        columns=columns_of(comparison),
+        columns=[
+            Column("run", "run", lambda run: run.name),
+            *map(setting_column, comparison.differing),
+            *detail_columns(comparison.runs),
+        ],
         charted=[_chart_data(group) for group in comparison.groups],
         plotly=plotly.read_text("utf-8"),
         style=(_ASSETS / "report.css").read_text("utf-8"),
