@@ -1,4 +1,7 @@
-"""`python -m benchmarks [NAME ...]`: print each figure beside its target; exit 1 on a miss."""
+"""`python -m benchmarks [NAME ...]`: print each figure beside its target; exit 1 on a miss.
+
+A benchmark that has `PARTS` can run just one of them, as in `tuner:pinyin_stream`.
+"""
 
 import sys
 from importlib import import_module
@@ -18,14 +21,17 @@ NAMES = (
 )
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or NAMES
-    if unknown := set(chosen) - set(NAMES):
+    chosen = [word.partition(":")[::2] for word in sys.argv[1:] or NAMES]
+    if unknown := {name for name, _ in chosen} - set(NAMES):
         sys.exit(f"No benchmark named {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
     met = []
-    for name in chosen:
+    for name, part in chosen:
         module = import_module(f"benchmarks.{name}")
+        parts = getattr(module, "PARTS", {})
+        if part and part not in parts:
+            sys.exit(f"{name} has no part named {part}. Its parts: {', '.join(parts) or 'none'}.")
         print(f"\n{name}: {module.__doc__.splitlines()[0]}", flush=True)
-        for claim in module.claims():
+        for claim in parts[part]() if part else module.claims():
             met.append(claim.met)
             print(claim, flush=True)
     sys.exit(0 if all(met) else 1)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.loading.data.bdd_video.samples import write_drive
+from harness.results.ratios import Ratio, Repeats, compare_rates
 from harness.storage.cache import cache_folder
 from harness.system.cores import SINGLE_THREADED
 
@@ -23,12 +24,16 @@ DATA = cache_folder(None) / "benchmarks"
 
 @dataclass
 class Claim:
-    """A measured figure, and the bounds that it must lie within."""
+    """A measured figure, and the bounds that it must lie within. A ratio shows its interval."""
 
     what: str
-    value: float
+    figure: float | Ratio
     at_least: float = -math.inf
     at_most: float = math.inf
+
+    @property
+    def value(self):
+        return self.figure.value if isinstance(self.figure, Ratio) else self.figure
 
     @property
     def met(self):
@@ -37,9 +42,13 @@ class Claim:
     def __str__(self):
         bounds = [(">=", self.at_least), ("<=", self.at_most)]
         target = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds if math.isfinite(bound))
-        return (
-            f"  {'met ' if self.met else 'MISS'}  {self.what}: {self.value:.3f} (target {target})"
-        )
+        remarks = f"target {target}"
+        if isinstance(self.figure, Ratio) and self.figure.low is not None:
+            low, high = self.figure.low, self.figure.high
+            remarks = f"95% interval {low:.3f}–{high:.3f}; {remarks}"
+            if any(low < bound < high for _, bound in bounds):
+                remarks += ", which lies inside the interval"
+        return f"  {'met ' if self.met else 'MISS'}  {self.what}: {self.value:.3f} ({remarks})"
 
 
 def in_fresh_process(function, *args):
@@ -61,13 +70,17 @@ def alternate(contenders, unit, rounds=ROUNDS):
         order.reverse()
     for name, values in figures.items():
         each = ", ".join(f"{value:.4g}" for value in values)
-        print(f"        {name}: {statistics.median(values):.4g} {unit} ({each})", flush=True)
+        print(f"        {name}: {statistics.fmean(values):.4g} {unit} ({each})", flush=True)
     return figures
 
 
 def ratio(figures, above, below):
-    """Return the median, over the rounds, of one contender's figure over another's."""
-    return statistics.median(a / b for a, b in zip(figures[above], figures[below], strict=True))
+    """Return one contender's figure over another's, with its interval, paired by round.
+
+    Only these two are passed on, since other contenders' noise may be quite unlike theirs.
+    """
+    repeats = [Repeats(figures[name], range(len(figures[name]))) for name in (above, below)]
+    return compare_rates(repeats, reference=1)[0]
 
 
 def run_command(*overrides):

@@ -77,15 +77,23 @@ def against_grid(name, work, *sweeps):
     return details
 
 
-def claims():
+def waiting_claims():
     waiting = *slow_loader("Slow", wait_s=0.006, spin_s=0.002), "batch_size=4"
     details = yield from against_grid("waits on I/O", waiting, (WORKERS, *KNOBS))
     yield Claim("its workers / cores", details["best"]["backend.workers"] / CORES, 2)
+
+
+def computing_claims():
     computing = slow_loader("loader", spin_s=0.004, workers=0)
     yield from against_grid("computes", computing, ("data.rebuild=true", WORKERS, *KNOBS))
+
+
+def pinyin_claims():
     text = "data=pinyin_stream", f"data.path={corpus(200)}"
     yield from against_grid("pinyin_stream", text, (WORKERS, *KNOBS), ("backend=dali_cpu", WORKERS))
 
+
+def trap_claims():
     details = tuned(slow_loader("loader", spin_s=0.004, workers=CORES, prefetch=64, start_s=2))[0]
     rate = details["tune"]["trials"][0]["samples_per_s"]
     yield Claim(
@@ -96,3 +104,16 @@ def claims():
         tuned(slow_loader("repeating"))[0]["best"]["backend.workers"],
         at_most=1,
     )
+
+
+PARTS = {
+    "waits": waiting_claims,
+    "computes": computing_claims,
+    "pinyin_stream": pinyin_claims,
+    "traps": trap_claims,
+}
+
+
+def claims():
+    for part in PARTS.values():
+        yield from part()

@@ -75,3 +75,28 @@ def repeating(workers=1):
 def step(batch):
     assert batch["x"].shape == (4, 3)
     time.sleep(0.4)
+
+
+_seen_ids = set()
+
+
+def _is_new(batch):
+    first = int(batch["id"][0])
+    is_new = first not in _seen_ids
+    _seen_ids.add(first)
+    return is_new
+
+
+def slowed_step(batch):
+    """Take far longer on a batch that comes from the loader than on one that it has had before."""
+    time.sleep(0.5 if _is_new(batch) else 0.01)
+
+
+def collective_step(batch):
+    """Use up the batch, and then take a time that differs between the ranks."""
+    torch.distributed.all_reduce(batch.pop("x"))
+    time.sleep(0.02 * torch.distributed.get_rank())
+
+
+def step_for_one_epoch(batch):
+    assert _is_new(batch)

@@ -1,6 +1,7 @@
 """The summary's rows on why a loader is slow, and on what the tuner found."""
 
-from harness.report.formatting import counted, figure
+from harness.report.formatting import counted, figure, times
+from harness.results.details import TuneDetails
 from harness.results.result import Result
 from harness.results.settings import flatten
 
@@ -38,8 +39,8 @@ def stage_times(result: Result) -> list[str]:
     diagnosis = result.details.diagnosis
     if diagnosis is None or not diagnosis.stage_ms:
         return []
-    times = ", ".join(f"{stage} {figure(ms)}" for stage, ms in diagnosis.stage_ms.items())
-    return [f"{times} ms a sample"]
+    stages = ", ".join(f"{stage} {figure(ms)}" for stage, ms in diagnosis.stage_ms.items())
+    return [f"{stages} ms a sample"]
 
 
 def hottest_functions(result: Result) -> list[str]:
@@ -52,19 +53,44 @@ def tuning_gain(result: Result) -> list[str]:
     tune = result.details.tune
     if tune is None:
         return []
-    runs = f"in {counted(tune.rounds, 'fresh pair')} of runs"
-    if not tune.gain:
-        verdict = "No real gain." if tune.finished else "No real gain was shown in the time."
-        if tune.speedup:
-            verdict += f" The best rival had {tune.speedup:.2f}× its rate {runs}."
-    elif tune.speedup is None or tune.speedup < 1.05:
-        verdict = f"A cheaper setting feeds the step as well, {runs}."
-    else:
-        verdict = f"{tune.speedup:.2f}× the rate that it started from, {runs}."
-    lines = [verdict]
+    lines = _tuning_verdict(tune)
     if tune.target and (result.metrics.utilization or 0) < tune.target:
         lines.append(f"No setting was shown to feed the step {tune.target:.0%} of the time.")
     return lines
+
+
+def _tuning_verdict(tune: TuneDetails) -> list[str]:
+    no_gain = "No real gain." if tune.finished else "No real gain was shown in the time."
+    if tune.speedup is None:
+        return [no_gain]
+    evidence = counted(tune.rounds, "fresh pair") + " of runs"
+    if tune.speedup_low and tune.speedup_high:
+        evidence = (
+            f"95% interval {times(tune.speedup_low)[:-1]}–{times(tune.speedup_high)}, {evidence}"
+        )
+    rate = f"{times(tune.speedup)} the starting rate ({evidence})"
+    reason = tune.reason
+    if tune.gain and reason is None:  # an earlier release wrote this result
+        reason = "faster" if tune.speedup >= 1.05 else "cheaper"
+
+    if reason == "faster" and tune.gain:
+        return [f"Faster: {rate}."]
+    if reason == "faster":
+        more = "tune.seconds or measure.max_repeats" if tune.finished else "tune.budget_s"
+        return [
+            f"Undecided: the setting below had {rate}.",
+            f"It is the better bet, but the gain is not confirmed. To settle it, raise {more}.",
+        ]
+    judged = {"slower": " It is slower.", "same": " The two rates are the same."}
+    verdict = judged.get(tune.verdict or "", "")
+    if reason is None and tune.verdict == "undecided":
+        return [f"Undecided, so keep your settings. The best rival had {rate}."]
+    if reason is None:
+        return [f"{no_gain} The best rival had {rate}.{verdict}"]
+    subject = "A cheaper setting" if reason == "cheaper" else "Unlike the start, this setting"
+    if tune.verdict == "undecided":
+        verdict = " It is as fast, or faster." if tune.gain else " Which is faster is undecided."
+    return [f"{subject} feeds the step, at {rate}.{verdict}"]
 
 
 def tuned_setting(result: Result) -> list[str]:

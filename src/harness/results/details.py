@@ -141,6 +141,12 @@ class TuneDetails(_Section):
     gain: bool  # whether fresh runs confirmed that the chosen setting beats the start
     finished: bool  # false if the budget ran out first
     speedup: Number | None  # the best rival's rate over the start's, in those fresh runs
+    speedup_low: Number | None = None  # its 95% interval; null with fewer than two rounds
+    speedup_high: Number | None = None
+    verdict: str | None = None  # on that rival: "slower", "faster", "same" or "undecided"
+    # Why the rival was chosen: it is "faster", is "cheaper", or "feeds" the step where the start
+    # does not. Null if the start was kept. Without `gain`, the reason is likely but unconfirmed.
+    reason: str | None = None
     rounds: int  # pairs of fresh runs
     start: dict[str, Any]  # the setting that the search began with, by config key
     target: Number | None  # the utilization to reach, if there is a training step

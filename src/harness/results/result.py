@@ -42,7 +42,7 @@ class Metrics(_Model):
     cpu_ms_per_sample: float | None = None  # user and system time of ranks and workers
     peak_pss_mb: float | None = None  # of ranks and workers, shared memory included
     peak_gpu_mb: float | None = None
-    utilization: float | None = None  # step time over total time; null without a step
+    utilization: float | None = None  # the step's time alone over total time; null without a step
     idle_share: float | None = None  # 1 − mean cost / mean of each step's greatest, over ranks
     tokens_per_s: float | None = None  # padding excluded
     padding_share: float | None = None  # of the positions in sequences of unequal length
@@ -95,6 +95,8 @@ class RankFigures(_Model):
     step_s: float  # in the training step
     meet_s: float  # waiting for other ranks
     cpu_s: float  # CPU time, without that of the training step
+    step_slowdown: float | None = None  # the step's time here, over that with the loader stopped
+    lost_cpu_s: float | None = None  # waiting for cores that other programs had
     work_ms: float | None = None  # of its workers, for each sample that they read
     peak_pss_mb: float | None = None
     peak_gpu_mb: float | None = None

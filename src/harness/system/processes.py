@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -77,13 +78,73 @@ def process_tree(pid: int) -> list[psutil.Process]:
         return []
 
 
-def tree_cpu_seconds() -> float:
+def tree_cpu_seconds(tree: Iterable[psutil.Process] | None = None) -> float:
     """Return the CPU time of this process and its descendants, including those that have ended."""
     total = 0.0
-    for process in process_tree(os.getpid()):
+    for process in tree or process_tree(os.getpid()):
         with suppress(psutil.Error):
             total += sum(process.cpu_times()[:4])
     return total
+
+
+class CpuUse(NamedTuple):
+    """What a tree of processes got of its cores over some time, and what it waited for."""
+
+    cpu_s: float
+    queued_s: float  # that its threads waited for a core
+    busy_s_by_core: dict[int, float]  # with any program; empty if the system doesn't say
+
+
+class CpuCounters(NamedTuple):
+    """One reading of the counters that `CpuUse` comes from. Only Linux has more than `cpu_s`."""
+
+    cpu_s: float
+    queued_s_by_thread: dict[str, float]
+    busy_s_by_core: dict[int, float]
+
+    @classmethod
+    def read(cls) -> "CpuCounters":
+        """Read those of this process and its descendants."""
+        tree = process_tree(os.getpid())
+        return cls(tree_cpu_seconds(tree), _queued_s_by_thread(tree), _busy_s_by_core())
+
+    def since(self, before: "CpuCounters") -> CpuUse:
+        """Return the use between two readings. It lacks the waits of threads that have ended."""
+        queued_s = sum(
+            max(0, seconds - before.queued_s_by_thread.get(thread, 0))
+            for thread, seconds in self.queued_s_by_thread.items()
+        )
+        busy_s = {
+            core: seconds - before.busy_s_by_core.get(core, seconds)
+            for core, seconds in self.busy_s_by_core.items()
+        }
+        return CpuUse(self.cpu_s - before.cpu_s, queued_s, busy_s)
+
+
+def _queued_s_by_thread(tree: Iterable[psutil.Process]) -> dict[str, float]:
+    queued_s = {}
+    for process in tree:
+        threads = f"/proc/{process.pid}/task"
+        with suppress(OSError):
+            for thread in os.listdir(threads):
+                path = f"{threads}/{thread}/schedstat"
+                with suppress(OSError, IndexError), open(path, "rb", 0) as figures:
+                    queued_s[thread] = int(figures.read(100).split()[1]) / 1e9
+    return queued_s
+
+
+def _busy_s_by_core() -> dict[int, float]:
+    """Return the time that programs have run on each core that this process may use."""
+    with suppress(OSError, AttributeError):
+        usable = {f"cpu{core}": core for core in os.sched_getaffinity(0)}
+        rows = (line.split(maxsplit=4) for line in Path("/proc/stat").read_text().splitlines())
+        # The first three counts are of user, nice and system time.
+        return {
+            usable[row[0]]: sum(map(int, row[1:4])) / os.sysconf("SC_CLK_TCK")
+            for row in rows
+            if row and row[0] in usable
+        }
+    return {}
 
 
 def memory_bytes(pids: Iterable[int], proc: Path = Path("/proc")) -> int | None:

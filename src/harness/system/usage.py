@@ -32,6 +32,7 @@ class _Thread(threading.local):
 @dataclass
 class _Spent:
     blocked_ns: int = 0  # neither running nor waiting for a core
+    queued_ns: int = 0  # waiting for a core
     cpu_ns: int = 0
     wall_ns: int = 0
 
@@ -98,6 +99,7 @@ def _working(rest: str) -> Iterator[None]:
     with _lock:
         _totals[f"{rest}_ns"] += max(0, spent.cpu_ns - (_staged_ns - staged))
         _totals["blocked_ns"] += max(0, spent.blocked_ns - (_thread.claimed_ns - claimed))
+        _totals["queued_ns"] += spent.queued_ns
         _totals["busy_ns"] += spent.wall_ns
 
 
@@ -112,7 +114,8 @@ def _spending() -> Iterator[_Spent]:
     spent.cpu_ns, spent.wall_ns = cpu_clock() - cpu, time.perf_counter_ns() - wall
     waited = spent.wall_ns - spent.cpu_ns
     if waited > _NOTABLE_NS:
-        spent.blocked_ns = max(0, waited - (_queued_ns() - queued))
+        spent.queued_ns = min(waited, _queued_ns() - queued)
+        spent.blocked_ns = waited - spent.queued_ns
 
 
 def _queued_ns() -> int:

@@ -1,5 +1,6 @@
 """`task=bench` through the real command."""
 
+import math
 import shutil
 import statistics
 import sys
@@ -19,14 +20,15 @@ def test_a_window_with_repeats_and_a_paced_consumer(tmp_path, h264):
     metrics = result["metrics"]
     rates = [trial["samples"] / trial["seconds"] for trial in result["trials"]]
     assert metrics["samples_per_s"]["mean"] == pytest.approx(sum(rates) / 2)
-    margin = 12.706 * abs(rates[0] - rates[1]) / 2  # Student's t with one degree of freedom
-    interval = max(0, sum(rates) / 2 - margin), sum(rates) / 2 + margin
+    # Student's t with one degree of freedom
+    factor = math.exp(12.7062 * abs(math.log(rates[0] / rates[1])) / 2)
     bounds = metrics["samples_per_s"]["low"], metrics["samples_per_s"]["high"]
-    assert bounds == pytest.approx(interval, abs=1e-4 * margin)
+    assert bounds == pytest.approx((sum(rates) / 2 / factor, sum(rates) / 2 * factor), rel=1e-3)
     for trial in result["trials"]:
         assert trial["seconds"] >= 0.3
         assert trial["ranks"][0]["step_s"] >= 0.005 * trial["steps"]
-    shares = [trial["ranks"][0]["step_s"] / trial["seconds"] for trial in result["trials"]]
+    ranks = [trial["ranks"][0] for trial in result["trials"]]
+    shares = [rank["step_s"] / rank["step_slowdown"] / rank["seconds"] for rank in ranks]
     assert metrics["utilization"] == pytest.approx(statistics.median(shares))
     for key in ("init_s", "first_batch_s", "epoch_s", "wait_p99_ms", "cpu_ms_per_sample"):
         assert metrics[key] > 0

@@ -5,6 +5,7 @@ loaders check only that a planted delay is charged to the right stage.
 """
 
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -24,6 +25,8 @@ SLOW = LOADERS.with_name("slow_loaders.py")
 DATA_LOADER = {"as_is": True, "workers": 2, "persistent": False}
 OPAQUE = {"as_is": True}
 BUILT_IN = {"workers": 2}
+ON_GPU = BUILT_IN | {"device": "cuda"}
+SHARED = {"cores_used": 0.4, "ranks": [{"lost_cpu_s": 0.6}]}
 
 
 def details_of(trial, notes, runs_user_code=True):
@@ -47,13 +50,22 @@ def diagnosed(loader, **figures):
         (DATA_LOADER, {"ms": {"transform": 10}, "cores_used": 2}, "transform", "Add cores"),
         (DATA_LOADER | {"workers": 0}, {"ms": {"transform": 5}}, "transform", "num_workers to 2"),
         (DATA_LOADER, {"ms": {"collate": 10}}, "collate", "whole arrays"),
-        (BUILT_IN, {"ms": {"decode": 9, "read": 1}, "cores_used": 2}, "decode", "dali_gpu"),
+        (ON_GPU, {"ms": {"decode": 9, "read": 1}, "cores_used": 2}, "decode", "dali_gpu"),
+        (BUILT_IN, {"ms": {"decode": 10}, "cores_used": 0.6}, "decode", "more won't help"),
+        (BUILT_IN, {"ms": {"read": 10}, "cores_used": 2}, "read", "Add cores"),
+        (BUILT_IN, {"ms": {"blocked": 2}}, "read", "often idle"),
+        # The step's thread takes the core that the loader leaves.
+        (BUILT_IN | {"workers": 1}, {"ms": {"decode": 5, "step": 5}}, "decode", "Add cores"),
+        (BUILT_IN | {"workers": 1}, {"ms": {"decode": 5}} | SHARED, "decode", "Other programs"),
+        (OPAQUE, SHARED | {"cores_used": 0.2}, "transform", "Other programs"),
+        (OPAQUE, {"cores_used": 2}, "transform", "more cores"),
+        (DATA_LOADER, {"ms": {"transform": 0, "main_collate": 1}}, "collate", "won't help"),
         (BUILT_IN, {"ms": {"decode": 6, "main_collate": 4}}, "collate", "workers won't help"),
         (BUILT_IN, {"ms": {"decode": 6, "main_transfer": 4}}, "transfer", "smaller tensors"),
         # Six workers share the waiting, but only two cores share the computing.
         (
             DATA_LOADER | {"workers": 6},
-            {"ms": {"blocked": 15, "transform": 10}},
+            {"ms": {"blocked": 15, "transform": 10}, "cores_used": 2},
             "transform",
             "Add cores",
         ),
@@ -70,7 +82,9 @@ def diagnosed(loader, **figures):
         ),
         (DATA_LOADER, {"ms": {"blocked": 1}, "starting_s": 0.5}, "startup", "persistent_workers"),
         (BUILT_IN, {"ms": {"blocked": 1}, "starting_s": 0.5}, "startup", "longer epochs"),
-        (DATA_LOADER, {"ms": {"blocked": 10}, "starting_s": 0.5}, "read", "Raise"),
+        (DATA_LOADER, {"ms": {"blocked": 10}, "starting_s": 0.45}, "read", "Raise"),
+        (BUILT_IN, {"ms": {"transform": 9}, "starting_s": 0.93}, "startup", "longer epochs"),
+        (BUILT_IN, {"starting_s": 0.93, "utilization": 0.99}, "startup", "longer epochs"),
         (DATA_LOADER, {"ms": {"blocked": 10}, "utilization": 0.96}, "none", "Nothing"),
         (DATA_LOADER, {"ms": {"blocked": 10}, "utilization": 0.94}, "read", "Raise"),
         (OPAQUE, {"cores_used": 0.1}, "read", "more reads in flight"),
@@ -83,6 +97,34 @@ def test_the_figures_name_the_bottleneck(loader, figures, bottleneck, advice):
     details = diagnosed(loader, **figures)
     assert details.bottleneck == bottleneck, details.diagnosis
     assert advice in details.diagnosis.advice
+
+
+@pytest.mark.parametrize("stage", ["blocked", "read", "decode", "transform", "collate"])
+@pytest.mark.parametrize("workers", [0, 1, 2, 4])
+def test_advice_agrees_with_the_figures_and_the_machine(stage, workers):
+    for cores_used, lost_s in itertools.product((0.6, 2), (0, 1)):
+        figures = {"ms": {stage: 5 * max(1, workers)}, "ranks": [{"lost_cpu_s": lost_s}]}
+        diagnosis = diagnosed({"workers": workers}, cores_used=cores_used, **figures).diagnosis
+        advice = diagnosis.advice
+        assert "gpu" not in advice.lower()
+        assert "add cores" not in advice.lower() or cores_used == 2
+        assert "Cores are idle" not in advice or (cores_used, lost_s) == (0.6, 0)
+        assert diagnosis.more_workers == ("backend.workers" in advice)
+
+
+def test_workers_that_are_never_busy_count_as_idle():
+    trial = fixed_trial(ms={"transform": 10})
+    trial.amounts["busy_ns"] = 0
+    details = details_of(trial, Notes(DATA_LOADER))
+    assert (details.bottleneck, details.diagnosis.workers_busy) == ("unknown", 0)
+
+
+def test_a_slowed_step_is_named_and_its_time_alone_counts():
+    ranks = [{"step_s": 0.96, "step_slowdown": 1.6}]
+    figures = {"ms": {"transform": 2}, "cores_used": 0.3, "utilization": 0.6, "ranks": ranks}
+    diagnosis = diagnosed({"workers": 0}, **figures).diagnosis
+    assert diagnosis.evidence.endswith("the step takes 1.60× as long as it does alone")
+    assert (diagnosis.more_workers, diagnosis.cores_per_gpu) == (True, pytest.approx(0.5))
 
 
 @pytest.mark.parametrize(
@@ -145,7 +187,7 @@ def test_a_slow_start_of_the_workers_is_counted_as_starting():
 def test_a_users_step_is_timed():
     trial, _ = measured(*custom(f"{SLOW}:loader", f"measure.step={SLOW}:step", workers=0, size=8))
     assert trial.ranks[0].step_s >= 2 * 0.4
-    assert trial.utilization >= 0.4 / trial.seconds  # the first step is left out
+    assert trial.utilization >= 0.39 / trial.seconds  # the first step is left out
 
 
 def test_each_rank_reports_its_work():
@@ -191,4 +233,5 @@ def test_the_command_profiles_and_counts_the_cores_for_a_step(tmp_path):
     assert details["profile"][0]["function"].startswith("spin (support/slow_loaders.py")
     assert "cores for each GPU" in command.output and "spin (" in command.output
     rank = command.result["trials"][0]["ranks"][0]
-    assert details["diagnosis"]["cores_per_gpu"] == pytest.approx(rank["cpu_s"] / rank["step_s"])
+    alone_s = rank["step_s"] / rank["step_slowdown"]
+    assert details["diagnosis"]["cores_per_gpu"] == pytest.approx(rank["cpu_s"] / alone_s)

@@ -1,8 +1,7 @@
-"""The search and the confirmation's rule, on modelled loaders."""
+"""The search, on modelled loaders."""
 
 import pytest
 
-from harness.tasks.tune.confirmation import is_confirmed
 from harness.tasks.tune.search import Search
 from harness.tasks.tune.setting import Score, Setting
 
@@ -43,7 +42,7 @@ def best_setting(
     )
     leaders = search.run()
     assert leaders[-1] == first
-    assert len(tried) == len(set(tried)) <= 12
+    assert len(tried) == len(set(tried)) <= 14
     return leaders[0]
 
 
@@ -75,38 +74,42 @@ def test_it_goes_as_far_as_is_safe(safe_workers):
     assert best.workers == safe_workers
 
 
-def scores(rates, utilization=None):
-    return [Score(rate, utilization, False, False) for rate in rates]
+def best_of(figures, start, cores=2, target=None):
+    """Search on fixed rates and utilizations, by backend and workers. Other knobs do nothing."""
+
+    def measure(setting):
+        rate, utilization = figures.get((setting.backend, setting.workers), (1, 0))
+        return Score(rate, utilization, is_saturated=False, is_idle=False)
+
+    first = Setting("torch_loader", start, 2)
+    search = Search(measure, lambda _: True, first, measure(first), cores, target, ["dali_cpu"])
+    return search.run()[0][:2]
 
 
 @pytest.mark.parametrize(
-    ("winner", "start", "confirmed"),
+    ("torch_rates", "dali_rates", "workers"),
     [
-        ([120, 125, 130], [100, 105, 110], True),
-        ([120, 104, 130], [100, 105, 110], False),
-        ([102, 103, 104], [100, 100, 101], False),
-        ([115], [100], False),
-        ([130], [100], True),
-        ([], [], False),
+        ({1: 70, 2: 80, 4: 75}, {1: 100, 2: 78, 4: 60}, 1),
+        ({1: 70, 2: 72, 4: 80}, {1: 100, 2: 68, 4: 70}, 1),
+        ({1: 80, 2: 70}, {1: 50, 2: 75, 4: 100, 8: 90}, 4),
     ],
 )
-def test_only_a_clear_gain_is_confirmed(winner, start, confirmed):
-    assert is_confirmed(scores(winner), scores(start), None, is_cheaper=False) == confirmed
-
-
-@pytest.mark.parametrize(
-    ("winner", "start", "is_cheaper", "confirmed"),
-    [
-        (0.96, 0.94, False, True),
-        (0.96, 0.99, True, True),
-        (0.99, 0.96, False, False),
-        (0.94, 0.99, True, False),
-    ],
-)
-def test_a_winner_must_feed_the_step_and_be_cheaper_if_the_start_does_too(
-    winner, start, is_cheaper, confirmed
+def test_a_backend_that_loses_at_first_is_tried_with_other_workers(
+    torch_rates, dali_rates, workers
 ):
-    rates = [100] * 3
-    assert (
-        is_confirmed(scores(rates, winner), scores(rates, start), TARGET, is_cheaper) == confirmed
-    )
+    figures = {("torch_loader", count): (rate, None) for count, rate in torch_rates.items()}
+    figures |= {("dali_cpu", count): (rate, None) for count, rate in dali_rates.items()}
+    assert best_of(figures, start=2) == ("dali_cpu", workers)
+
+
+@pytest.mark.parametrize(
+    ("by_workers", "start", "workers"),
+    [
+        ({0: (49, 0.99), 1: (75, 0.96), 2: (75, 0.96)}, 2, 1),
+        ({0: (49, 0.99), 1: (75, 0.9)}, 1, 1),
+        ({4: (100, 0.99), 2: (96, 0.99), 1: (92, 0.99), 0: (89, 0.99)}, 4, 2),
+    ],
+)
+def test_a_slower_setting_never_wins_by_feeding_the_step(by_workers, start, workers):
+    figures = {("torch_loader", count): each for count, each in by_workers.items()}
+    assert best_of(figures, start, target=TARGET) == ("torch_loader", workers)

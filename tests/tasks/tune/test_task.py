@@ -89,7 +89,8 @@ def test_it_goes_on_after_a_crash_and_confirms_its_winner_in_turns(tuned):
     result = tuned(loader)
     tune = result.details.tune
     assert result.details.best["backend.workers"] == 2
-    assert (tune.gain, tune.finished, tune.rounds, tune.speedup) == (True, True, 3, 2)
+    assert (tune.gain, tune.finished, tune.rounds, tune.verdict) == (True, True, 3, "faster")
+    assert (tune.speedup_low, tune.speedup, tune.speedup_high) == pytest.approx((2, 2, 2))
     assert "A worker died." in outcomes(result)
     assert loader.timed_workers[-6:] == [2, 0, 0, 2, 2, 0]
     assert (len(result.trials), result.metrics.samples_per_s.mean) == (3, 200)
@@ -99,7 +100,17 @@ def test_it_goes_on_after_a_crash_and_confirms_its_winner_in_turns(tuned):
 def test_a_lucky_trial_is_not_confirmed(tuned):
     result = tuned(ModelledLoader(lambda workers, runs: 150 if (workers, runs) == (2, 0) else 100))
     tune = result.details.tune
-    assert (result.details.best["backend.workers"], tune.gain, tune.speedup) == (0, False, 1)
+    assert (result.details.best["backend.workers"], tune.gain, tune.verdict) == (0, False, "same")
+
+
+def test_a_large_gain_that_stays_undecided_is_offered_as_such(tuned):
+    def rate(workers, runs):
+        return (400, 90)[runs % 2] if scaling_up_to(2)(workers, runs) > 100 else 100
+
+    result = tuned(ModelledLoader(rate))
+    tune = result.details.tune
+    assert result.details.best["backend.workers"] == 2
+    assert (tune.gain, tune.reason, tune.verdict, tune.rounds) == (False, "faster", "undecided", 8)
 
 
 def test_a_winner_that_crashes_later_is_dropped(tuned):

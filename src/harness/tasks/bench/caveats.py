@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from harness.report.formatting import counted
 from harness.results.details import Straggler
 from harness.results.result import Trial
 from harness.results.statistics import spread
 from harness.system.notes import Notes
 from harness.tasks.bench.meter import QUEUE_LENGTHS
+from harness.tasks.bench.shared_cores import cores_lost
 
 _NOTABLE_SHARE = 0.1
 
@@ -22,6 +24,17 @@ def caveats(trials: Sequence[Trial]) -> Notes:
 def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
     """Yield the reasons why the rate may not be that of a long run."""
     first = trials[0]
+    if lost := cores_lost(trials):
+        yield (
+            f"The machine was shared: other programs took {lost:.1f} of a rank's "
+            f"{counted(first.ranks[0].cores, 'core')} while it waited for them, so the rate may be "
+            "too low. Stop them, or measure on another machine."
+        )
+    if any(_has_untimed_step(trial) for trial in trials):
+        yield (
+            "The step could not be timed alone on a batch like those of the window. If the loader "
+            "slows the step, utilization is overstated."
+        )
     rate_spread = spread([trial.samples_per_s for trial in trials])
     if rate_spread > _NOTABLE_SHARE:
         yield (
@@ -57,6 +70,11 @@ def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
             f"A batch takes only {batch_ms:.2g} ms, and watching it up to {overhead_ms} ms, so "
             "the rate is understated."
         )
+
+
+def _has_untimed_step(trial: Trial) -> bool:
+    calls_step = "step_ns" in trial.amounts and trial.utilization is not None
+    return calls_step and all(rank.step_slowdown is None for rank in trial.ranks)
 
 
 def _loader_warnings(trials: Sequence[Trial]) -> Iterator[str]:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from harness.results.details import Details, Diagnosis, Straggler
 from harness.results.result import Result, Trial
+from harness.results.settings import flatten
 from harness.system.notes import Notes
+from harness.tasks.bench.shared_cores import cores_lost
 
 _STAGES = ("read", "decode", "transform", "collate", "transfer")
 _RANK_STAGES = ("collate", "transfer")  # those that may also run in the rank's process
@@ -18,13 +20,26 @@ _SATURATED_SHARE = 0.85  # of the cores
 _CLEAR_LEAD = 1.25  # of the slowest stage's delay over the next
 _IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
 _STRAGGLER_SLOWDOWN = 1.5  # of its samples, against the other ranks'
-_STARTUP_SHARE = 0.4  # of the window
+_STARTUP_SHARE = 0.4  # of the window, if the workers idle meanwhile
+_MOST = 0.5  # of the window, whatever the workers do
+_NOTABLE_SLOWDOWN = 1.05  # of the step, by the loader
+
+_QUIET_MACHINE = "Other programs took the cores: measure again without them."
 
 
 class _Bottleneck(NamedTuple):
     name: str
     evidence: str
     advice: str
+    more_workers: bool = False  # whether the advice is to raise their number
+
+
+class _Loader(NamedTuple):
+    """What the advice must agree with, beside the figures."""
+
+    workers_key: str  # the name under which the user sets the number of workers
+    has_gpu: bool
+    may_try_dali_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -37,7 +52,16 @@ class _TimeBreakdown:
     workers: int
     cores: int
     workers_busy: float | None  # the share of their time; None if DALI's threads do the work
-    cores_used: float
+    cores_used: float  # by the loader
+    step_cores: float  # used by the training step's thread
+    cores_lost: float  # to other programs; 0 if too few to matter
+
+    @property
+    def is_saturated(self) -> bool:
+        return self.cores_used + self.step_cores >= _SATURATED_SHARE * self.cores
+
+    def workers_busy_below(self, share: float) -> bool:
+        return self.workers_busy is not None and self.workers_busy < share
 
     @property
     def stage_ms(self) -> dict[str, float]:
@@ -61,18 +85,21 @@ def diagnose(result: Result, runs_user_code: bool) -> Notes:
     trials, details = result.trials, result.details
     times = _time_breakdown(trials, details)
     is_opaque = runs_user_code and details.workers is None
+    starting = sum(trial.starting_s for trial in trials) / sum(trial.seconds for trial in trials)
+    # Utilization leaves out the first batch, so it says little of a window that is mostly that.
     bottleneck = (
-        _step_is_fed(result.metrics.utilization)
+        (_step_is_fed(result.metrics.utilization) if starting <= _MOST else None)
         or _slow_rank(trials, details.straggler)
-        or _slow_startup(trials, times, details)
+        or _slow_startup(starting, times, details)
     )
     if bottleneck is None and is_opaque:
         bottleneck = _guess_from_cpu_use(times, details)
     elif bottleneck is None:
-        bottleneck = _slowest_stage(times, details, runs_user_code)
+        bottleneck = _slowest_stage(times, result, runs_user_code)
     diagnosis = Diagnosis(
-        evidence=bottleneck.evidence,
+        evidence=bottleneck.evidence + _slowed_step_evidence(trials),
         advice=bottleneck.advice,
+        more_workers=bottleneck.more_workers,
         stage_ms={} if is_opaque else times.stage_ms,
         workers_busy=None if is_opaque else times.workers_busy,
         cores_used=times.cores_used,
@@ -99,7 +126,7 @@ def _time_breakdown(trials: Sequence[Trial], details: Details) -> _TimeBreakdown
     }
     worker_ms["read"] += blocked_ms
     workers_busy = None
-    if counters["busy_ns"] and details.dali_stages in (None, "transport only"):
+    if "busy_ns" in counters and details.dali_stages in (None, "transport only"):
         workers_busy = counters["busy_ns"] / 1e9 / seconds / max(1, workers)
     return _TimeBreakdown(
         worker_ms=worker_ms,
@@ -109,6 +136,8 @@ def _time_breakdown(trials: Sequence[Trial], details: Details) -> _TimeBreakdown
         cores=min(rank.cores for rank in ranks),
         workers_busy=workers_busy,
         cores_used=sum(rank.cpu_s for rank in ranks) / seconds,
+        step_cores=counters["step_ns"] / 1e9 / seconds,
+        cores_lost=cores_lost(trials),
     )
 
 
@@ -147,19 +176,21 @@ def _slow_rank(trials: Sequence[Trial], slowest: Straggler | None) -> _Bottlenec
     return _Bottleneck("straggler", evidence, advice)
 
 
-def _slow_startup(
-    trials: Sequence[Trial], times: _TimeBreakdown, details: Details
-) -> _Bottleneck | None:
-    """Blame the starts of epochs, if they take much of the window while the workers idle.
+def _slow_startup(share: float, times: _TimeBreakdown, details: Details) -> _Bottleneck | None:
+    """Blame the starts of epochs, if they take most of the window, or much while workers idle.
 
     Slow workers also make an epoch's first batch late, but they are busy meanwhile.
     """
-    share = sum(trial.starting_s for trial in trials) / sum(trial.seconds for trial in trials)
-    busy = times.cores_used / times.cores if times.workers_busy is None else times.workers_busy
-    if share < _STARTUP_SHARE or busy > _IDLE_SHARE:
+    busy = times.workers_busy
+    if busy is None:
+        busy = (times.cores_used + times.cores_lost) / times.cores
+    is_idle = busy <= _IDLE_SHARE
+    if share <= _MOST and not (is_idle and share >= _STARTUP_SHARE):
         return None
     evidence = f"{share:.0%} of the time goes to waiting for an epoch's first batch"
-    if details.persistent is False and times.workers:
+    if not is_idle:
+        advice = "Use longer epochs: these end soon after the loader has filled its buffers."
+    elif details.persistent is False and times.workers:
         advice = "Keep the workers between epochs, with persistent_workers=True."
     else:
         advice = "Use longer epochs, and move set-up out of __iter__ and worker_init_fn."
@@ -168,58 +199,115 @@ def _slow_startup(
 
 def _guess_from_cpu_use(times: _TimeBreakdown, details: Details) -> _Bottleneck:
     """Judge a loader whose stages can't be timed: it computes if it is busy, or else it waits."""
-    evidence = f"the loader keeps {times.cores_used:.2f} cores busy, and its stages can't be seen"
-    if times.cores_used > 0.7:
-        advice = "Give it more processes or threads, or less to compute; profile=true shows where."
-        return _Bottleneck("transform", evidence, advice)
-    if times.cores_used < 0.3 and details.device == "cpu":
+    evidence = (
+        f"the loader keeps {times.cores_used:.2f} cores busy{_other_users_of_cores(times)}, and "
+        "its stages can't be seen"
+    )
+    cores_wanted = times.cores_used + times.cores_lost
+    if cores_wanted > 0.7:
+        if times.cores_lost:
+            return _Bottleneck("transform", evidence, _QUIET_MACHINE)
+        more = "cores" if times.is_saturated else "processes or threads"
+        advice = f"Give it more {more}, or less to compute; profile=true shows where."
+        return _Bottleneck("transform", evidence, advice, more_workers=not times.is_saturated)
+    if cores_wanted < 0.3 and details.device == "cpu":
         return _Bottleneck("read", evidence, "Keep more reads in flight, or use faster storage.")
     advice = "Name its DataLoader or dataset as data.target instead."
     return _Bottleneck("unknown", evidence, advice)
 
 
-def _slowest_stage(times: _TimeBreakdown, details: Details, runs_user_code: bool) -> _Bottleneck:
+def _slowest_stage(times: _TimeBreakdown, result: Result, runs_user_code: bool) -> _Bottleneck:
     """Blame the stage that adds most to the time between samples."""
     delay_ms, stage_ms = times.delay_ms, times.stage_ms
     stage, runner_up = sorted(delay_ms, key=delay_ms.__getitem__, reverse=True)[:2]
-    dali_is_untimed = details.dali_reader is not None and not any(times.worker_ms.values())
+    dali_is_untimed = result.details.dali_reader is not None and not any(times.worker_ms.values())
     if not delay_ms[stage] or dali_is_untimed:
         return _Bottleneck("unknown", "no stage could be timed", "Try backend=torch_loader.")
 
     evidence = f"{stage} takes {stage_ms[stage]:.3g} of a sample's {sum(stage_ms.values()):.3g} ms"
     if times.workers_busy is not None and times.workers:
         evidence += f"; workers are busy {min(1, times.workers_busy):.0%} of the time"
-    evidence += f", on {times.cores_used:.1f} of {times.cores} cores"
+    evidence += f", on {times.cores_used:.1f} of {times.cores} cores{_other_users_of_cores(times)}"
     runs_in_rank = times.rank_ms.get(stage, 0) > delay_ms[stage] / 2
 
     if runs_user_code:  # the timers see only part of it, so blame a stage only in a clear case
         advice = "Run it again with profile=true."
-        if not runs_in_rank and (times.workers_busy or 1) < _IDLE_SHARE / 2:
+        if not runs_in_rank and times.workers_busy_below(_IDLE_SHARE / 2):
             return _Bottleneck("unknown", f"{evidence}, but the workers mostly idle", advice)
         if delay_ms[stage] < _CLEAR_LEAD * delay_ms[runner_up]:
             return _Bottleneck("unknown", f"{evidence}, but {runner_up} weighs as much", advice)
-    return _Bottleneck(stage, evidence, _stage_advice(stage, runs_in_rank, times, details))
+    loader = _loader_of(result, runs_user_code)
+    if stage == "transfer" or runs_in_rank:
+        return _Bottleneck(stage, evidence, _rank_stage_advice(stage, loader))
+    return _Bottleneck(stage, evidence, *_worker_stage_advice(stage, times, loader))
 
 
-def _stage_advice(stage: str, runs_in_rank: bool, times: _TimeBreakdown, details: Details) -> str:
-    workers_key = "num_workers" if details.as_is else "backend.workers"
-    if stage == "read":
-        return f"Raise {workers_key}, past the cores if need be, or use faster storage."
+def _other_users_of_cores(times: _TimeBreakdown) -> str:
+    users = {"the step": times.step_cores, "other programs": times.cores_lost}
+    shares = [f"{user} took {cores:.1f}" for user, cores in users.items() if cores >= 0.1]
+    return f" ({' and '.join(shares)})" if shares else ""
+
+
+def _loader_of(result: Result, runs_user_code: bool) -> _Loader:
+    has_gpu = result.details.device == "cuda"
+    is_dali_gpu = flatten(result.config).get("backend") == "dali_gpu"
+    return _Loader(
+        workers_key="num_workers" if result.details.as_is else "backend.workers",
+        has_gpu=has_gpu,
+        may_try_dali_gpu=has_gpu and not is_dali_gpu and not runs_user_code,
+    )
+
+
+def _rank_stage_advice(stage: str, loader: _Loader) -> str:
     if stage == "transfer":
-        return "Send fewer, smaller tensors: uint8 pixels, larger batches, pinned memory."
-    if runs_in_rank:
-        return "Make batches smaller in bytes: one thread builds them, so workers won't help."
-    if times.workers < times.cores and times.cores_used < _SATURATED_SHARE * times.cores:
-        return f"Cores are idle: raise {workers_key} to {times.cores}."
-    return {
-        "decode": "Add cores, store the data smaller, or decode on a GPU with backend=dali_gpu.",
-        "transform": "Add cores, or precompute the transform or move it to the GPU.",
-        "collate": "Make the collate function work on whole arrays, or add cores.",
+        pinned = ", pinned memory" if loader.has_gpu else ""
+        return f"Send fewer, smaller tensors: uint8 pixels, larger batches{pinned}."
+    return "Make batches smaller in bytes: one thread builds them, so workers won't help."
+
+
+def _worker_stage_advice(stage: str, times: _TimeBreakdown, loader: _Loader) -> tuple[str, bool]:
+    """Return the advice, and whether it is to raise the number of workers."""
+    less_work = {
+        "read": "read fewer bytes",
+        "decode": "store the data smaller",
+        "transform": "precompute the transform",
+        "collate": "make the collate function work on whole arrays",
     }[stage]
+    if stage == "decode" and loader.may_try_dali_gpu:
+        less_work += ", or decode on the GPU with backend=dali_gpu"
+    if stage == "transform" and loader.has_gpu:
+        less_work += ", or move it to the GPU"
+
+    waits_for_storage = stage == "read" and times.blocked_ms > times.worker_ms["read"] / 2
+    if times.cores_lost and not waits_for_storage:
+        return _QUIET_MACHINE, False
+    if times.is_saturated:
+        return f"Add cores, or {less_work}.", False
+    if times.workers and times.workers_busy_below(_IDLE_SHARE):
+        return f"The workers often idle, so more won't help: raise prefetch, or {less_work}.", False
+    if stage == "read":
+        advice = f"Raise {loader.workers_key}, past the cores if need be, or use faster storage."
+        return advice, True
+    if times.workers < times.cores:
+        return f"Cores are idle: raise {loader.workers_key} to {times.cores}.", True
+    return f"Cores are left unused, so more won't help: {less_work}.", False
+
+
+def _slowed_step_evidence(trials: Sequence[Trial]) -> str:
+    """Say how much the loader slows the step, if it does. No wait for a batch would show that."""
+    alone_s = _stepping_alone_s(trials)
+    slowed_s = sum(rank.step_s for trial in trials for rank in trial.ranks)
+    if not alone_s or slowed_s < _NOTABLE_SLOWDOWN * alone_s:
+        return ""
+    return f"; the step takes {slowed_s / alone_s:.2f}× as long as it does alone"
 
 
 def _cores_per_gpu(trials: Sequence[Trial]) -> float | None:
     """Return the cores that it takes to keep up: the loader's CPU time over the step's time."""
-    ranks = [rank for trial in trials for rank in trial.ranks]
-    stepping_s = sum(rank.step_s for rank in ranks)
-    return sum(rank.cpu_s for rank in ranks) / stepping_s if stepping_s else None
+    alone_s = _stepping_alone_s(trials)
+    cpu_s = sum(rank.cpu_s for trial in trials for rank in trial.ranks)
+    return cpu_s / alone_s if alone_s else None
+
+
+def _stepping_alone_s(trials: Sequence[Trial]) -> float:
+    return sum(rank.step_s / (rank.step_slowdown or 1) for trial in trials for rank in trial.ranks)

@@ -32,7 +32,7 @@ def rank_figures(measurement: Measurement, counters: Counter[str], **known: Any)
         wait_s=measurement.column("wait_s").sum(),
         step_s=measurement.column("step_s").sum(),
         meet_s=measurement.column("meet_s").sum(),
-        cpu_s=max(0, measurement.cpu_s - counters["step_ns"] / 1e9),
+        cpu_s=max(0, measurement.cpu.cpu_s - counters["step_ns"] / 1e9),
         work_ms=work_ms,
     )
 
@@ -74,7 +74,7 @@ def combine_ranks(
         starting_s=waits[:, starts_epoch].max(axis=0).sum(),
         wait_p50_ms=wait_p50_ms,
         wait_p99_ms=wait_p99_ms,
-        utilization=_utilization(measurements),
+        utilization=_utilization(measurements, ranks),
         audit=audit,
         timeline=_timeline(measurements, waits.max(axis=0)),
         ranks=ranks,
@@ -88,13 +88,16 @@ def _turnover_s(measurements: Sequence[Measurement]) -> float | None:
     return float(np.mean(longest_waits)) if longest_waits else None
 
 
-def _utilization(measurements: Sequence[Measurement]) -> float | None:
-    """Return step time over total time, or None if there is no training step.
+def _utilization(measurements: Sequence[Measurement], ranks: Sequence[RankFigures]) -> float | None:
+    """Return the time that the steps would take alone over total time, or None without a step.
 
     The trial's very first step, which waits for start-up, is left out.
     """
     skip = 0 if measurements[0].warmup_steps else 1
-    stepping_s = sum(each.column("step_s")[skip:].sum() for each in measurements)
+    stepping_s = sum(
+        each.column("step_s")[skip:].sum() / (rank.step_slowdown or 1)
+        for each, rank in zip(measurements, ranks, strict=True)
+    )
     ends_by_rank = [each.column("end") for each in measurements]
     total_s = sum(ends[-1] - (ends[0] if skip else 0) for ends in ends_by_rank)
     return float(stepping_s / total_s) if stepping_s else None

@@ -29,7 +29,7 @@ from numpy.typing import NDArray
 
 from harness.config.settings import MeasureConfig
 from harness.system.errors import HarnessError
-from harness.system.processes import tree_cpu_seconds
+from harness.system.processes import CpuCounters, CpuUse
 
 QUEUE_LENGTHS = 2  # a window should hold the loader's queue this many times
 _PATIENCE_S = 10  # a phase that is short of steps is given at least this long to get them
@@ -58,7 +58,7 @@ class Measurement:
     warmup_steps: int  # all those before the window
     epochs: int  # whole epochs' worth of steps in the window; 0 if it is part of one
     epoch_before: int  # of the step before the window; -1 if there is none
-    cpu_s: float  # of the rank and its workers, in the window
+    cpu: CpuUse  # of the rank and its workers, in the window
     window: NDArray[np.float64]  # a row of StepTimes for each step; `end` counts from the start
     turnovers_s: list[float]  # the wait for the first batch of each later epoch
     epoch_steps: int | None  # if the loader said, or an epoch ended
@@ -115,11 +115,11 @@ class Meter:
         # The window starts as the last step ended. Any pause here would let the queue fill for
         # free, so even the time that it takes to read the CPU counters is inside the window.
         window_start = self._time_after(warmup_steps)
-        cpu_before_s = tree_cpu_seconds()
+        cpu_before = CpuCounters.read()
         if self._config.epochs:
-            end_step, cpu_after_s = self._time_whole_epochs()
+            end_step, cpu_after = self._time_whole_epochs()
         else:
-            end_step, cpu_after_s = self._time_window(warmup_steps)
+            end_step, cpu_after = self._time_window(warmup_steps)
 
         steps = self._steps[:end_step]
         window = np.array(steps[warmup_steps:], np.float64)
@@ -132,7 +132,7 @@ class Meter:
             warmup_steps=warmup_steps,
             epochs=self._config.epochs or whole_epochs,
             epoch_before=steps[warmup_steps - 1].epoch if warmup_steps else -1,
-            cpu_s=cpu_after_s - cpu_before_s,
+            cpu=cpu_after.since(cpu_before),
             window=window,
             turnovers_s=[
                 after.wait_s
@@ -156,17 +156,17 @@ class Meter:
         depth = self._queue_depth
         return steps >= depth and (long_wait or steps >= 2 * depth + 16)
 
-    def _time_window(self, warmup_steps: int) -> tuple[int, float]:
-        """Run phases 4 and 5. Return the count of steps and the CPU time at the window's end."""
+    def _time_window(self, warmup_steps: int) -> tuple[int, CpuCounters]:
+        """Run phases 4 and 5. Return the count of steps and the counters at the window's end."""
         self._run_phase(self._is_window_over, paced=True)
-        window_end = len(self._steps), tree_cpu_seconds()
+        window_end = len(self._steps), CpuCounters.read()
         if not self._meet(self._epoch_steps is None):
             return window_end  # every rank knows the epoch's length, and so has allowed for it
         self._run_phase(self._has_looked_ahead, paced=True)
         if not self._meet(self._epoch_steps is not None):
             return window_end  # no rank's epoch ended, so the steps just taken are dropped
         self._run_phase(self._is_window_over, paced=True, since_step=warmup_steps)
-        return len(self._steps), tree_cpu_seconds()
+        return len(self._steps), CpuCounters.read()
 
     def _is_window_over(self, steps: int, seconds: float, long_wait: bool) -> bool:
         least_s = self._config.seconds
@@ -185,8 +185,8 @@ class Meter:
     def _has_looked_ahead(self, steps: int, seconds: float, long_wait: bool) -> bool:
         return steps > self._queue_depth or self._epoch_steps is not None
 
-    def _time_whole_epochs(self) -> tuple[int, float]:
-        """Run `measure.epochs`. Return the count of steps and the CPU time at their end.
+    def _time_whole_epochs(self) -> tuple[int, CpuCounters]:
+        """Run `measure.epochs`. Return the count of steps and the counters at their end.
 
         A rank that has finished goes on meeting the others, so that uneven ranks don't hang.
         """
@@ -196,7 +196,7 @@ class Meter:
         end_step = len(self._steps) - 1  # in the last step, no rank got a batch
         if not end_step:
             raise HarnessError("The loader gave no batch in epoch 0.")
-        return end_step, tree_cpu_seconds()
+        return end_step, CpuCounters.read()
 
     def _run_phase(self, is_over: _PhaseEnd, paced: bool, since_step: int | None = None) -> None:
         """Take steps until the phase is over on any rank. `since_step` resumes an earlier one."""

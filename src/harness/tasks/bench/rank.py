@@ -23,6 +23,7 @@ from harness.results.statistics import idle_share
 from harness.system import profile, usage
 from harness.system.errors import InputError
 from harness.system.notes import Notes
+from harness.system.processes import CpuUse
 from harness.system.progress import Progress
 from harness.system.torch_internals import tree_leaves
 from harness.system.user_code import find, user_code
@@ -30,9 +31,18 @@ from harness.tasks.audit.epoch_log import EpochLog
 from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
 from harness.tasks.bench.figures import combine_ranks, rank_figures
 from harness.tasks.bench.meter import Measurement, Meter
+from harness.tasks.bench.shared_cores import note_lost_cpu
+from harness.tasks.bench.step_alone import (
+    copy_of,
+    step_slowdown,
+    time_sleep_alone,
+    time_step_alone,
+)
 from harness.tasks.bench.timing import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.trials.rank_group import join_ranks
+
+_LIKE_SIZE = 0.05  # a step's time is compared only between batches whose bytes differ by less
 
 
 class _RankOutcome(NamedTuple):
@@ -86,6 +96,12 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         times_stages = spec.times_stages and placement.rank == 0
         dali_stage_ms = adapter.untimed_stage_ms() if times_stages else {}
 
+    alone_s: list[float] = []
+    if train_step:
+        alone_s = time_step_alone(loop.call_step, loop.kept_batch, ranks.meet)
+    elif spec.measure.step_ms:
+        alone_s = time_sleep_alone(spec.measure.step_ms / 1000)
+
     counters_by_step = loop.counters_by_step[measurement.warmup_steps :][: len(measurement.window)]
     figures = rank_figures(
         measurement,
@@ -95,6 +111,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         device=str(choose_device(config, placement)),
         cores=placement.cores,
         init_s=init_s,
+        step_slowdown=step_slowdown(loop.comparable_steps_s(measurement), alone_s),
     )
     outcomes: list[_RankOutcome] = ranks.gather(
         _RankOutcome(measurement, figures, counters_by_step, epoch_log, adapter.skipped())
@@ -126,10 +143,22 @@ def _trial_of(outcomes: Sequence[_RankOutcome], adapter: LoaderAdapter, repeat: 
     )
     by_rank = [rank.counters_by_step for rank in outcomes]
     trial.amounts = dict(_total(chain(*by_rank)))
+    note_lost_cpu(trial.ranks, [_cpu_use(rank) for rank in outcomes])
     if common_steps := min(map(len, by_rank)):
         costs = [[counters["cost"] for counters in steps[:common_steps]] for steps in by_rank]
         trial.idle_share = idle_share(costs)
     return trial
+
+
+def _cpu_use(rank: _RankOutcome) -> CpuUse:
+    """Return a rank's use of its cores. Workers that ended left their waits only in counters."""
+    cpu = rank.measurement.cpu
+    counted_s = _total(rank.counters_by_step)["queued_ns"] / 1e9
+    return cpu._replace(queued_s=max(cpu.queued_s, counted_s))
+
+
+def _bytes_of(batch: Any) -> int:
+    return sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(batch))
 
 
 def _total(counters_by_step: Iterable[Counters]) -> Counter[str]:
@@ -163,6 +192,9 @@ class _StepLoop:
         self.first_epoch: list[BatchRecord] = []
         self.batch_bytes = 0  # of the first batch
         self.batch_shapes: dict[str, str] = {}  # likewise
+        self.kept_batch: Any = None  # a copy of the step's first, on which to time it alone
+        self._kept_bytes: int | None = None
+        self._bytes_by_step: list[int] = []  # only if there is a training step
         self._adapter = adapter
         self._first_number = self._next_number = first_epoch
         self._train_step = train_step
@@ -176,10 +208,10 @@ class _StepLoop:
         for record in self._records:
             if not self.counters_by_step:
                 self.batch_shapes = field_shapes(record.batch)
-                self.batch_bytes = sum(
-                    getattr(leaf, "nbytes", 0) for leaf in tree_leaves(record.batch)
-                )
-            self._batch = record.batch if self._train_step else None
+                self.batch_bytes = _bytes_of(record.batch)
+            if self._train_step:
+                self._batch = record.batch
+                self._bytes_by_step.append(_bytes_of(record.batch))
             record = record.without_batch()  # or the batch would live on while the next is made
             self.counters_by_step.append(record.counters)
             if epoch == self._first_number:
@@ -189,13 +221,29 @@ class _StepLoop:
 
     def train(self) -> None:
         """Call the user's training step on the latest batch, and count its CPU time."""
-        assert self._train_step
+        if self._kept_bytes is None:
+            self.kept_batch, self._kept_bytes = copy_of(self._batch), self._bytes_by_step[-1]
         began = time.thread_time_ns()
+        self.call_step(self._batch)
+        self.counters_by_step[-1]["step_ns"] = time.thread_time_ns() - began
+
+    def call_step(self, batch: Any) -> None:
+        assert self._train_step
         with user_code():
-            self._train_step(self._batch)
+            self._train_step(batch)
             if torch.cuda.is_initialized():  # or the step would seem to end when it is launched
                 torch.cuda.synchronize()
-        self.counters_by_step[-1]["step_ns"] = time.thread_time_ns() - began
+
+    def comparable_steps_s(self, measurement: Measurement) -> list[float]:
+        """Return the times of the window's steps whose batches were as large as the kept one."""
+        skip = 0 if measurement.warmup_steps else 1  # the very first step warms itself up
+        steps_s = measurement.column("step_s")[skip:].tolist()
+        kept = self._kept_bytes
+        if kept is None:  # the step is a sleep, if there is one
+            return [seconds for seconds in steps_s if seconds]
+        sizes = self._bytes_by_step[measurement.warmup_steps + skip :]
+        pairs = zip(steps_s, sizes, strict=False)  # either may go on past the other
+        return [seconds for seconds, size in pairs if abs(size - kept) <= _LIKE_SIZE * kept]
 
     def close(self) -> None:
         """End the epoch. Left to the garbage collector, a DataLoader waits 5 s for each worker."""

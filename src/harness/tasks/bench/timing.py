@@ -44,8 +44,12 @@ class Benchmark:
         self._cache = job.supervisors.run_together(
             lambda: CacheState(cache_mode, workload) if workload else None
         )
-        fits_in_memory = self._cache is not None and self._cache.fits_in_memory
-        self._fits_in_memory = job.supervisors.all_gather(fits_in_memory)[0]  # the leader decides
+        # The nodes' free memory may differ, but they must all warm the data or all leave it.
+        fits_here = self._cache is not None and self._cache.fits_in_memory
+        fits_by_node = job.supervisors.all_gather(fits_here if self._cache else None)
+        self._fits_in_memory = True in fits_by_node and False not in fits_by_node
+        if self._cache:
+            self._cache.fits_in_memory = self._fits_in_memory
 
     def start_share(self, offset: float) -> float:
         """Return how far into the epoch a trial starts, given its own offset from 0 to 1.

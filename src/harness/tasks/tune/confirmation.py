@@ -4,16 +4,43 @@ The best of many noisy trials is biased upward, so the search's own figures prov
 """
 
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
+from harness.results.ratios import SAME_WITHIN, Ratio, Repeats, compare_rates
 from harness.results.result import Result
 from harness.tasks.tune.search import REAL_GAIN
 from harness.tasks.tune.setting import Score, Setting
 from harness.tasks.tune.trials import TrialRunner
 
-ROUNDS = 3
-_GAIN_IN_FEWER_ROUNDS = 1.25
+_FEWEST_ROUNDS = 3  # unless time runs out
+
+
+class Decision(NamedTuple):
+    """Why to use the winner, and whether that is beyond doubt. No reason means the start."""
+
+    reason: Literal["faster", "cheaper", "feeds"] | None = None
+    is_confirmed: bool = False
+
+
+def decide(ratio: Ratio, winner_feeds: bool, start_feeds: bool, is_cheaper: bool) -> Decision:
+    """Choose between the winner and the start, given the winner's rate over the start's.
+
+    The rate comes first: a setting that was measured as slower is never chosen, whichever of the
+    two it is. Only between settings that are as fast do feeding the step and cost decide.
+    """
+    if ratio.verdict == "slower":
+        return Decision()
+    if ratio.verdict == "faster":
+        return Decision("faster", is_confirmed=True)
+    is_as_fast = ratio.low is not None and ratio.low >= 1 - SAME_WITHIN
+    if winner_feeds and is_cheaper and ratio.value >= 1 - SAME_WITHIN:
+        return Decision("cheaper", is_as_fast)
+    if ratio.value > REAL_GAIN:
+        return Decision("faster", is_confirmed=False)
+    if winner_feeds and not start_feeds and ratio.value >= 1:
+        return Decision("feeds", ratio.verdict == "same")
+    return Decision()
 
 
 @dataclass
@@ -22,7 +49,7 @@ class Contender:
 
     setting: Setting | None  # or AS_GIVEN
     result: Result | None = None  # holds all its trials; None until the first
-    scores: list[Score] = field(default_factory=list)  # of those that succeeded
+    scores: list[Score] = field(default_factory=list)  # one a round, until a trial fails
 
     @property
     def has_error(self) -> bool:
@@ -33,49 +60,78 @@ class Contender:
         """Whether its error was something other than running out of time."""
         return self.result is not None and self.result.status == "failed"
 
-
-def take_turns(runner: TrialRunner, winner: Contender, start: Contender) -> None:
-    """Run rounds of one trial for each, until they are done, time runs out or one has an error."""
-    order = [winner, start]
-    for _ in range(ROUNDS):
-        if runner.time_left() < 2 * runner.last_trial_s or winner.has_error or start.has_error:
-            return
-        for contender in order:
-            if contender.result is None:
-                contender.result = runner.new_result(contender.setting, "confirmation")
-            if score := runner.run(contender.setting, contender.result, runner.time_left()):
-                contender.scores.append(score)
-        order.reverse()  # so that a drift in the machine's speed favours neither
+    def feeds_step(self, target: float | None) -> bool:
+        utilization = statistics.median(score.utilization or 0 for score in self.scores)
+        return target is not None and utilization >= target
 
 
-def is_confirmed(
-    winner: Sequence[Score], start: Sequence[Score], target: float | None, is_cheaper: bool
-) -> bool:
-    """Return whether the fresh scores show that the winner is better than the start.
+@dataclass
+class Confirmation:
+    """The fresh trials of the winner and the start, and what they show."""
 
-    If neither reaches the `target` utilization, every trial of the winner must beat every trial of
-    the start. By chance, three beat three others once in 20.
-    """
-    if not winner or not start:
-        return False
-    if _feeds_step(start, target):
-        return _feeds_step(winner, target) and is_cheaper
-    if _feeds_step(winner, target):
+    winner: Contender
+    start: Contender
+    target: float | None  # the utilization to reach, if there is a step
+    is_cheaper: bool  # the winner, than the start
+    lacked_time: bool = False
+    _looks: int = 1
+
+    @property
+    def rounds(self) -> int:
+        return min(len(self.winner.scores), len(self.start.scores))
+
+    @property
+    def ratio(self) -> Ratio | None:
+        """The winner's rate over the start's, or None before the first whole round."""
+        if not self.rounds:
+            return None
+        repeats = [
+            Repeats([score.rate for score in side.scores[: self.rounds]], range(self.rounds))
+            for side in (self.winner, self.start)
+        ]
+        return compare_rates(repeats, reference=1, looks=self._looks)[0]
+
+    @property
+    def decision(self) -> Decision:
+        ratio = self.ratio
+        if ratio is None or self.winner.has_failed:
+            return Decision()
+        winner_feeds = self.winner.feeds_step(self.target)
+        return decide(ratio, winner_feeds, self.start.feeds_step(self.target), self.is_cheaper)
+
+    def run(self, runner: TrialRunner, most_rounds: int) -> None:
+        """Run rounds until there is a verdict, the rounds or the time are spent, or one fails."""
+        planned = most_rounds = max(most_rounds, _FEWEST_ROUNDS)
+        round_s = 2 * runner.last_trial_s
+        while self.rounds < planned and (left_s := runner.time_left()) >= round_s:
+            if not self._run_round(runner):
+                break
+            round_s = left_s - runner.time_left()
+            if self.rounds <= _FEWEST_ROUNDS:
+                # Each look widens the interval, so allow only for those that there is time for.
+                # The plan is fixed from the first look on.
+                planned = min(most_rounds, self.rounds - 1 + int(left_s / round_s))
+                self._looks = max(1, planned - _FEWEST_ROUNDS + 1)
+            if self.rounds >= _FEWEST_ROUNDS and self._is_settled():
+                return
+        has_failed = self.winner.has_failed or self.start.has_failed
+        self.lacked_time = self.rounds < most_rounds and not has_failed and not self._is_settled()
+
+    def _run_round(self, runner: TrialRunner) -> bool:
+        """Run one trial of each side, and return whether both succeeded."""
+        number, sides = self.rounds, [self.winner, self.start]
+        if number % 2:  # so that a drift in the machine's speed favours neither
+            sides.reverse()
+        for side in sides:
+            if side.result is None:
+                side.result = runner.new_result(side.setting, "confirmation")
+            score = runner.run(side.setting, side.result, runner.time_left())
+            if score is None:
+                return False
+            side.result.trials[-1].round = number
+            side.scores.append(score)
         return True
-    always_faster = min(score.rate for score in winner) > max(score.rate for score in start)
-    needed_gain = REAL_GAIN if len(winner) >= ROUNDS else _GAIN_IN_FEWER_ROUNDS
-    return always_faster and _mean_rate(winner) > needed_gain * _mean_rate(start)
 
-
-def speedup(winner: Sequence[Score], start: Sequence[Score]) -> float | None:
-    """Return the winner's mean rate over the start's, or None if either has no trial."""
-    return _mean_rate(winner) / _mean_rate(start) if winner and start else None
-
-
-def _feeds_step(scores: Sequence[Score], target: float | None) -> bool:
-    utilization = statistics.median(score.utilization or 0 for score in scores)
-    return target is not None and utilization >= target
-
-
-def _mean_rate(scores: Sequence[Score]) -> float:
-    return statistics.fmean(score.rate for score in scores)
+    def _is_settled(self) -> bool:
+        ratio = self.ratio
+        return ratio is not None and (ratio.verdict != "undecided" or self.decision.is_confirmed)

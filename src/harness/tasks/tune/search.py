@@ -1,16 +1,18 @@
 """Chooses which settings to try, one after another. It runs nothing itself.
 
 Workers matter most, so they are searched first, by doubling and then halving the step. Each other
-knob is then tried once, unless the last trial shows that it can't help.
+backend has its own best number of them, and so gets a search of its own. Each other knob is then
+tried once, unless the last trial shows that it can't help.
 
-A training step is "fed" when its utilization reaches the target. Until then, or without a step,
-a faster setting wins. From then on, a cheaper one that still feeds it wins.
+A faster setting always wins, and a slower one never does. A training step is "fed" when its
+utilization reaches the target. Of settings that are as fast, the cheapest that feeds it wins.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.results.ratios import SAME_WITHIN
 from harness.tasks.tune.setting import Score, Setting
 
 REAL_GAIN = 1.05  # less is taken for noise
@@ -32,42 +34,48 @@ class Search:
     has_gpu: bool = False
     former_bests: list[Setting] = field(default_factory=list, init=False)  # the start comes first
     _tried: dict[Setting, Score | None] = field(default_factory=dict, init=False)
+    _top_rate: float = field(default=0, init=False)  # of all that took the lead
 
     def run(self) -> list[Setting]:
         """Return every setting that took the lead, from the best back to the start."""
-        self._tried[self.best] = self.best_score
+        self._tried[self.best], self._top_rate = self.best_score, self.best_score.rate
         if self.best.is_torch and self.best.workers and self.best_score.is_idle:
             self._try(persistent=True)  # they may idle only because each epoch restarts them
         self._search_workers()
         for backend in self.backends:
             # Where the step is fed, only a GPU's decoder is likely to save cores.
-            may_win = backend != self.best.backend and (backend == "dali_gpu" or not self._is_fed)
-            if may_win and self._try(backend=backend, workers=max(1, self.best.workers)):
-                self._search_workers()
+            if backend != self.best.backend and (backend == "dali_gpu" or not self._is_fed):
+                self._search_backend(backend)
         self._try_other_knobs()
         return [self.best, *reversed(self.former_bests)]
 
     def _try(self, **changes: Any) -> bool:
         """Measure the best setting with these changes, and return whether that took the lead."""
-        setting = self.best._replace(**changes)
-        if not setting.is_torch:
-            if setting.workers < 1:
-                return False
-            # Reset the knobs that DALI lacks, so that equal settings compare as equal.
-            setting = Setting(setting.backend, setting.workers, setting.prefetch)
-        if setting in self._tried:
+        setting = self._best_with(**changes)
+        if setting in self._tried or (not setting.is_torch and setting.workers < 1):
             return False
         score = self._tried[setting] = self.measure(setting)
         if score is None or not self._beats_best(setting, score) or not self.is_safe(setting):
             return False
         self.former_bests.append(self.best)
         self.best, self.best_score = setting, score
+        self._top_rate = max(self._top_rate, score.rate)
         return True
 
+    def _best_with(self, **changes: Any) -> Setting:
+        setting = self.best._replace(**changes)
+        if setting.is_torch:
+            return setting
+        # Reset the knobs that DALI lacks, so that equal settings compare as equal.
+        return Setting(setting.backend, setting.workers, setting.prefetch)
+
     def _beats_best(self, setting: Setting, score: Score) -> bool:
-        if self._is_fed:
-            return self._feeds_step(score) and setting.cost < self.best.cost
-        return self._feeds_step(score) or score.rate > REAL_GAIN * self.best_score.rate
+        if score.rate > REAL_GAIN * self._top_rate:
+            return True
+        # Against the top rate, or else several small losses could add up to a large one.
+        if score.rate < (1 - SAME_WITHIN) * self._top_rate or not self._feeds_step(score):
+            return False
+        return not self._is_fed or setting.cost < self.best.cost
 
     def _feeds_step(self, score: Score) -> bool:
         return self.target is not None and (score.utilization or 0) >= self.target
@@ -75,6 +83,35 @@ class Search:
     @property
     def _is_fed(self) -> bool:
         return self._feeds_step(self.best_score)
+
+    def _search_backend(self, backend: str) -> None:
+        """Follow a backend's rate over the numbers of workers, even while it is behind the best."""
+
+        def score_with(workers: int) -> Score | None:
+            self._try(backend=backend, workers=workers)
+            return self._tried.get(self._best_with(backend=backend, workers=workers))
+
+        first_workers = peak_workers = workers = max(1, self.best.workers)
+        peak = score_with(workers)
+        if peak is None:
+            return
+        while workers > 1 and not self._is_fed:
+            workers //= 2
+            score = score_with(workers)
+            # Go on over level ground: workers that only get in the way cost about the same.
+            if score is None or REAL_GAIN * score.rate < peak.rate:
+                break
+            if score.rate > peak.rate:
+                peak, peak_workers = score, workers
+        while first_workers <= peak_workers <= _MOST_WORKERS // 2 and not self._is_fed:
+            if peak.is_saturated and peak_workers >= self.cores:
+                break
+            score = score_with(2 * peak_workers)
+            if score is None or score.rate <= REAL_GAIN * peak.rate:
+                break
+            peak, peak_workers = score, 2 * peak_workers
+        if self.best.backend == backend:
+            self._search_workers()
 
     def _search_workers(self) -> None:
         too_few = self._add_workers()

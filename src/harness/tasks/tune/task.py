@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.config.schema import Config
-from harness.loading.backends.config import dali_version
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
 from harness.report.page import write_page
@@ -15,12 +14,13 @@ from harness.system.errors import EXIT_AUDIT_FAILED, HarnessError, UnsupportedEr
 from harness.system.notes import Notes
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
-from harness.tasks.tune.confirmation import ROUNDS, Contender, is_confirmed, speedup, take_turns
+from harness.tasks.tune.confirmation import Confirmation, Contender
 from harness.tasks.tune.search import Search
 from harness.tasks.tune.setting import AS_GIVEN, Score, Setting
 from harness.tasks.tune.trials import TrialRunner
 
 _TIME_MARGIN = 1.2  # a trial may take this much longer than the last
+_RESERVED_ROUNDS = 5  # with 10% noise, three rounds confirm only a twofold gain, and five a third
 
 
 @dataclass(frozen=True)
@@ -43,32 +43,36 @@ def tune(task: ComponentConfig, job: Job) -> None:
     try:
         start = tuner.find_start()
         winner = tuner.search(start)
-        winner_side, start_side = Contender(winner), Contender(start.rerun_as)
+        confirmation = Confirmation(
+            Contender(winner),
+            Contender(start.rerun_as),
+            tuner.target,
+            is_cheaper=winner.cost < start.setting.cost,
+        )
         if winner != start.setting:
-            take_turns(runner, winner_side, start_side)
+            confirmation.run(runner, job.config.measure.max_repeats)
     finally:
         runner.write_results()
 
-    is_cheaper = winner.cost < start.setting.cost
-    gain = not winner_side.has_failed and is_confirmed(
-        winner_side.scores, start_side.scores, tuner.target, is_cheaper
-    )
-    lacks_rounds = (
-        winner != start.setting and len(winner_side.scores) < ROUNDS and not winner_side.has_failed
-    )
-    finished = not tuner.ran_out_of_time and not lacks_rounds
+    finished = not tuner.ran_out_of_time and not confirmation.lacked_time
     if not finished:
         job.result.warnings.append("Time ran out before tuning was over. Raise tune.budget_s.")
 
-    chosen, side = (winner, winner_side) if gain else (start.setting, start_side)
+    decision, ratio = confirmation.decision, confirmation.ratio
+    chosen = winner if decision.reason else start.setting
+    side = confirmation.winner if decision.reason else confirmation.start
     # Fresh trials give unbiased figures. Without them, those of the search must do.
     _adopt(job.result, side.result if side.result and not side.has_error else tuner.results[chosen])
     job.result.details.best = chosen.overrides(runner.rebuilds)
     job.result.details.tune = TuneDetails(
-        gain=gain,
+        gain=decision.is_confirmed,
         finished=finished,
-        speedup=speedup(winner_side.scores, start_side.scores),
-        rounds=min(len(winner_side.scores), len(start_side.scores)),
+        speedup=ratio.value if ratio else None,
+        speedup_low=ratio.low if ratio else None,
+        speedup_high=ratio.high if ratio else None,
+        verdict=ratio.verdict if ratio else None,
+        reason=decision.reason,
+        rounds=confirmation.rounds,
         start=start.setting.overrides(runner.rebuilds),
         target=tuner.target,
         overrides=" ".join(runner.override_words(chosen)),
@@ -83,7 +87,8 @@ def tune(task: ComponentConfig, job: Job) -> None:
 def _adopt(result: Result, measured: Result) -> None:
     """Give the job's result the figures, audit, details and warnings of one setting's."""
     result.metrics = measured.metrics
-    result.trials = measured.trials
+    # Its rounds were shared with the other contender, and not with the other jobs of a sweep.
+    result.trials = [trial.model_copy(update={"round": None}) for trial in measured.trials]
     result.audit = measured.audit
     result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
     result.add(Notes(measured.details.model_dump(exclude={"tune_trial"}), measured.warnings))
@@ -179,13 +184,19 @@ class _Tuner:
             best_score=start.score,
             cores=start.cores,
             target=self.target,
-            backends=_backends_to_try(self._config, start.has_gpu),
+            backends=self._backends_to_try(start.has_gpu),
             has_gpu=start.has_gpu,
         )
         for setting in search.run()[:-1]:  # the last is the start
             if not self._config.runs_user_code or passes_audit(setting):
                 return setting
         return start.setting
+
+    def _backends_to_try(self, has_gpu: bool) -> list[str]:
+        if self._config.runs_user_code or not self._runner.supervisors.all_have_dali():
+            return []
+        dali = ["dali_gpu", "dali_cpu"] if has_gpu else ["dali_cpu"]
+        return dali if self._config.sampler.name == "native" else ["torch_loader", *dali]
 
     def _measure(self, setting: Setting, has_winner: bool) -> Score | None:
         """Score a setting for the search. Return None if it fails, is rejected or gets no time."""
@@ -209,7 +220,7 @@ class _Tuner:
     def _confirmation_s(self) -> float:
         """Return the time to keep for confirming: up to half the budget, but at least a round."""
         round_s = 2 * _TIME_MARGIN * self._runner.last_trial_s
-        rounds = ROUNDS + 0.5 if self._config.runs_user_code else ROUNDS  # half is for the audit
+        rounds = _RESERVED_ROUNDS + (0.5 if self._config.runs_user_code else 0)  # for the audit
         return max(round_s, min(rounds * round_s, self._config.tune.budget_s / 2))
 
     def _run_trial(self, setting: Setting, within_s: float) -> Score | None:
@@ -236,13 +247,6 @@ def _setting_as_given(config: Config, details: Details, workers: int) -> Setting
         "pin_memory": details.pin_memory,
     }
     return setting._replace(backend="torch_loader", **knobs)
-
-
-def _backends_to_try(config: Config, has_gpu: bool) -> list[str]:
-    if config.runs_user_code or not dali_version():
-        return []
-    dali = ["dali_gpu", "dali_cpu"] if has_gpu else ["dali_cpu"]
-    return dali if config.sampler.name == "native" else ["torch_loader", *dali]
 
 
 def _error_of(failed: Result) -> HarnessError:

@@ -1,12 +1,9 @@
 """Runs the tuner's trials and audits within its budget and limits, and keeps their results."""
 
 import math
-import shutil
 import time
 from dataclasses import replace
 from typing import Any
-
-import psutil
 
 from harness.config.compose import backend_named
 from harness.config.schema import Config
@@ -19,6 +16,7 @@ from harness.system.errors import HarnessError
 from harness.tasks.audit.task import audit_in_trial
 from harness.tasks.bench.timing import Benchmark, TimedTrial
 from harness.tasks.job import Job, prepare
+from harness.tasks.tune.agreement import Agreement
 from harness.tasks.tune.safety import SettingAudit, reason_to_reject
 from harness.tasks.tune.setting import Score, Setting
 
@@ -40,11 +38,12 @@ class TrialRunner:
         self.rebuilds = False  # a setting takes effect only if the user's DataLoader is rebuilt
         self.rejected: dict[Setting | None, str] = {}  # the reason, by setting
         self.results_folder = job.folder / "trials"
+        self.supervisors = Agreement(job.supervisors)
         self._job = job
         self._benchmark = Benchmark(job)
         self._blank_result = job.result.model_copy(deep=True)  # all that is known of the data
         self._deadline = time.monotonic() + job.config.tune.budget_s  # indexing is not counted
-        usable_mb = _USABLE_SHARE * psutil.virtual_memory().available / 1e6
+        usable_mb = _USABLE_SHARE * self.supervisors.free_memory_mb()
         self._memory_mb = job.config.tune.memory_mb or usable_mb
         self._prepared_backends = {job.config.backend.name}
         self._results: list[tuple[Setting | None, Result]] = []
@@ -54,8 +53,7 @@ class TrialRunner:
 
     def time_left(self) -> float:
         """Return the seconds left by the leader's clock, so that all supervisors decide alike."""
-        left_s = self._deadline - time.monotonic() - _CLOSING_S
-        return float(self._job.supervisors.all_gather(left_s)[0])
+        return self.supervisors.by_leaders_clock(self._deadline - time.monotonic() - _CLOSING_S)
 
     def override_words(self, setting: Setting) -> list[str]:
         """Return the setting as command-line overrides."""
@@ -96,7 +94,7 @@ class TrialRunner:
             self._require_shared_memory(setting)
             if config.backend.name not in self._prepared_backends:  # each may need its own index
                 self._prepared_backends.add(config.backend.name)
-                prepare(replace(self._job, result=Result()), config)
+                prepare(replace(self._job, supervisors=self.supervisors, result=Result()), config)
             self._benchmark.add_trial(result, spec, f"Trial {self._trial_number}")
             self.last_trial_s = left_before_s - self.time_left()
             return self._score_last_trial(result)
@@ -112,9 +110,9 @@ class TrialRunner:
         config = self._job.config
         if setting is None or not config.runs_user_code:  # a built-in backend checks for itself
             return
-        free_here = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
-        free = min(self._job.supervisors.all_gather(free_here))
-        needed = config.ranks * self._batch_bytes * setting.workers * (setting.prefetch + 1)
+        free = self.supervisors.free_shared_bytes()
+        batches = self.supervisors.ranks_per_node * setting.workers * (setting.prefetch + 1)
+        needed = batches * self._batch_bytes
         if needed > _USABLE_SHARE * free:
             raise HarnessError(
                 f"Its batches in flight need {needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which "
@@ -136,7 +134,7 @@ class TrialRunner:
             rate=trial.samples_per_s,
             utilization=single.metrics.utilization,
             is_saturated=diagnosis.cores_used > _SATURATED_SHARE * trial.ranks[0].cores,
-            is_idle=(diagnosis.workers_busy or 1) < _IDLE_SHARE,
+            is_idle=diagnosis.workers_busy is not None and diagnosis.workers_busy < _IDLE_SHARE,
         )
 
     def audit(self, setting: Setting | None) -> SettingAudit:
