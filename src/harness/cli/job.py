@@ -6,7 +6,7 @@ A task that measures leaves a result whatever happens, even an error, Ctrl-C or 
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -39,53 +39,79 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def run_job(composed: DictConfig) -> int:
     """Run one job for Hydra, and return its exit status."""
-    hydra = HydraConfig.get()
-    is_leader = launcher_placement().rank == 0
-    folder = Path(hydra.runtime.output_dir)
     if composed.task.name in SHOWING_TASKS:
         config = to_settings(composed)
-        config.task.build(config, folder)
+        config.task.build(config, Path(HydraConfig.get().runtime.output_dir))
         return 0
-
-    result = Result(overrides=_arguments_to_repeat(hydra))
-    sweeping = hydra.mode == RunMode.MULTIRUN
-    if sweeping:
-        result.details.sweep = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
-    supervisors = SupervisorGroup(1)  # stands in if the job fails before the real group exists
-    config_is_valid = False
-    may_be_requeued = False
+    run = JobRun(composed)
     with interruptible():
-        try:
-            result.config = resolved(composed)
-            config = to_settings(composed)
-            config_is_valid = True
-            for key in drop_unknown_keys(config):
-                result.warnings.append(f"{key} is not a setting of the harness, which ignores it.")
-            if is_leader:
-                _clear_earlier_attempt(folder)
-            supervisors = _supervisor_group(config, launcher_placement())
-            result.env = describe_environment(supervisors.world_size)
-            with closing(TerminalProgress(quiet=not is_leader)) as progress:
-                config.task.build(Job(config, folder, supervisors, progress, result))
-        except KeyboardInterrupt as interruption:
-            under_submitit = "SUBMITIT_EXECUTOR" in os.environ
-            may_be_requeued = under_submitit and isinstance(interruption, Terminated)
-            result.fail(supervisors.explain_interruption() or interruption)
-        except Exception as error:
-            # submitit raises this from a signal handler, shortly before the time limit.
-            out_of_time = type(error).__name__ == "UncompletedJobError"
-            result.fail(DeadlineError(TIME_LIMIT_MESSAGE) if out_of_time else error)
-        if is_leader:
-            result = save_and_show(result, folder)
-            # A mistyped command is no run, but a sweep has a run for each job.
-            if (config_is_valid or sweeping) and not may_be_requeued:
-                send_to_wandb(result, folder)
-        exit_code = supervisors.leave(result)
-    if may_be_requeued:
+        run.attempt(lambda job: job.config.task.build(job))
+        exit_code = run.finish()
+    if run.may_be_requeued:
         # Slurm may be about to requeue the job. If we returned, submitit would call it finished.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     return exit_code
+
+
+class JobRun:
+    """A job that measures: work is attempted on it, and then it is finished, once.
+
+    Create it while Hydra is running the job. `keeps_logs` is for one that is resumed.
+    """
+
+    def __init__(self, composed: DictConfig, keeps_logs: bool = False) -> None:
+        hydra = HydraConfig.get()
+        self.result = Result(overrides=_arguments_to_repeat(hydra))
+        self.may_be_requeued = False
+        self._composed, self._keeps_logs = composed, keeps_logs
+        self._folder = Path(hydra.runtime.output_dir).absolute()
+        self._is_leader = launcher_placement().rank == 0
+        self._progress = TerminalProgress(quiet=not self._is_leader)
+        self._supervisors = SupervisorGroup(1)  # stands in if the job fails before it has a group
+        self._job: Job | None = None
+        # A mistyped command is no W&B run, but a sweep has a run for each job.
+        self._is_logged = hydra.mode == RunMode.MULTIRUN
+        if self._is_logged:
+            self.result.details.sweep = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
+
+    def attempt(self, work: Callable[[Job], None]) -> bool:
+        """Do some work, and say whether it succeeded. If not, the result records why."""
+        try:
+            self._job = self._job or self._set_up()
+            with closing(self._progress):
+                work(self._job)
+            return True
+        except KeyboardInterrupt as interruption:
+            under_submitit = "SUBMITIT_EXECUTOR" in os.environ
+            self.may_be_requeued = under_submitit and isinstance(interruption, Terminated)
+            self.result.fail(self._supervisors.explain_interruption() or interruption)
+        except Exception as error:
+            # submitit raises this from a signal handler, shortly before the time limit.
+            out_of_time = type(error).__name__ == "UncompletedJobError"
+            self.result.fail(DeadlineError(TIME_LIMIT_MESSAGE) if out_of_time else error)
+        return False
+
+    def finish(self) -> int:
+        """Write, show and publish the result, and return the job's exit status."""
+        if self._is_leader:
+            self.result = save_and_show(self.result, self._folder)
+            if self._is_logged and not self.may_be_requeued:
+                send_to_wandb(self.result, self._folder)
+        return self._supervisors.leave(self.result)
+
+    def _set_up(self) -> Job:
+        result = self.result
+        result.config = resolved(self._composed)
+        config = to_settings(self._composed)
+        self._is_logged = True
+        for key in drop_unknown_keys(config):
+            result.warnings.append(f"{key} is not a setting of the harness, which ignores it.")
+        if self._is_leader and not self._keeps_logs:
+            _clear_earlier_attempt(self._folder)
+        self._supervisors = _supervisor_group(config, launcher_placement())
+        result.env = describe_environment(self._supervisors.world_size)
+        return Job(config, self._folder, self._supervisors, self._progress, result)
 
 
 def _arguments_to_repeat(hydra: HydraConf) -> list[str]:
@@ -138,18 +164,22 @@ def save_and_show(result: Result, folder: Path) -> Result:
     return result
 
 
+def wandb_settings(result: Result) -> WandbConfig:
+    """Return a result's W&B settings. This raises KeyError or InputError if it failed on them."""
+    return WandbConfig(*(result.config["wandb"][key.name] for key in fields(WandbConfig)))
+
+
 def send_to_wandb(result: Result, folder: Path) -> None:
     """Log a saved result to W&B, and save it again with what came of that."""
     try:
-        config = WandbConfig(*(result.config["wandb"][key.name] for key in fields(WandbConfig)))
-        notes = publish_result(config, folder)
+        notes = publish_result(wandb_settings(result), folder)
     except (KeyError, InputError, KeyboardInterrupt):
         return  # the job failed on W&B's settings, or the user won't wait
     notes.warnings = redact(notes.warnings, secret_values({}))
     result.add(notes)
     result.write(folder)
     print_warnings(notes.warnings)
-    print_wandb(result)
+    print_wandb(result.details.wandb)
 
 
 class Terminated(KeyboardInterrupt):

@@ -9,7 +9,6 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
@@ -21,12 +20,17 @@ from harness.cli.job import (
     save_and_show,
     send_to_wandb,
     sweep_details,
+    wandb_settings,
 )
-from harness.cli.sweep_jobs import PlannedJob, plan_jobs
+from harness.cli.sweep_jobs import PlannedJob, compare_jobs, launch, plan_jobs
+from harness.cli.turns import can_take_turns, run_in_turns
 from harness.config.compose import to_settings, without_hydra
-from harness.report.comparison import compare
-from harness.report.summary import print_summary
+from harness.config.secrets import redact, secret_values
+from harness.report.comparison import Comparison
+from harness.report.spreadsheet import ranking_rows
+from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import console, plain
+from harness.report.wandb.publish import publish_ranking
 from harness.results.reading import read_results
 from harness.results.result import RESULT_FILE, Result
 from harness.system.errors import (
@@ -46,7 +50,7 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
     jobs = plan_jobs(context, sweep_config, arguments, folder)
     resume, parallel = jobs[0].composed.resume, jobs[0].composed.parallel
     _check_jobs(jobs, parallel)
-    pending = [job for job in jobs if not (resume and job.earlier and job.earlier.status == "ok")]
+    pending = [job for job in jobs if not job.is_finished]
 
     placement = launcher_placement()
     if placement.world_size > 1:
@@ -58,16 +62,26 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
         _say(f"{len(jobs) - len(pending)} of {len(jobs)} jobs are already finished.")
     try:
         with interruptible():
-            if parallel == 1:
-                for job in pending:
-                    _run_and_collect(context, job)
-            else:
+            if parallel > 1:
                 _run_in_parallel(context, pending, parallel)
+            else:
+                may_take_turns = len(jobs) > 1 and placement.world_size == 1
+                in_turns = [job for job in pending if may_take_turns and can_take_turns(job)]
+                for job in pending:
+                    if job not in in_turns:
+                        _run_and_collect(context, job)
+                if in_turns:
+                    run_in_turns(context, in_turns, jobs)
     except KeyboardInterrupt:
-        _compare_results(jobs, folder)
+        _show_ranking(jobs, folder)
         _say(f"Interrupted. To go on, run it again with: resume=true hydra.sweep.dir={folder}")
         return EXIT_INTERRUPTED
-    return _exit_code(_compare_results(jobs, folder))
+
+    comparison = _show_ranking(jobs, folder)
+    if pending and len(jobs) > 1 and comparison.groups:
+        _send_ranking_to_wandb(comparison, folder)
+    job_folders = {job.folder for job in jobs}
+    return _exit_code([run.result for run in comparison.runs if run.folder in job_folders])
 
 
 def _check_jobs(jobs: Sequence[PlannedJob], parallel: int) -> None:
@@ -97,26 +111,15 @@ def _agree_on_pending(jobs: list[PlannedJob], pending: list[PlannedJob]) -> list
 def _follow_leader(context: HydraContext, jobs: Sequence[PlannedJob]) -> int:
     """Take part in each job as a rank other than 0, which alone writes and shows results."""
     for job in jobs:
-        if _launch(context, job) == EXIT_INTERRUPTED:
+        if launch(context, job, run_job) == EXIT_INTERRUPTED:
             return EXIT_INTERRUPTED
     return 0
-
-
-def _launch(context: HydraContext, job: PlannedJob) -> Any:
-    """Run a job and return its exit status.
-
-    Each job has a launcher of its own, so that its resources can be swept too.
-    """
-    launcher = Plugins.instance().instantiate_launcher(context, run_job, job.composed)
-    return launcher.launch([job.overrides], initial_job_idx=job.number)[0].return_value
 
 
 def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
     """Run a job, and write a failed result for it if it leaves none."""
     submitted = slurm.is_submitted(job.composed)
-    heading = f"Job {job.position}"
-    if job.label:
-        heading += f": {job.label}"
+    heading = job.heading
     if submitted:
         heading += f" (submitted; logs in {job.folder / '.submitit'})"
     _say(f"\n{heading}")
@@ -125,7 +128,7 @@ def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
     try:
         with slurm.watching_job(job.composed):
             (job.folder / RESULT_FILE).unlink(missing_ok=True)
-            if _launch(context, job) == EXIT_INTERRUPTED and not submitted:
+            if launch(context, job, run_job) == EXIT_INTERRUPTED and not submitted:
                 raise KeyboardInterrupt
     except Exception as error:
         launch_error = error
@@ -166,16 +169,22 @@ def _run_in_parallel(context: HydraContext, jobs: Sequence[PlannedJob], limit: i
             started.join()
 
 
-def _compare_results(jobs: Sequence[PlannedJob], folder: Path) -> list[Result]:
-    """Show how the results in the jobs' folders compare, and return those of the jobs themselves.
+def _show_ranking(jobs: Sequence[PlannedJob], folder: Path) -> Comparison:
+    comparison = compare_jobs(jobs)
+    if comparison.runs:
+        show_comparison(comparison, folder / PAGE_FILE)
+    return comparison
 
-    The folder of a tuning job also holds a result for each of its trials.
-    """
-    results = read_results([job.folder for job in jobs if job.folder.exists()])[0]
-    if results:
-        show_comparison(compare(results), folder / PAGE_FILE)
-    job_folders = {job.folder for job in jobs}
-    return [result for path, result in results.items() if path.parent in job_folders]
+
+def _send_ranking_to_wandb(comparison: Comparison, folder: Path) -> None:
+    """Log the ranking as one more W&B run, in the group of the sweep's jobs."""
+    with suppress(KeyboardInterrupt):  # the user won't wait
+        settings = wandb_settings(comparison.groups[0].runs[0].result)
+        name = sweep_details(folder, "").name
+        rows = ranking_rows(comparison)
+        notes = publish_ranking(settings, folder, name, comparison.answers, rows)
+        print_warnings(redact(notes.warnings, secret_values({})))
+        print_wandb(notes.details["wandb"])
 
 
 def _exit_code(results: Sequence[Result]) -> int:

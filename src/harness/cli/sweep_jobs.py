@@ -1,26 +1,30 @@
 """Planning a sweep: the config of each job, its folder, and any result that it has there."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from harness.cli.rounds import RepeatLimits
 from harness.config.compose import compose_node, resolved, without_hydra
 from harness.config.hydra_private import expand_sweep
 from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
+from harness.report.comparison import Comparison, compare
 from harness.results.reading import read_results
 from harness.results.result import Result
 from harness.results.settings import flatten, measured_settings
 from harness.system.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlannedJob:
     """One job of a sweep, before it runs."""
 
@@ -33,6 +37,40 @@ class PlannedJob:
     config: dict[str, Any]  # resolved and redacted; empty if it can't be resolved
     folder: Path
     earlier: Result | None  # what an earlier sweep left there for the same settings
+
+    @property
+    def heading(self) -> str:
+        return f"Job {self.position}: {self.label}" if self.label else f"Job {self.position}"
+
+    @property
+    def repeat_limits(self) -> RepeatLimits:
+        """The repeats that it takes. A user who set `measure.repeats` alone gets just those."""
+        measure = self.config.get("measure", {})
+        repeats = measure.get("repeats", 1)
+        typed = {override.lstrip("+").partition("=")[0] for override in self.task_overrides}
+        is_fixed = "measure.repeats" in typed or repeats != _defaults(())["measure.repeats"]
+        if is_fixed and "measure.max_repeats" not in typed:
+            return RepeatLimits(repeats, repeats)
+        return RepeatLimits(repeats, max(repeats, measure.get("max_repeats", 1)))
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether a resumed sweep has this job's result already, with the repeats it asks for."""
+        if not (self.composed.resume and self.earlier and self.earlier.status == "ok"):
+            return False
+        sweep, limits = self.earlier.details.sweep, self.repeat_limits
+        if sweep is None or sweep.most_repeats is None:  # it did not take turns
+            return True
+        has_enough = limits.least <= len(self.earlier.trials) and limits.most <= sweep.most_repeats
+        return has_enough and not sweep.unfinished
+
+    @property
+    def continues(self) -> bool:
+        """Whether a resumed sweep keeps the repeats that this job took in turns before."""
+        if not (self.composed.resume and self.earlier and _took_turns(self.earlier)):
+            return False
+        sweep = self.earlier.details.sweep
+        return self.earlier.status == "ok" or bool(sweep and sweep.unfinished)
 
 
 def plan_jobs(
@@ -56,7 +94,7 @@ def plan_jobs(
         refuse_literal_secrets(OmegaConf.to_container(composed))
         config = _storable_config(composed)
         label = " ".join(override for override in overrides if override not in common)
-        matches = (path for path, old in earlier.items() if _is_same_job(old.config, config, label))
+        matches = (path for path, old in earlier.items() if _is_same_job(old, config, label))
         job_folder = next(matches, None)
         if job_folder is None:
             job_folder = _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
@@ -93,13 +131,40 @@ def _storable_config(composed: DictConfig) -> dict[str, Any]:
     return redacted
 
 
-def _is_same_job(stored: dict[str, Any], config: dict[str, Any], label: str) -> bool:
+def launch(context: HydraContext, job: PlannedJob, function: Callable[[DictConfig], Any]) -> Any:
+    """Call a function as this job, through Hydra's launcher, and return what it returned.
+
+    Each job has a launcher of its own, so that its resources can be swept too.
+    """
+    launcher = Plugins.instance().instantiate_launcher(context, function, job.composed)
+    return launcher.launch([job.overrides], initial_job_idx=job.number)[0].return_value
+
+
+def compare_jobs(jobs: Sequence[PlannedJob]) -> Comparison:
+    """Rank the results in the jobs' folders. A tuning job also has one for each trial."""
+    return compare(read_results([job.folder for job in jobs if job.folder.exists()])[0])
+
+
+def _took_turns(result: Result) -> bool:
+    return result.details.sweep is not None and result.details.sweep.most_repeats is not None
+
+
+def _is_same_job(stored: Result, config: dict[str, Any], label: str) -> bool:
     """Say whether a stored result has this job's settings.
 
     A result from an earlier release lacks the keys that were added since. It still matches if the
     job leaves those keys at their defaults.
     """
-    then, now = _identity(stored, label), _identity(config, label)
+    # A user who resumes with a longer time limit wants to keep the jobs that met the old one, and
+    # one who asks for more repeats wants them added. A setting that is swept always counts.
+    changeable = ["measure.timeout_s", "slurm.minutes"]
+    if config.get("resume") and _took_turns(stored):
+        changeable.append("measure.repeats")
+    ignored = [key for key in changeable if f"{key}=" not in label]
+    then, now = (
+        {key: value for key, value in measured_settings(each).items() if key not in ignored}
+        for each in (stored.config, config)
+    )
     if not then or any(key not in now or now[key] != value for key, value in then.items()):
         return then == now
     return all(
@@ -122,16 +187,6 @@ def _defaults(group_choices: tuple[str, ...]) -> dict[str, Any]:
         return flatten(resolved(compose_node(group_choices)))
     except InputError:  # an option from the user's --config-dir, under a name of its own
         return {}
-
-
-def _identity(config: dict[str, Any], label: str) -> dict[str, Any]:
-    """Return the settings that tell one job from another.
-
-    Time limits count only if they are swept: a user who resumes with a longer one wants to keep
-    the jobs that met the old one.
-    """
-    limits = [key for key in ("measure.timeout_s", "slurm.minutes") if f"{key}=" not in label]
-    return {key: value for key, value in measured_settings(config).items() if key not in limits}
 
 
 def _free_folder(parent: Path, name: str, taken: set[Path]) -> Path:

@@ -87,11 +87,11 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
     This also corrects, in those results, any advice that their sweep has already tried.
     """
     paths = [(path.parent if path.name == RESULT_FILE else path).absolute() for path in results]
-    shared = os.path.commonpath([path.parent for path in paths])
-    runs = [
-        Run(os.path.relpath(path, shared), result, used_settings(result), _sweep_of(result, path))
-        for path, result in zip(paths, results.values(), strict=True)
-    ]
+    shared = os.path.commonpath([path.parent for path in paths] or ["."])
+    runs = []
+    for path, result in zip(paths, results.values(), strict=True):
+        name = os.path.relpath(path, shared)
+        runs.append(Run(path, name, result, used_settings(result), _sweep_of(result, path)))
     label_runs(runs)
     by_work = sorted(_by_work(list(filter(_is_timed, runs))), key=len, reverse=True)
     groups = [_rank(members, runs) for members in by_work]

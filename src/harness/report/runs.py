@@ -19,7 +19,8 @@ _PATH_KEYS = ("data.target", "data.path", "data.collate", "measure.step")
 class Run:
     """One result, and how it stands against the best run of the same work."""
 
-    name: str  # its folder, below the one that all runs share
+    folder: Path  # or its file, if that has another name than result.json
+    name: str  # that path, below the one that all runs share
     result: Result
     settings: dict[str, Any]
     sweep: Path | None = None  # the folder of the sweep that it is a job of

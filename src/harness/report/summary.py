@@ -19,7 +19,7 @@ from harness.report.formatting import (
     unit_of,
 )
 from harness.report.terminal import console, plain, print_error
-from harness.results.details import SourceRows
+from harness.results.details import SourceRows, WandbRun
 from harness.results.result import RESULT_FILE, Result
 
 _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
@@ -36,7 +36,7 @@ def print_summary(result: Result, folder: Path) -> None:
     else:
         print_error(result.error or "", _ERROR_LABELS[result.status])
     out.print(plain(f"Result: {folder / RESULT_FILE}", "dim"))
-    print_wandb(result)
+    print_wandb(result.details.wandb)
 
 
 def _style(label: str, text: str) -> str:
@@ -50,9 +50,8 @@ def print_warnings(warnings: list[str]) -> None:
         console().print(plain("  ! ", "yellow") + plain(warning))
 
 
-def print_wandb(result: Result) -> None:
+def print_wandb(run: WandbRun | None) -> None:
     """Print the address of the W&B run, or the command that uploads an offline one."""
-    run = result.details.wandb
     if run and run.mode == "online":
         console().print(plain(f"W&B: {run.url}", "dim"))
     elif run and run.mode == "offline" and run.folder:

@@ -77,3 +77,4 @@ class TerminalProgress(Progress):
     def close(self) -> None:
         if self._activity:
             self._bar.stop()
+            self._activity = ""  # so that the next update starts the bar again

@@ -7,6 +7,7 @@ from harness.results.result import RankFigures, Result
 
 TIME_AXIS = "timeline/seconds"
 RANKS_TABLE = "ranks"
+RANKING_TABLE = "ranking"  # of a sweep
 _NAME_LENGTH = 120
 
 

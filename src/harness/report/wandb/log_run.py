@@ -1,7 +1,9 @@
-"""The script that logs one result as one W&B run, in a child process."""
+"""The script that logs a result, or a ranking, as one W&B run, in a child process."""
 
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,14 @@ from harness.results.result import RESULT_FILE
 
 
 def log_run(
-    folder: str, mode: Any, project: str, entity: str | None, group: str | None
+    folder: str,
+    mode: Any,
+    project: str,
+    entity: str | None,
+    group: str | None,
+    ranking: dict[str, Any] | None = None,
 ) -> dict[str, str]:
-    """Log the result in this folder, and return the fields of its `WandbRun`."""
-    path = Path(folder, RESULT_FILE)
-    result = read_result(path)
-    if not group and result.details.sweep:
-        group = result.details.sweep.name
+    """Log a sweep's ranking, or else the result in this folder. Return a `WandbRun`'s fields."""
     settings = wandb.Settings(
         # Left on, these would store this process's arguments, output and load as the run's.
         console="off",
@@ -30,34 +33,63 @@ def log_run(
         save_code=False,
         init_timeout=15,
     )
-    run = wandb.init(
-        mode=mode,
-        dir=folder,
-        project=project,
-        entity=entity,
+    start = partial(
+        wandb.init, mode=mode, dir=folder, project=project, entity=entity, settings=settings
+    )
+    if ranking:
+        run, exit_code = _log_ranking(start, group, **ranking), 0
+    else:
+        run, exit_code = _log_result(start, group, Path(folder, RESULT_FILE))
+    answer = {"mode": mode, "id": run.id, "folder": str(Path(run.dir).parent)}
+    if mode == "online":
+        answer["url"] = run.url or ""
+    run.finish(exit_code=exit_code)
+    wandb.teardown()
+    return answer
+
+
+def _log_result(start: Callable[..., Any], group: str | None, path: Path) -> tuple[Any, int]:
+    """Return the run that holds this result, and the result's exit status."""
+    result = read_result(path)
+    if not group and result.details.sweep:
+        group = result.details.sweep.name
+    run = start(
         name=content.run_name(result),
         group=group or None,
         job_type=result.config.get("task", {}).get("name"),
         tags=[result.status],
         config=result.config,
-        settings=settings,
     )
     run.define_metric("timeline/*", step_metric=content.TIME_AXIS, summary="none")
     for row in content.history(result):
         run.log(row)
     for name, rows in content.tables(result).items():
-        run.log({name: wandb.Table(list(rows[0]), [list(row.values()) for row in rows])})
+        run.log({name: _table(rows)})
     run.summary.update(content.summary(result))
     artifact = wandb.Artifact(f"result-{run.id}", type="result")
     artifact.add_file(str(path))
     run.log_artifact(artifact)
-    answer = {"mode": mode, "id": run.id, "folder": str(Path(run.dir).parent)}
-    if mode == "online":
-        answer["url"] = run.url or ""
-    run.finish(exit_code=result.exit_code)
-    wandb.teardown()
-    return answer
+    return run, result.exit_code
+
+
+def _log_ranking(
+    start: Callable[..., Any],
+    group: str | None,
+    sweep: str,
+    answers: list[str],
+    rows: list[dict[str, Any]],
+) -> Any:
+    run = start(name=f"ranking of {sweep}", group=group or sweep, job_type="ranking")
+    run.log({content.RANKING_TABLE: _table(rows)})
+    run.summary["answer"] = "\n".join(answers)
+    return run
+
+
+def _table(rows: list[dict[str, Any]]) -> wandb.Table:
+    values = [list(row.values()) for row in rows]
+    return wandb.Table(list(rows[0]), values, allow_mixed_types=True)
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(log_run(**json.loads(sys.argv[1]))))
+    request = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps(log_run(**request)))

@@ -20,7 +20,19 @@ _NOT_INHERITED = ("WANDB_RUN_ID", "WANDB_RESUME", "WANDB_SERVICE", "WANDB_SWEEP_
 
 
 def publish_result(config: WandbConfig, folder: Path) -> Notes:
-    """Log the result in this folder: online if wanted and possible, else offline beside it.
+    """Log the result in this folder as one run."""
+    return _publish(config, folder, {})
+
+
+def publish_ranking(
+    config: WandbConfig, folder: Path, sweep: str, answers: list[str], rows: list[dict[str, Any]]
+) -> Notes:
+    """Log a sweep's answers and its table of runs as one run."""
+    return _publish(config, folder, {"ranking": {"sweep": sweep, "answers": answers, "rows": rows}})
+
+
+def _publish(config: WandbConfig, folder: Path, content: dict[str, Any]) -> Notes:
+    """Log a run online if that is wanted and possible, and else offline in this folder.
 
     Whatever goes wrong costs a warning, and never the result.
     """
@@ -32,7 +44,7 @@ def publish_result(config: WandbConfig, folder: Path) -> Notes:
 
     run = WandbRun(mode="disabled")
     for mode in _MODES_TO_TRY[wanted]:
-        request = vars(config) | {"mode": mode, "folder": str(folder)}
+        request = vars(config) | {"mode": mode, "folder": str(folder)} | content
         # Artifacts are staged in the run's folder, so that it can be synced from another machine.
         env = {"WANDB_MODE": mode, "WANDB_DATA_DIR": str(folder / "wandb")}
         try:
@@ -61,14 +73,15 @@ def _wanted_mode(config: WandbConfig) -> str:
 def _run_in_child(module: str, request: dict[str, Any], env: dict[str, str]) -> Any:
     """Run a module of this package as a script, and return its answer.
 
-    The script's arguments are the request, as JSON, and the path at which to leave its answer,
-    also as JSON. If it leaves none, the last line of its output becomes the error.
+    The script's arguments are two JSON files: the request, and where to leave its answer. If it
+    leaves none, the last line of its output becomes the error.
     """
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | env
     env.setdefault("WANDB_ERROR_REPORTING", "false")
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
         answer, log = Path(scratch, "answer"), Path(scratch, "log")
-        arguments = [json.dumps(request), str(answer)]
+        Path(scratch, "request").write_text(json.dumps(request))
+        arguments = [str(Path(scratch, "request")), str(answer)]
         group = ProcessGroup(f"harness.report.wandb.{module}", arguments, log, env)
         try:
             exit_code = group.wait(_DEADLINE_S)

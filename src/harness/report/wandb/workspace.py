@@ -8,7 +8,7 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from harness.report.wandb.content import RANKS_TABLE, TIME_AXIS
+from harness.report.wandb.content import RANKING_TABLE, RANKS_TABLE, TIME_AXIS
 
 
 def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
@@ -25,9 +25,8 @@ def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
     sections = {
         "Which is fastest": [
             bars("Samples/s", "samples_per_s"),
-            bars(
-                "Its 95% interval: an overlap is a tie", "samples_per_s_low", "samples_per_s_high"
-            ),
+            panels.WeavePanelSummaryTable(table_name=RANKING_TABLE),
+            bars("Its 95% interval", "samples_per_s_low", "samples_per_s_high"),
             bars("Share of the time that the step is fed", "utilization"),
         ],
         "Is it right": [bars("Samples", "audit/missing", "audit/duplicated", "audit/skipped")],
@@ -60,7 +59,7 @@ def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
 
 
 if __name__ == "__main__":
-    request = json.loads(sys.argv[1])
+    request = json.loads(Path(sys.argv[1]).read_text())
     owner = request["entity"] or str(wandb.Api().default_entity)
     saved = comparison_workspace(owner, request["project"]).save()
     Path(sys.argv[2]).write_text(json.dumps(saved.url))

@@ -2,6 +2,8 @@
 
 from harness.loading.component import ComponentConfig
 from harness.results.baseline import Baseline, load_baseline
+from harness.results.details import Details
+from harness.results.result import Result
 from harness.system.errors import EXIT_SLOWER
 from harness.system.notes import Notes
 from harness.system.profile import hottest
@@ -11,33 +13,61 @@ from harness.tasks.job import Job
 
 def bench(task: ComponentConfig, job: Job) -> None:
     """Prepare the data, run one trial for each repeat, and fill in the job's result."""
-    job.supervisors.run_together(job.config.check)
-    baseline = _load_baseline(job)  # before indexing, which may take long
-    benchmark = Benchmark(job)
-    if baseline:
-        baseline.require_same_work(job.result)
+    run, repeats = BenchRun(job), job.config.measure.repeats
+    for _ in range(repeats):
+        run.add_repeat(repeats)
+    run.finish()
 
-    for repeat in range(job.config.measure.repeats):
-        _run_repeat(job, benchmark, repeat)
 
-    benchmark.conclude(job.result)
-    if baseline:
-        _compare_with_baseline(job, baseline)
-    if job.config.profile:
-        _add_profile(job, benchmark)
+class BenchRun:
+    """The steps of the task, which a sweep calls one at a time so that its jobs can take turns."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        job.supervisors.run_together(job.config.check)
+        self._baseline = _load_baseline(job)  # before indexing, which may take long
+        self._benchmark = Benchmark(job)
+        if self._baseline:
+            self._baseline.require_same_work(job.result)
+
+    def continue_from(self, earlier: Result) -> bool:
+        """Adopt an earlier result's repeats, unless the data has changed. Say whether it did."""
+        result = self.job.result
+        if earlier.details.data_fingerprint != result.details.data_fingerprint:
+            return False
+        result.trials, result.started = list(earlier.trials), earlier.started
+        kept = earlier.details.model_dump(exclude={"wandb", "baseline", "profile"})
+        result.details = Details(**kept | result.details.model_dump(exclude={"skipped_files"}))
+        return True
+
+    def add_repeat(self, most: int, round_number: int | None = None) -> None:
+        """Run the next of at most so many repeats, in this round of a sweep."""
+        config, result = self.job.config, self.job.result
+        repeat = len(result.trials)
+        start_share = self._benchmark.start_share(repeat / most)
+        spec = TimedTrial(config, config.measure, repeat, start_share, times_stages=repeat == 0)
+        total = max(config.measure.repeats, repeat + 1)
+        self._benchmark.add_trial(result, spec, f"Trial {repeat + 1} of {total}")
+        result.trials[-1].round = round_number
+
+    def result_so_far(self) -> Result:
+        """Return a copy of the result with the figures of the repeats so far."""
+        result = self.job.result.model_copy(deep=True)
+        self._benchmark.conclude(result)
+        return result
+
+    def finish(self) -> None:
+        self._benchmark.conclude(self.job.result)
+        if self._baseline:
+            _compare_with_baseline(self.job, self._baseline)
+        if self.job.config.profile:
+            _add_profile(self.job, self._benchmark)
 
 
 def _load_baseline(job: Job) -> Baseline | None:
     """Return the result that `baseline` names. Only the leader reads it."""
     location = job.config.baseline if job.supervisors.is_leader else None
     return job.supervisors.run_together(lambda: load_baseline(location) if location else None)
-
-
-def _run_repeat(job: Job, benchmark: Benchmark, repeat: int) -> None:
-    config, repeats = job.config, job.config.measure.repeats
-    start_share = benchmark.start_share(repeat / repeats)
-    spec = TimedTrial(config, config.measure, repeat, start_share, times_stages=repeat == 0)
-    benchmark.add_trial(job.result, spec, f"Trial {repeat + 1} of {repeats}")
 
 
 def _compare_with_baseline(job: Job, baseline: Baseline) -> None:
@@ -51,7 +81,7 @@ def _compare_with_baseline(job: Job, baseline: Baseline) -> None:
 def _add_profile(job: Job, benchmark: Benchmark) -> None:
     """Profile the workers in an extra trial. Sampling slows them, so its figures are not kept."""
     config = job.config
-    spec = TimedTrial(config, config.measure, config.measure.repeats, profile=True)
+    spec = TimedTrial(config, config.measure, len(job.result.trials), profile=True)
     trial, _ = benchmark.run_trial(spec, "Profile")
     functions = hottest(trial.amounts)
     warnings = [] if functions else ["No worker ran Python, so there is no profile."]
