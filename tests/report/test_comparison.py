@@ -4,25 +4,48 @@ from harness.report.comparison import compare
 from harness.results.reading import read_results
 from tests.support.results import write_result
 
+SWEEP = {"details__sweep": {"name": "day/sweep", "label": ""}}
+IN_TURNS = {"details__sweep": SWEEP["details__sweep"] | {"looks": 6}, "rounds": [0, 1, 2]}
+
 
 def compared(folder, *runs):
     for number, changes in enumerate(runs):
-        write_result(folder / str(number), **{"config__backend__workers": number} | changes)
+        workers = {"config__backend__workers": number, "details__workers": number}
+        overrides = {"overrides": ["data.path='/videos'", f"backend.workers={number}"]}
+        write_result(folder / str(number), **workers | overrides | changes)
     return compare(*read_results([folder]))
+
+
+def users_loader(target, shape="float32[4, 3]", **arguments):
+    details = {"as_is": True, "loader": "DataLoader", "batch_size": 4, "workers": 1}
+    return {
+        "config__data": {"name": "custom", "target": target, "args": arguments},
+        "details": details | {"batch_shapes": {"x": shape}},
+    }
 
 
 @pytest.mark.parametrize(
     ("runs", "answer"),
     [
         ([{}], "backend=torch_loader delivers 100 clips/s, with no other run"),
-        ([{}, {"rate": 125}], "workers=1 wins at 125 clips/s, 25.0% faster than backend.workers=0"),
-        ([{"rate": 300}, {}], "workers=0 wins at 300 clips/s, 3.0× the rate of"),
-        ([{}, {"rate": 103}], "It is a tie: backend.workers=1 (103 clips/s) and"),
+        ([{}, {"rate": 125}], "workers=1 wins at 125 clips/s, 1.25× the rate of backend.workers=0"),
         (
-            [{"rate": 200}, {"rate": 190}, {"margin": 1}],
-            "tie: backend.workers=0 (200 clips/s) and backend.workers=2",
+            [{"rates": [259, 200, 379]}, {"rates": [51, 50, 46]}],
+            "backend.workers=0 wins at 279 clips/s, 5.7× the rate of backend.workers=1 (95% "
+            "interval 3.4–9.6×, 3 repeats not in turns).",
+        ),
+        ([{"rates": [38, 95.4]}, {"rates": [38.9, 39.1]}], "Undecided: backend.workers=0 leads"),
+        (
+            [{}, {"rate": 101}, {"rate": 50}],
+            "backend.workers=1 (101 clips/s) and backend.workers=0 are the same, within 5% at 95% "
+            "confidence; backend.workers=2 is slower, at 0.50× that rate.",
+        ),
+        (
+            [{"rate": 110, "margin": 0.5}, {"rate": 105}, {}],
+            "but backend.workers=1 or backend.workers=2 may be as fast",
         ),
         ([{"margin": None}, {"rate": 150, "margin": None}], "one repeat gives no interval"),
+        ([{}, {"rate": 80, "details__workers": 0}], "2 runs of one setting deliver 80.0 to 100"),
         ([{"status": "failed", "error": "x"}], "No run finished"),
         ([{"audit__verdict": "fail"}], "Every run failed its audit"),
     ],
@@ -62,6 +85,55 @@ def test_two_copies_of_the_same_data_are_compared(tmp_path):
 
 
 def test_runs_with_the_same_settings_are_told_apart_and_other_hardware_is_flagged(tmp_path):
-    comparison = compared(tmp_path, {}, {"config__backend__workers": 0, "env__usable_cores": 64})
+    comparison = compared(tmp_path, {}, {"details__workers": 0, "env__usable_cores": 64})
     assert len({run.label for run in comparison.runs}) == 2
     assert "same CPU" in comparison.caveats[0]
+
+
+def test_only_runs_that_took_turns_are_paired_and_the_rest_say_so(tmp_path):
+    runs = {"rates": [100, 80, 60]}, {"rates": [80, 64.5, 48]}
+    (paired,) = compared(tmp_path / "a", *(run | IN_TURNS for run in runs)).groups
+    assert (paired.runs[1].verdict, paired.cautions, paired.more_repeats) == ("slower", [], None)
+    (unpaired,) = compared(tmp_path / "b", *(run | SWEEP for run in runs)).groups
+    assert unpaired.runs[1].verdict == "undecided" and "unpaired" in unpaired.cautions[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [
+        (IN_TURNS, ",2 measure.max_repeats=6 resume=true hydra.sweep.dir={}"),
+        (SWEEP, ",2 measure.repeats=6 resume=true hydra.sweep.dir={}"),
+        ({}, ""),
+    ],
+    ids=["in turns", "one after another", "separate runs"],
+)
+def test_an_undecided_verdict_gives_the_command_that_adds_repeats(tmp_path, kind, ending):
+    runs = {"rates": [100, 130, 100]}, {"rates": [120, 90, 100]}, {"rate": 5}
+    (group,) = compared(tmp_path, *(run | kind for run in runs)).groups
+    start = "python -m harness --multirun data.path=/videos backend.workers=0,1"
+    assert group.more_repeats == start + ending.format(tmp_path)
+
+
+def test_versions_of_a_users_loader_are_ranked_together_only_in_a_sweep(tmp_path):
+    runs = users_loader("/code/a.py:v1"), users_loader("/code/a.py:v2", "uint8[4, 3]", fast=True)
+    assert len(compared(tmp_path / "apart", *runs).groups) == 2
+    (group,) = compared(tmp_path / "sweep", runs[0] | SWEEP, runs[1] | SWEEP | {"rate": 300}).groups
+    assert group.answer.startswith("a.py:v2 wins at 300 samples/s, 3.0× the rate of a.py:v1")
+    assert "x is uint8[4, 3] in a.py:v2 and float32[4, 3] in a.py:v1" in group.cautions[-1]
+
+
+def test_a_users_loader_shows_the_settings_that_it_ran_with(tmp_path):
+    first, second = compared(tmp_path, users_loader("a.py:f"), users_loader("a.py:f", n=2)).runs
+    assert (first.settings["batch_size"], first.settings["backend.workers"]) == (4, 1)
+    assert "backend" not in first.settings and first.label == second.label == "a.py:f"
+
+
+def test_advice_to_raise_the_workers_gives_way_to_what_the_sweep_measured(tmp_path):
+    diagnosis = {"evidence": "", "advice": "Raise them.", "more_workers": True, "stage_ms": {}}
+    diagnosis |= {"workers_busy": 1, "cores_used": 1, "cores_per_gpu": None}
+    run = SWEEP | {"details__diagnosis": diagnosis}
+    fewer, more = compared(tmp_path, run, run | {"rate": 80}).runs
+    assert fewer.result.details.diagnosis.advice == (
+        "This sweep measured backend.workers=1 at 0.80× this rate. Its best setting is this one."
+    )
+    assert more.result.details.diagnosis.advice == "Raise them."

@@ -68,6 +68,14 @@ def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path,
     assert [row["timeline/wait_ms"] for row in history] == timeline["wait_ms"]
     assert runs[0]["artifact"][-1]["manifest"]["contents"][0]["path"] == "result.json"
 
+    (ranking_folder,) = command.folder.glob("wandb/offline-run-*")
+    ranking = records_of({"details": {"wandb": {"folder": ranking_folder}}})
+    assert ranking["run"][0]["run_group"] == headers[0]["run_group"]
+    (table_file,) = ranking_folder.glob("files/media/table/ranking*.json")
+    table = json.loads(table_file.read_text())
+    verdicts = [row[table["columns"].index("verdict")] for row in table["data"]]
+    assert verdicts == ["best", "undecided", None]
+
     for job in command.results:
         assert Path(job["details"]["wandb"]["folder"]).is_relative_to(command.folder)
         assert f"wandb sync {job['details']['wandb']['folder']}" in command.output
@@ -110,6 +118,7 @@ def test_the_workspace_names_only_metrics_that_we_log(tmp_path):
 
     result = read_result(write_result(tmp_path, metrics__utilization=0.9))
     logged = {*content.summary(result), *content.history(result)[0], content.RANKS_TABLE}
+    logged.add(content.RANKING_TABLE)
     workspace = comparison_workspace("team", "project")
     settings = workspace.runset_settings
     named = [column[8:] for column in settings.pinned_columns if column.startswith("summary:")]

@@ -26,6 +26,20 @@ def test_slower_means_beyond_noise_and_tolerance(tmp_path, rate, margin, toleran
     assert notes.details["baseline"].slower is slower
 
 
+def test_a_large_loss_fails_through_noise_of_15_percent(tmp_path):
+    baseline = load_baseline(str(write_result(tmp_path / "then", rates=[243, 286, 329])))
+    now = read_result(write_result(tmp_path, rates=[204, 150, 177]))
+    verdict = baseline.judge(now, 0.05).details["baseline"]
+    assert (verdict.slower, verdict.verdict, round(verdict.ratio, 2)) == (True, "slower", 0.62)
+
+
+def test_a_loss_that_noise_may_explain_says_how_to_decide(tmp_path):
+    baseline = load_baseline(str(write_result(tmp_path / "then", rates=[80, 100, 120])))
+    notes = baseline.judge(read_result(write_result(tmp_path, rates=[70, 85, 100])), 0.05)
+    assert notes.details["baseline"].verdict == "undecided"
+    assert "measure.repeats=6" in notes.warnings[0]
+
+
 @pytest.mark.parametrize(
     "change", [{"status": "failed"}, {"audit__verdict": "fail"}, {"schema": 9}]
 )

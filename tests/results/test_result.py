@@ -7,9 +7,10 @@ from harness.results.result import Result
 from harness.results.statistics import mean_interval
 
 
-def test_the_interval_is_students():
+def test_the_interval_is_students_on_the_logarithms_and_never_reaches_zero():
     rate = mean_interval([9, 10, 11])
-    assert (rate.low, rate.mean, rate.high) == pytest.approx((7.516, 10, 12.484), abs=1e-3)
+    assert (rate.low, rate.mean, rate.high) == pytest.approx((7.793, 10, 12.832), abs=1e-3)
+    assert mean_interval([38, 95]).low > 0
 
 
 def test_one_repeat_has_no_interval():
