@@ -12,7 +12,8 @@ def compared(folder, *runs):
     for number, changes in enumerate(runs):
         workers = {"config__backend__workers": number, "details__workers": number}
         overrides = {"overrides": ["data.path='/videos'", f"backend.workers={number}"]}
-        write_result(folder / str(number), **workers | overrides | changes)
+        alone = {"details__sweep": None}
+        write_result(folder / str(number), **workers | overrides | alone | changes)
     return compare(*read_results([folder]))
 
 
@@ -96,6 +97,8 @@ def test_only_runs_that_took_turns_are_paired_and_the_rest_say_so(tmp_path):
     assert (paired.runs[1].verdict, paired.cautions, paired.more_repeats) == ("slower", [], None)
     (unpaired,) = compared(tmp_path / "b", *(run | SWEEP for run in runs)).groups
     assert unpaired.runs[1].verdict == "undecided" and "unpaired" in unpaired.cautions[0]
+    copied_here = runs[1] | IN_TURNS | {"details__sweep": {"name": "another/sweep", "label": ""}}
+    assert not compared(tmp_path / "c", runs[0] | IN_TURNS, copied_here).runs[1].ratio.paired
 
 
 @pytest.mark.parametrize(

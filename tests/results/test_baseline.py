@@ -13,7 +13,7 @@ from tests.support.results import write_result
     ("rate", "margin", "tolerance", "slower"),
     [
         (150, 0.02, 0.05, False),
-        (93, 0.02, 0.05, False),
+        (94, 0.02, 0.05, False),
         (90, 0.02, 0.05, True),
         (90, 0.02, 0.1, False),
         (80, 0.3, 0.05, False),

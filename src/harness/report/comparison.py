@@ -177,7 +177,7 @@ def _ratios(runs: Sequence[Run]) -> dict[Run, Ratio]:
     """Return each run's rate over the best's. Only the jobs of one sweep pool their noise."""
     together: dict[object, list[Run]] = {}
     for run in runs:
-        together.setdefault(run.sweep or run, []).append(run)
+        together.setdefault(_measured_with(run), []).append(run)
     ratios: dict[Run, Ratio] = {}
     for jobs in together.values():
         sweeps = (job.result.details.sweep for job in jobs)
@@ -187,10 +187,16 @@ def _ratios(runs: Sequence[Run]) -> dict[Run, Ratio]:
     leaders = [max(jobs, key=lambda job: ratios[job].value) for jobs in together.values()]
     best = max(leaders, key=lambda run: run.rate.mean or 0, default=None)
     for run in runs:
-        if best and run not in together[best.sweep or best]:
+        if best and _measured_with(run) != _measured_with(best):
             pair = [Repeats(repeats_of(each.result).rates) for each in (run, best)]
             ratios[run] = compare_rates(pair, reference=1)[0]
     return ratios
+
+
+def _measured_with(run: Run) -> object:
+    """Return what the jobs of one sweep share. Results of two may have been copied together."""
+    details = run.result.details.sweep
+    return (run.sweep, details.name) if run.sweep and details else run
 
 
 def _cautions(ranked: Sequence[Run]) -> list[str]:
