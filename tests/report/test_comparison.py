@@ -19,10 +19,9 @@ def compared(folder, *runs):
 
 def users_loader(target, shape="float32[4, 3]", **arguments):
     details = {"as_is": True, "loader": "DataLoader", "batch_size": 4, "workers": 1}
-    return {
-        "config__data": {"name": "custom", "target": target, "args": arguments},
-        "details": details | {"batch_shapes": {"x": shape}},
-    }
+    details |= {"batch_shapes": {"x": shape}, "data_fingerprint": None, "sample_unit": None}
+    config = {"config__data": {"name": "custom", "target": target, "args": arguments}}
+    return config | {f"details__{key}": value for key, value in details.items()}
 
 
 @pytest.mark.parametrize(
