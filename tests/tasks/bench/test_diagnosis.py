@@ -121,8 +121,10 @@ def test_workers_that_are_never_busy_count_as_idle():
 
 def test_a_slowed_step_is_named_and_its_time_alone_counts():
     ranks = [{"step_s": 0.96, "step_slowdown": 1.6}]
-    figures = {"ms": {"transform": 2}, "cores_used": 0.3, "utilization": 0.6, "ranks": ranks}
-    diagnosis = diagnosed({"workers": 0}, **figures).diagnosis
+    ms = {"transform": 1.5, "blocked": 3, "step": 3}  # it is blocked while the step has the GIL
+    details = diagnosed({"workers": 0}, ms=ms, cores_used=0.3, utilization=0.6, ranks=ranks)
+    diagnosis = details.diagnosis
+    assert (details.bottleneck, diagnosis.stage_ms) == ("transform", {"transform": 1.5})
     assert diagnosis.evidence.endswith("the step takes 1.60× as long as it does alone")
     assert (diagnosis.more_workers, diagnosis.cores_per_gpu) == (True, pytest.approx(0.5))
 

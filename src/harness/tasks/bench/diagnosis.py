@@ -55,6 +55,7 @@ class _TimeBreakdown:
     cores_used: float  # by the loader
     step_cores: float  # used by the training step's thread
     cores_lost: float  # to other programs; 0 if too few to matter
+    shares_gil: bool  # with the training step, which that slows
 
     @property
     def is_saturated(self) -> bool:
@@ -96,8 +97,11 @@ def diagnose(result: Result, runs_user_code: bool) -> Notes:
         bottleneck = _guess_from_cpu_use(times, details)
     elif bottleneck is None:
         bottleneck = _slowest_stage(times, result, runs_user_code)
+    evidence = bottleneck.evidence
+    if slowdown := _step_slowdown(trials):  # no wait for a batch would show that
+        evidence += f"; the step takes {slowdown:.2f}× as long as it does alone"
     diagnosis = Diagnosis(
-        evidence=bottleneck.evidence + _slowed_step_evidence(trials),
+        evidence=evidence,
         advice=bottleneck.advice,
         more_workers=bottleneck.more_workers,
         stage_ms={} if is_opaque else times.stage_ms,
@@ -120,6 +124,11 @@ def _time_breakdown(trials: Sequence[Trial], details: Details) -> _TimeBreakdown
     workers = details.workers or 0
 
     blocked_ms = counters["blocked_ns"] / read / 1e6
+    # Without workers, a thread reads while the step runs. If that slows the step, the two take
+    # turns at the GIL, and the thread's wait for it must not pass for a wait for storage.
+    shares_gil = not workers and counters["step_ns"] > 0 and _step_slowdown(trials) is not None
+    if shares_gil:
+        blocked_ms = max(0, blocked_ms - 1000 * _stepping_alone_s(trials) / read)
     dali_ms = trials[0].dali_stage_ms
     worker_ms = {
         stage: counters[f"{stage}_ns"] / read / 1e6 + dali_ms.get(stage, 0) for stage in _STAGES
@@ -138,6 +147,7 @@ def _time_breakdown(trials: Sequence[Trial], details: Details) -> _TimeBreakdown
         cores_used=sum(rank.cpu_s for rank in ranks) / seconds,
         step_cores=counters["step_ns"] / 1e9 / seconds,
         cores_lost=cores_lost(trials),
+        shares_gil=shares_gil,
     )
 
 
@@ -278,6 +288,11 @@ def _worker_stage_advice(stage: str, times: _TimeBreakdown, loader: _Loader) -> 
     if stage == "transform" and loader.has_gpu:
         less_work += ", or move it to the GPU"
 
+    if times.shares_gil:
+        return (
+            f"The loader slows the step from inside its process: raise {loader.workers_key}.",
+            True,
+        )
     waits_for_storage = stage == "read" and times.blocked_ms > times.worker_ms["read"] / 2
     if times.cores_lost and not waits_for_storage:
         return _QUIET_MACHINE, False
@@ -293,13 +308,11 @@ def _worker_stage_advice(stage: str, times: _TimeBreakdown, loader: _Loader) -> 
     return f"Cores are left unused, so more won't help: {less_work}.", False
 
 
-def _slowed_step_evidence(trials: Sequence[Trial]) -> str:
-    """Say how much the loader slows the step, if it does. No wait for a batch would show that."""
+def _step_slowdown(trials: Sequence[Trial]) -> float | None:
+    """Return how much the loader slows the step, or None if that is too little to matter."""
     alone_s = _stepping_alone_s(trials)
     slowed_s = sum(rank.step_s for trial in trials for rank in trial.ranks)
-    if not alone_s or slowed_s < _NOTABLE_SLOWDOWN * alone_s:
-        return ""
-    return f"; the step takes {slowed_s / alone_s:.2f}× as long as it does alone"
+    return slowed_s / alone_s if slowed_s > _NOTABLE_SLOWDOWN * alone_s else None
 
 
 def _cores_per_gpu(trials: Sequence[Trial]) -> float | None:

@@ -132,8 +132,10 @@ class Search:
                 break
             more = min(self.cores if workers < self.cores else 2 * workers, _MOST_WORKERS)
             if not self._try(workers=more):
-                if self._has_failed(self.best._replace(workers=more)) and more > workers + 1:
-                    self._try(workers=(workers + more) // 2)  # a limit may lie between the two
+                # A limit may lie between the two, or a worker on every core may starve the step.
+                has_failed = self._has_failed(self.best._replace(workers=more))
+                if (has_failed or more == self.cores) and more > workers + 1:
+                    self._try(workers=(workers + more) // 2)
                 break
             too_few = workers
         return too_few
