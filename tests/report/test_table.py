@@ -123,3 +123,8 @@ def test_rows_have_the_verdict_columns_when_nothing_is_ranked(tmp_path):
     write_result(tmp_path, status="failed", error="It broke.")
     (row,) = ranking_rows(compare(*read_results([tmp_path])))
     assert [row[key] for key in ("verdict", "ratio", "ratio_low", "ratio_high")] == [None] * 4
+
+
+def test_the_interval_of_a_slower_run_never_seems_to_reach_1(tmp_path, printed):
+    lines = printed(write_mixed(tmp_path) / "sweep")
+    assert any(re.search(r"0\.95× \(0\.91–0\.99\d\) +slower", line) for line in lines)

@@ -41,6 +41,7 @@ def test_a_report_on_several_folders_passes_over_bad_results_and_needs_no_torch(
     assert len(rows) == 14
     assert (rows[0]["place"], rows[0]["backend.workers"], rows[0]["ranks"]) == ("1", "4", "2")
     assert float(rows[0]["samples_per_s"]) == pytest.approx(50 * 8**0.9)
+    assert (rows[0]["verdict"], rows[0]["ratio"], rows[-1]["verdict"]) == ("best", "1.0", "")
     assert "batch_size" not in rows[0]
     assert rows[-1]["error"].startswith("'=cmd")
 

@@ -68,7 +68,13 @@ def ratio_interval_text(run: Run) -> str:
     """Write the ratio's 95% interval. The best run has none, because its ratio is exactly 1."""
     if run.place == 1 or run.ratio is None or run.ratio.low is None or run.ratio.high is None:
         return ""
-    return f"{times(run.ratio.low).removesuffix('×')}–{times(run.ratio.high).removesuffix('×')}"
+    return f"{_bound_text(run.ratio.low)}–{_bound_text(run.ratio.high)}"
+
+
+def _bound_text(bound: float) -> str:
+    """Write one end of a ratio's interval. One below 1 never reads as 1, since that decides."""
+    text = times(bound).removesuffix("×")
+    return f"{min(bound, 0.999):.3f}" if text == "1.00" and bound < 1 else text
 
 
 def verdict_text(run: Run) -> str:

@@ -1,179 +1,209 @@
-// The charts of one kind of work, for the runs that pass the filter. Runs come fastest first.
-const works = JSON.parse(document.getElementById("chart-data").textContent);
+// The charts of one kind of work. Each takes its ranked runs, fastest first, and returns
+// { title, note, draw(width) }, or null if these runs have nothing to show in it.
 const MOST_BARS = 20;
 const MOST_LINES = 6;
-const BEST = "#1f8a54";
-const OTHER = "#7f93b2";
-const LINES = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
+const MOST_LABELS = 40;
+const DAY_MS = 86_400_000;
+// Green and red are left out, because they stand for verdicts.
+const BACKEND_COLOURS = ["#2f6fc4", "#e08a1e", "#8b5cc7", "#4fb0dd", "#d671ab", "#8a6748", "#59636f"];
+const STAGE_COLOURS = ["#d9b56c", "#33415c", "#7d8fb3", "#c5cede", "#9a7b4f", "#b49ac6"];
 
-// Plotly reads tags in its labels.
-const text = (label) => label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const short = (label) => text(label.length > 80 ? `${label.slice(0, 38)}…${label.slice(-40)}` : label);
-const rate = (run) => run.metrics.samples_per_s;
-const colours = (runs) => runs.map((run) => (run.best ? BEST : OTHER));
-const axis = (title, more) => ({ title: { text: text(title) }, rangemode: "tozero", automargin: true, ...more });
-const fastest = (shown, all, noun) => (shown < all ? `The fastest ${shown} of ${all} ${noun}. ` : "");
+const ranked = runs.filter((run) => run.place);
+const backends = distinct(ranked.map((run) => run.backend));
+const stages = distinct(["read", "decode", "transform", "collate", ...ranked.flatMap((run) => Object.keys(run.stages))]);
+const backendColour = (backend) => BACKEND_COLOURS[backends.indexOf(backend) % BACKEND_COLOURS.length];
+const stageColour = (stage) => STAGE_COLOURS[stages.indexOf(stage) % STAGE_COLOURS.length];
 
-function errorBars(runs) {
-  return {
-    array: runs.map((run) => (rate(run).high ?? rate(run).mean) - rate(run).mean),
-    arrayminus: runs.map((run) => rate(run).mean - (rate(run).low ?? rate(run).mean)),
-    thickness: 1.2,
-    color: "#1c2330",
-    visible: runs.some((run) => rate(run).low !== null),
-  };
+const fastest = (most, all, noun) => (all.length > most ? ` The fastest ${most} of ${figure(all.length)} ${noun}.` : "");
+const rateTip = (run) => `${run.label}: ${run.figures.rate}`;
+const ratePoint = (run, x) => ({ x, y: run.rate.mean, low: run.rate.low, high: run.rate.high, tip: rateTip(run) });
+
+// Leave room for the intervals, but not so much that one wide interval flattens the rest.
+function rateAxis(points, unit) {
+  const top = Math.max(...points.map((point) => point.y));
+  return axisUpTo(Math.min(Math.max(...points.map((point) => point.high ?? point.y)), 1.5 * top), unit);
 }
 
-function byRun(runs, xaxis) {
-  const yaxis = {
-    tickvals: runs.map((_, row) => row),
-    ticktext: runs.map((run) => short(run.label)),
-    range: [runs.length - 0.4, -0.6],
-    zeroline: false,
-    showgrid: false,
-    automargin: true,
-    ticklabelstandoff: 8,
-  };
-  return { height: 90 + 24 * runs.length, xaxis, yaxis };
-}
-
-function throughput(all, unit) {
-  const runs = all.slice(0, MOST_BARS);
-  const bars = {
-    type: "bar",
-    orientation: "h",
-    x: runs.map((run) => rate(run).mean),
-    error_x: errorBars(runs),
-    marker: { color: colours(runs) },
-    hovertemplate: "%{x:,.1f}<extra></extra>",
-  };
+function rateChart(all, unit) {
+  const row = (run) => ({
+    run,
+    parts: [{ value: run.rate.mean, colour: backendColour(run.backend), name: rateTip(run) }],
+    whisker: run.rate.high && [run.rate.low, run.rate.high],
+    text: [`${run.rateText} `, badge(run)],
+  });
   return {
-    title: "Throughput",
-    note: `${fastest(runs.length, all.length, "runs")}Whiskers are 95% intervals. Green is the best, or tied with it.`,
+    title: `Rate, in ${unit}`,
+    note: `Whiskers are each rate's 95% interval. Verdicts come from the ratio's interval, which may be narrower.${fastest(MOST_BARS, all, "runs")}`,
     wide: true,
-    traces: [bars],
-    layout: byRun(runs, axis(unit)),
+    draw: () => barRows(all.slice(0, MOST_BARS).map(row)),
   };
 }
 
-function scaling(all, unit, key) {
-  const series = new Map();
-  for (const run of all.filter((run) => run[key] > 0)) {
-    series.set(run.series[key], [...(series.get(run.series[key]) ?? []), run]);
+function stageChart(all) {
+  const timed = all.filter((run) => Object.keys(run.stages).length);
+  if (!timed.length) return null;
+  const shown = timed.slice(0, MOST_BARS);
+  const stagesOf = (run) => stages.filter((stage) => stage in run.stages);
+  const row = (run) => {
+    const part = (stage) => ({ value: run.stages[stage], colour: stageColour(stage), name: `${stage}: ${figure(run.stages[stage])} ms` });
+    const total = Object.values(run.stages).reduce((sum, ms) => sum + ms);
+    return { run, parts: stagesOf(run).map(part), text: `${figure(total)} ms` };
+  };
+  const legend = distinct(shown.flatMap(stagesOf)).map((stage) => swatch(stageColour(stage), stage));
+  return {
+    title: "Stage times",
+    note: `The time that one sample takes in each stage, before any of it is shared among workers.${fastest(MOST_BARS, timed, "runs")}`,
+    wide: true,
+    draw: () => [html("p", { class: "legend" }, legend), barRows(shown.map(row))],
+  };
+}
+
+// Group runs into lines along an axis, and keep the lines that have several places on it.
+function linesAlong(all, axis, position) {
+  const members = new Map();
+  for (const run of all.filter((run) => position(run) > 0)) {
+    if (!members.has(run.lines[axis])) members.set(run.lines[axis], []);
+    members.get(run.lines[axis]).push(run);
   }
-  const lines = [...series].filter(([, runs]) => new Set(runs.map((run) => run[key])).size > 1);
+  const line = ([name, ofLine]) => ({
+    name: name || ofLine[0].backend,
+    colour: backendColour(ofLine[0].backend),
+    points: ofLine.map((run) => ratePoint(run, position(run))).sort((a, b) => a.x - b.x),
+  });
+  return [...members].map(line).filter(({ points }) => points[0].x < points.at(-1).x);
+}
+
+function historyChart(all, unit) {
+  const lines = linesAlong(all, "started", (run) => Date.parse(run.started));
   if (!lines.length) return null;
   const shown = lines.slice(0, MOST_LINES);
-  const traces = shown.flatMap(([name, runs], number) => {
-    runs.sort((a, b) => a[key] - b[key]);
-    const x = runs.map((run) => run[key]);
-    const color = LINES[number];
-    const ideal = x.map((count) => (rate(runs[0]).mean * count) / x[0]);
-    return [
-      { x, y: runs.map((run) => rate(run).mean), error_y: { ...errorBars(runs), color }, name: short(name || "measured"), mode: "lines+markers", line: { color } },
-      { x, y: ideal, mode: "lines", line: { color, dash: "dot", width: 1 }, showlegend: false, hoverinfo: "skip" },
-    ];
-  });
-  const measured = shown.flatMap(([, runs]) => runs);
-  const top = Math.max(...measured.map((run) => rate(run).high ?? rate(run).mean));
-  const ideal = Math.max(...traces.flatMap((trace) => trace.y));
+  const points = shown.flatMap((line) => line.points);
+  const ticks = distinct(points.map((point) => point.x)).sort((a, b) => a - b);
+  const span = ticks.at(-1) - ticks[0];
+  // The part of "2026-12-25T06:19:48" that tells these runs apart.
+  const [from, to] = span > 2 * DAY_MS ? [0, 10] : span > DAY_MS / 24 ? [5, 16] : [11, 19];
+  const format = (time) => new Date(time).toISOString().slice(from, to).replace("T", " ");
+  const xAxis = { title: "start of the run (UTC)", low: ticks[0] - span / 20, high: ticks.at(-1) + span / 20, ticks, format };
+  return {
+    title: "Rate over time",
+    note: `Repeated runs of one setting, with 95% intervals.${fastest(MOST_LINES, lines, "settings")}`,
+    wide: true,
+    draw: (width) => linePlot(width, xAxis, rateAxis(points, unit), shown),
+  };
+}
+
+function scalingChart(all, unit, key) {
+  const lines = linesAlong(all, key, (run) => run[key]);
+  if (!lines.length) return null;
+  const points = lines.slice(0, MOST_LINES).flatMap((line) => line.points);
+  const ticks = distinct(points.map((point) => point.x)).sort((a, b) => a - b);
+  const [xAxis, yAxis] = [{ ...axisUpTo(ticks.at(-1), key), ticks }, rateAxis(points, unit)];
+  const withIdeal = (line) => {
+    const slope = line.points[0].y / line.points[0].x;
+    const end = Math.min(line.points.at(-1).x, yAxis.high / slope);
+    return { ...line, ideal: [line.points[0], { x: end, y: end * slope }] };
+  };
   return {
     title: `Scaling with ${key}`,
-    note: `${fastest(shown.length, lines.length, "lines")}Dotted: the ideal, in proportion to the fewest ${key}.`,
-    traces,
-    legend: shown.length,
-    layout: {
-      xaxis: axis(key, { tickvals: [...new Set(measured.map((run) => run[key]))] }),
-      yaxis: axis(unit, { range: [0, 1.05 * Math.max(top, Math.min(ideal, 1.6 * top))] }),
-    },
+    note: `Faint lines grow in proportion to the ${key}.${fastest(MOST_LINES, lines, "lines")}`,
+    draw: (width) => linePlot(width, xAxis, yAxis, lines.slice(0, MOST_LINES).map(withIdeal)),
   };
 }
 
-function cost(all, unit, metric, what, title) {
-  const runs = all.filter((run) => run.metrics[metric] !== null).reverse(); // the best on top
-  const points = {
-    x: runs.map((run) => run.metrics[metric]),
-    y: runs.map((run) => rate(run).mean),
-    text: runs.map((run) => short(run.label)),
-    mode: "markers",
-    marker: { color: colours(runs), size: runs.length > 60 ? 6 : 10, opacity: 0.85 },
-    hovertemplate: "%{text}<br>%{x:,.1f}, %{y:,.1f}<extra></extra>",
-  };
-  const room = (values) => ({ range: [0, 1.1 * Math.max(...values)] });
-  const layout = { xaxis: axis(title, room(points.x)), yaxis: axis(unit, room(points.y)) };
-  const note = "Up and to the left is better. Point at a dot for its run.";
-  return runs.length ? { title: `Throughput against ${what}`, note, traces: [points], layout } : null;
-}
-
-function waits(all) {
-  const runs = all.slice(0, MOST_BARS);
-  const dots = (metric, name, symbol, color) => ({
-    x: runs.map((run) => run.metrics[metric]),
-    y: runs.map((_, row) => row),
-    name,
-    mode: "markers",
-    marker: { symbol, color, size: 9 },
-    hovertemplate: "%{x:,.2f} ms",
+function costChart(all, unit, metric, what, axisTitle) {
+  const dot = (run, index) => ({
+    ...ratePoint(run, run.metrics[metric]),
+    colour: backendColour(run.backend),
+    labels: index < MOST_LABELS ? [run.label.replace(/(^| )backend[=.]/g, "$1"), `#${run.place}`] : [],
   });
-  const layout = byRun(runs, axis("ms"));
-  layout.yaxis.showgrid = true;
+  const dots = all.filter((run) => run.metrics[metric] !== null).map(dot);
+  if (dots.length < 2) return null;
+  const most = (axis) => 1.08 * Math.max(...dots.map((each) => each[axis]));
+  return {
+    title: `Rate against ${what}`,
+    note: "Up and to the left is better. A crowded dot shows its place in the ranking.",
+    draw: (width) => dotPlot(width, axisUpTo(most("x"), axisTitle), axisUpTo(most("y"), unit), dots),
+  };
+}
+
+function waitChart(all) {
+  const timed = all.filter((run) => run.metrics.wait_p50_ms !== null && run.metrics.wait_p99_ms > 0);
+  if (!timed.length) return null;
+  const row = (run) => {
+    const { wait_p50_ms: median, wait_p99_ms: p99 } = run.metrics;
+    const colour = backendColour(run.backend);
+    const parts = [{ value: median, colour, name: "median" }, { value: p99 - median, colour: `${colour}44`, name: "p99" }];
+    return { run, parts, text: `${figure(median)} / ${figure(p99)} ms` };
+  };
   return {
     title: "Wait for a batch",
-    note: `${fastest(runs.length, all.length, "runs")}A p99 far from the median means stalls.`,
+    note: `The median is dark and the 99th percentile light. A wide gap means stalls.${fastest(MOST_BARS, timed, "runs")}`,
     wide: true,
-    legend: 2,
-    traces: [dots("wait_p50_ms", "median", "circle", LINES[0]), dots("wait_p99_ms", "p99", "diamond", LINES[1])],
-    layout,
+    draw: () => barRows(timed.slice(0, MOST_BARS).map(row)),
   };
 }
 
-function overTime(all, key, title, unit) {
-  const runs = all.filter((run) => run.timeline).slice(0, MOST_LINES);
-  const traces = runs.map((run, number) => ({
-    x: run.timeline.seconds,
-    y: run.timeline[key],
-    name: short(run.label),
-    mode: "lines+markers",
-    marker: { size: 4 },
-    line: { color: LINES[number], width: 1.5 },
+function timelineChart(all, key, title, unit) {
+  const timed = all.filter((run) => run.timeline?.[key].length > 1);
+  if (!timed.length) return null;
+  const lines = timed.slice(0, MOST_LINES).map((run) => ({
+    name: run.label,
+    colour: backendColour(run.backend),
+    points: run.timeline[key].map((y, index) => ({ x: run.timeline.seconds[index] ?? 0, y })),
   }));
-  const layout = { xaxis: axis("seconds into the window"), yaxis: axis(unit) };
-  const note = `${fastest(runs.length, all.length, "runs")}The first repeat.`;
-  return runs.length ? { title, note, traces, legend: runs.length, layout } : null;
+  const most = (axis) => Math.max(...lines.flatMap((line) => line.points.map((point) => point[axis])));
+  return {
+    title,
+    note: `The timed window of the first repeat.${fastest(MOST_LINES, timed, "runs")}`,
+    draw: (width) => linePlot(width, axisUpTo(most("x"), "seconds"), axisUpTo(most("y"), unit), lines),
+  };
 }
 
-function drawCharts(names) {
-  const area = document.getElementById("charts");
-  if (!area) return;
-  const work = works[document.getElementById("work").selectedIndex];
-  const [runs, unit] = [work.runs.filter((run) => names.has(run.name)), work.unit];
-  area.querySelectorAll(".plot").forEach((plot) => Plotly.purge(plot));
-  area.replaceChildren(runs.length ? "" : "No ranked run of this work passes the filter.");
-  if (!runs.length) return;
-
-  const scalings = [scaling(runs, unit, "workers"), scaling(runs, unit, "ranks")].filter(Boolean);
-  const charts = [
-    throughput(runs, unit),
-    ...scalings.map((chart) => ({ ...chart, wide: scalings.length === 1 })),
-    cost(runs, unit, "cpu_ms_per_sample", "CPU", "ms of CPU a sample"),
-    cost(runs, unit, "peak_pss_mb", "memory", "peak MB"),
-    waits(runs),
-    overTime(runs, "samples_per_s", "Throughput over time", unit),
-    overTime(runs, "wait_ms", "Wait over time", "ms a batch"),
+function chartsOf(all, unit) {
+  return [
+    rateChart(all, unit),
+    stageChart(all),
+    historyChart(all, unit),
+    scalingChart(all, unit, "workers"),
+    scalingChart(all, unit, "ranks"),
+    costChart(all, unit, "cpu_ms_per_sample", "CPU", "ms of CPU a sample"),
+    costChart(all, unit, "peak_pss_mb", "memory", "peak MB"),
+    timelineChart(all, "samples_per_s", "Rate during a run", unit),
+    timelineChart(all, "wait_ms", "Wait during a run", "ms a batch"),
+    waitChart(all),
   ].filter(Boolean);
-  const add = (parent, tag, more) => parent.appendChild(Object.assign(document.createElement(tag), more));
-  for (const chart of charts) {
-    const figure = add(area, "figure", { className: chart.wide ? "wide" : "" });
-    add(figure, "h3", { textContent: chart.title });
-    add(figure, "figcaption", { textContent: chart.note });
-    const layout = {
-      height: 280 + 19 * (chart.legend ?? 0),
-      margin: { t: 10, r: 14, b: 46, l: 56 },
-      font: { family: "system-ui, sans-serif", size: 12, color: "#1c2330" },
-      showlegend: Boolean(chart.legend),
-      legend: chart.wide ? {} : { x: 0, y: 1.02, yanchor: "bottom", font: { size: 11 }, maxheight: 1 },
-      ...chart.layout,
-    };
-    Plotly.newPlot(add(figure, "div", { className: "plot" }), chart.traces, layout, { displayModeBar: false, responsive: true });
+}
+
+// Chart the wanted work, or else the first that has a ranked run among those shown.
+function drawCharts(shownRuns, wantedWork) {
+  const candidates = shownRuns.filter((run) => run.place);
+  const choices = distinct(candidates.map((run) => run.work));
+  const work = choices.includes(wantedWork) ? wantedWork : choices[0];
+  const option = (index) => new Option(`Work ${index + 1}: ${works[index].title}`, index + 1, false, index === work);
+  byId("work").replaceChildren(...choices.map(option));
+  byId("work").hidden = works.length < 2 || !choices.length;
+
+  const charted = candidates.filter((run) => run.work === work);
+  const shownBackends = distinct(charted.map((run) => run.backend));
+  byId("legend").replaceChildren(...shownBackends.map((backend) => swatch(backendColour(backend), backend)));
+  if (!charted.length) {
+    byId("charts").replaceChildren(html("p", { class: "note" }, "Only ranked runs are charted, and none passes the filter."));
+    return;
   }
+
+  const charts = chartsOf(charted, works[work].unit);
+  const areas = charts.map(() => html("div", {}));
+  const card = (chart, index) =>
+    html(
+      "figure",
+      { class: chart.wide ? "wide" : "" },
+      html("figcaption", {}, html("h3", {}, chart.title), html("p", { class: "note" }, chart.note)),
+      areas[index],
+    );
+  // Measuring the empty cards lays the page out, which would scroll it if it had become shorter.
+  byId("charts").style.minHeight = `${byId("charts").offsetHeight}px`;
+  byId("charts").replaceChildren(...charts.map(card));
+  const widths = areas.map((area) => area.clientWidth);
+  charts.forEach((chart, index) => fill(areas[index], {}, [chart.draw(widths[index])]));
+  byId("charts").style.minHeight = "";
 }
