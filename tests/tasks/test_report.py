@@ -17,7 +17,7 @@ def test_a_report_on_several_folders_passes_over_bad_results_and_needs_no_torch(
     write_result(second / "failed", status="failed", error="=cmd|'/c calc'!A0 [bold]")
     write_result(second / "newer", schema=2)
     write_result(second / "wrong", metrics__samples_per_s="fast")
-    write_result(second / "not a number", rate=float("nan"))
+    write_result(second / "not a number", metrics__samples_per_s__mean=float("nan"))
     write_result(second / "sparse", details={}, env={}, trials=[])
     write_result(second / "mistyped", details__straggler=3)
     for name, text in {"cut": SAMPLE.read_text()[:200], "deep": "[" * 10**5, "other": "[]"}.items():

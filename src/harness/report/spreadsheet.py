@@ -49,7 +49,7 @@ def ranking_rows(comparison: Comparison) -> list[dict[str, Any]]:
 
 def write_csv(comparison: Comparison, path: Path) -> None:
     rows = ranking_rows(comparison)
-    lines = [rows[0].keys(), *(row.values() for row in rows)]
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     # The byte-order mark is how Excel knows that it is UTF-8.
     with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([map(_cell, line) for line in lines])
