@@ -42,7 +42,7 @@ def users_loader(target, shape="float32[4, 3]", **arguments):
         ),
         (
             [{"rate": 110, "margin": 0.5}, {"rate": 105}, {}],
-            "but backend.workers=1 or backend.workers=2 may be as fast",
+            "not in turns), and backend.workers=2 may be as fast too.",
         ),
         ([{"margin": None}, {"rate": 150, "margin": None}], "one repeat gives no interval"),
         ([{}, {"rate": 80, "details__workers": 0}], "2 runs of one setting deliver 80.0 to 100"),
@@ -139,3 +139,15 @@ def test_advice_to_raise_the_workers_gives_way_to_what_the_sweep_measured(tmp_pa
         "This sweep measured backend.workers=1 at 0.80× this rate. Its best setting is this one."
     )
     assert more.result.details.diagnosis.advice == "Raise them."
+
+
+def test_no_command_is_given_that_would_run_mixtures_of_two_runs_settings(tmp_path):
+    other = {"overrides": ["data.path='/videos'", "backend.workers=1", "seed=5"], "config__seed": 5}
+    (group,) = compared(tmp_path, {"margin": 0.5}, {"margin": 0.5, "rate": 90} | other).groups
+    assert (group.runs[1].verdict, group.more_repeats) == ("undecided", None)
+
+
+def test_a_failed_job_is_labelled_like_the_others_of_its_sweep(tmp_path):
+    failed = {"status": "failed", "error": "x"} | SWEEP
+    comparison = compared(tmp_path, SWEEP, SWEEP, failed, users_loader("a.py:f"))
+    assert [run.label for run in comparison.unmeasured] == ["backend.workers=2"]

@@ -1,6 +1,6 @@
 """Putting a ranking into words: one sentence, its cautions, and the command that adds repeats."""
 
-import re
+import math
 from collections.abc import Sequence
 
 from harness.report.formatting import (
@@ -8,6 +8,7 @@ from harness.report.formatting import (
     counted,
     figure,
     plain_overrides,
+    ratio_interval,
     setting_text,
     times,
 )
@@ -25,6 +26,7 @@ def answer(ranked: Sequence[Run], unit: str) -> str:
         return "Every run failed its audit, so none wins."
     best, *others = ranked
     rate = f"{figure(best.rate.mean or 0)} {unit}"
+    others = [run for run in others if not _is_same_measurement(run, best)]
     if not others:
         return f"{best.label} delivers {rate}, with no other run to compare."
     if not differing([run.settings for run in ranked]):
@@ -45,10 +47,9 @@ def answer(ranked: Sequence[Run], unit: str) -> str:
             "interval, so that may be noise."
         )
     if undecided:
-        sentence = (
-            f"Undecided: {best.label} leads at {rate}, {_lead(best, undecided[0])}, but "
-            f"{_listed([*undecided, *same], 'or')} may be as fast"
-        )
+        sentence = f"Undecided: {best.label} leads at {rate}, {_lead(best, undecided[0])}"
+        if as_fast := [*undecided[1:], *same]:
+            sentence += f", and {_listed(as_fast, 'or')} may be as fast too"
     else:
         sentence = (
             f"{best.label} ({rate}) and {_listed(same, 'and')} are the same, within "
@@ -57,6 +58,12 @@ def answer(ranked: Sequence[Run], unit: str) -> str:
     if slower:
         sentence += f"; {slower[0].label} is slower, at {times(_ratio(slower[0]).value)} that rate"
     return f"{sentence}."
+
+
+def _is_same_measurement(first: Run, second: Run) -> bool:
+    """Say whether one run is a tuning job, and the other the trial whose figures it shows."""
+    is_tuning = bool(first.result.details.tune or second.result.details.tune)
+    return is_tuning and first.rate == second.rate
 
 
 def _ratio(run: Run) -> Ratio:
@@ -71,7 +78,7 @@ def _lead(best: Run, rival: Run) -> str:
         return text
     repeats = counted(min(len(best.result.trials), len(rival.result.trials)), "repeat")
     how = "in turns" if lead.paired else "not in turns"
-    return f"{text} (95% interval {times(lead.low)[:-1]}–{times(lead.high)}, {repeats} {how})"
+    return f"{text} (95% interval {ratio_interval(lead.low, lead.high)}×, {repeats} {how})"
 
 
 def _listed(runs: Sequence[Run], conjunction: str) -> str:
@@ -93,6 +100,8 @@ def more_repeats_command(contenders: Sequence[Run], all_runs: Sequence[Run]) -> 
     is_bench = flatten(best.result.config).get("task") == "bench"
     if not is_bench or not grid or all(len(values) == 1 for values in grid.values()):
         return None
+    if not is_one_sweep and math.prod(map(len, grid.values())) > len(runs):
+        return None  # a sweep would also run every mixture of their settings
     words = [f"{key}={','.join(values)}" if values[0] else key for key, values in grid.items()]
     if is_one_sweep:
         repeats = max(len(run.result.trials) for run in contenders)
@@ -143,4 +152,4 @@ def advice_in_sweep(run: Run, ranked: Sequence[Run]) -> str | None:
 
 
 def _is_workers_key(key: str) -> bool:
-    return bool(re.search("workers|prefetch|persistent", key))
+    return any(word in key for word in ("workers", "prefetch", "persistent"))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.report.formatting import figure, setting_text, times
+from harness.report.formatting import figure, ratio_interval, setting_text, times
 from harness.report.runs import Run
 
 _percent = "{:.0%}".format
@@ -68,13 +68,7 @@ def ratio_interval_text(run: Run) -> str:
     """Write the ratio's 95% interval. The best run has none, because its ratio is exactly 1."""
     if run.place == 1 or run.ratio is None or run.ratio.low is None or run.ratio.high is None:
         return ""
-    return f"{_bound_text(run.ratio.low)}–{_bound_text(run.ratio.high)}"
-
-
-def _bound_text(bound: float) -> str:
-    """Write one end of a ratio's interval. One below 1 never reads as 1, since that decides."""
-    text = times(bound).removesuffix("×")
-    return f"{min(bound, 0.999):.3f}" if text == "1.00" and bound < 1 else text
+    return ratio_interval(run.ratio.low, run.ratio.high)
 
 
 def verdict_text(run: Run) -> str:

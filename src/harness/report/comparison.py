@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from harness.report.answers import advice_in_sweep, answer, more_repeats_command
 from harness.report.formatting import unit_of
@@ -93,6 +94,9 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
         name = os.path.relpath(path, shared)
         runs.append(Run(path, name, result, used_settings(result), _sweep_of(result, path)))
     label_runs(runs)
+    for sweep in {run.sweep for run in runs} - {None}:  # so that a failed job reads like the rest
+        if len(jobs := [run for run in runs if run.sweep == sweep]) > 1:
+            label_runs(jobs)
     by_work = sorted(_by_work(list(filter(_is_timed, runs))), key=len, reverse=True)
     groups = [_rank(members, runs) for members in by_work]
     _title(groups)
@@ -148,10 +152,15 @@ def _title(groups: Sequence[Group]) -> None:
     titles = []
     for group in groups:
         varying = differing([run.settings for run in group.runs])
-        fixed = [key for key in keys if key not in varying]
+        settings = group.runs[0].settings
+        fixed = [key for key in keys if key not in varying and not _is_unset(settings, key)]
         titles.append(pairs(group.runs[0], fixed) or pairs(group.runs[0], ["data"]))
     for group, title, work in zip(groups, titles, works, strict=True):
         group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
+
+
+def _is_unset(settings: dict[str, Any], key: str) -> bool:
+    return settings.get(key) is None or (key, settings[key]) == ("measure.step_ms", 0)
 
 
 def _rank(runs: list[Run], all_runs: Sequence[Run]) -> Group:

@@ -9,7 +9,10 @@ from harness.results.result import RESULT_FILE, Interval, Result
 from harness.results.settings import flatten, launched_ranks
 
 _MOST_LISTED = 10
-_NEEDLESS_QUOTES = re.compile(r"^([\w.]+=)'(/[^',\\]*)'$")
+# The command line puts these quotes back, around any absolute path and the values of these keys.
+_NEEDLESS_QUOTES = re.compile(
+    r"^([\w.]+=(?='/)|(?:data\.(?:path|target|exclude)|measure\.step|baseline)=)'([^',\\\[]+)'$"
+)
 
 
 def figure(value: float) -> str:
@@ -28,6 +31,18 @@ def figure(value: float) -> str:
 def times(ratio: float) -> str:
     """Write a ratio, as in "0.62×", "1.04×" and "5.7×"."""
     return f"{ratio:.1f}×" if 2 <= ratio < 99.95 else f"{figure(ratio)}×"
+
+
+def ratio_interval(low: float, high: float) -> str:
+    """Write a ratio's interval. An end never reads as 1 unless it is, since that decides."""
+
+    def end(bound: float) -> str:
+        text = times(bound).removesuffix("×")
+        if text != "1.00" or bound == 1:
+            return text
+        return f"{min(bound, 0.999) if bound < 1 else max(bound, 1.001):.3f}"
+
+    return f"{end(low)}–{end(high)}"
 
 
 def interval(rate: Interval) -> str:

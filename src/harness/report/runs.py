@@ -110,7 +110,8 @@ def label_runs(runs: Sequence[Run]) -> None:
         texts = {n: setting_text(r.settings[key]) for n, r in enumerate(runs) if key in r.settings}
         short = _shortened(set(texts.values())) if key in _PATH_KEYS else {}
         for number, text in texts.items():
-            shown[number][key] = short.get(text, text)
+            if key not in _PATH_KEYS or runs[number].settings[key] is not None:
+                shown[number][key] = short.get(text, text)
     labels = [
         " ".join(text if key == "data.target" else f"{key}={text}" for key, text in texts.items())
         or _what_ran(run)
@@ -137,7 +138,7 @@ def _telling_keys(runs: Sequence[Run]) -> list[str]:
 def _shortened(paths: set[str]) -> dict[str, str]:
     """Cut paths down to their last parts, keeping as many as it takes to tell them apart."""
     for parts in (1, 2, 3):
-        short = {path: "/".join(PurePath(path).parts[-parts:]) for path in paths}
+        short = {path: str(PurePath(*PurePath(path).parts[-parts:])) for path in paths}
         if len(set(short.values())) == len(paths):
             return short
     return {}

@@ -14,6 +14,7 @@ from harness.report.formatting import (
     counted,
     figure,
     interval,
+    ratio_interval,
     times,
     title_parts,
     unit_of,
@@ -98,8 +99,8 @@ def _baseline(result: Result) -> list[str]:
         verdict = f"pass: {baseline.verdict or 'no slower'}"
     rate = f"{times(baseline.ratio)} its {figure(baseline.samples_per_s)} {unit_of(result)}/s"
     if baseline.ratio_low and baseline.ratio_high:
-        span = f"{times(baseline.ratio_low)[:-1]}–{times(baseline.ratio_high)}"
-        rate += f" (95% interval {span}, unpaired)"
+        span = ratio_interval(baseline.ratio_low, baseline.ratio_high)
+        rate += f" (95% interval {span}×, unpaired)"
     return [f"{verdict}, at {rate}"]
 
 
