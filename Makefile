@@ -2,8 +2,9 @@ PYTHON ?= python3
 EXTRAS ?= dali,dev
 BIN := .venv/bin
 READY := .venv/.ready
+LIBRARIES := .venv/libraries
 
-.PHONY: setup demo test lint bench compat resolve
+.PHONY: setup demo test test-libraries lint bench compat resolve
 
 setup: $(READY)
 
@@ -23,6 +24,14 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(PYTEST_ARGS)
+
+$(LIBRARIES): tests/libraries/requirements.txt | $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ -r $<
+
+test-libraries: $(READY) $(LIBRARIES)
+	HARNESS_TEST_LIBRARIES=1 PYTHONPATH=$(CURDIR)/$(LIBRARIES) \
+	  $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m libraries $(PYTEST_ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)

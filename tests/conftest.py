@@ -13,6 +13,7 @@ os.environ.update(
     WANDB_MODE="disabled",
     WANDB_BASE_URL="http://127.0.0.1:9",  # in case some version ignores offline mode
     WANDB_ERROR_REPORTING="false",
+    LITDATA_DISABLE_VERSION_CHECK="1",
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
     OMP_NUM_THREADS="1",
@@ -25,6 +26,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the Chromium that .ci/run installs")
     if item.get_closest_marker("slurm") and "HARNESS_TEST_SLURM" not in os.environ:
         pytest.skip("needs the private cluster that .ci/run starts")
+    if item.get_closest_marker("libraries") and "HARNESS_TEST_LIBRARIES" not in os.environ:
+        pytest.skip("needs the packages that `make test-libraries` installs")
     if item.get_closest_marker("mp4_header") and not CAN_USE_HEADER:
         pytest.skip("needs PyAV 17, which can index an MP4 from its header")
     if item.get_closest_marker("gpu") and not gpu_names():

@@ -6,6 +6,8 @@ _target_: harness.adapters.map_dataset.DatasetWorkload
 name: custom
 target: null      # pkg.module:name or file.py:name: a dataset, a loader, or a callable that gives one
 args: {}          # for a callable: +data.args.root=/data
+pick: null        # if it gives several loaders: the index or key of one
+per_batch: null   # true: each call of it, or each item of its dataset, is a whole batch
 collate: null     # for a dataset: pkg.module:name or file.py:name; null: torch's default
 id_key: null      # where a batch holds its samples' ids, such as id, meta.path or 1
 set_epoch: false  # call a ready loader's set_epoch, as your training loop does

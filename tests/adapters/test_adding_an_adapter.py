@@ -29,7 +29,7 @@ def test_a_new_kind_of_loader_needs_one_module_and_one_line(tmp_path, monkeypatc
 
 
 def test_a_hugging_face_stream_shows_whether_it_shuffles():
-    """If this fails, `datasets` has changed a private part: mend adapters/epochs.py."""
+    """If this fails, `datasets` has changed a private part: mend hugging_face_internals.py."""
     stream = datasets.Dataset.from_dict({"id": [1, 2]}).to_iterable_dataset()
     assert not shuffles_by_epoch(stream.map(dict))
     assert shuffles_by_epoch(stream.shuffle(seed=0).map(dict))

@@ -8,12 +8,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import datasets  # noqa: F401 (so that no rank waits for it)
+import torch
 
-from harness.config.compose import backend_named, compose
+from harness.config.compose import compose
 from harness.system import trace
 from harness.system.placement import Placement
 from harness.tasks.audit.gather import resume
 from harness.tasks.audit.rank import audit_rank
+from harness.tasks.audit.task import loader_to_compare_with
 from harness.tasks.bench.rank import bench_rank
 from harness.tasks.bench.timing import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
@@ -33,7 +35,7 @@ def audit(*overrides, ranks=1):
     """Run an audit without the command around it, and return its `AuditReport`."""
     config = compose(["device=cpu", *overrides])
     config.check()
-    other = config.audit.against and backend_named("", config.audit.against, config.backend)
+    other = loader_to_compare_with(config)
     return _on_ranks(audit_rank, (config, config.audit, other), ranks)
 
 
@@ -64,6 +66,7 @@ def _on_ranks(work, arguments, ranks):
 def _rank(work, arguments, rank, world_size, env):
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.process._parent_process = None  # as in a real rank
+    torch.seed()  # forked ranks would otherwise share their generator's state
     # A new process takes seconds to start. The test of the real command covers it.
     resume.resume_in_new_process = resume.resume_here
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

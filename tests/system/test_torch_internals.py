@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
-from harness.adapters.probe import Probe, install_probe_hook
+from harness.adapters.inner_loaders import InnerLoaders
+from harness.adapters.probe import Probing
 from harness.loading.record import BatchRecord
 from harness.system import torch_internals
 from harness.system.fake_process_group import fake_process_group
@@ -13,9 +15,10 @@ from harness.system.fake_process_group import fake_process_group
 
 def test_persistent_workers_can_be_stopped():
     loader = DataLoader(range(4), num_workers=1, persistent_workers=True)
-    (worker,) = iter(loader)._workers
+    iterator = iter(loader)
+    (worker,) = iterator._workers
     assert worker.is_alive()
-    torch_internals.stop_persistent_workers(loader)
+    torch_internals.stop_workers(iterator)
     assert not worker.is_alive()
 
 
@@ -32,10 +35,16 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize(("dataset", "indices"), [([7, 8], [0, 1]), (Stream(), None)])
-def test_every_batch_is_made_through_the_wrapped_fetchers(dataset, indices):
-    install_probe_hook()
-    (record,) = DataLoader(dataset, 2, collate_fn=Probe(list, False, None))
-    assert (record.batch, record.collated, record.indices) == ([7, 8], 2, indices)
+@pytest.mark.parametrize("loader_class", [DataLoader, StatefulDataLoader])
+def test_every_batch_passes_the_hooks_and_comes_out_plain(loader_class, dataset, indices):
+    inner, started = InnerLoaders(Probing()), []
+    inner.before_iterating.append(started.append)
+    loader = loader_class(dataset, 2, collate_fn=list)
+    with inner:
+        assert list(loader) == [[7, 8]]
+    ((record, _, _),) = inner.take_arrivals()
+    assert (record.collated, record.indices, started) == (2, indices, [loader])
+    assert loader.collate_fn is list
 
 
 def test_pinning_reaches_the_batch_inside_a_record():

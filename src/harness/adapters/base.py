@@ -14,19 +14,23 @@ from harness.system.notes import Notes
 
 @dataclass
 class LoaderTraits:
-    """What is known of a loader without running it."""
+    """What is known of a loader from its settings and parts."""
 
     size: int | None = None  # samples in the data
     indices: Ids | None = None  # those that its sampler draws from, if not all
     is_builtin: bool = False  # the built-in loader runs it, on any workload or a user's dataset
     has_plan: bool = False  # `LoaderAdapter.plan_of` gives the order of every rank
     is_stream: bool = False  # its workers decide what to read
-    is_opaque: bool = False  # we can't look inside it
+    is_endless: bool = False  # it is known to have no end, and so no epochs
+    is_opaque: bool = False  # we can't see how it chooses and batches its samples
+    shows_workers: bool = False  # probes watch its workers, even if it is opaque
     is_sharded: bool = False  # its sampler shares one dataset among the ranks
     workers: int = 0
     shuffles: bool | None = None
     has_set_epoch: bool = False  # some part of it takes the epoch, and so likely shuffles
     droppable: int = 0  # samples that drop_last may cost each rank
+    pads_last_batch: bool = False  # with earlier samples, so that all ranks have a full one
+    parts: tuple[str, ...] = ()  # if it joins several loaders: the `data.pick` of each
     # Why it may repeat or omit samples by design: it draws with replacement, or DALI fills a batch.
     inexact_by: Literal["", "replacement", "dali"] = ""
 
@@ -56,7 +60,6 @@ class LoaderAdapter(ABC):
     queue_depth: int  # batches that it may read ahead
     steps: int | None = None  # in an epoch, if that is certain
     stateful: Any = None  # the object that has its state_dict and load_state_dict
-    sets_epoch: bool = False  # `epoch` calls a set_epoch of the user's
 
     @abstractmethod
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
@@ -65,6 +68,15 @@ class LoaderAdapter(ABC):
     @abstractmethod
     def close(self) -> None:
         """Stop the loader's workers."""
+
+    @property
+    def sets_epoch(self) -> bool:
+        """Whether `epoch` calls a `set_epoch` of the user's."""
+        return False
+
+    def complete_traits(self) -> LoaderTraits:
+        """Return the traits, after reading a batch if the loader shows them only by running."""
+        return self.traits
 
     def start_at(self, epoch: int, fraction: float) -> Position:
         """Jump to this fraction of the way through an epoch, and return where it now stands."""
@@ -85,6 +97,10 @@ class LoaderAdapter(ABC):
     def read_sample(self, index: int) -> Any:
         """Read one sample of a user's map-style dataset again, in this process."""
         raise LookupError("This loader has no dataset that can be read by index.")
+
+    def read_alone(self, record: BatchRecord, epoch: int, step: int) -> BatchRecord | None:
+        """Make a built-in workload's batch again, reading each sample alone and with no backend."""
+        return None
 
     def read_everything_in_one_worker(self) -> None:
         """Use at most one worker and keep the last batch, to show what the whole data holds."""

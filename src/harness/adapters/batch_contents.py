@@ -2,7 +2,7 @@
 
 import numbers
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -17,21 +17,24 @@ _DEEPEST = 32
 _MOST_VIEWS = 3
 _DEEPEST_SHAPE = 3
 _MOST_SHAPES = 32
+_DEEPEST_ARRAY = 6
 
 
 def count_samples(batch: Any) -> int:
     """Guess the number of samples as the length that most fields have, or 1 if none has any."""
+    if hasattr(type(batch), "num_graphs"):  # PyG joins its graphs' nodes along the first axis
+        return int(batch.num_graphs)
     votes = _votes(batch, 0)
     return max(votes, key=votes.__getitem__, default=1)
 
 
 def _votes(value: Any, depth: int) -> dict[int, float]:
     """Return the votes for each batch size. A field has one, which an ambiguous list splits."""
-    if (fields := _named(value)) is None and not isinstance(value, list | tuple):
+    if (fields := named_fields(value)) is None and not isinstance(value, list | tuple):
         return {_length(value): 1} if getattr(value, "ndim", 0) else {}
     items = list(value if fields is None else fields.values())
     inner = [_votes(item, depth + 1) for item in items] if depth < _DEEPEST else []
-    if fields is None and _are_alike(items):
+    if fields is None and are_alike(items):
         lengths = {max(each, key=each.__getitem__, default=None) for each in inner}
         if len(lengths) != 1 or (length := lengths.pop()) is None or length == len(items):
             return {len(items): 1}
@@ -47,19 +50,72 @@ def _votes(value: Any, depth: int) -> dict[int, float]:
     return votes
 
 
-def columns(batch: Any, samples: int, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def columns(batch: Any, samples: int) -> Iterator[tuple[str, Any]]:
     """Yield the key and value of each part of a batch that has one entry for each sample."""
-    fields = _named(batch)
+    return ((name, value) for name, value, is_column in parts(batch, samples) if is_column)
+
+
+def parts(
+    batch: Any, samples: int, name: str = "", depth: int = 0
+) -> Iterator[tuple[str, Any, bool]]:
+    """Yield the key and value of each part of a batch, and whether it is a column."""
+    fields = named_fields(batch)
     if fields is None and isinstance(batch, list | tuple):
-        is_column = len(batch) == samples and _are_alike(batch)
+        is_column = len(batch) == samples and are_alike(batch)
         if is_column and (depth or not _votes(batch[0] if batch else None, 0).get(samples)):
-            yield name, batch
+            yield name, batch, True
             return
         fields = dict(enumerate(batch))
-    if fields is None and getattr(batch, "ndim", None) and _length(batch) == samples:
-        yield name, batch
+    if fields is None:
+        yield name, batch, bool(getattr(batch, "ndim", None)) and _length(batch) == samples
     for key, value in fields.items() if fields and depth < _DEEPEST else ():
-        yield from columns(value, samples, f"{name}.{key}" if name else str(key), depth + 1)
+        yield from parts(value, samples, f"{name}.{key}" if name else str(key), depth + 1)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def arrays_in(batch: Any, depth: int = 0) -> list[Any]:
+    """Return the tensors and NumPy arrays in a batch."""
+    if is_array(batch):
+        return [batch]
+    if isinstance(batch, list | tuple):
+        is_plain = len(batch) > _MOST_SHAPES and isinstance(batch[0], str | int | float)
+        items: Iterable[Any] = () if is_plain else batch
+    else:
+        items = (named_fields(batch) or {}).values()
+    if depth >= _DEEPEST_ARRAY:
+        return []
+    return [array for item in items for array in arrays_in(item, depth + 1)]
+
+
+def apparent_batch_size(item: Any) -> int | None:
+    """Return the number of samples in a dataset's item, if it looks like a batch, or else None.
+
+    It does if all its fields have one length, and they are as a collate function leaves them:
+    such as images beside their labels, or rows of tokens.
+    """
+    fields = named_fields(item)
+    if fields is None and isinstance(item, list) and len(item) > _MOST_VIEWS and are_alike(item):
+        return len(item) if isinstance(item[0], Mapping | tuple) else None
+    if fields is None:
+        fields = dict(enumerate(item if isinstance(item, list | tuple) else [item]))
+    values = list(fields.values())
+    if not all(isinstance(v, list) or (is_array(v) and v.ndim) for v in values):
+        return None
+    lengths = set(map(_length, values))
+    if len(lengths) != 1 or (length := lengths.pop()) < 2:
+        return None
+    ranks = {_rank(value) for value in values}
+    are_token_rows = ranks == {2} and all("int64" in str(getattr(v, "dtype", "")) for v in values)
+    return length if are_token_rows or (1 in ranks and len(ranks) > 1) else None
+
+
+def _rank(value: Any) -> int:
+    if isinstance(value, list):
+        return 1 + (_rank(value[0]) if value else 0)
+    return int(value.ndim) if is_array(value) else 0
 
 
 def field_shapes(batch: Any, name: str = "", depth: int = 0) -> dict[str, str]:
@@ -67,9 +123,9 @@ def field_shapes(batch: Any, name: str = "", depth: int = 0) -> dict[str, str]:
     if hasattr(batch, "dtype") and hasattr(batch, "ndim"):
         shape = "nested" if getattr(batch, "is_nested", False) else ", ".join(map(str, batch.shape))
         return {name or "the batch": f"{str(batch.dtype).removeprefix('torch.')}[{shape}]"}
-    fields = _named(batch)
+    fields = named_fields(batch)
     if isinstance(batch, list | tuple) and fields is None:
-        if len(batch) > _MOST_VIEWS and _are_alike(batch):
+        if len(batch) > _MOST_VIEWS and are_alike(batch):
             return {name or "the batch": f"a list of {len(batch)}"}
         fields = dict(enumerate(batch))
     if fields is None or depth >= _DEEPEST_SHAPE:
@@ -80,7 +136,8 @@ def field_shapes(batch: Any, name: str = "", depth: int = 0) -> dict[str, str]:
     return dict(islice(shapes.items(), _MOST_SHAPES))
 
 
-def _named(value: Any) -> Mapping[Any, Any] | None:
+def named_fields(value: Any) -> Mapping[Any, Any] | None:
+    """Return the fields of a dict, a named tuple or a plain object, or None for anything else."""
     if isinstance(value, Mapping):
         return value
     if hasattr(value, "_asdict"):
@@ -89,7 +146,7 @@ def _named(value: Any) -> Mapping[Any, Any] | None:
     return vars(value) if is_record and not isinstance(value, list | tuple) else None
 
 
-def _are_alike(items: Sequence[Any]) -> bool:
+def are_alike(items: Sequence[Any]) -> bool:
     """Say whether items have one type and rank, as samples do and [images, labels] do not."""
 
     def kind(item: Any) -> Any:
@@ -112,8 +169,8 @@ def _length(column: Any) -> int:
 
 def row_fingerprints(batch: Any, samples: int) -> Ids:
     """Return a hash of each sample's content, taken from the collated batch."""
-    parts = [_plain(column) for _, column in columns(batch, samples)]
-    rows = zip(*parts, strict=True) if parts else [batch] * samples
+    values = [_plain(column) for _, column in columns(batch, samples)]
+    rows = zip(*values, strict=True) if values else [batch] * samples
     return np.fromiter(map(content_hash, rows), np.int64)
 
 

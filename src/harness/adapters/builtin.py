@@ -39,6 +39,7 @@ class BuiltinAdapter(LoaderAdapter):
             is_builtin=True,
             has_plan=not is_native,
             is_opaque=is_native,
+            shows_workers=True,
             is_sharded=True,
             workers=loader.workers,
             shuffles=getattr(config.sampler, "shuffle", not in_order),
@@ -79,6 +80,11 @@ class BuiltinAdapter(LoaderAdapter):
             return RankPlan([plan_pieces(sampler, catalog.stream, sharding).pieces(epoch)])
         steps = build_sampler(sampler, catalog, sharding).plan(epoch).walk(0)
         return RankPlan((step.ids for step in steps), catalog.costs)
+
+    def read_alone(self, record: BatchRecord, epoch: int, step: int) -> BatchRecord | None:
+        if record.ids is None:
+            return None
+        return self.loader.batcher.read_alone(record.ids, epoch, step)
 
     def skipped(self) -> dict[str, str]:
         return self.loader.skipped

@@ -17,6 +17,8 @@ class CustomConfig(DataConfig):
     id_key: str | None
     set_epoch: bool
     rebuild: bool
+    pick: str | None = None
+    per_batch: bool | None = None
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if self.target is None:

@@ -1,26 +1,30 @@
 """The adapter of any iterable of batches, on which those of particular libraries build."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
 
 from harness.adapters.base import LoaderAdapter, LoaderTraits
 from harness.adapters.batch_contents import count_samples, ids_at
-from harness.adapters.epochs import epoch_setters, shuffles_by_epoch, wrapped_loader
-from harness.adapters.rebuild import apply_backend
+from harness.adapters.epochs import EpochSetting
+from harness.adapters.inner_loaders import Arrival
+from harness.adapters.loader_traits import keep_last_batch, queue_depth_of, settings_of, traits_of
+from harness.adapters.rebuild import set_workers, torch_backend
 from harness.adapters.target import Target
 from harness.loading.assembly import choose_device
 from harness.loading.batchers.sampled import to_device
 from harness.loading.record import BatchRecord
 from harness.system import usage
-from harness.system.errors import InputError
+from harness.system.errors import InputError, UnsupportedError
 from harness.system.notes import Notes
 from harness.system.user_code import user_code
 
 _ASSUMED_QUEUE_DEPTH = 16
+_RECENT_BATCHES = 16
 END = object()  # what `_next_batch` gives at the end of an epoch; None may be a batch
 
 
@@ -31,67 +35,67 @@ def adapt(target: Target) -> LoaderAdapter | None:
 
 
 class IterableAdapter(LoaderAdapter):
-    """Runs a user's loader, and learns what it can from the batches alone.
+    """Runs a user's loader, and learns about it from its batches and the DataLoaders inside it.
 
-    `as_is` is False for a loader that the harness built around a user's dataset.
+    Those DataLoaders show themselves only by running, so `traits`, `notes` and `queue_depth` are
+    complete only after the first batch. `as_is` is False for a loader that the harness built
+    around a user's dataset.
     """
 
     _may_be_spent = True  # an empty later epoch may mean an iterator that can be read only once
+    _sum_is_certain = False  # batches of several DataLoaders hold different samples, not pairs
 
     def __init__(self, target: Target, as_is: bool = True) -> None:
         self.loader = loader = target.value
-        self._target = target
+        self._target, self._inner = target, target.inner
         self._device = choose_device(target.config, target.placement)
         self._has_run = False
+        self._data_loaders: list[Any] = []  # that ran for the first batch
+        self._inner_epoch: object = None  # from which this epoch's first batch came
+        self._recent_sizes: deque[int | None] = deque(maxlen=_RECENT_BATCHES)  # of inner batches
         self.queue_depth = _ASSUMED_QUEUE_DEPTH
+        self.traits = LoaderTraits(is_stream=True, is_opaque=True)
         details = {"loader": type(loader).__name__, "as_is": as_is, "device": self._device.type}
         self.notes = Notes(details)
-        if as_is:
-            self._apply_settings()
         if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
             self.stateful = loader
-
-        setters = epoch_setters(loader)
-        if target.data.set_epoch and not setters:
-            raise InputError(
-                "data.set_epoch=true, but neither the loader, its sampler nor its dataset has a "
-                "set_epoch. Leave it out."
+        if target.data.limit is not None or target.data.on_error != "fail":
+            raise UnsupportedError(
+                "data.limit and data.on_error need a dataset of single samples with indices, and "
+                f"{target.data.target} gives a {type(loader).__name__}. Leave them out."
             )
-        self.call_set_epoch_on(setters if target.data.set_epoch else [])
-        self.traits = LoaderTraits(
-            is_stream=True,
-            is_opaque=True,
-            is_sharded=isinstance(
-                getattr(wrapped_loader(loader), "sampler", None), DistributedSampler
-            ),
-            has_set_epoch=any(map(shuffles_by_epoch, setters)),
-        )
+        if as_is:
+            self._check_settings()
+        self.epoch_setting = EpochSetting(loader, target.data.set_epoch)
+        self._inner.before_iterating.append(self.epoch_setting.add_loader)
 
-    def _apply_settings(self) -> None:
-        """Apply `data.rebuild`, and object to the settings that a ready loader would ignore."""
+    def _check_settings(self) -> None:
+        """Object to the settings that a ready loader would ignore."""
         config, data = self._target.config, self._target.data
         if data.collate:
             raise InputError("data.collate is for a dataset. A ready loader keeps its own.")
         if data.rebuild:
-            apply_backend(self.loader, config, self._target.placement)
+            torch_backend(config)
         elif config.backend.workers is not None or config.backend.name != "torch_loader":
             self.notes.warnings.append(
                 "Your loader ran as it is: backend, sampler and batch_size don't apply to it. "
                 "data.rebuild=true gives a DataLoader the backend's settings."
             )
 
-    def call_set_epoch_on(self, setters: list[Any]) -> None:
-        """Choose the objects whose `set_epoch` is called before each epoch."""
-        self._epoch_setters = setters
-        self.sets_epoch = bool(setters)
+    @property
+    def sets_epoch(self) -> bool:
+        return self.epoch_setting.is_called
 
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
-        with user_code():
-            self._set_epoch(number)
+        self._inner.take_arrivals()  # they were read while the target was built, or never used
+        self._inner.started.clear()
+        self._inner_epoch = None
+        with user_code(), self._inner:
+            self.epoch_setting.begin(number)
             batches = self._iterator()
         record = self._next_record(batches)
         if record is None and self._has_run and self._may_be_spent and self.stateful is None:
-            with user_code():
+            with user_code(), self._inner:
                 self.loader = self._target.make_again()
                 batches = self._iterator()
             record = self._next_record(batches)
@@ -101,44 +105,164 @@ class IterableAdapter(LoaderAdapter):
             del record  # or its batch would live on while the next one is made
             record = self._next_record(batches)
 
-    def close(self) -> None:
-        self.loader = self.stateful = None
-        self._target = replace(self._target, value=None)
+    def complete_traits(self) -> LoaderTraits:
+        if self.traits.is_opaque and not self._has_run:
+            next(self.epoch(0), None)
+        return self.traits
 
-    def _set_epoch(self, epoch: int) -> None:
-        for setter in self._epoch_setters:
-            setter.set_epoch(epoch)
+    def read_sample(self, index: int) -> Any:
+        return self._data_loaders[0].dataset[index]
+
+    def read_everything_in_one_worker(self) -> None:
+        def simplify(loader: Any) -> None:
+            set_workers(loader, min(1, loader.num_workers))
+            keep_last_batch(loader)
+
+        self._inner.before_iterating.append(simplify)
+
+    def close(self) -> None:
+        self._inner.close()
+        self.loader = self.stateful = None
+        self._data_loaders = []
+        self.epoch_setting.close()
+        self._target = replace(self._target, value=None)
 
     def _iterator(self) -> Iterator[Any]:
         batches: Iterator[Any] = iter(self.loader)
         return batches
 
     def _next_batch(self, batches: Iterator[Any]) -> Any:
-        with usage.working("loader"):
+        with usage.stage("main_transform") if self._data_loaders else usage.working("loader"):
             return next(batches, END)
 
     def _next_record(self, batches: Iterator[Any]) -> BatchRecord | None:
-        with user_code():
+        with user_code(), self._inner:
             batch = self._next_batch(batches)
         if batch is END:
             return None
-        record = batch if isinstance(batch, BatchRecord) else BatchRecord(batch)
-        self._count_samples(record)
-        record.batch = to_device(record.batch, self._device)
+        arrivals = self._inner.take_arrivals()
+        origins = self._origins(batch, arrivals)
+        if not self._has_run:
+            origins = self._look_inside(arrivals, origins)
+        self._follow(origins)
+        record = _joined(origins, has_indices=not self.traits.is_opaque)
+        record.batch = batch
+        self._count_samples(record, arrivals, origins)
+        record.batch = to_device(batch, self._device)
         if self._device.type == "cuda":
             torch.cuda.current_stream(self._device).synchronize()
-        counted = {"cost": record.samples, "samples_read": record.samples}
-        record.counters = usage.drain() | record.counters | counted
+        record.counters = _total_counters(arrivals)
+        record.counters["cost"] = record.counters["samples_read"] = record.samples
+        if self._target.probing.inspects_samples:
+            record.inner = [arrival.record for arrival in arrivals]
         return record
 
-    def _count_samples(self, record: BatchRecord) -> None:
-        """Count by the user's ids, else by what the probe saw, else by the batch's shape."""
+    def _origins(self, batch: Any, arrivals: list[Arrival]) -> list[Arrival]:
+        """Return the DataLoaders' batches that this batch is made of, if that can be shown."""
+        return self._inner.provenance.find(batch) if self._inner.provenance else []
+
+    def _look_inside(self, arrivals: list[Arrival], origins: list[Arrival]) -> list[Arrival]:
+        """Learn from the first batch which DataLoaders run. Return its origins among them."""
+        loaders = list(self._inner.started | {arrival.loader: None for arrival in arrivals})
+        origins = [origin for origin in origins if origin.loader in loaders]
+        if not origins:  # it does not pass their batches on, so there is nothing to look for
+            self._inner.provenance = None
+        if loaders and not self._data_loaders:
+            usage.drain()  # the batch was timed as a whole, but the probes have timed its parts
+            self._describe(loaders, passes_batches_on=bool(origins))
+            self.traits.shows_workers = bool(arrivals)  # some iterators can't take a probe
+            self.queue_depth += 2  # a wrapper often holds a batch or two itself
+        elif self._target.data.rebuild and not loaders:
+            raise UnsupportedError(
+                f"Only a torch DataLoader can be rebuilt, and this {type(self.loader).__name__} "
+                "runs none. Sweep its own settings instead, as in --multirun "
+                "+data.args.threads=2,4."
+            )
+        with user_code():
+            for loader in loaders:  # it may have been started while the target was built
+                self.epoch_setting.add_loader(loader)
+        self.traits.has_set_epoch = self.epoch_setting.may_shuffle
+        self.notes.warnings += self.epoch_setting.check(self._target.placement.world_size)
+        return origins
+
+    def _describe(self, loaders: Sequence[Any], passes_batches_on: bool) -> None:
+        """Fill in the traits and details from the DataLoaders that make the batches."""
+        self._data_loaders = list(loaders)
+        self.queue_depth = max(map(queue_depth_of, loaders))
+        self.traits.workers = max(loader.num_workers for loader in loaders)
+        self.traits.shows_workers = True
+        details = settings_of(loaders[0])
+        if len(loaders) == 1 and passes_batches_on:
+            with user_code():
+                inner = traits_of(loaders[0])
+            inner.pads_last_batch |= self.traits.pads_last_batch
+            self.traits = replace(inner, shows_workers=True, parts=self.traits.parts)
+        else:
+            details["batch_size"] = None
+            details["is_stream"] = any(settings_of(loader)["is_stream"] for loader in loaders)
+        if len(loaders) > 1:
+            details["workers"] = sum(loader.num_workers for loader in loaders)
+            details["data_loaders"] = len(loaders)
+        self.notes.details |= details | {"samples": self.traits.size}
+
+    def _follow(self, origins: list[Arrival]) -> None:
+        """Correct the traits when a wrapper goes on to another epoch or dataset within ours."""
+        for origin in origins:
+            self._inner_epoch = self._inner_epoch or origin.epoch
+            if origin.epoch is self._inner_epoch or self.traits.is_opaque:
+                continue
+            self.traits.is_stream = True  # it may well go round for ever
+            if origin.loader.dataset is not self._data_loaders[0].dataset:
+                self.traits.size = self.traits.indices = None  # they were the first one's
+                self.traits.is_opaque = True
+                self.notes.details["samples"] = None
+
+    def _count_samples(
+        self, record: BatchRecord, arrivals: list[Arrival], origins: list[Arrival]
+    ) -> None:
+        """Count by the user's ids, else by what the probes saw, else by the batch's shape."""
+        self._recent_sizes.extend(arrival.record.collated for arrival in arrivals)
         id_key = self._target.data.id_key
         if id_key and record.batch is not None:
             record.user_ids = ids_at(record.batch, id_key)
             record.samples = len(record.user_ids)
         elif record.collated is not None:
             record.samples = record.collated
+            if not self._sum_is_certain and origins[0].loader is not origins[-1].loader:
+                self.notes.details["counted_by"] = "adding up the batches of its DataLoaders"
         else:
-            record.samples = count_samples(record.batch)
+            record.samples = self._guess_samples(record.batch)
+
+    def _guess_samples(self, batch: Any) -> int:
+        samples = count_samples(batch)
+        if samples not in self._recent_sizes or len(self._data_loaders) > 1:
             self.notes.details["counted_by"] = "the batch's first axis"
+        return samples
+
+
+def _joined(origins: Sequence[Arrival], has_indices: bool) -> BatchRecord:
+    """Return a record of what the probes saw of these batches together."""
+    records = [origin.record for origin in origins]
+    if not records:
+        return BatchRecord(None)
+    joined = BatchRecord(None, probed=True, worker=records[0].worker)
+    sizes = [record.collated for record in records if record.collated is not None]
+    joined.collated = sum(sizes) if len(sizes) == len(records) else None
+    for name in ("indices", "content_hashes", "label_hashes"):
+        values = [getattr(record, name) for record in records]
+        if len(values) == 1:
+            setattr(joined, name, values[0])
+        elif all(value is not None for value in values):
+            setattr(joined, name, np.concatenate(values))
+    if not has_indices:  # they mean something only within one dataset
+        joined.indices = None
+    return joined
+
+
+def _total_counters(arrivals: Sequence[Arrival]) -> dict[str, int]:
+    """Return what this process and the workers have used since the last batch."""
+    total = usage.drain()
+    for arrival in arrivals:
+        for name, amount in arrival.record.counters.items():
+            total[name] = total.get(name, 0) + amount
+    return total

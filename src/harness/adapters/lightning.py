@@ -1,7 +1,9 @@
-"""The adapter of a LightningDataModule: the training loader that a Trainer would make of it."""
+"""The adapter of a Lightning module or data module: the training loader that a Trainer runs."""
 
 import importlib
 import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,26 +18,63 @@ from torch.utils.data import (
 )
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.epochs import epoch_setters
-from harness.adapters.iterable import IterableAdapter
+from harness.adapters.choices import loader_names, picked
+from harness.adapters.iterable import END, IterableAdapter
 from harness.adapters.target import Target
 from harness.system.errors import UnsupportedError
 from harness.system.placement import Placement
 from harness.system.torch_internals import set_loader_attributes
 from harness.system.user_code import user_code
 
+_LIGHTNING_CLASSES = ("LightningDataModule", "LightningModule", "CombinedLoader")
+
+
+def lightning_package(target: Target) -> str | None:
+    """Return `lightning` or `pytorch_lightning`, if the target is one of that package's objects."""
+    packages = map(target.package_of_base, _LIGHTNING_CLASSES)
+    return next((name for name in packages if name in ("lightning", "pytorch_lightning")), None)
+
 
 def adapt(target: Target) -> LoaderAdapter | None:
-    if not (package := target.package_of_base("LightningDataModule")):
+    if not (package := lightning_package(target)):
         return None
+    module = "lightning.pytorch" if package == "lightning" else package
+    combined_loader = importlib.import_module(f"{module}.utilities").CombinedLoader
+    has_trainer = not isinstance(target.value, combined_loader)
     with user_code():
-        loader = _training_loader(target.value, package, target.placement)
-    adapter = target.adapt_loader(loader)
-    if isinstance(adapter, IterableAdapter) and not target.data.set_epoch:
-        # The Trainer tells samplers the epoch, but never a dataset.
-        dataset = getattr(loader, "dataset", None)
-        adapter.call_set_epoch_on([part for part in epoch_setters(loader) if part is not dataset])
+        loader = target.value
+        if has_trainer:
+            loader = _train_dataloader(loader, package, target.placement)
+        if (pick := target.data.pick) is not None:
+            loader = picked(
+                loader.iterables if isinstance(loader, combined_loader) else loader, pick
+            )
+        if isinstance(loader, list | tuple | Mapping):
+            loader = combined_loader(loader, "max_size_cycle")  # as the Trainer joins them
+        is_combined = isinstance(loader, combined_loader)
+        if has_trainer:
+            for part in loader.flattened if is_combined else [loader]:
+                _prepare_as_trainer(part, package, target.placement)
+    target = replace(target, value=loader, data=replace(target.data, pick=None))
+    adapter = CombinedLoaderAdapter(target) if is_combined else target.adapt_loader(loader)
+    if has_trainer and isinstance(adapter, IterableAdapter):
+        adapter.epoch_setting.act_as_lightning()
     return adapter
+
+
+class CombinedLoaderAdapter(IterableAdapter):
+    """Runs several loaders side by side. A step's samples are those of all of them."""
+
+    _may_be_spent = False
+    _sum_is_certain = True
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.traits.parts = tuple(filter(None, loader_names(self.loader.iterables)))
+
+    def _next_batch(self, batches: Iterator[Any]) -> Any:
+        step = super()._next_batch(batches)
+        return step if step is END else step[0]  # the rest are the numbers of batch and loader
 
 
 class _Trainer(SimpleNamespace):
@@ -49,7 +88,7 @@ class _Trainer(SimpleNamespace):
         return getattr(trainer(accelerator="cpu", devices=1, **quiet), name)
 
 
-def _training_loader(module: Any, package: str, placement: Placement) -> Any:
+def _train_dataloader(module: Any, package: str, placement: Placement) -> Any:
     """Set the module up as a Trainer from `package` would, and return its training loader."""
     rank, world_size = placement.rank, placement.world_size
     # Data modules often ask their trainer where they are.
@@ -68,14 +107,14 @@ def _training_loader(module: Any, package: str, placement: Placement) -> Any:
     if dist.is_initialized():
         dist.barrier()
     module.setup(stage="fit")
-    loader = module.train_dataloader()
-    if isinstance(loader, dict | list | tuple):
-        raise UnsupportedError(
-            "This data module trains on several loaders. Make data.target a function that "
-            "gives one of them."
-        )
+    return module.train_dataloader()
+
+
+def _prepare_as_trainer(loader: Any, package: str, placement: Placement) -> None:
+    """Seed a DataLoader's workers and split it among the ranks, as a Trainer would."""
     if not isinstance(loader, DataLoader):
-        return loader
+        return
+    rank, world_size = placement.rank, placement.world_size
     fabric = "lightning.fabric" if package == "lightning" else "lightning_fabric"
     if int(os.environ.get("PL_SEED_WORKERS", 0)) and loader.worker_init_fn is None:
         seeding = importlib.import_module(f"{fabric}.utilities.seed")
@@ -83,7 +122,6 @@ def _training_loader(module: Any, package: str, placement: Placement) -> Any:
     is_split = isinstance(loader.sampler, DistributedSampler)
     if world_size > 1 and not is_split and not isinstance(loader.dataset, IterableDataset):
         _distribute(loader, fabric, placement)
-    return loader
 
 
 def _distribute(loader: Any, fabric: str, placement: Placement) -> None:

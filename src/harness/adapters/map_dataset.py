@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,20 @@ import torch
 from torch.utils.data import IterableDataset
 
 from harness.adapters.base import LoaderAdapter
+from harness.adapters.batch_contents import apparent_batch_size
 from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.config import CustomConfig
-from harness.adapters.probe import Probe
+from harness.adapters.probe import Probe, Probing
 from harness.adapters.target import Target, collate_function
 from harness.loading.assembly import assemble
 from harness.loading.plan import PADDING, Catalog, Chunk
+from harness.loading.record import BatchRecord
 from harness.loading.shuffle import subset, uniform
 from harness.loading.workload import Block, Workload
 from harness.storage.cache import digest
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.notes import Notes
+from harness.system.torch_internals import tree_map_only
 from harness.system.user_code import user_code
 
 _STAND_IN_TRIES = 100
@@ -44,8 +47,27 @@ def is_map_style(value: Any) -> bool:
 class MapDatasetAdapter(BuiltinAdapter):
     def __init__(self, target: Target) -> None:
         config, data = target.config, target.data
-        self._workload = DatasetWorkload(data, target.value, config.seed, target.inspect_samples)
+        self._workload = DatasetWorkload(data, target.value, config.seed, target.probing)
         super().__init__(assemble(config, self._workload, target.placement), config, data.id_key)
+        self._may_hold_batches = data.per_batch is None and data.collate is None
+
+    def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
+        for record in super().epoch(number):
+            if self._may_hold_batches:
+                self._may_hold_batches = False
+                self._mark_if_items_are_batches(record.batch)
+            yield record
+            del record  # or its batch would live on while the next one is made
+
+    def _mark_if_items_are_batches(self, batch: Any) -> None:
+        """Unlike a stream, such a dataset is not refused: most hold sequences or point clouds."""
+        item = tree_map_only(torch.Tensor, lambda field: field[0] if field.ndim else field, batch)
+        if size := apparent_batch_size(item):
+            self.notes.details["counted_by"] = "the dataset's items"
+            self.notes.warnings.append(
+                f"Each item of the dataset counts as one sample, but looks like a batch of {size}. "
+                "Say which it is with data.per_batch=true or data.per_batch=false."
+            )
 
     def read_sample(self, index: int) -> Any:
         return self._workload.dataset[self._workload.index_of(index)]
@@ -61,9 +83,7 @@ class DatasetWorkload(Workload):
     host_fields: tuple[str, ...] = ()
     growth = 1
 
-    def __init__(
-        self, config: CustomConfig, dataset: Any, seed: int, inspect_samples: bool
-    ) -> None:
+    def __init__(self, config: CustomConfig, dataset: Any, seed: int, probing: Probing) -> None:
         self.config, self.dataset, self.skipped = config, dataset, {}
         self._seed, self._main_pid, self._epoch = seed, os.getpid(), -1
         with user_code():
@@ -71,7 +91,7 @@ class DatasetWorkload(Workload):
         if not length:
             raise InputError(f"data.target={config.target} is an empty dataset.")
         self._subset = subset(length, config.limit, seed) if config.limit else None
-        self._probe = Probe(collate_function(config), inspect_samples, config.id_key)
+        self._probe = Probe(collate_function(config), probing)
         size = min(length, config.limit or length)
         fingerprint = digest(str(config.target).rpartition(":")[2], length, size)
         # A sample's bytes are unknown: reading one here might open what the workers must open.
@@ -124,12 +144,13 @@ class DatasetWorkload(Workload):
     def _samples(self, ids: list[int], failures: dict[int, str]) -> Any:
         """Read these samples, and note in `failures` why any is left out."""
         indices, skips = list(map(self.index_of, ids)), self.config.on_error == "skip"
-        if ids and not skips and (read_together := getattr(self.dataset, "__getitems__", None)):
+        dataset = self._probe.to_read(self.dataset)
+        if ids and not skips and (read_together := getattr(dataset, "__getitems__", None)):
             return read_together(indices)
         samples = []
         for id_, index in zip(ids, indices, strict=True):
             try:
-                if (sample := self.dataset[index]) is None:
+                if (sample := dataset[index]) is None:
                     failures[id_] = "is None"
                 else:
                     samples.append(sample)

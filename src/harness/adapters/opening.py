@@ -1,28 +1,41 @@
 """Choosing and opening the adapter for whatever the settings name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.builtin import BuiltinAdapter
+from harness.adapters.choices import adapt_picked
 from harness.adapters.config import CustomConfig
-from harness.adapters.map_dataset import is_map_style
-from harness.adapters.target import Target, target_factory
+from harness.adapters.hugging_face_internals import forget_accelerates_ranks
+from harness.adapters.inner_loaders import InnerLoaders
+from harness.adapters.lightning import lightning_package
+from harness.adapters.probe import Probing
+from harness.adapters.rebuild import apply_backend
+from harness.adapters.target import Target, call_target, find_target
 from harness.loading.assembly import assemble
 from harness.loading.config import LoaderConfig
-from harness.system.errors import InputError, UnsupportedError
+from harness.system.errors import InputError
 from harness.system.placement import Placement
 from harness.system.progress import Progress
+from harness.system.trace import in_trial
 
 # Modules of this package, the most particular first. Each has a function
 # `adapt(target: Target) -> LoaderAdapter | None`, and the first that knows the target takes it.
 ADAPTER_MODULES = (
     "lightning",
+    "hugging_face",
     "torchdata_nodes",
     "dali",
+    "grain",
+    "litdata",
+    "webdataset",
+    "choices",
+    "batch_function",
     "data_loader",
-    "iterable_dataset",
+    "plain_dataset",
     "map_dataset",
     "iterable",
 )
@@ -35,35 +48,52 @@ def open_adapter(
     group: Any = None,
     inspect_samples: bool = False,
     refresh: bool = False,
+    sample_seed: int | None = None,
 ) -> LoaderAdapter:
     """Open this rank's loader.
 
-    `group` is the ranks' process group. `inspect_samples` hashes each sample of a user's loader,
-    which is too slow for a timed window. `refresh` checks a cached index against the files.
+    `group` is the ranks' process group. `refresh` checks a cached index against the files.
+    `inspect_samples` and `sample_seed` are for a user's loader, and `Probing` explains them.
     """
     data = config.data
     if not isinstance(data, CustomConfig):
         workload = config.open_workload(progress, refresh)
         return BuiltinAdapter(assemble(config, workload, placement, group), config)
-    make = target_factory(data, placement.rank, placement.world_size)
-    target = Target(make(), config, data, placement, inspect_samples, make, _choose_adapter)
-    if (data.limit is not None or data.on_error != "fail") and not is_map_style(target.value):
-        raise UnsupportedError(
-            f"data.limit and data.on_error need a dataset with indices, and {data.target} is a "
-            f"{type(target.value).__name__}. Leave them out."
-        )
+    probing = Probing(inspect_samples, data.id_key is not None, sample_seed)
+    inner = InnerLoaders(probing)
+    if data.rebuild:
+        inner.before_iterating.append(partial(apply_backend, config=config, placement=placement))
+    if not in_trial():  # this is a user's training job, whose libraries are left alone
+        return _open_target(config, data, placement, probing, inner)
+    forget_accelerates_ranks()
+    with inner:  # a prefetcher may start its DataLoader as soon as it is built
+        return _open_target(config, data, placement, probing, inner)
+
+
+def _open_target(
+    config: LoaderConfig,
+    data: CustomConfig,
+    placement: Placement,
+    probing: Probing,
+    inner: InnerLoaders,
+) -> LoaderAdapter:
+    found, is_function = find_target(data, placement.rank, placement.world_size)
+    make: Callable[[], Any] = partial(call_target, found, data) if is_function else lambda: found
+    function = found if is_function else None
+    target = Target(
+        make(), config, data, placement, probing, inner, make, _choose_adapter, function
+    )
     return _choose_adapter(target)
 
 
 def _choose_adapter(target: Target) -> LoaderAdapter:
+    if target.data.pick is not None and not lightning_package(target):
+        return adapt_picked(target)
     for name in ADAPTER_MODULES:
         adapter: LoaderAdapter | None = import_module(f"{__package__}.{name}").adapt(target)
         if adapter is not None:
             return adapter
-    message = (
-        f"data.target={target.data.target} gives a {type(target.value).__name__}, which is no "
-        "dataset, loader, DALI pipeline, LightningDataModule or iterable of batches."
+    raise InputError(
+        f"{target.data.target} gives a {type(target.value).__name__}, which is no dataset, loader, "
+        "DALI pipeline, Lightning module or iterable of batches."
     )
-    if isinstance(target.value, Mapping):
-        message += f" Pick one of its {', '.join(map(str, target.value))[:200]}."
-    raise InputError(message)

@@ -1,13 +1,15 @@
 """The probe, which watches a user's dataset from inside its workers.
 
-It takes the place of the collate function. The dataset is not wrapped, so that it stays the object
-that the user's `worker_init_fn` expects.
+It takes the place of an iterator's collate function. The dataset is not wrapped, so that it stays
+the object that the user's `worker_init_fn` expects.
 """
 
 import multiprocessing
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,12 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from harness.adapters.hashes import content_hash, label_hash
-from harness.adapters.random_states import GeneratorState, generator_states, stream_id
+from harness.adapters.random_states import (
+    GeneratorState,
+    SeededSamples,
+    generator_states,
+    stream_id,
+)
 from harness.loading.record import BatchRecord
 from harness.system import usage
 from harness.system.torch_internals import wrap_fetchers
@@ -25,18 +32,36 @@ from harness.system.trace import trace_reading
 _MEMORY_EVERY_S = 1
 
 
+@dataclass(frozen=True)
+class Probing:
+    """How closely probes look. By default they only count and time."""
+
+    # Watch the workers' generators and memory, and hash each sample unless ids tell them apart.
+    # That takes far too long for a timed window.
+    inspects_samples: bool = False
+    has_ids: bool = False
+    # Seed the global generators from this and each sample's index, before it is read.
+    sample_seed: int | None = None
+
+
+class _Fetching(threading.local):
+    is_making_batch = False
+
+
+_fetching = _Fetching()
+
+
+def is_making_batch() -> bool:
+    """Say whether this thread is in a probed DataLoader's dataset or collate function."""
+    return _fetching.is_making_batch
+
+
 class Probe:
-    """A collate function that calls the user's, and notes what went into each batch.
+    """A collate function that calls the user's, and notes what went into each batch."""
 
-    With `inspect_samples` it also watches the worker's generators and memory, and hashes each
-    sample unless `id_key` tells them apart. That takes far too long for a timed window.
-    """
-
-    def __init__(
-        self, collate: Callable[[Any], Any], inspect_samples: bool, id_key: str | None
-    ) -> None:
-        self._collate, self._inspects = collate, inspect_samples
-        self._hashes = inspect_samples and id_key is None
+    def __init__(self, collate: Callable[[Any], Any], probing: Probing) -> None:
+        self._collate, self._probing = collate, probing
+        self._hashes = probing.inspects_samples and not probing.has_ids
         self._record = BatchRecord(None)  # of the batch being made
         self._is_batched = True  # the collate function is given a list of samples
         self._batches = 0
@@ -65,6 +90,11 @@ class Probe:
         with usage.whole_stage("collate"):
             return self._collate(given)
 
+    def to_read(self, dataset: Any) -> Any:
+        """Return what to read a map-style dataset's samples from, which is usually the dataset."""
+        seed = self._probing.sample_seed
+        return dataset if seed is None else SeededSamples(dataset, seed)
+
     def watch(
         self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]
     ) -> BatchRecord:
@@ -80,7 +110,7 @@ class Probe:
         self._batches += 1
         if self._batches == 1:
             trace_reading("")  # so that this process can be asked for its stacks
-        if self._inspects and multiprocessing.parent_process():
+        if self._probing.inspects_samples and multiprocessing.parent_process():
             self._inspect_worker(dataset, index is None, make_batch)
         else:
             record.batch = make_batch()
@@ -148,12 +178,20 @@ def _fetch(fetcher: Any, index: Any, is_map_style: bool, fetch: Callable[[Any, A
     probe = fetcher.collate_fn
     if not isinstance(probe, Probe):
         return fetch(fetcher, index)
-    with usage.working("transform"):
-        record = probe.watch(
-            fetcher.dataset,
-            index if is_map_style else None,
-            fetcher.auto_collation,
-            lambda: fetch(fetcher, index),
-        )
+    dataset = fetcher.dataset
+    _fetching.is_making_batch = True
+    try:
+        if is_map_style:
+            fetcher.dataset = probe.to_read(dataset)
+        with usage.working("transform"):
+            record = probe.watch(
+                dataset,
+                index if is_map_style else None,
+                fetcher.auto_collation,
+                lambda: fetch(fetcher, index),
+            )
+    finally:
+        fetcher.dataset = dataset
+        _fetching.is_making_batch = False
     record.counters = usage.drain()
     return record

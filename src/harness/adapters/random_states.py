@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import Subset
 
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 30, 6
 _MOST_TWISTS = 5000
@@ -32,6 +33,33 @@ def restore_global_states(states: tuple[Any, ...]) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(states[2])
+
+
+def seed_global_generators(*reasons: object) -> None:
+    """Seed Python's, NumPy's and torch's generator from the text of these values."""
+    seed = xxhash.xxh32_intdigest(" ".join(map(str, reasons)).encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+class SeededSamples:
+    """A map-style dataset whose random draws depend on the index alone, and not on the worker."""
+
+    def __init__(self, dataset: Any, seed: int) -> None:
+        self._dataset, self._seed = dataset, seed
+
+    def __getitem__(self, index: Any) -> Any:
+        seed_global_generators(self._seed, index)
+        return self._dataset[index]
+
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        read_together = getattr(self._dataset, "__getitems__", None)
+        # A Subset only passes the indices on, so it need not be given them together.
+        if read_together is None or isinstance(self._dataset, Subset):
+            return [self[index] for index in indices]
+        seed_global_generators(self._seed, indices[0])
+        return read_together(indices)
 
 
 def generator_states(dataset: Any) -> dict[str, GeneratorState]:
@@ -57,12 +85,16 @@ def generator_states(dataset: Any) -> dict[str, GeneratorState]:
 
 
 def stream_id(state: GeneratorState, origin: GeneratorState | None) -> int:
-    """Return a number that is equal for generators on one sequence, however far from `origin`."""
+    """Return a number that is equal for generators on one sequence, however far from `origin`.
+
+    It is negative if the generator was seeded again since `origin`, as for each sample.
+    """
     is_same_sequence = origin is not None and (
         origin.sequence == state.sequence
         or (origin.is_twister and _twists_into(origin.sequence, state.sequence))
     )
-    return xxhash.xxh3_64_intdigest(repr(origin if is_same_sequence else state).encode())
+    digest = xxhash.xxh3_64_intdigest(repr(origin if is_same_sequence else state).encode())
+    return digest if is_same_sequence else -digest
 
 
 def _twists_into(first: bytes, later: bytes) -> bool:

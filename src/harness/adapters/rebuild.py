@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from harness.loading.assembly import choose_device, workers_of
 from harness.loading.backends.config import TorchConfig
@@ -26,23 +25,25 @@ def torch_backend(config: LoaderConfig) -> TorchConfig:
 
 
 def apply_backend(loader: Any, config: LoaderConfig, placement: Placement) -> None:
-    """Change the loader in place, since a subclass's constructor may take any arguments."""
-    if not isinstance(loader, DataLoader):
-        raise UnsupportedError(
-            f"Only a torch DataLoader can be rebuilt, and this is a {type(loader).__name__}. "
-            "Sweep its own settings instead, as in --multirun +data.args.threads=2,4."
-        )
+    """Change a DataLoader in place, since a subclass's constructor may take any arguments."""
     backend, workers = torch_backend(config), workers_of(config, placement)
+    set_workers(loader, workers)
     set_loader_attributes(
         loader,
-        num_workers=workers,
         prefetch_factor=backend.prefetch if workers else None,
         persistent_workers=backend.persistent and workers > 0,
         pin_memory=backend.pin_memory and choose_device(config, placement).type == "cuda",
         timeout=loader.timeout if workers else 0,
     )
-    if backend.threads > 1:
+    has_threads = getattr(loader.worker_init_fn, "func", None) is _start_worker
+    if backend.threads > 1 and not has_threads:
         loader.worker_init_fn = partial(_start_worker, backend.threads, loader.worker_init_fn)
+
+
+def set_workers(loader: Any, workers: int) -> None:
+    set_loader_attributes(loader, num_workers=workers)
+    if hasattr(loader.dataset, "set_num_workers"):  # litdata divides its samples by this number
+        loader.dataset.set_num_workers(workers)
 
 
 def _start_worker(threads: int, users_init: Callable[[int], None] | None, worker: int) -> None:

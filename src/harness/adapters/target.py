@@ -12,10 +12,15 @@ from torch.utils.data import default_collate
 
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.config import CustomConfig
+from harness.adapters.inner_loaders import InnerLoaders
+from harness.adapters.probe import Probing
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError
 from harness.system.placement import Placement
-from harness.system.user_code import find, user_code
+from harness.system.user_code import find, user_code, without_our_arguments
+
+# A function whose one parameter has such a name takes all its settings in it.
+_SETTINGS_NAMES = ("args", "cfg", "conf", "config", "flags", "hparams", "opt", "options", "params")
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,16 @@ class Target:
     config: LoaderConfig
     data: CustomConfig
     placement: Placement
-    inspect_samples: bool  # hash every sample and watch the workers, which only an audit can afford
+    probing: Probing
+    inner: InnerLoaders  # observes the DataLoaders that the object runs
     make_again: Callable[[], Any]  # for an iterator that is spent after one epoch
     choose_adapter: Callable[["Target"], LoaderAdapter]
+    function: Callable[[], Any] | None = None  # that returned the value, with its arguments
     gives_batches: bool = False  # it is known to be a loader, even if it looks like a dataset
 
     def adapt_loader(self, loader: Any) -> LoaderAdapter:
         """Return the adapter of a loader that was taken out of this object, or built around it."""
-        return self.choose_adapter(replace(self, value=loader, gives_batches=True))
+        return self.choose_adapter(replace(self, value=loader, function=None, gives_batches=True))
 
     def package_of_base(self, class_name: str) -> str | None:
         """Return the package of the object's base class of this name, if it has one.
@@ -44,26 +51,67 @@ class Target:
         return next((base.__module__.partition(".")[0] for base in bases), None)
 
 
-def target_factory(config: CustomConfig, rank: int, world_size: int) -> Callable[[], Any]:
-    """Return a function that gives the target's value, calling a callable target each time."""
+class Settings(dict[str, Any]):
+    """A dict whose keys are attributes too, so that it can stand in for argparse's `args`."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__({key: _with_attributes(value) for key, value in values.items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"data.args has no `{name}` here. Add it with +data.args.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def _with_attributes(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_attributes, value))
+    return Settings(value) if isinstance(value, dict) else value
+
+
+def find_target(config: CustomConfig, rank: int, world_size: int) -> tuple[Any, bool]:
+    """Return the object that `data.target` names, and whether it is a function to call.
+
+    A function comes with its arguments bound. Call it through `call_target`.
+    """
     with _reusing_process_group():
         target = find("data.target", str(config.target), afresh=True)
-    holds_data = hasattr(target, "__iter__") or hasattr(target, "__getitem__")
-    if not callable(target) or (holds_data and not inspect.isclass(target)):
+    if not is_function(target):
         if config.args:
             raise InputError(f"data.args needs a callable, and {config.target} is none.")
-        return lambda: target
+        return target, False
     parameters = inspect.signature(target).parameters
     place = {"rank": rank, "world_size": world_size}
-    arguments = {name: value for name, value in place.items() if name in parameters} | config.args
+    arguments = {name: value for name, value in place.items() if name in parameters}
+    others = [parameter for name, parameter in parameters.items() if name not in place]
+    takes_settings = len(others) == 1 and others[0].name in _SETTINGS_NAMES
+    takes_settings = takes_settings and others[0].kind == inspect.Parameter.POSITIONAL_OR_KEYWORD
+    if takes_settings and config.args and others[0].name not in config.args:
+        arguments[others[0].name] = _with_attributes(config.args)
+    else:
+        arguments |= Settings(config.args)
     try:
         inspect.signature(target, follow_wrapped=False).bind(**arguments)
     except TypeError as error:
         raise InputError(
-            f"data.target={config.target} takes ({', '.join(parameters)}): {error}. "
+            f"{config.target} takes ({', '.join(parameters)}): {error}. "
             "Pass each argument as +data.args.NAME=VALUE."
         ) from None
-    return partial(_call, target, arguments)
+    return partial(target, **arguments), True
+
+
+def is_function(value: Any) -> bool:
+    """Say whether a value is there to be called, unlike a dataset or a model that also can be."""
+    holds_data = any(hasattr(value, name) for name in ("__iter__", "__getitem__", "forward"))
+    return inspect.isclass(value) or (callable(value) and not holds_data)
+
+
+def call_target(function: Callable[[], Any], config: CustomConfig) -> Any:
+    with _reusing_process_group(), without_our_arguments(str(config.target)), user_code():
+        return function()
 
 
 def collate_function(config: CustomConfig) -> Callable[[Any], Any]:
@@ -72,11 +120,6 @@ def collate_function(config: CustomConfig) -> Callable[[Any], Any]:
     if not callable(collate):
         raise InputError(f"data.collate={config.collate} is not callable. Name a function.")
     return collate  # type: ignore[no-any-return]
-
-
-def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    with _reusing_process_group(), user_code():
-        return function(**arguments)
 
 
 def _reusing_process_group() -> Any:

@@ -1,5 +1,6 @@
 """The record that carries one batch, and what is known of it, from a loader to a task."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
 from typing import Any
@@ -31,6 +32,8 @@ class BatchRecord:
     label_hashes: Ids | None = None  # of each sample's integers and strings
     random_streams: dict[str, int] = field(default_factory=dict)  # by the generator drawn from
     copied_bytes: int = 0  # of its parent's memory, that the worker has copied so far
+    # In an audit of a user's loader: the batches that its DataLoaders made since its last one.
+    inner: Sequence["BatchRecord"] | None = None
 
     def without_batch(self) -> "BatchRecord":
         """Return a copy that can be kept: a batch from a worker holds file descriptors open."""

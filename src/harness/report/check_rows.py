@@ -22,15 +22,21 @@ def audit_verdict(result: Result) -> list[str]:
     faults = {"skipped": audit.skipped, "missing": audit.missing, "repeated": audit.duplicated}
     counts += "".join(f", {count:,} {fault}" for fault, count in faults.items() if count)
 
+    warnings = sum(finding.severity == "warning" for finding in audit.findings)
+    verdict: str = "FAIL" if audit.verdict == "fail" else audit.verdict
+    if warnings:
+        verdict += f" with {counted(warnings, 'warning')}"
     if audit.verdict == "pass":
-        line = f"pass: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
+        line = f"{verdict}: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
+    elif audit.verdict == "partial" and result.details.is_endless:
+        line = f"{verdict}: no fault in the first {counts}; the loader has no end"
     elif audit.verdict == "partial":
         remedy = "raise audit.budget_s to check" if task == "audit" else "task=audit checks"
-        line = f"partial: no fault in {counts}; {remedy} the rest"
-    elif audit.verdict == "fail":
-        line = f"FAIL: {counts}"
+        line = f"{verdict}: no fault in {counts}; {remedy} the rest"
+    elif audit.verdict == "fail" or task == "audit":
+        line = f"{verdict}: {counts}"
     else:
-        line = f"unchecked: {counts}{'' if task == 'audit' else '; task=audit checks them'}"
+        line = f"{verdict}: {counts}; task=audit checks them"
     return [line, *findings]
 
 
@@ -41,6 +47,8 @@ def audit_scope(result: Result) -> list[str]:
         return []
     ranks = details.simulation.ranks if details.simulation else result.world_size
     parts = [f"{counted(details.epochs_seen, 'whole epoch')} on {counted(ranks, 'rank')}"]
+    if details.data_loaders:
+        parts.append(f"{details.data_loaders} loaders")
     if details.told_apart_by:
         parts.append(f"samples told apart by {details.told_apart_by}")
     if details.plan_checked:
@@ -75,7 +83,13 @@ def simulated_ranks(result: Result) -> list[str]:
     return [", ".join(parts)]
 
 
-def backend_comparison(result: Result) -> list[str]:
+def comparison(result: Result) -> list[str]:
+    """Say how the loader compares with the backend or the loader that `audit.against` names."""
+    if other := result.details.against_loader:
+        differ = any(finding.kind == "samples_differ" for finding in result.audit.findings)
+        answer = "other samples" if differ else "no difference" if other.samples else "unknown"
+        pairs = counted(other.samples, "pair")
+        return [f"{other.target}: {answer}, from {pairs} matched by {other.matched_by}"]
     against = result.details.against
     if against is None:
         return []

@@ -88,7 +88,7 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
     This also corrects, in those results, any advice that their sweep has already tried.
     """
     paths = [(path.parent if path.name == RESULT_FILE else path).absolute() for path in results]
-    shared = os.path.commonpath([path.parent for path in paths] or ["."])
+    shared = os.path.commonpath([path.parent for path in paths] or [Path()])
     runs = []
     for path, result in zip(paths, results.values(), strict=True):
         name = os.path.relpath(path, shared)

@@ -84,7 +84,10 @@ def _rate(result: Result) -> list[str]:
     basis = counted(len(result.trials), "repeat")
     if span := interval(rate):
         basis = f"95% interval {span}, {basis}"
-    return [f"{figure(rate.mean)} {unit_of(result)}/s ({basis})"]
+    line = f"{figure(rate.mean)} {unit_of(result)}/s ({basis})"
+    if counted_by := result.details.counted_by:
+        line += f"; a guess, with samples counted by {counted_by}"
+    return [line]
 
 
 def _baseline(result: Result) -> list[str]:
@@ -142,8 +145,8 @@ def _loader(result: Result) -> list[str]:
         parts.append(f"{counted(details.workers, 'worker')} on {cores}")
     if details.decoder not in (None, "nothing", "your dataset"):
         parts.append(f"decoded by {details.decoder}")
-    if details.counted_by:
-        parts.append(f"samples counted by {details.counted_by}")
+    if details.data_loaders:
+        parts.append(f"in {details.data_loaders} DataLoaders")
     parts.append(f"to {details.device}")
 
     lines = [", ".join(parts)]
@@ -234,7 +237,7 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Checked": check_rows.audit_scope,
     "Resume": check_rows.resuming,
     "Simulated": check_rows.simulated_ranks,
-    "Against": check_rows.backend_comparison,
+    "Against": check_rows.comparison,
     "Scan": check_rows.scanned_files,
     "Remarks": check_rows.scan_remarks,
     "Wait": _wait,

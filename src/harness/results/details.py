@@ -107,6 +107,15 @@ class BackendComparison(_Section):
     contact_sheet: str | None = None  # the path of an image of the pairs that differ most
 
 
+class LoaderComparison(_Section):
+    """How the samples compare with those of the user's loader that `audit.against` names."""
+
+    target: str
+    samples: int  # pairs that were compared
+    matched_by: str  # "id", "index" or "content"
+    fields: list[str]  # that differ
+
+
 class ScanRemark(_Section):
     """One kind of oddity in data that can still be loaded."""
 
@@ -213,6 +222,8 @@ class Details(_Section):
     persistent: Switch | None = None  # DataLoader's `persistent_workers`
     pin_memory: Switch | None = None
     is_stream: bool | None = None  # whether its dataset is iterable-style
+    is_endless: bool | None = None  # it is known to have no end, as a batch function has none
+    data_loaders: int | None = None  # that run inside it, if several; `workers` is their total
     counted_by: str | None = None  # how samples were counted, where that was a guess
 
     # task=bench
@@ -237,6 +248,7 @@ class Details(_Section):
     resume_s: dict[str, Number] | None = None  # the wait for the first batch, by way of resuming
     simulation: Simulation | None = None
     against: BackendComparison | None = None
+    against_loader: LoaderComparison | None = None
 
     # task=scan
     scan: ScanDetails | None = None

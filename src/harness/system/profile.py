@@ -4,31 +4,36 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-VARIABLE = "HARNESS_PROFILE"
+_VARIABLE = "HARNESS_PROFILE"
 _PREFIX = "in:"
 _EVERY_S = 0.002
 _LISTED = 10
 
 _watched: set[int] = set()
+_is_profiling = _VARIABLE in os.environ
 
 
-@contextmanager
-def profiled(count: Callable[[str, int], None]) -> Iterator[None]:
-    """Count this thread's time by function while it is in the block."""
-    if VARIABLE not in os.environ:
-        yield
-        return
-    _start_sampler(os.getpid(), count)
-    _watched.add(threading.get_ident())
-    try:
-        yield
-    finally:
+def start_profiling() -> None:
+    """Profile this process, and the workers that it starts from now on."""
+    global _is_profiling
+    _is_profiling = True
+    os.environ[_VARIABLE] = "1"
+
+
+def begin(count: Callable[[str, int], None]) -> None:
+    """If profiling is on, count this thread's time by function until it calls `end`."""
+    if _is_profiling:
+        _start_sampler(os.getpid(), count)
+        _watched.add(threading.get_ident())
+
+
+def end() -> None:
+    if _is_profiling:
         _watched.discard(threading.get_ident())
 
 

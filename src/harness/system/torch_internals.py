@@ -1,11 +1,14 @@
 """Every use of a private part of torch, so that a change in torch is mended in one place."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
 from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 __all__ = ["keystr", "pin_memory", "tree_flatten_with_path", "tree_leaves", "tree_map_only"]
 
@@ -14,10 +17,6 @@ def stop_workers(iterator: Any) -> None:
     """Stop the workers of a DataLoader's iterator, if it has any. There is no public way."""
     if shutdown := getattr(iterator, "_shutdown_workers", None):
         shutdown()
-
-
-def stop_persistent_workers(loader: Any) -> None:
-    stop_workers(getattr(loader, "_iterator", None))
 
 
 def index_sampler(loader: Any) -> Iterable[Any]:
@@ -44,6 +43,78 @@ def wrap_fetchers(wrapper: Callable[[Any, Any, bool, Callable[[Any, Any], Any]],
 
     wrap(fetch._MapDatasetFetcher, True)
     wrap(fetch._IterableDatasetFetcher, False)
+
+
+class IteratorHooks(NamedTuple):
+    """The functions that `hook_iterators` calls."""
+
+    # Takes a loader and the function that makes its iterator, and returns that iterator.
+    start: Callable[[Any, Callable[[], Any]], Any]
+    # Takes a loader and its new iterator, and may return another collate function for that.
+    collate: Callable[[Any, Any], Callable[[Any], Any] | None]
+    # Takes a loader that begins an epoch, and may return a function to wrap each `next` of it.
+    new_epoch: Callable[[Any], Callable[[Callable[[], Any]], Any] | None]
+
+
+def hook_iterators(hooks: IteratorHooks) -> None:
+    """Hook every DataLoader and its iterators, those of present and future subclasses included."""
+    _hook_starting(DataLoader, hooks.start)
+    init_subclass = DataLoader.__init_subclass__.__func__  # type: ignore[attr-defined]
+
+    def hook_subclass(cls: type, **options: Any) -> None:
+        init_subclass(cls, **options)
+        _hook_starting(cls, hooks.start)
+
+    DataLoader.__init_subclass__ = classmethod(hook_subclass)  # type: ignore[assignment, arg-type, method-assign]
+
+    base: Any = _BaseDataLoaderIter
+    init, reset, take = base.__init__, base._reset, base.__next__
+
+    def hooked_init(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        init(iterator, loader, *args, **kwargs)
+        if _hands_batches_on_untouched(iterator):
+            iterator._collate_fn = hooks.collate(loader, iterator) or iterator._collate_fn
+        iterator._harness_take = hooks.new_epoch(loader)
+
+    def hooked_reset(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter and getattr(iterator, "_harness_take", None):
+            iterator._harness_take = hooks.new_epoch(loader) or iterator._harness_take
+        reset(iterator, loader, first_iter)
+
+    @wraps(take)
+    def hooked_next(iterator: Any) -> Any:
+        wrapper = iterator.__dict__.get("_harness_take")
+        return wrapper(partial(take, iterator)) if wrapper else take(iterator)
+
+    base.__init__, base._reset, base.__next__ = hooked_init, hooked_reset, hooked_next
+
+
+def _hook_starting(cls: Any, start: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    def hook(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return wraps(method)(lambda loader: start(loader, partial(method, loader)))
+
+    # A StatefulDataLoader also makes its iterator when it is asked for its state.
+    for name in ("__iter__", "_get_iterator"):
+        if callable(method := vars(cls).get(name)):
+            setattr(cls, name, hook(method))
+    for subclass in cls.__subclasses__():
+        _hook_starting(subclass, start)
+
+
+def _hands_batches_on_untouched(iterator: Any) -> bool:
+    """Say whether only torch's code handles an iterator's batches before its `next` returns."""
+    names = ("__next__", "_next_data", "_process_data", "_get_data", "_try_get_data")
+    return all(_is_torchs(getattr(type(iterator), name, None)) for name in names)
+
+
+def iterates_as_usual(loader: Any) -> bool:
+    """Say whether a DataLoader's batches come straight from torch's or torchdata's iterator."""
+    methods = (getattr(type(loader), name, None) for name in ("__iter__", "_get_iterator"))
+    return all(map(_is_torchs, methods))
+
+
+def _is_torchs(method: Any) -> bool:
+    return method is None or method.__module__.startswith(("torch.", "torchdata."))
 
 
 def fake_backend() -> str:

@@ -1,20 +1,23 @@
 """Counters of what this process has used: time in each stage, requests and bytes.
 
-Workers send their counts along with each block. Times are in nanoseconds, and are taken only in a
-trial.
+Workers send their counts along with each block. Times are in nanoseconds, and are taken only
+while a task measures.
 """
 
 import os
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import wraps
 from multiprocessing import parent_process
+from typing import ParamSpec, TypeVar
 
-from harness.system.profile import profiled
+from harness.system import profile
 from harness.system.trace import in_trial
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Asking how long a thread has waited for a core is slow, so a recent answer serves, and a brief
 # wait is let go.
@@ -29,93 +32,149 @@ class _Thread(threading.local):
     asked_ns = 0
 
 
-@dataclass
-class _Spent:
-    blocked_ns: int = 0  # neither running nor waiting for a core
-    queued_ns: int = 0  # waiting for a core
-    cpu_ns: int = 0
-    wall_ns: int = 0
-
-
-_totals: Counter[str] = Counter()
+_totals: dict[str, int] = {}
 _lock = threading.Lock()
 _thread = _Thread()
 _staged_ns = 0  # on all threads
+_is_timing = in_trial()
+
+
+def start_timing() -> None:
+    """Turn the stage timers on. A worker that is spawned within a trial has them on already."""
+    global _is_timing
+    _is_timing = True
 
 
 def count(name: str, amount: int = 1) -> None:
     with _lock:
-        _totals[name] += amount
+        _totals[name] = _totals.get(name, 0) + amount
 
 
 def drain() -> dict[str, int]:
     """Return the counters, and reset them."""
+    global _totals
     with _lock:
-        drained = dict(_totals)
-        _totals.clear()
+        drained, _totals = _totals, {}
     return drained
 
 
-@contextmanager
-def stage(name: str) -> Iterator[None]:
+def stage(name: str) -> AbstractContextManager[None]:
     """Charge this thread's CPU time to a stage, except for what inner stages take."""
-    global _staged_ns
-    if not in_trial():
-        yield
-        return
-    began, inner = time.thread_time_ns(), _thread.staged_ns
-    yield
-    whole = time.thread_time_ns() - began
-    exclusive = whole - (_thread.staged_ns - inner)
-    _thread.staged_ns = inner + whole
-    with _lock:
-        _totals[f"{name}_ns"] += exclusive
-        _staged_ns += exclusive
+    return _Stage(name) if _is_timing else _UNTIMED
+
+
+def staged(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Return a decorator that runs a function as this stage."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def in_stage(*args: P.args, **kwargs: P.kwargs) -> T:
+            with stage(name):
+                return function(*args, **kwargs)
+
+        return in_stage
+
+    return decorate
 
 
 def whole_stage(name: str) -> AbstractContextManager[None]:
     """Charge a stage its CPU time and its blocked time, which would otherwise count as reading."""
-    return _whole_stage(name) if in_trial() else _UNTIMED
-
-
-@contextmanager
-def _whole_stage(name: str) -> Iterator[None]:
-    with _spending() as spent, stage(name):
-        yield
-    count(f"{name}_ns", spent.blocked_ns)
-    _thread.claimed_ns += spent.blocked_ns
+    return _WholeStage(name) if _is_timing else _UNTIMED
 
 
 def working(rest: str) -> AbstractContextManager[None]:
     """Time one unit of a worker's work. CPU time that no stage claims is charged to `rest`."""
-    return _working(rest) if in_trial() else _UNTIMED
+    return _Working(rest) if _is_timing else _UNTIMED
 
 
-@contextmanager
-def _working(rest: str) -> Iterator[None]:
-    staged, claimed = _staged_ns, _thread.claimed_ns
-    with _spending() as spent, profiled(count):
-        yield
-    with _lock:
-        _totals[f"{rest}_ns"] += max(0, spent.cpu_ns - (_staged_ns - staged))
-        _totals["blocked_ns"] += max(0, spent.blocked_ns - (_thread.claimed_ns - claimed))
-        _totals["queued_ns"] += spent.queued_ns
-        _totals["busy_ns"] += spent.wall_ns
+# The timers are classes, since they run several times for each batch, and a generator takes
+# several times as long to enter.
 
 
-@contextmanager
-def _spending() -> Iterator[_Spent]:
-    # A worker's threads all serve its work. A rank has others, which don't.
-    cpu_clock, spent = time.process_time_ns if parent_process() else time.thread_time_ns, _Spent()
+class _Stage:
+    __slots__ = ("_began", "_inner", "_key")
+
+    def __init__(self, name: str) -> None:
+        self._key = name + "_ns"
+
+    def __enter__(self) -> None:
+        self._began, self._inner = time.thread_time_ns(), _thread.staged_ns
+
+    def __exit__(self, *exception: object) -> None:
+        self._charge()
+
+    def _charge(self) -> int:
+        """Charge the stage, and return its CPU time with that of inner stages."""
+        global _staged_ns
+        whole = time.thread_time_ns() - self._began
+        exclusive = max(0, whole - (_thread.staged_ns - self._inner))
+        _thread.staged_ns = self._inner + whole
+        with _lock:
+            _totals[self._key] = _totals.get(self._key, 0) + exclusive
+            _staged_ns += exclusive
+        return whole
+
+
+class _WholeStage(_Stage):
+    __slots__ = ("_process", "_queued", "_wall")
+
+    def __enter__(self) -> None:
+        self._queued, self._wall = _recent_queued_ns(), time.perf_counter_ns()
+        self._process = time.process_time_ns() if parent_process() else None
+        super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        cpu = self._charge()
+        wall = time.perf_counter_ns() - self._wall
+        if wall - cpu > _NOTABLE_NS:
+            if self._process is not None:
+                cpu = time.process_time_ns() - self._process
+            blocked = _split_wait(wall - cpu, self._queued)[0]
+            count(self._key, blocked)
+            _thread.claimed_ns += blocked
+
+
+class _Working:
+    __slots__ = ("_claimed", "_clock", "_cpu", "_key", "_own", "_queued", "_staged", "_wall")
+
+    def __init__(self, rest: str) -> None:
+        self._key = rest + "_ns"
+        # A worker's threads all serve its work. A rank has others, which don't.
+        self._clock = time.process_time_ns if parent_process() else time.thread_time_ns
+
+    def __enter__(self) -> None:
+        self._staged, self._own, self._claimed = _staged_ns, _thread.staged_ns, _thread.claimed_ns
+        self._queued = _recent_queued_ns()
+        profile.begin(count)
+        self._wall, self._cpu = time.perf_counter_ns(), self._clock()
+
+    def __exit__(self, *exception: object) -> None:
+        cpu, wall = self._clock() - self._cpu, time.perf_counter_ns() - self._wall
+        profile.end()
+        blocked, queued = _split_wait(wall - cpu, self._queued)
+        amounts = {
+            self._key: max(0, cpu - (_staged_ns - self._staged)),
+            "blocked_ns": max(0, blocked - (_thread.claimed_ns - self._claimed)),
+            "queued_ns": queued,
+            "busy_ns": wall,
+        }
+        _thread.staged_ns = self._own + cpu  # a stage around this one must not count it again
+        with _lock:
+            for key, amount in amounts.items():
+                _totals[key] = _totals.get(key, 0) + amount
+
+
+def _split_wait(waited_ns: int, queued_before_ns: int) -> tuple[int, int]:
+    """Split the time in which this thread did not run into blocked, and waiting for a core."""
+    if waited_ns <= _NOTABLE_NS:
+        return 0, 0
+    queued = min(waited_ns, _queued_ns() - queued_before_ns)
+    return waited_ns - queued, queued
+
+
+def _recent_queued_ns() -> int:
     is_stale = time.perf_counter_ns() > _thread.asked_ns + _STALE_NS
-    queued = _queued_ns() if is_stale else _thread.queued_ns
-    wall, cpu = time.perf_counter_ns(), cpu_clock()
-    yield spent
-    spent.cpu_ns, spent.wall_ns = cpu_clock() - cpu, time.perf_counter_ns() - wall
-    waited = spent.wall_ns - spent.cpu_ns
-    if waited > _NOTABLE_NS:
-        spent.queued_ns = min(waited, _queued_ns() - queued)
-        spent.blocked_ns = waited - spent.queued_ns
+    return _queued_ns() if is_stale else _thread.queued_ns
 
 
 def _queued_ns() -> int:

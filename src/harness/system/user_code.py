@@ -21,20 +21,36 @@ class UserCodeError(HarnessError):
     pass
 
 
-@contextmanager
-def user_code() -> Iterator[None]:
-    """Turn an exception into an error that shows the user's part of the traceback."""
-    try:
-        yield
-    except HarnessError:
-        raise
-    except Exception as error:
+class user_code:  # a class, since a generator takes several times as long to enter
+    """A context that turns an exception into an error that shows the user's part of it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, SystemExit):
+            raise InputError(
+                f"Your code called sys.exit({error.code!r}). If it parses the command line, it is "
+                "given no arguments: give them defaults, or take them from +data.args.NAME=VALUE."
+            ) from None
+        if not isinstance(error, Exception) or isinstance(error, HarnessError):
+            return
         if str(error).startswith("DataLoader worker"):  # it died, and left no traceback
-            raise
+            return
         text = _users_part("".join(traceback.format_exception(error)))
         explained = UserCodeError(f"Your code raised {type(error).__name__}.\n{text}")
         explained.details = {"traceback": text}
         raise explained from None
+
+
+@contextmanager
+def without_our_arguments(reference: str) -> Iterator[None]:
+    """Hide our command line, which would confuse code that parses its own."""
+    arguments, sys.argv = sys.argv, [reference.rpartition(":")[0]]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
 
 
 def _users_part(text: str) -> str:
@@ -76,14 +92,8 @@ def _is_file(place: str) -> bool:
 def find(key: str, reference: str, afresh: bool = False) -> Any:
     """Return the object that a reference names. `afresh` runs its module again."""
     place, name = check_reference(key, reference)
-    arguments, sys.argv = sys.argv, [place]  # ours would confuse a script that parses them
-    try:
-        with user_code():
-            found: Any = (
-                _from_file(place, afresh) if _is_file(place) else _imported(key, place, afresh)
-            )
-    finally:
-        sys.argv = arguments
+    with without_our_arguments(reference), user_code():
+        found: Any = _from_file(place, afresh) if _is_file(place) else _imported(key, place, afresh)
     for part in name.split("."):
         if not hasattr(found, part):
             names = [

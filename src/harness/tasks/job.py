@@ -34,12 +34,15 @@ class Job:
         number: int = 0,
         timeout_s: float | None = None,
         memory_mb: float | None = None,
+        budget_key: str | None = None,
     ) -> list[RankResult]:
         """Call `function(rank_context, *arguments)` on every rank, in fresh processes."""
         timeout_s = timeout_s or self.config.measure.timeout_s
         # A user's loader must run with the threads that it has in their checked job.
         single_threaded = not self.config.runs_user_code
-        spec = TrialSpec(function, arguments, title, number, timeout_s, memory_mb, single_threaded)
+        spec = TrialSpec(
+            function, arguments, title, number, timeout_s, memory_mb, single_threaded, budget_key
+        )
         return run_trial(spec, self.supervisors, self.folder / "logs", self.progress)
 
 

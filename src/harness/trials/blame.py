@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.system.errors import DeadlineError, HarnessError
-from harness.trials.protocol import RankReport, RankStatus
+from harness.trials.protocol import RankReport, RankStatus, TrialSpec
 
 STALL_S = 300
 _MOST_NAMED = 8
@@ -22,14 +22,16 @@ class RankOutcome:
     report: RankReport | None = None
     exit_code: int | None = None  # None if we had to end it
     exit_order: int = 0  # torch's launcher ends the other ranks after the first
+    moved: float = 0  # when its status last changed, by `time.monotonic()`
     is_late: bool = False
+    is_blocked: bool = False  # silent past its budget, which is why the trial was ended
     files: list[str] = field(default_factory=list)
     stacks: str = ""
     memory_bytes: int = 0
     gpu_bytes: int = 0
 
 
-def blame(outcomes: Sequence[RankOutcome], timeout_s: float | None) -> HarnessError | None:
+def blame(outcomes: Sequence[RankOutcome], spec: TrialSpec) -> HarnessError | None:
     """Return the error of the rank that failed first, or None if all succeeded."""
     if all(outcome.report and not outcome.report.error for outcome in outcomes):
         return None
@@ -50,7 +52,7 @@ def blame(outcomes: Sequence[RankOutcome], timeout_s: float | None) -> HarnessEr
                 message += " If memory ran out, lower backend.workers or backend.memory_mb."
             return _error_of_rank(outcome, HarnessError(), f"{message} See {outcome.log}.", several)
     if any(outcome.is_late for outcome in outcomes):
-        return _overdue(outcomes, timeout_s)
+        return _overdue(outcomes, spec)
     outcome, error, _ = errors[0]
     return _error_of_rank(outcome, error, str(error), several)
 
@@ -62,25 +64,29 @@ def _ending(exit_code: int) -> str:
     return f"The trial's process exited with status {exit_code}"
 
 
-def _overdue(outcomes: Sequence[RankOutcome], timeout_s: float | None) -> HarnessError:
+def _overdue(outcomes: Sequence[RankOutcome], spec: TrialSpec) -> HarnessError:
     """Return the error for a trial that ran out of time, charged to the rank furthest behind."""
     unfinished = [outcome for outcome in outcomes if outcome.report is None] or list(outcomes)
     # Ranks that wait at a meeting are not the cause, unless one of them is frozen there: then it
     # has not answered our request for its stacks.
     frozen = [outcome for outcome in unfinished if outcome.status.pid and not outcome.stacks]
     absent = [outcome for outcome in unfinished if not outcome.status.is_waiting]
-    culprits = frozen or absent or unfinished
+    blocked = [outcome for outcome in unfinished if outcome.is_blocked]
+    culprits = blocked or frozen or absent or unfinished
     first = min(culprits, key=lambda outcome: outcome.status.stage_number)
-    limit = (
-        f"The trial passed its deadline, measure.timeout_s={timeout_s:g},"
-        if timeout_s
-        else f"The trial made no progress for {STALL_S} s"
-    )
+    key = "measure.timeout_s"
+    if blocked and spec.budget_key:
+        key = spec.budget_key.partition("=")[0]
+        limit = f"The loader still gave no answer when {spec.budget_key} had run out,"
+    elif spec.timeout_s:
+        limit = f"The trial passed its deadline, measure.timeout_s={spec.timeout_s:g},"
+    else:
+        limit = f"The trial made no progress for {STALL_S} s"
     message = f"{limit} while {first.status.stage}."
     if len(culprits) > 1:
         behind = ", ".join(str(outcome.rank) for outcome in culprits[:_MOST_NAMED])
         message += f" Ranks {behind} were behind."
-    message += " If it is only slow, raise measure.timeout_s."
+    message += f" If it is only slow, raise {key}."
     error = DeadlineError()
     if first.stacks:
         error.details = {"stacks": first.stacks}

@@ -4,6 +4,7 @@ They share a private folder. The supervisor leaves a `TrialSpec` there. Each ran
 with its `Heartbeat`, the traces of its processes and, at the end, its `RankReport`.
 """
 
+import math
 import mmap
 import os
 import pickle
@@ -43,6 +44,9 @@ class TrialSpec:
     timeout_s: float | None = None  # None ends the trial only if it stalls
     memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
     single_threaded: bool = True  # limit the thread pools of OpenMP and BLAS
+    # The setting behind `Heartbeat.due`, with its value. If it is given, a rank that blocks past
+    # that time ends the trial.
+    budget_key: str | None = None
     store: StoreAddress | None = None  # set if torchrun or srun started the job
     supervisor_pid: int = field(default_factory=os.getpid)
 
@@ -74,33 +78,35 @@ class RankStatus(NamedTuple):
     stage_number: int = 0  # of the stages that it has entered; the lowest rank is furthest behind
     done: float = 0.0  # the share of its stage
     is_waiting: bool = False  # for other ranks
+    due: float = math.inf  # when it means to have finished, as `time.time()` gives it
     stage: str = "starting"
 
 
 class Heartbeat:
     """Shows a rank's progress to its supervisor, through a mapped file and so at no system call."""
 
-    _LAYOUT = struct.Struct("qqqd?40s")
+    _LAYOUT = struct.Struct("qqqd?d40s")
 
     def __init__(self, folder: Path) -> None:
         with (folder / _HEARTBEAT_FILE).open("wb+") as file:
             file.truncate(self._LAYOUT.size)
             self._memory = mmap.mmap(file.fileno(), self._LAYOUT.size)
         self._pid, self._beats, self._done = os.getpid(), 0, 0.0
-        self._stage, self._stage_number = RankStatus().stage, 0
+        self.stage, self._stage_number = RankStatus().stage, 0
+        self.due = math.inf
         self.beat()
 
     def enter(self, stage: str, done: float = 0.0) -> None:
         """Say what the rank is doing, in words that follow "while", and how much of it is done."""
-        if stage != self._stage:
-            self._stage, self._stage_number = stage, self._stage_number + 1
+        if stage != self.stage:
+            self.stage, self._stage_number = stage, self._stage_number + 1
         self._done = done
         self.beat()
 
     def beat(self, is_waiting: bool = False) -> None:
         self._beats += 1
-        numbers = self._pid, self._beats, self._stage_number, self._done, is_waiting
-        self._LAYOUT.pack_into(self._memory, 0, *numbers, self._stage.encode())
+        numbers = self._pid, self._beats, self._stage_number, self._done, is_waiting, self.due
+        self._LAYOUT.pack_into(self._memory, 0, *numbers, self.stage.encode())
 
     @classmethod
     def read(cls, folder: Path) -> RankStatus:

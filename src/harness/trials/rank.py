@@ -81,4 +81,4 @@ def _end_with(supervisor: psutil.Process) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv.pop(1)))  # a user's code may parse the command line

@@ -1,5 +1,6 @@
 """The ranks of one trial, as one of them sees the others."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -101,6 +102,8 @@ def join_ranks(context: RankContext, config: LoaderConfig, has_step: bool = Fals
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)
+    else:  # without this, accelerate would take each rank for a job of its own
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     return RankGroup(context, device, group_when_alone=config.runs_user_code or has_step)
 
 

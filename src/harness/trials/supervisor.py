@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -28,6 +29,7 @@ from harness.trials.protocol import (
 from harness.trials.supervisor_group import SupervisorGroup
 
 _POLL_S = 0.25
+_GRACE_S = 10  # for a step that is in progress when its budget ends, beyond the usual pauses
 _SAMPLING_SHARE = 0.005  # of one core, at most, goes to sampling memory
 
 
@@ -54,7 +56,7 @@ def run_trial(
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
         local_outcomes = _supervise(spec, supervisors, Path(scratch), log, progress)
     outcomes = list(chain(*supervisors.all_gather(local_outcomes)))
-    if error := blame(outcomes, spec.timeout_s):
+    if error := blame(outcomes, spec):
         raise error
     return [
         RankResult(outcome.report.value, outcome.memory_bytes, outcome.gpu_bytes)
@@ -114,17 +116,23 @@ def _watch(
     Return their exit code, or None if they must be ended, and whether time ran out.
     """
     began = moved = sample_at = time.monotonic()
+    longest_pause_s = 0.0
     while True:
         exit_code = group.wait(_POLL_S)
         now = time.monotonic()
         for folder, outcome in outcomes.items():
             status = Heartbeat.read(folder)
-            moved = moved if status == outcome.status else now
+            if status != outcome.status:
+                if outcome.status.stage_number:
+                    longest_pause_s = max(longest_pause_s, now - outcome.moved)
+                moved = outcome.moved = now
             outcome.status = status
         if exit_code is not None or supervisors.trial_aborted():
             return exit_code, False
         timeout_s = spec.timeout_s
         if now > (began + timeout_s if timeout_s else moved + STALL_S):
+            return None, True
+        if spec.budget_key and _mark_blocked(outcomes.values(), _GRACE_S + 2 * longest_pause_s):
             return None, True
         status = min(
             (outcome.status for outcome in outcomes.values()),
@@ -137,6 +145,16 @@ def _watch(
             sample_at = now + (time.monotonic() - now) / _SAMPLING_SHARE
             if _is_over_memory(spec, outcomes):
                 return None, False
+
+
+def _mark_blocked(outcomes: Iterable[RankOutcome], grace_s: float) -> bool:
+    """Mark the ranks that are overdue and have long been silent, and say whether there are any."""
+    found = False
+    for outcome in outcomes:
+        is_silent = time.monotonic() > outcome.moved + grace_s and not outcome.status.is_waiting
+        outcome.is_blocked = is_silent and time.time() > outcome.status.due
+        found |= outcome.is_blocked
+    return found
 
 
 def _is_over_memory(spec: TrialSpec, outcomes: dict[Path, RankOutcome]) -> bool:

@@ -13,6 +13,7 @@ from harness.loading.record import BatchRecord
 from harness.tasks.audit.gather.backends import compare_backends
 from harness.tasks.audit.gather.recording import TimeBudget
 from tests.support import workloads
+from tests.support.command import run, with_startup_code
 from tests.support.corpora import documents, stream, write_corpus
 from tests.support.loading import real_ids
 from tests.support.ranks import audit
@@ -123,3 +124,17 @@ class OneBatch:
 def test_each_difference_between_backends_is_named(other, places):
     differences = compare_backends(OneBatch(), other, ("a", "b"), TimeBudget(math.inf))
     assert (differences.places, differences.steps, differences.ended) == (places, 1, True)
+
+
+@pytest.mark.slow
+def test_a_backend_that_delivers_black_video_fails(h264, tmp_path):
+    blacken = """
+from harness.loading.backends.torch_loader import TorchLoader
+copy_out = TorchLoader._copy_out
+TorchLoader._copy_out = lambda self, name, array: copy_out(self, name, array) * 0
+"""
+    env = with_startup_code(tmp_path, blacken)
+    options = f"data.path={h264}", "data.size=32", "batch_size=8", "backend.workers=0"
+    result = run(tmp_path, "task=audit", *options, env=env, expect=3).result
+    (finding,) = result["audit"]["findings"]
+    assert (finding["kind"], finding["count"]) == ("off_plan", 8)

@@ -30,6 +30,7 @@ def log_of(ids, rank=0, batch_size=2, workers=1, ended=True):
     log = EpochLog(rank, "id", ended)
     for step, first in enumerate(range(0, len(ids), batch_size)):
         log.add_step(np.array(ids[first : first + batch_size]), worker=step % workers)
+        log.batches_made[step % workers] += 1
     return log
 
 
@@ -238,3 +239,11 @@ def test_columns_that_share_the_temporary_file_keep_their_values():
     assert np.array_equal(first.load(20_000), values[:20_000])
     sent = pickle.loads(pickle.dumps(second))
     assert np.array_equal(concatenate([first, sent]), np.concatenate([values, -values]))
+
+
+@pytest.mark.parametrize("size", [300, 20_000, 500_000])
+@pytest.mark.parametrize(("seeds", "kinds"), [((0, 0), ["duplicated"]), ((0, 1), [])])
+def test_chance_repeats_neither_hide_nor_mimic_one_seed_on_two_ranks(size, seeds, kinds):
+    draws = [np.random.default_rng(seed).integers(size, size=20_000) for seed in seeds]
+    audit = judge(evidence_of(epoch_of(*draws, batch_size=100, ended=False), is_stream=True))
+    assert [finding.kind for finding in audit.findings] == kinds

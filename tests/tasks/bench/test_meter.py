@@ -60,7 +60,7 @@ class Simulated:
 
 def measure(loader, depth, seconds=2, epochs=None, step_ms=0, sized=True):
     config = MeasureConfig(seconds, epochs, 1, None, step_ms, "warm")
-    return meter.Meter(loader, config, depth, len(loader) if sized else None).run()
+    return meter.Meter(loader, config, lambda: depth, len(loader) if sized else None).run()
 
 
 def trial_of(*measurements, depth=1):

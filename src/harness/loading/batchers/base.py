@@ -48,6 +48,10 @@ class Batcher(ABC):
         """Return the ids that each step from `start` on should hold, or None without a plan."""
         return None
 
+    def read_alone(self, ids: Ids, epoch: int, step: int) -> BatchRecord | None:
+        """Make a step's batch of these ids again, reading each sample alone and with no backend."""
+        return None
+
     def epoch_counts(self, epoch: int) -> EpochCounts:
         return EpochCounts()
 

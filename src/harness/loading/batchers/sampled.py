@@ -48,6 +48,10 @@ class PlannedBatcher(Batcher):
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
         return (step.ids.ravel() for step in self.sampler.plan(epoch).walk(start))
 
+    def read_alone(self, ids: Ids, epoch: int, step: int) -> BatchRecord | None:
+        planned = next(self._steps(epoch, step))
+        return _read_alone(self.workload, ids.reshape(planned.ids.shape), planned.shape, epoch)
+
     def _steps(self, epoch: int, start: int) -> Iterator[Step]:
         return self.sampler.plan(epoch).walk(start)
 
@@ -112,8 +116,28 @@ class NativeBatcher(Batcher):
             record.bookmark = next_bookmark
             yield intake.charge(record)
 
+    def read_alone(self, ids: Ids, epoch: int, step: int) -> BatchRecord | None:
+        return _read_alone(self.workload, ids, None, epoch)
+
     def epoch_counts(self, epoch: int) -> EpochCounts:
         return EpochCounts(skipped=self._skipped_by_epoch[epoch])
+
+
+def _read_alone(
+    workload: SampleWorkload, ids: Ids, shape: Shape | None, epoch: int
+) -> BatchRecord | None:
+    """Return the batch of these ids, or None if the Python reader can't read one of them."""
+    samples: list[Tensors | None] = []
+    for id_ in ids.ravel().tolist():
+        if id_ == PADDING:
+            samples.append(None)
+            continue
+        block = workload.read(Chunk(np.array([id_]), shape, epoch))
+        if block.failures:
+            return None
+        _, sample = next(block.samples())
+        samples.append(tree_map_only(np.ndarray, torch.tensor, sample))
+    return _collate(workload, ids, samples, shape, torch.device("cpu"))
 
 
 def _collate(

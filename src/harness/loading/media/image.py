@@ -102,7 +102,7 @@ def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) ->
     return upright_image(pixels, info.orientation)
 
 
-@usage.stage("transform")
+@usage.staged("transform")
 def resize_image(image: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:
     """Resize with an antialiased bilinear filter. The result is within a level of Pillow's."""
     if height >= image.shape[0] and width >= image.shape[1]:

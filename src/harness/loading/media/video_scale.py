@@ -32,7 +32,7 @@ class Scaler:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Scaler, ()  # FFmpeg's objects can't be pickled, so a worker gets a new one
 
-    @usage.stage("transform")
+    @usage.staged("transform")
     def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
         """Write the frame, upright, into `out`."""
         rows, columns = out.shape[:2]

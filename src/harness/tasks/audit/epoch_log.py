@@ -3,6 +3,7 @@
 A log knows each sample by a "key": one integer that tells it apart from the other samples.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -47,6 +48,7 @@ class EpochLog:
     step_costs: Column = field(default_factory=Column)
 
     # By worker, as in `BatchRecord`.
+    batches_made: Counter[int] = field(default_factory=Counter)
     random_streams: dict[int, dict[str, int]] = field(default_factory=dict)
     copied_bytes: dict[int, int] = field(default_factory=dict)
 
@@ -56,6 +58,7 @@ class EpochLog:
     off_plan: int = 0  # slots that held something other than the plan said
     stream_samples: int | None = None  # in the pieces that a built-in stream read
     index_is_sample: bool = True  # false if the dataset answers one index with a whole batch
+    _probed: bool = False  # a probe hashed the last batch's samples, before they were collated
 
     @property
     def steps(self) -> int:
@@ -63,7 +66,8 @@ class EpochLog:
 
     def add(self, record: BatchRecord, inspect_samples: bool) -> None:
         """Log one batch. `inspect_samples` allows a look inside it, which takes time."""
-        self.key_kind, keys = sample_keys(record, inspect_samples)
+        key_kind, keys = sample_keys(record, inspect_samples)
+        self._use_key_kind(key_kind, is_probed=record.probed)
         if inspect_samples and len(self.keys) < DETAILED_SAMPLES and record.ids is None:
             fields = whole_numbers(record.batch, len(keys))
             for name, values in islice(fields.items(), _MAX_INTEGER_FIELDS):
@@ -72,10 +76,29 @@ class EpochLog:
         if ids is not None and len(self.id_names) < _MAX_ID_NAMES and not _are_integers(ids):
             self.id_names.update(zip(keys.tolist(), (str(name)[:80] for name in ids), strict=True))
         self.add_step(keys, record.counters.get("cost", 0), record.worker)
+        for made in [record] if record.inner is None else record.inner:
+            self._add_worker_facts(made)
         if record.ids is not None:
             self.padded += len(record.ids) - record.samples
         if record.probed:
             self._add_probed(record, keys)
+
+    def _use_key_kind(self, key_kind: KeyKind, is_probed: bool) -> None:
+        """Make the earlier keys comparable with a new batch's, or give up telling samples apart."""
+        if key_kind == "content" and is_probed:  # a wrapper may have gone on to another dataset
+            self.key_by_content()
+        is_alike = key_kind == self.key_kind and (
+            key_kind != "content" or is_probed == self._probed
+        )
+        self.key_kind = key_kind if is_alike or not self.steps else "none"
+        self._probed = is_probed
+
+    def _add_worker_facts(self, made: BatchRecord) -> None:
+        self.batches_made[made.worker] += 1
+        if made.random_streams:
+            self.random_streams[made.worker] = made.random_streams
+        if made.copied_bytes:
+            self.copied_bytes[made.worker] = made.copied_bytes
 
     def _add_probed(self, record: BatchRecord, keys: Ids) -> None:
         """Log what the probe saw inside the worker that made a batch."""
@@ -85,10 +108,6 @@ class EpochLog:
         if self.key_kind == "index" and contents is not None and labels is not None:
             self.content_hashes.extend(contents[: len(keys)])
             self.label_hashes.extend(labels[: len(keys)])
-        if record.random_streams:
-            self.random_streams[record.worker] = record.random_streams
-        if record.copied_bytes:
-            self.copied_bytes[record.worker] = record.copied_bytes
 
     def add_step(self, keys: Ids, cost: int = 0, worker: int = 0) -> None:
         """Log a step of which only the keys are known."""
@@ -155,7 +174,8 @@ def _are_integers(ids: Any) -> bool:
 
 def key_kind_of(logs: Sequence[EpochLog]) -> KeyKind:
     """Return the kind of the keys in an epoch. A rank that received nothing has no say."""
-    return next((log.key_kind for log in logs if log.steps), "none")
+    kinds = {log.key_kind for log in logs if log.steps}
+    return kinds.pop() if len(kinds) == 1 else "none"
 
 
 def all_ended(logs: Sequence[EpochLog]) -> bool:

@@ -1,6 +1,6 @@
 """All that an audit has observed of a loader. gather/ produces it, and checks/ reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -59,6 +59,50 @@ class BackendDifferences(NamedTuple):
     contact_sheet: bytes | None = None  # a PNG of the pictures that differ most
 
 
+class FieldDifference(NamedTuple):
+    """How one field differs between the samples of two loaders."""
+
+    samples: int  # in which it differs
+    example: str  # such as "at index 7, it is 3 against 4"
+    greatest_gap: float | None  # between two of its numbers
+
+
+class LoaderDifferences(NamedTuple):
+    """How the samples of two versions of a user's loader differed during one epoch."""
+
+    names: tuple[str, str]
+    steps: int  # of the first loader
+    compared: int  # pairs of samples
+    matched_by: str  # "id", "index" or "content"
+    fields: Mapping[str, FieldDifference]
+    unmatched: tuple[int, int]  # samples that only the first delivered, and only the second
+    examples: Sequence[str]  # of those
+    uncompared: Sequence[str]  # fields that are random, or that can't be split into samples
+    ended: bool
+
+    def without_random(self, control: "LoaderDifferences") -> "LoaderDifferences":
+        """Set aside what also differs in a `control`, which compares the first with itself."""
+        if not control.compared and self.matched_by == "content":
+            return self._replace(compared=0, fields={}, unmatched=(0, 0))
+        random = self.fields.keys() & control.fields.keys()
+        fields = {name: field for name, field in self.fields.items() if name not in random}
+        return self._replace(fields=fields, uncompared=sorted({*self.uncompared, *random}))
+
+    @property
+    def doubt(self) -> str | None:
+        if not self.compared and not any(self.unmatched):
+            return (
+                "No sample of one loader could be matched with one of the other. Set data.id_key "
+                "to where a batch holds its ids."
+            )
+        if self.uncompared:
+            return (
+                f"These fields were not compared: {', '.join(self.uncompared)[:200]}. They are "
+                "random in a way that a seed does not fix, or have no entry for each sample."
+            )
+        return None
+
+
 @dataclass(frozen=True)
 class Evidence:
     """What the checks judge. Only the logs, the traits and the expected samples are required."""
@@ -71,7 +115,9 @@ class Evidence:
     plan: "Evidence | None" = None  # the same epochs, as the built-in loader's sampler plans them
     swaps: Swaps = field(default_factory=Swaps)
     resumes: Sequence[ResumeOutcome] = ()
+    misread: Sequence[str] = ()  # where built-in samples differ from the same ones read alone
     backends: BackendDifferences | None = None
+    other_loader: LoaderDifferences | None = None
 
     @property
     def logs(self) -> Sequence[EpochLog]:
@@ -86,4 +132,5 @@ class Evidence:
     @property
     def doubts(self) -> list[str]:
         """The reasons why a fault could have gone unseen."""
-        return [doubt for doubt in (self.expected.doubt, self.swaps.doubt) if doubt]
+        parts = self.expected, self.swaps, self.other_loader
+        return [part.doubt for part in parts if part and part.doubt]

@@ -50,7 +50,7 @@ def infer_expected(
     logs = epochs[0]
     key_kind = key_kind_of(logs)
     if key_kind == "none":
-        doubt = "Samples were not told apart: use task=audit."
+        doubt = f"Samples could not be told apart. {_SET_ID_KEY}"
         return ExpectedSamples(can_count_repeats=False, doubt=doubt)
     if traits.is_builtin and traits.size is None:  # a stream's ids hold for one epoch only
         return ExpectedSamples()

@@ -52,6 +52,7 @@ ALL_CHECKS = (
     _check_in("swapped_samples"),
     _check_in("resume_mismatch"),
     _check_in("backend_mismatch"),
+    _check_in("samples_differ"),
 )
 
 

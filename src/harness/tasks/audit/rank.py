@@ -1,15 +1,16 @@
 """One rank's work in `task=audit`: gather the evidence and, on rank 0, judge it."""
 
+import math
 import time
 
 from harness.config.settings import AuditConfig
-from harness.loading.backends.config import BackendConfig
 from harness.loading.config import LoaderConfig
+from harness.results.result import Audit
 from harness.system.notes import Notes
 from harness.tasks.audit.epoch_log import all_ended, key_kind_of
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.gather.real_ranks import gather_from_ranks
-from harness.tasks.audit.gather.recording import TimeBudget
+from harness.tasks.audit.gather.recording import SeveralLoadersError, TimeBudget
 from harness.tasks.audit.gather.simulated_ranks import simulate_ranks
 from harness.tasks.audit.judge import judge
 from harness.tasks.audit.task import AuditReport
@@ -21,26 +22,30 @@ _NEED_TO_SEE_WORKERS = ("idle_workers", "same_random_across_workers", "memory_gr
 
 
 def audit_rank(
-    context: RankContext, config: LoaderConfig, options: AuditConfig, other: BackendConfig | None
+    context: RankContext, config: LoaderConfig, options: AuditConfig, other: LoaderConfig | None
 ) -> AuditReport | None:
     """Take part in an audit. Rank 0 returns the report, and the others None."""
     placement, heartbeat = context.placement, context.heartbeat
     peers = None if options.simulate_ranks else join_ranks(context, config)
     began = time.time()
-    heartbeat.enter("opening the loader")
-    budget = TimeBudget(
-        began + options.budget_s,
-        lambda: heartbeat.enter("reading", (time.time() - began) / options.budget_s),
-    )
-    if peers is not None:
-        gathered = gather_from_ranks(config, other, placement, peers, budget)
-    else:
-        assert options.simulate_ranks
-        gathered = simulate_ranks(config, options.simulate_ranks, placement.cores, budget)
-    if gathered is None:
-        return None
-    evidence, notes = gathered
-    return _report(evidence, notes, options.strict)
+
+    def report(stage: str | None) -> None:
+        heartbeat.enter(stage or heartbeat.stage, (time.time() - began) / options.budget_s)
+
+    budget = TimeBudget(began + options.budget_s, report)
+    heartbeat.due = budget.deadline
+    report("opening the loader")
+    try:
+        if peers is not None:
+            gathered = gather_from_ranks(config, other, placement, peers, budget)
+        else:
+            assert options.simulate_ranks
+            gathered = simulate_ranks(config, options.simulate_ranks, placement.cores, budget)
+    except SeveralLoadersError as several:
+        return AuditReport(Audit(), Notes(), parts=several.args)
+    heartbeat.due = math.inf  # no code of the user's runs from here on
+    report("judging")
+    return None if gathered is None else _report(*gathered, options.strict)
 
 
 def _report(evidence: Evidence, notes: Notes, strict: bool) -> AuditReport:
@@ -48,9 +53,9 @@ def _report(evidence: Evidence, notes: Notes, strict: bool) -> AuditReport:
     audit = judge(evidence, strict=strict)
     notes.details["told_apart_by"] = _TOLD_APART_BY.get(key_kind_of(evidence.logs))
     notes.details["epochs_seen"] = sum(all_ended(logs) for logs in evidence.epochs)
-    if evidence.traits.is_opaque and not evidence.traits.is_builtin:
+    if not evidence.traits.shows_workers:
         notes.details["unchecked"] = list(_NEED_TO_SEE_WORKERS)
-    if not evidence.is_complete:
+    if not evidence.is_complete and not evidence.traits.is_endless:
         notes.warnings.append("audit.budget_s ran out before all was checked.")
     elif audit.verdict != "fail":
         notes.warnings += evidence.doubts

@@ -3,14 +3,17 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from harness.adapters.config import CustomConfig
 from harness.config.compose import backend_named
+from harness.config.schema import Config
 from harness.config.settings import AuditConfig
-from harness.loading.backends.config import BackendConfig
 from harness.loading.component import ComponentConfig
 from harness.loading.config import LoaderConfig
 from harness.results.result import Audit
 from harness.system.errors import EXIT_AUDIT_FAILED, InputError
 from harness.system.notes import Notes
+from harness.system.user_code import check_reference
+from harness.tasks.audit.parts import joined_audit
 from harness.tasks.job import Job, prepare
 from harness.trials.blame import STALL_S
 
@@ -21,6 +24,7 @@ class AuditReport(NamedTuple):
     audit: Audit
     notes: Notes
     contact_sheet: bytes | None = None  # a PNG of the pictures that differ most between backends
+    parts: tuple[str, ...] = ()  # if the target joins several loaders, nothing ran but these must
 
 
 def audit(task: ComponentConfig, job: Job) -> None:
@@ -28,10 +32,9 @@ def audit(task: ComponentConfig, job: Job) -> None:
     config, result = job.config, job.result
     if config.audit.simulate_ranks and job.supervisors.world_size > 1:
         raise InputError("audit.simulate_ranks runs in one process. Leave ranks and nodes out.")
-    other = None
-    if config.audit.against:
-        other = backend_named("audit.against", config.audit.against, like=config.backend)
-        prepare(job, replace(config, backend=other))
+    other = loader_to_compare_with(config)
+    if other:
+        prepare(job, other)
     prepare(job)
     report = audit_in_trial(job, config, config.audit, other)
     result.audit = report.audit
@@ -43,24 +46,71 @@ def audit(task: ComponentConfig, job: Job) -> None:
         result.details.against.contact_sheet = str(path)
 
 
+def loader_to_compare_with(config: Config) -> Config | None:
+    """Return the settings with the backend, or the user's loader, that `audit.against` names."""
+    against = config.audit.against
+    if not against:
+        return None
+    if ":" not in against:
+        return replace(config, backend=backend_named("audit.against", against, config.backend))
+    if not isinstance(config.data, CustomConfig):
+        raise InputError(
+            f"audit.against={against} names a loader of yours, which can be compared only with "
+            "another. Pass data=custom and data.target, or name a backend."
+        )
+    check_reference("audit.against", against)
+    return replace(config, data=replace(config.data, target=against))
+
+
 def audit_in_trial(
     job: Job,
     config: LoaderConfig,
     options: AuditConfig,
-    other: BackendConfig | None = None,
+    other: LoaderConfig | None = None,
     number: int = 0,
     within_s: float | None = None,
 ) -> AuditReport:
     """Audit a loader in fresh processes on every rank.
 
-    `other` is a backend to compare with, `number` names the trial's log, and `within_s` is a
+    `other` is a loader to compare with, `number` names the trial's log, and `within_s` is a
     deadline after which the trial is killed.
     """
     # Ranks may rightly wait for each other for most of the budget.
     timeout_s = within_s or job.config.measure.timeout_s or options.budget_s + STALL_S
     function = "harness.tasks.audit.rank:audit_rank"
     ranks = job.run_trial(
-        function, config, options, other, title="Audit", number=number, timeout_s=timeout_s
+        function,
+        config,
+        options,
+        other,
+        title="Audit",
+        number=number,
+        timeout_s=timeout_s,
+        budget_key=None if within_s else f"audit.budget_s={options.budget_s:g}",
     )
     report: AuditReport = ranks[0].value
-    return report
+    if not report.parts:
+        return report
+
+    count, notes, audits = len(report.parts), Notes(), {}
+    options = replace(options, budget_s=options.budget_s / count)
+    for pick in report.parts:
+        other_part = other and _with_pick(other, pick)
+        part = audit_in_trial(
+            job,
+            _with_pick(config, pick),
+            options,
+            other_part,
+            number,
+            within_s and within_s / count,
+        )
+        audits[pick], notes = part.audit, notes | part.notes
+    audit = joined_audit(audits)
+    details = {"loader": "CombinedLoader", "data_loaders": count, "samples": audit.expected}
+    return AuditReport(audit, notes | Notes(details))
+
+
+def _with_pick(config: LoaderConfig, pick: str) -> LoaderConfig:
+    data = config.data
+    assert isinstance(data, CustomConfig)
+    return replace(config, data=replace(data, pick=f"{data.pick}.{pick}" if data.pick else pick))

@@ -63,7 +63,7 @@ def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
         )
     # Watching a batch costs more where the probe also times a user's dataset.
     is_probed = "collate_ns" in first.amounts
-    brief_ms, overhead_ms = (10, 0.2) if is_probed else (1, 0.05)
+    brief_ms, overhead_ms = (5, 0.1) if is_probed else (1, 0.05)
     batch_ms = 1000 * first.seconds / first.steps
     if batch_ms < brief_ms:
         yield (

@@ -13,7 +13,7 @@ from harness.system.notes import Notes
 from harness.tasks.bench.shared_cores import cores_lost
 
 _STAGES = ("read", "decode", "transform", "collate", "transfer")
-_RANK_STAGES = ("collate", "transfer")  # those that may also run in the rank's process
+_RANK_STAGES = ("transform", "collate", "transfer")  # those that may also run in the rank's process
 
 _FED_UTILIZATION = 0.95
 _SATURATED_SHARE = 0.85  # of the cores
@@ -272,6 +272,8 @@ def _rank_stage_advice(stage: str, loader: _Loader) -> str:
     if stage == "transfer":
         pinned = ", pinned memory" if loader.has_gpu else ""
         return f"Send fewer, smaller tensors: uint8 pixels, larger batches{pinned}."
+    if stage == "transform":
+        return "The wrapper around the DataLoader does this work alone. Move it into the workers."
     return "Make batches smaller in bytes: one thread builds them, so workers won't help."
 
 

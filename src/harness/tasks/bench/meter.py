@@ -75,7 +75,7 @@ class Meter:
         batch_samples: Yields each batch's number of real samples, once the batch is ready on its
             device. Each iteration over it is the next epoch.
         config: The length of the window, and of the sleep that stands in for a training step.
-        queue_depth: The batches that the loader may read ahead.
+        queue_depth: Returns how many batches the loader may read ahead, once it has given one.
         epoch_steps: The length of an epoch, if it is known.
         first_step: Where in the first epoch the loader starts.
         meet: Waits for the other ranks, at every step. It takes this rank's vote and returns
@@ -88,7 +88,7 @@ class Meter:
         self,
         batch_samples: Iterable[int],
         config: MeasureConfig,
-        queue_depth: int,
+        queue_depth: Callable[[], int],
         epoch_steps: int | None = None,
         first_step: int = 0,
         meet: Callable[[bool], bool] = bool,
@@ -153,7 +153,7 @@ class Meter:
         self._show_progress(0)
         if seconds >= max(self._config.seconds, _PATIENCE_S):
             return True  # with so few batches in so long, no queue is feeding us
-        depth = self._queue_depth
+        depth = self._queue_depth()
         return steps >= depth and (long_wait or steps >= 2 * depth + 16)
 
     def _time_window(self, warmup_steps: int) -> tuple[int, CpuCounters]:
@@ -175,15 +175,15 @@ class Meter:
             return False
         # An epoch's last batches were read long before, and its first ones wait for a refill. A
         # window that gets that far must end where it began, a whole number of epochs later.
-        read_up_to = self._first_step + len(self._steps) + 1 + self._queue_depth
+        read_up_to = self._first_step + len(self._steps) + 1 + self._queue_depth()
         if self._epoch_steps and read_up_to > self._epoch_steps:
             return steps % self._epoch_steps == 0
-        if steps < QUEUE_LENGTHS * self._queue_depth:
+        if steps < QUEUE_LENGTHS * self._queue_depth():
             return seconds >= least_s + max(2 * least_s, _PATIENCE_S)  # `caveats` warns of this
         return long_wait or seconds >= 1.5 * least_s
 
     def _has_looked_ahead(self, steps: int, seconds: float, long_wait: bool) -> bool:
-        return steps > self._queue_depth or self._epoch_steps is not None
+        return steps > self._queue_depth() or self._epoch_steps is not None
 
     def _time_whole_epochs(self) -> tuple[int, CpuCounters]:
         """Run `measure.epochs`. Return the count of steps and the counters at their end.

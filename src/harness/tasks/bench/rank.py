@@ -64,12 +64,15 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
 
     heartbeat.enter("opening the loader")
     train_step = _find_train_step(spec.measure.step)
+    usage.start_timing()
     if spec.profile:
-        os.environ[profile.VARIABLE] = "1"
+        profile.start_profiling()
     progress = _HeartbeatProgress(heartbeat)
     began = time.perf_counter()
     with closing(open_adapter(config, placement, progress, ranks.group)) as adapter:
         init_s = time.perf_counter() - began
+        if spec.measure.epochs and adapter.traits.is_endless:
+            raise InputError("A batch function has no epochs. Leave measure.epochs out.")
         start = adapter.start_at(spec.repeat, spec.start_share)
         ranks.meet(False)  # waiting is harmless here: nothing is read ahead until it is iterated
         usage.drain()  # opening is no part of any batch
@@ -77,7 +80,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         measurement = Meter(
             loop,
             spec.measure,
-            adapter.queue_depth,
+            lambda: adapter.queue_depth,
             epoch_steps=adapter.steps,
             first_step=start.step,
             meet=ranks.meet,

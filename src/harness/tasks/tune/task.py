@@ -127,12 +127,14 @@ class _Tuner:
         details = result.details
         if details.workers is None:
             raise UnsupportedError(
-                f"task=tune needs a dataset or a torch DataLoader, and not a {details.loader}. "
-                "Sweep its own settings instead, as in --multirun +data.args.threads=2,4."
+                f"task=tune needs a dataset or a torch DataLoader, and this {details.loader} "
+                "runs none. Sweep its own settings instead, as in --multirun "
+                "+data.args.threads=2,4."
             )
         runner.rebuilds = bool(details.as_is)
+        workers_of_each = details.workers // (details.data_loaders or 1)
         start = _Start(
-            setting=rerun_as or _setting_as_given(self._config, details, details.workers),
+            setting=rerun_as or _setting_as_given(self._config, details, workers_of_each),
             rerun_as=rerun_as,
             score=score,
             is_stream=bool(details.is_stream),

@@ -146,7 +146,7 @@ def _tile_image(image: Pixels, tiling: Tiling, out: Pixels) -> None:
     _cut(resize_image(image, tiling.height, tiling.width), tiling, [0, 0, 0], out)
 
 
-@usage.stage("transform")
+@usage.staged("transform")
 def _cut(fitted: Pixels, tiling: Tiling, background: list[int], out: Pixels) -> None:
     """Centre the image on its canvas, and cut that row by row into [3,S,S] tiles."""
     size = out.shape[-1]

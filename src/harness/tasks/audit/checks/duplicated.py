@@ -1,5 +1,6 @@
 """`duplicated`: an epoch repeats samples. coverage.py counts them, and this finds the cause."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from harness.tasks.audit.findings import MAX_EXAMPLES, describe_keys, make_findi
 from harness.tasks.audit.keys import is_in, split_repeats
 
 _CHANCE_REPEATS = 0.1  # the share of an endless stream's early samples that may repeat by chance
+_BEYOND_CHANCE = 4
+_START_SAMPLES = 32
+_OWN_SEED = " If it draws its samples at random, give each rank and worker its own seed instead."
 _SPLIT_BY_WORKER = "Give each worker its own part, by get_worker_info(), or fewer workers."
 _SPLIT_BY_RANK = "Split by rank, with a DistributedSampler or its like, and one seed on all ranks."
 
@@ -45,8 +49,14 @@ class _Deliveries(NamedTuple):
 
 def check(evidence: Evidence) -> list[Finding]:
     coverage, logs, traits = evidence.coverage, evidence.logs, evidence.traits
-    if coverage.may_be_endless:
-        return _check_endless_stream(logs)
+    if coverage.duplicated is None:
+        # An index means one sample on all ranks only if they are known to share a dataset.
+        by_index = key_kind_of(logs) == "index"
+        if key_kind_of(logs) == "none" or (by_index and not evidence.expected.can_count_repeats):
+            return []
+        if coverage.may_be_endless:
+            return _check_endless_stream(logs)
+        return _check_same_start(logs)
     if not coverage.duplicated:
         return []
     repeated = _find_deliveries(logs, keys=coverage.repeated_keys)
@@ -78,6 +88,11 @@ def _explain_by_design(evidence: Evidence, count: int, repeated: _Deliveries) ->
             "DALI pads a last batch with samples of the next shard or epoch. Use "
             "LastBatchPolicy.PARTIAL, with pad_last_batch=True and reader_name."
         )
+    if traits.pads_last_batch and fit_in_last_batches and not coverage.missing:
+        return (
+            "accelerate pads the last batch so that ranks are even. That skews evaluation: use "
+            "gather_for_metrics there."
+        )
     has_sampler = traits.is_sharded or not traits.is_stream
     loses_samples = coverage.missing and not traits.droppable
     if has_sampler and count < len(logs) and not loses_samples:
@@ -105,12 +120,10 @@ def _check_endless_stream(logs: Sequence[EpochLog]) -> list[Finding]:
     """Find workers or ranks that repeat each other in a stream that was not seen to end.
 
     Such a stream may rightly go round again, or draw at random. So this looks only at the time in
-    which it still had much that was new, and only for workers that repeat each other but not
-    themselves.
+    which it still had much that was new, and only for workers that repeat each other far more
+    often than they repeat themselves.
     """
-    if key_kind_of(logs) == "none":
-        return []
-    deliveries = _find_deliveries(logs, limit=max(1000, DETAILED_SAMPLES // len(logs)))
+    deliveries = _first_deliveries(logs)
     by_step = np.argsort(deliveries.steps, kind="stable")
     first_deliveries = by_step[np.unique(deliveries.keys[by_step], return_index=True)[1]]
     last_step_with_new = deliveries.steps[first_deliveries].max(initial=0)
@@ -118,11 +131,47 @@ def _check_endless_stream(logs: Sequence[EpochLog]) -> list[Finding]:
 
     repeats = split_repeats(early.keys.copy()).repeats
     across_workers = early.repeats_across_workers()
-    if across_workers < len(repeats) or across_workers <= _CHANCE_REPEATS * len(early.keys):
-        return []
+    # By chance, a worker repeats each other worker as often as it repeats itself.
+    others = len(np.unique(np.stack([early.ranks, early.workers]), axis=1).T) - 1
+    by_chance = (len(repeats) - across_workers) * others
+    if across_workers <= max(_BEYOND_CHANCE * by_chance, _CHANCE_REPEATS * len(early.keys)):
+        return _check_same_start(logs)
     repeated = early.select(np.isin(early.keys, repeats))
     fix = _SPLIT_BY_RANK if repeated.repeats_across_ranks() else _SPLIT_BY_WORKER
+    if _check_same_start(logs):
+        fix += _OWN_SEED
     return [_finding(len(repeats), repeated, logs, fix=fix, fails=True, name_workers=True)]
+
+
+def _check_same_start(logs: Sequence[EpochLog]) -> list[Finding]:
+    """Find workers or ranks that begin with the same samples in the same order.
+
+    That is no chance, however often the data holds equal samples or a stream draws one again.
+    """
+    deliveries = _first_deliveries(logs)
+    sources = deliveries.ranks * (deliveries.workers.max(initial=0) + 1) + deliveries.workers
+    by_source = np.argsort(sources, kind="stable")
+    by_start = defaultdict(list)
+    for positions in np.split(by_source, np.flatnonzero(np.diff(sources[by_source])) + 1):
+        start = deliveries.keys[positions[:_START_SAMPLES]]
+        if len(np.unique(start)) >= _START_SAMPLES // 2:
+            by_start[start.tobytes()].append(positions)
+    count, is_repeated = 0, np.zeros(len(sources), bool)
+    for first, *others in by_start.values():
+        for other in others:
+            length = min(len(first), len(other))
+            are_equal = deliveries.keys[first[:length]] == deliveries.keys[other[:length]]
+            count += int(are_equal.sum())
+            is_repeated[first[:length][are_equal]] = is_repeated[other[:length][are_equal]] = True
+    if not count:
+        return []
+    repeated = deliveries.select(is_repeated)
+    fix = (_SPLIT_BY_RANK if repeated.repeats_across_ranks() else _SPLIT_BY_WORKER) + _OWN_SEED
+    return [_finding(count, repeated, logs, fix=fix, fails=True, name_workers=True)]
+
+
+def _first_deliveries(logs: Sequence[EpochLog]) -> _Deliveries:
+    return _find_deliveries(logs, limit=max(1000, DETAILED_SAMPLES // len(logs)))
 
 
 def _find_deliveries(

@@ -12,10 +12,10 @@ def check(evidence: Evidence) -> list[Finding]:
     idle_by_rank = {}
     for log in evidence.logs:
         # A finished epoch needs a sample for each worker. In an unfinished one, workers take
-        # turns, so each has had a turn once there are as many steps.
-        chances = len(log.keys) if log.ended else log.steps
-        if chances >= workers:
-            idle_by_rank[log.rank] = set(range(workers)) - set(log.step_workers.load().tolist())
+        # turns, so each has had a turn once they have made as many batches.
+        batches = log.batches_made.total()
+        if batches and (len(log.keys) if log.ended else batches) >= workers:
+            idle_by_rank[log.rank] = set(range(workers)) - log.batches_made.keys()
     count = sum(map(len, idle_by_rank.values()))
     if not count:
         return []

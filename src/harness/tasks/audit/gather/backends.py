@@ -1,4 +1,4 @@
-"""Comparing the batches of two backends, and drawing the pictures that differ most."""
+"""Comparing a built-in backend's batches with another's, or with the samples read alone."""
 
 import heapq
 import io
@@ -19,6 +19,9 @@ from harness.tasks.audit.gather.recording import TimeBudget
 
 # Of the range of pixels, for one sample on average. Two sound decoders differ by about 1%.
 _MAX_PIXEL_GAP = 0.03
+# Against reading alone, with the same decoder and with DALI's. This looks only for gross faults.
+_MAX_GAP_ALONE, _MAX_GAP_ALONE_DALI = 0.005, 0.1
+_SAMPLES_READ_ALONE = 8  # at least; whole batches are read
 
 # The contact sheet.
 _MAX_PAIRS = 8
@@ -41,7 +44,7 @@ def compare_backends(
     first: LoaderAdapter, second: LoaderAdapter, names: tuple[str, str], budget: TimeBudget
 ) -> BackendDifferences:
     """Read an epoch through both adapters side by side, and return where they differ."""
-    comparer = _BatchComparer()
+    comparer = _BatchComparer(_MAX_PIXEL_GAP)
     ended = True
     with closing(first.epoch(0)) as left_records, closing(second.epoch(0)) as right_records:
         for left, right in zip(left_records, right_records, strict=True):
@@ -60,10 +63,29 @@ def compare_backends(
     )
 
 
+def compare_with_reading_alone(adapter: LoaderAdapter) -> list[str]:
+    """Return where an epoch's first batches differ from their samples, each read by itself."""
+    has_dali = adapter.notes.details.get("dali_stages") not in (None, "transport only")
+    comparer = _BatchComparer(_MAX_GAP_ALONE_DALI if has_dali else _MAX_GAP_ALONE)
+    if adapter.traits.pieces:  # a stream's samples have no place from which to read them alone
+        return []
+    adapter.start_at(0, 0)
+    samples = 0
+    with closing(adapter.epoch(0)) as records:
+        for step, record in enumerate(records):
+            if alone := adapter.read_alone(record, 0, step):
+                comparer.add(alone, record)
+            samples += record.samples
+            if samples >= _SAMPLES_READ_ALONE:
+                break
+    return comparer.places
+
+
 class _BatchComparer:
     """Notes where pairs of batches differ, and keeps the pictures that differ most."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_pixel_gap: float) -> None:
+        self._max_pixel_gap = max_pixel_gap
         self.steps = 0
         self.places: list[str] = []
         self.worst_pairs: list[_Pair] = []  # the greatest gap first
@@ -95,7 +117,7 @@ class _BatchComparer:
                 label = f"sample {ids[row]}"
             else:
                 label = f"{where}, row {row}"
-            if gap > _MAX_PIXEL_GAP:
+            if gap > self._max_pixel_gap:
                 self.places.append(f"{label}, by {gap:.0%}")
             is_among_worst = len(self.worst_pairs) < _MAX_PAIRS or gap > self.worst_pairs[-1].gap
             if is_among_worst and left[row].any():  # padding is all zeros

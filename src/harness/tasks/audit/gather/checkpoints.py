@@ -1,6 +1,7 @@
 """Taking checkpoints of a running loader, and running new loaders from them."""
 
 import multiprocessing
+import os
 import pickle
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
@@ -17,6 +18,7 @@ from harness.loading.config import LoaderConfig
 from harness.loading.plan import Ids
 from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement
+from harness.system.processes import kill, process_tree
 from harness.system.progress import Progress
 from harness.system.user_code import user_code
 from harness.tasks.audit.column import Column
@@ -25,6 +27,7 @@ from harness.tasks.audit.gather.recording import TimeBudget
 
 FIRST_KEYS = 64  # are enough to recognise an epoch's order
 _MAX_FIRST_STEPS = 16
+_ANSWER_S = 5  # that a spawned process has to answer once its time has run out
 
 
 class Checkpoint(NamedTuple):
@@ -106,15 +109,21 @@ def resume_in_new_process(
     checkpoint: Checkpoint,
     max_steps: int,
     budget: TimeBudget,
-) -> Resumed:
-    """Resume in a spawned process, where nothing but the checkpoint can carry state over."""
+) -> Resumed | None:
+    """Resume in a spawned process, where nothing but the checkpoint can carry state over.
+
+    Return None if time runs out before that process answers.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pid = pool.submit(os.getpid)
         running = pool.submit(
             _resume_as_spawned, config, placement, checkpoint, max_steps, budget.deadline
         )
-        # Asking the budget each second keeps this rank's heartbeat going.
-        while wait([running], timeout=1).not_done and not budget.is_spent():
-            pass
+        while wait([running], timeout=1).not_done:
+            # Asking the budget each second also keeps this rank's heartbeat going.
+            if budget.is_spent() and time.time() > budget.deadline + _ANSWER_S and pid.done():
+                kill(process_tree(pid.result()))
+                return None
         return running.result()
 
 

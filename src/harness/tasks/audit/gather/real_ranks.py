@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from harness.adapters.base import LoaderAdapter, LoaderTraits
 from harness.adapters.opening import open_adapter
-from harness.loading.backends.config import BackendConfig
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.notes import Notes
@@ -16,8 +15,14 @@ from harness.system.progress import Progress
 from harness.tasks.audit.epoch_log import EpochLog, Epochs, both_epochs_ended, key_kind_of
 from harness.tasks.audit.evidence import BackendDifferences, Evidence, ResumeOutcome, Swaps
 from harness.tasks.audit.expected import ExpectedSamples
-from harness.tasks.audit.gather.backends import compare_backends
-from harness.tasks.audit.gather.recording import TimeBudget, record_epoch, record_plan
+from harness.tasks.audit.gather.backends import compare_backends, compare_with_reading_alone
+from harness.tasks.audit.gather.other_loader import compare_loaders
+from harness.tasks.audit.gather.recording import (
+    TimeBudget,
+    record_epoch,
+    record_plan,
+    require_one_loader,
+)
 from harness.tasks.audit.gather.reference import evidence_from_epochs, needs_reference
 from harness.tasks.audit.gather.resume import ResumeTester
 from harness.tasks.audit.gather.swaps import find_swaps
@@ -31,38 +36,46 @@ _RESUME_PORTION = 0.7
 
 def gather_from_ranks(
     config: LoaderConfig,
-    other: BackendConfig | None,
+    other: LoaderConfig | None,
     placement: Placement,
     peers: RankGroup,
     budget: TimeBudget,
 ) -> tuple[Evidence, Notes] | None:
-    """Walk the plan, run two epochs, resume the loader and compare it with the `other` backend.
+    """Walk the plan, run two epochs, resume the loader and compare it with the `other` one.
 
     Every rank calls this. Rank 0 returns the evidence and notes for the result, and the rest None.
     """
     rank, world_size = placement.rank, placement.world_size
     adapter = open_adapter(config, placement, Progress(), peers.group, inspect_samples=True)
     with closing(adapter):
+        require_one_loader(adapter)
         traits = adapter.traits
-        if other and not traits.is_builtin:
+        has_other_backend = other is not None and other.data is config.data
+        if has_other_backend and not traits.is_builtin:
             raise UnsupportedError(
-                "audit.against needs a built-in workload, or a dataset with indices."
+                "A ready loader runs on no backend of the harness. To compare it with another "
+                "loader, pass audit.against=file.py:name."
             )
         plan_logs = []
         if traits.has_plan:
+            budget.report("walking the plan")
             for_plan = budget.portion(_PLAN_PORTION)
             plan_logs = [
                 record_plan(adapter, rank, world_size, epoch, for_plan) for epoch in (0, 1)
             ]
         tester = ResumeTester(adapter) if adapter.stateful is not None else None
-        more_to_do = tester or other or needs_reference(traits, world_size)
+        more_to_do = tester or other or traits.is_opaque or needs_reference(traits, world_size)
         for_epochs = budget.portion(_EPOCHS_PORTION) if more_to_do else budget
         logs = _record_two_epochs(adapter, rank, peers, for_epochs, tester)
 
         epochs = [peers.gather(log) for log in logs]
         plan_epochs = [peers.gather(log) for log in plan_logs]
         skipped_by_rank = peers.gather(adapter.skipped())
-        swaps = find_swaps(epochs[0], adapter) if rank == 0 else Swaps()
+        budget.report("reading some samples again")
+        swaps = find_swaps(epochs[0], adapter, budget.portion(0.5)) if rank == 0 else Swaps()
+        misread = (
+            compare_with_reading_alone(adapter) if rank == 0 and not config.runs_user_code else []
+        )
     resumes, tried_all_resumes = _resume_on_all_ranks(tester, config, placement, peers, budget)
     peers.leave()
     if rank != 0:
@@ -71,18 +84,27 @@ def gather_from_ranks(
     evidence = evidence_from_epochs(config, epochs, adapter.traits, placement.cores, budget)
     if key_kind_of(evidence.logs) != "index":  # each rank turned out to have a separate dataset
         swaps = Swaps()
-    backends = _compare_with_backend(config, other, placement, budget) if other else None
-    compared_all = backends is None or backends.ended
+    backends = other_loader = None
+    budget.report("comparing with audit.against")
+    if other and has_other_backend:
+        backends = _compare_with_backend(config, other, placement, budget)
+    elif other:
+        other_loader = compare_loaders(config, other, placement.cores, budget)
+    compared_all = all(each.ended for each in (backends, other_loader) if each)
     evidence = replace(
         evidence,
         is_complete=evidence.is_complete and tried_all_resumes and compared_all,
         plan=_plan_evidence(plan_epochs, adapter.traits) if plan_epochs else None,
         swaps=swaps,
         resumes=resumes,
+        misread=misread,
         backends=backends,
+        other_loader=other_loader,
     )
     skipped = {path: why for files in skipped_by_rank for path, why in files.items()}
-    notes = Notes({"skipped_files": skipped, "has_state": tester is not None})
+    notes = Notes({"skipped_files": skipped, "has_state": bool(tester and not tester.refusal)})
+    if tester and tester.refusal:
+        notes.warnings.append(f"Resuming was not tested, since state_dict {tester.refusal}")
     return evidence, adapter.notes | notes | _describe(evidence)
 
 
@@ -98,6 +120,7 @@ def _record_two_epochs(
     after_step = tester.after_step if tester else None
     with _frozen_heap():
         for epoch in (0, 1):
+            budget.report(f"reading epoch {epoch}")
             log = record_epoch(adapter, rank, epoch, budget, peers.meet, after_step)
             logs.append(log)
             ended_everywhere = not peers.meet(not log.ended)
@@ -143,13 +166,13 @@ def _resume_on_all_ranks(
 
 
 def _compare_with_backend(
-    config: LoaderConfig, other: BackendConfig, placement: Placement, budget: TimeBudget
+    config: LoaderConfig, other: LoaderConfig, placement: Placement, budget: TimeBudget
 ) -> BackendDifferences:
     with (
         closing(open_adapter(config, placement, Progress())) as first,
-        closing(open_adapter(replace(config, backend=other), placement, Progress())) as second,
+        closing(open_adapter(other, placement, Progress())) as second,
     ):
-        return compare_backends(first, second, (config.backend.name, other.name), budget)
+        return compare_backends(first, second, (config.backend.name, other.backend.name), budget)
 
 
 def _plan_evidence(plan_epochs: Epochs, traits: LoaderTraits) -> Evidence:
@@ -170,6 +193,13 @@ def _describe(evidence: Evidence) -> Notes:
             "backend": evidence.backends.names[1],
             "steps": evidence.backends.steps,
             "greatest_pixel_gap": evidence.backends.greatest_pixel_gap,
+        }
+    if differences := evidence.other_loader:
+        notes.details["against_loader"] = {
+            "target": differences.names[1],
+            "samples": differences.compared,
+            "matched_by": differences.matched_by,
+            "fields": list(differences.fields),
         }
     if evidence.swaps.warning:
         notes.warnings.append(evidence.swaps.warning)

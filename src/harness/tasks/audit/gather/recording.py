@@ -16,22 +16,34 @@ from harness.system.fake_process_group import fake_process_group
 from harness.system.progress import Progress
 from harness.tasks.audit.epoch_log import EpochLog, KeyKind
 
+ENDLESS_SAMPLES = 20_000  # that are read on each rank from a loader that is known to have no end
+
 
 @dataclass(frozen=True)
 class TimeBudget:
     """The time that an audit, or a part of one, may take."""
 
     deadline: float  # as `time.time()` gives it
-    beat: Callable[[], None] = lambda: None
+    # Tells the supervisor that the rank lives and, if it is given one, which stage it has entered.
+    report: Callable[[str | None], None] = lambda stage: None
 
     def is_spent(self) -> bool:
         """Return whether the deadline has passed, and show the supervisor that the rank lives."""
-        self.beat()
+        self.report(None)
         return time.time() > self.deadline
 
     def portion(self, fraction: float) -> "TimeBudget":
         """Return a budget of this fraction of the time that is left."""
-        return TimeBudget(time.time() + fraction * (self.deadline - time.time()), self.beat)
+        return TimeBudget(time.time() + fraction * (self.deadline - time.time()), self.report)
+
+
+class SeveralLoadersError(Exception):
+    """The target joins several loaders, which are audited one by one. It holds their names."""
+
+
+def require_one_loader(adapter: LoaderAdapter) -> None:
+    if adapter.traits.parts:
+        raise SeveralLoadersError(*adapter.traits.parts)
 
 
 class EpochRecorder:
@@ -86,7 +98,8 @@ def record_epoch(
             del record  # or its batch would live on while the next one is made
             if after_step:
                 after_step(recorder.log.steps)
-        if not on_any_rank(not ended) or on_any_rank(budget.is_spent()):
+        has_enough = adapter.traits.is_endless and len(recorder.log.keys) >= ENDLESS_SAMPLES
+        if not on_any_rank(not ended) or on_any_rank(budget.is_spent() or has_enough):
             records.close()
             return recorder.finish(ended)
 
@@ -122,10 +135,10 @@ def record_steps(
 
 @contextmanager
 def open_as_rank(
-    config: LoaderConfig, rank: int, world_size: int, cores: int, inspect_samples: bool = True
+    config: LoaderConfig, rank: int, world_size: int, cores: int
 ) -> Iterator[LoaderAdapter]:
     """Open the loader in this process, as if it were that rank of a job of that size."""
     with fake_process_group(rank, world_size, cores) as placement:
-        adapter = open_adapter(config, placement, Progress(), inspect_samples=inspect_samples)
+        adapter = open_adapter(config, placement, Progress(), inspect_samples=True)
         with closing(adapter):
             yield adapter

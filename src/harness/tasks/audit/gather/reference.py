@@ -17,6 +17,7 @@ from harness.tasks.audit.epoch_log import (
     Epochs,
     all_ended,
     both_epochs_ended,
+    key_kind_of,
 )
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.expected import infer_expected
@@ -32,9 +33,11 @@ def evidence_from_epochs(
     turns out to have a separate dataset, the logs' keys become content hashes.
     """
     world_size = len(epochs[0])
-    if config.runs_user_code and not traits.is_stream and world_size > 1:
-        with open_as_rank(config, 0, 1, cores, inspect_samples=False) as adapter:
-            single_rank_traits = adapter.traits
+    budget.report("reading the loader as the only rank")
+    has_indices = not traits.is_stream or key_kind_of(epochs[0]) == "index"
+    if config.runs_user_code and has_indices and world_size > 1:
+        with open_as_rank(config, 0, 1, cores) as adapter:
+            single_rank_traits = adapter.complete_traits()
         traits = _traits_of_whole_job(traits, single_rank_traits, epochs)
 
     is_complete = both_epochs_ended(epochs)

@@ -11,6 +11,7 @@ from harness.adapters.base import LoaderAdapter
 from harness.loading.config import LoaderConfig
 from harness.loading.plan import Ids
 from harness.system.placement import Placement
+from harness.system.user_code import UserCodeError
 from harness.tasks.audit.epoch_log import EpochLog
 from harness.tasks.audit.evidence import RESUME_SCENARIOS, Divergence, ResumeOutcome
 from harness.tasks.audit.findings import MAX_EXAMPLES, describe_keys
@@ -35,9 +36,10 @@ class ResumeTester:
     """Takes checkpoints while one rank's epochs are recorded, and then resumes from each."""
 
     def __init__(self, adapter: LoaderAdapter) -> None:
+        self.refusal: str | None = None  # why the loader gave no state, though it has a state_dict
         self._adapter = adapter
         self._checkpoints: dict[str, Checkpoint] = {}
-        self._original = UninterruptedRun(adapter.traits.is_builtin, adapter.sets_epoch)
+        self._original = UninterruptedRun(adapter.traits.is_builtin, sets_epoch=False)
 
     def after_step(self, step: int) -> None:
         epoch = len(self._original.logs)
@@ -45,18 +47,29 @@ class ResumeTester:
         # The early checkpoint serves if time runs out before the second epoch is half over.
         mid_step = max(1, epoch_steps // 2) if epoch_steps else _EARLY_STEP
         if step == mid_step:
-            self._checkpoints["mid_epoch"] = take_checkpoint(self._adapter, epoch, step)
+            self._take("mid_epoch", epoch, step)
         if step == epoch_steps:
-            self._checkpoints["last_batch"] = take_checkpoint(self._adapter, epoch, step)
+            self._take("last_batch", epoch, step)
+
+    def _take(self, scenario: str, epoch: int, step: int) -> None:
+        try:
+            self._checkpoints[scenario] = take_checkpoint(self._adapter, epoch, step)
+        except UserCodeError as error:
+            # A wrapper offers the method even if the loader inside it has none.
+            is_absent = isinstance(error.__context__, AttributeError | NotImplementedError)
+            if self._checkpoints or not is_absent:
+                raise
+            self.refusal = f"raised {error.__context__!r}."
 
     def after_epoch(self, log: EpochLog, ended_everywhere: bool) -> None:
+        self._original.sets_epoch = self._adapter.sets_epoch  # a wrapper shows it only by running
         self._original.logs.append(log)
         self._original.first_keys.append(log.keys.load(FIRST_KEYS))
         if not ended_everywhere:
             return
         if len(self._original.logs) == 1:
-            self._checkpoints["boundary"] = take_checkpoint(self._adapter, 1, 0)
-        else:
+            self._take("boundary", 1, 0)
+        elif self._checkpoints:
             self._original.first_keys.append(read_first_keys(self._adapter, 2))
 
     def run(
@@ -71,6 +84,7 @@ class ResumeTester:
                 continue
             if budget.is_spent():
                 return outcomes, False
+            budget.report(f"resuming {RESUME_SCENARIOS[scenario]}")
             portion = budget.portion(1 / (len(RESUME_SCENARIOS) - number))
             log = self._original.logs[checkpoint.epoch]
             # Leave room for a loader that starts over, or goes straight on to the next epoch.
@@ -82,6 +96,8 @@ class ResumeTester:
             else:
                 twice = scenario == "twice" and checkpoint.step + 1 < log.steps
                 resumed = resume_here(config, placement, checkpoint, max_steps, portion, twice)
+            if resumed is None:
+                return outcomes, False
             divergence = self._original.compare(checkpoint, resumed)
             outcomes.append(ResumeOutcome(scenario, placement.rank, resumed.seconds, divergence))
         return outcomes, True

@@ -14,6 +14,7 @@ from harness.tasks.audit.gather.recording import (
     record_epoch,
     record_plan,
     record_steps,
+    require_one_loader,
 )
 from harness.tasks.audit.gather.reference import evidence_from_epochs
 
@@ -24,9 +25,11 @@ def simulate_ranks(
     """Return the evidence of two epochs on every rank, and notes for the result."""
 
     def record_rank(adapter: LoaderAdapter, rank: int) -> list[EpochLog]:
+        budget.report(f"playing rank {rank}")
         return [_record_cheaply(adapter, rank, world_size, epoch, budget) for epoch in (0, 1)]
 
     with open_as_rank(config, 0, world_size, cores) as adapter:
+        require_one_loader(adapter)
         logs_by_rank = [record_rank(adapter, 0)]
     for rank in range(1, world_size):
         if budget.is_spent():

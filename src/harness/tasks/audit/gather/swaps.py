@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import takewhile
+from numbers import Integral
 from operator import attrgetter
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,13 +15,15 @@ from harness.adapters.hashes import content_hash, label_hash
 from harness.loading.plan import Ids
 from harness.system.user_code import is_library
 from harness.tasks.audit.column import Column, concatenate
-from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog
+from harness.tasks.audit.epoch_log import DETAILED_SAMPLES, EpochLog, key_kind_of
 from harness.tasks.audit.evidence import Swaps
+from harness.tasks.audit.gather.recording import TimeBudget
 from harness.tasks.audit.keys import is_in, split_repeats
 
 _MAX_SUSPECTS = 400
 _STABILITY_SAMPLES = 20  # that are read again, to see whether a hash stays the same
 _STABLE_SHARE = 0.9
+_SET_ID_KEY = "Set data.id_key to where a batch holds its ids."
 
 
 class _Hash(NamedTuple):
@@ -37,28 +41,30 @@ class _Reread(NamedTuple):
     """What happened when a sample was read again."""
 
     hash: int | None  # None if reading failed
-    took_fallback: bool  # the user's code caught an exception, or asked itself for another index
+    caught: bool = False  # the user's code caught an exception
+    moved: bool = False  # it went on to another index: by calling itself, or in a loop
+
+    @property
+    def took_fallback(self) -> bool:
+        return self.caught or self.moved
 
 
-def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter) -> Swaps:
+def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter, budget: TimeBudget) -> Swaps:
     """Return the indices whose samples were swapped.
 
     The suspects are indices that gave equal samples. The data may really hold such twins, so each
     is read again, while the user's code is watched.
     """
-    if not any(len(log.content_hashes) for log in logs):
+    if key_kind_of(logs) != "index" or not any(len(log.content_hashes) for log in logs):
         return Swaps()
     by_content = _is_stable(adapter, logs[0], _CONTENT)
     hashing = _CONTENT if by_content else _LABELS
     suspects, hashes = _indices_with_equal_hashes(logs, hashing)
     mostly_alike = 2 * len(suspects) > min(_MAX_SUSPECTS, sum(len(log.keys) for log in logs))
     if not by_content and (mostly_alike or not _is_stable(adapter, logs[0], _LABELS)):
-        return Swaps(
-            warning="Samples are random in content, so one swapped in for another wouldn't show. "
-            "data.id_key would show it."
-        )
+        return _watch_for_fallbacks(logs, adapter, budget)
     if not len(suspects):
-        return Swaps()
+        return Swaps() if by_content else _watch_for_fallbacks(logs, adapter, budget, warn=False)
 
     # Some code catches an exception for every sample, and then that shows nothing.
     controls = np.setdiff1d(logs[0].keys.load(2 * _MAX_SUSPECTS), suspects)[:3].tolist()
@@ -67,17 +73,51 @@ def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter) -> Swaps:
     )
     swapped = []
     for index, logged_hash in zip(suspects.tolist(), hashes.tolist(), strict=True):
+        budget.report(None)
         reread = _reread(adapter, index, hashing)
         if (reread.took_fallback and not fallback_is_usual) or reread.hash != logged_hash:
             swapped.append(index)
     if swapped:
         return Swaps(swapped, may_be_more=len(suspects) == _MAX_SUSPECTS)
     if not by_content:
-        return Swaps()
+        return _watch_for_fallbacks(logs, adapter, budget, warn=False)
     first, second = suspects[hashes == hashes[0]][:2]
     return Swaps(
         doubt=f"Indices {first} and {second} give equal content, which may be the data's own or a "
-        "swapped sample. Set data.id_key to where a batch holds its ids."
+        f"swapped sample. {_SET_ID_KEY}"
+    )
+
+
+def _watch_for_fallbacks(
+    logs: Sequence[EpochLog], adapter: LoaderAdapter, budget: TimeBudget, warn: bool = True
+) -> Swaps:
+    """Look for swaps where samples are random, so that no hash points to a suspect.
+
+    This reads indices from all over the dataset, and notes those that the code treats differently.
+    """
+    delivered = np.unique(np.concatenate([log.keys.load(DETAILED_SAMPLES) for log in logs]))
+    indices = np.random.default_rng(0).permutation(delivered)[:_MAX_SUSPECTS].tolist()
+    rereads = {
+        index: _reread(adapter, index, _LABELS)
+        for index in takewhile(lambda _: not budget.is_spent(), indices)
+    }
+    # What the code does for every index is no fallback.
+    moved = [index for index, each in rereads.items() if each.moved]
+    if 0 < len(moved) < len(rereads):
+        return Swaps(moved, may_be_more=len(rereads) < len(delivered))
+    caught = [index for index, each in rereads.items() if each.caught]
+    if 0 < len(caught) < len(rereads):
+        return Swaps(
+            doubt=f"The dataset catches an exception for {len(caught):,} of {len(rereads):,} "
+            f"indices, such as {caught[0]}, and may give another sample then. {_SET_ID_KEY}"
+        )
+    if not warn:
+        return Swaps()
+    if all(each.hash is None for each in rereads.values()):
+        return Swaps(doubt=f"Samples are random, and none could be read again. {_SET_ID_KEY}")
+    return Swaps(
+        warning=f"Samples are random in content, so only the code's path for {len(rereads):,} of "
+        f"them was checked for swapping in another. {_SET_ID_KEY}"
     )
 
 
@@ -110,22 +150,26 @@ def _indices_with_equal_hashes(logs: Sequence[EpochLog], hashing: _Hash) -> tupl
 
 def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
     """Read a sample in this process, while tracing the user's code."""
-    took_fallback = False
-    getitem_calls: list[object] = []  # those in progress, each as its code and its dataset
+    caught = moved = False
+    calls: list[tuple[object, Any]] = []  # of each __getitem__ in progress: whose, and its index
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
-        nonlocal took_fallback
-        if is_library(frame.f_code.co_filename):
+        nonlocal caught, moved
+        code = frame.f_code
+        if is_library(code.co_filename):
             return None
-        in_getitem = frame.f_code.co_name == "__getitem__"
-        if event == "call" and in_getitem:
-            call = frame.f_code, id(frame.f_locals.get("self"))
-            took_fallback |= call in getitem_calls
-            getitem_calls.append(call)
-        elif event == "return" and in_getitem:
-            del getitem_calls[-1:]
-        elif event == "exception" and not issubclass(argument[0], StopIteration | GeneratorExit):
-            took_fallback = True
+        frame.f_trace_lines = False
+        if event == "exception":
+            caught |= not issubclass(argument[0], StopIteration | GeneratorExit)
+        elif code.co_name == "__getitem__" and code.co_argcount > 1:
+            dataset, asked = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+            if event == "call":
+                moved |= any(whose == (code, id(dataset)) for whose, _ in calls)
+                calls.append(((code, id(dataset)), asked))
+            elif event == "return" and calls:
+                # Without an exception, a new index may just be the data's own mapping.
+                moved |= caught and isinstance(asked, Integral) and asked != calls[-1][1]
+                calls.pop()
         return trace
 
     previous_trace = sys.gettrace()
@@ -133,7 +177,7 @@ def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
     try:
         sample = adapter.read_sample(index)
     except Exception:  # it may work only in a worker
-        return _Reread(None, False)
+        return _Reread(None)
     finally:
         sys.settrace(previous_trace)
-    return _Reread(hashing.of_sample(sample), took_fallback)
+    return _Reread(hashing.of_sample(sample), caught, moved)
