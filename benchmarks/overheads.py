@@ -117,7 +117,7 @@ def probe_claims():
             "plain": (batch_ms, workers, wrapped, False),
             "probed": (batch_ms, workers, wrapped, True),
         }
-        figures = alternate(contenders, "ms a batch", rounds=5)
+        figures = alternate(contenders, "ms a batch", rounds=7)
         added = statistics.median(map(operator.sub, figures["probed"], figures["plain"]))
         kind = f"{workers} workers{', in a wrapper' if wrapped else ''}"
         yield Claim(f"ms that the probe adds to a batch ({kind})", added, at_most=0.1)

@@ -37,7 +37,7 @@ audit:
   budget_s: 600         # when it runs out, the verdict is partial
   strict: false         # warnings fail it too
   simulate_ranks: null  # rehearse this many ranks on one machine
-  against: null         # another backend, whose batches must match
+  against: null         # another backend, or file.py:name of a loader, whose samples must match
 
 scan:
   decode: true  # false reads only headers

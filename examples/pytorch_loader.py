@@ -25,6 +25,15 @@ def loader(rank, world_size, size=2048, workers=2):
     return DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=workers)
 
 
+def rewritten(rank, world_size, size=2048, workers=2):
+    """For `audit.against`: the same samples, in larger batches from workers that live on."""
+    dataset = Noise(size)
+    sampler = DistributedSampler(dataset, world_size, rank)
+    return DataLoader(
+        dataset, batch_size=64, sampler=sampler, num_workers=workers, persistent_workers=workers > 0
+    )
+
+
 def step(batch):
     """For `measure.step`: a stand-in for a forward and a backward pass."""
     weights = torch.zeros(10, 3 * 64 * 64, device=batch["image"].device, requires_grad=True)

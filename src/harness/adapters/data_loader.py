@@ -12,6 +12,7 @@ from harness.adapters.inner_loaders import Arrival
 from harness.adapters.iterable import END, IterableAdapter
 from harness.adapters.target import Target
 from harness.loading.plan import Ids
+from harness.loading.record import BatchRecord
 from harness.system.torch_internals import index_sampler, iterates_as_usual
 from harness.system.user_code import user_code
 
@@ -52,3 +53,6 @@ class DataLoaderAdapter(IterableAdapter):
 
     def _origins(self, batch: Any, arrivals: list[Arrival]) -> list[Arrival]:
         return arrivals[-1:]  # any before it were skipped, to resume
+
+    def _record_of(self, origins: list[Arrival]) -> BatchRecord:
+        return origins[0].record if origins else BatchRecord(None)

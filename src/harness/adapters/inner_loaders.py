@@ -84,6 +84,8 @@ class InnerLoaders(LoaderObserver):
         arrival = Arrival(record, loader, epoch)
         if self.provenance is not None:
             # A stream's samples are known by their content, which the outer batch shows as well.
-            self.provenance.add(batch, arrival, by_content=record.indices is not None)
+            self.provenance.add(
+                batch, arrival, record.collated, by_content=record.indices is not None
+            )
         self._arrivals.append(arrival)
         return batch

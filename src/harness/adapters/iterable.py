@@ -144,8 +144,7 @@ class IterableAdapter(LoaderAdapter):
         origins = self._origins(batch, arrivals)
         if not self._has_run:
             origins = self._look_inside(arrivals, origins)
-        self._follow(origins)
-        record = _joined(origins, has_indices=not self.traits.is_opaque)
+        record = self._record_of(origins)
         record.batch = batch
         self._count_samples(record, arrivals, origins)
         record.batch = to_device(batch, self._device)
@@ -153,7 +152,9 @@ class IterableAdapter(LoaderAdapter):
             torch.cuda.current_stream(self._device).synchronize()
         record.counters = _total_counters(arrivals)
         record.counters["cost"] = record.counters["samples_read"] = record.samples
-        if self._target.probing.inspects_samples:
+        if self._target.probing.inspects_samples and not (
+            arrivals and record is arrivals[-1].record
+        ):
             record.inner = [arrival.record for arrival in arrivals]
         return record
 
@@ -205,6 +206,10 @@ class IterableAdapter(LoaderAdapter):
             details["data_loaders"] = len(loaders)
         self.notes.details |= details | {"samples": self.traits.size}
 
+    def _record_of(self, origins: list[Arrival]) -> BatchRecord:
+        self._follow(origins)
+        return _joined(origins, has_indices=not self.traits.is_opaque)
+
     def _follow(self, origins: list[Arrival]) -> None:
         """Correct the traits when a wrapper goes on to another epoch or dataset within ours."""
         for origin in origins:
@@ -221,7 +226,8 @@ class IterableAdapter(LoaderAdapter):
         self, record: BatchRecord, arrivals: list[Arrival], origins: list[Arrival]
     ) -> None:
         """Count by the user's ids, else by what the probes saw, else by the batch's shape."""
-        self._recent_sizes.extend(arrival.record.collated for arrival in arrivals)
+        for arrival in arrivals:
+            self._recent_sizes.append(arrival.record.collated)
         id_key = self._target.data.id_key
         if id_key and record.batch is not None:
             record.user_ids = ids_at(record.batch, id_key)
@@ -245,15 +251,17 @@ def _joined(origins: Sequence[Arrival], has_indices: bool) -> BatchRecord:
     records = [origin.record for origin in origins]
     if not records:
         return BatchRecord(None)
-    joined = BatchRecord(None, probed=True, worker=records[0].worker)
-    sizes = [record.collated for record in records if record.collated is not None]
-    joined.collated = sum(sizes) if len(sizes) == len(records) else None
-    for name in ("indices", "content_hashes", "label_hashes"):
-        values = [getattr(record, name) for record in records]
-        if len(values) == 1:
-            setattr(joined, name, values[0])
-        elif all(value is not None for value in values):
-            setattr(joined, name, np.concatenate(values))
+    first = records[0]
+    joined = BatchRecord(None, probed=True, worker=first.worker, collated=first.collated)
+    joined.content_hashes, joined.label_hashes = first.content_hashes, first.label_hashes
+    joined.indices = first.indices
+    if len(records) > 1:
+        sizes = [record.collated for record in records if record.collated is not None]
+        joined.collated = sum(sizes) if len(sizes) == len(records) else None
+        for name in ("indices", "content_hashes", "label_hashes"):
+            values = [getattr(record, name) for record in records]
+            is_known = all(value is not None for value in values)
+            setattr(joined, name, np.concatenate(values) if is_known else None)
     if not has_indices:  # they mean something only within one dataset
         joined.indices = None
     return joined

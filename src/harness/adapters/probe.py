@@ -5,12 +5,13 @@ the object that the user's `worker_init_fn` expects.
 """
 
 import multiprocessing
+import operator
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ from harness.system.torch_internals import wrap_fetchers
 from harness.system.trace import trace_reading
 
 _MEMORY_EVERY_S = 1
+_BRIEF_NS, _ALWAYS_TIMED = 500_000, 100
+_STRIDE = 7  # a prime, so that it seldom falls in step with the data's own rhythm
+_is_none = partial(operator.is_, None)
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,11 @@ class Probe:
     def __init__(self, collate: Callable[[Any], Any], probing: Probing) -> None:
         self._collate, self._probing = collate, probing
         self._hashes = probing.inspects_samples and not probing.has_ids
-        self._record = BatchRecord(None)  # of the batch being made
+        self._record = self._no_record = BatchRecord(None)  # of the batch being made
         self._is_batched = True  # the collate function is given a list of samples
         self._batches = 0
+        self._stride = 1  # batches that the next timed one stands for
+        self._untimed_left = 0  # before that one
         self._first_states: dict[str, GeneratorState] = {}
         self._first_memory: tuple[int, int] | None = None
         self._copied_bytes, self._memory_checked_at = 0, 0.0
@@ -77,7 +83,7 @@ class Probe:
         record = self._record
         is_list = self._is_batched and isinstance(given, list)
         samples, indices = given if is_list else [given], record.indices
-        if is_list and any(sample is None for sample in samples):  # the collate function drops them
+        if is_list and any(map(_is_none, samples)):  # the collate function drops them
             if indices is not None and len(indices) == len(samples):
                 pairs = zip(indices, samples, strict=True)
                 record.indices = [index for index, sample in pairs if sample is not None]
@@ -87,6 +93,8 @@ class Probe:
             record.content_hashes = np.fromiter(map(content_hash, samples), np.int64)
             if indices is not None:
                 record.label_hashes = np.fromiter(map(label_hash, samples), np.int64)
+        if self._untimed_left:
+            return self._collate(given)
         with usage.whole_stage("collate"):
             return self._collate(given)
 
@@ -94,6 +102,27 @@ class Probe:
         """Return what to read a map-style dataset's samples from, which is usually the dataset."""
         seed = self._probing.sample_seed
         return dataset if seed is None else SeededSamples(dataset, seed)
+
+    def watch_and_time(
+        self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]
+    ) -> BatchRecord:
+        """Do as `watch`, and add the time of each stage to the record.
+
+        The timers would be a large part of a very brief batch, so a worker then times only one
+        batch in every few, and scales its figures up.
+        """
+        if self._untimed_left:
+            record = self.watch(dataset, index, is_batched, make_batch)
+            self._untimed_left -= 1
+            return record
+        with usage.working("transform"):
+            record = self.watch(dataset, index, is_batched, make_batch)
+        counters = usage.drain()
+        record.counters = {name: self._stride * amount for name, amount in counters.items()}
+        is_brief = self._batches > _ALWAYS_TIMED and counters.get("busy_ns", 0) < _BRIEF_NS
+        self._stride = _STRIDE if is_brief and get_worker_info() else 1
+        self._untimed_left = self._stride - 1
+        return record
 
     def watch(
         self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]
@@ -114,7 +143,7 @@ class Probe:
             self._inspect_worker(dataset, index is None, make_batch)
         else:
             record.batch = make_batch()
-        self._record = BatchRecord(None)  # the worker must not keep the batch
+        self._record = self._no_record  # the worker must not keep the batch
         return record
 
     def _inspect_worker(self, dataset: Any, is_stream: bool, make_batch: Callable[[], Any]) -> None:
@@ -183,15 +212,9 @@ def _fetch(fetcher: Any, index: Any, is_map_style: bool, fetch: Callable[[Any, A
     try:
         if is_map_style:
             fetcher.dataset = probe.to_read(dataset)
-        with usage.working("transform"):
-            record = probe.watch(
-                dataset,
-                index if is_map_style else None,
-                fetcher.auto_collation,
-                lambda: fetch(fetcher, index),
-            )
+        make_batch = partial(fetch, fetcher, index)
+        indices = index if is_map_style else None
+        return probe.watch_and_time(dataset, indices, fetcher.auto_collation, make_batch)
     finally:
         fetcher.dataset = dataset
         _fetching.is_making_batch = False
-    record.counters = usage.drain()
-    return record

@@ -24,7 +24,7 @@ class _Part(NamedTuple):
 
     reference: Callable[[], Any]
     content: int | None
-    is_column: bool = False  # it has an entry for each sample
+    is_column: bool = False  # it has an entry for each sample, along its first or second axis
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class _Known(Generic[T]):
     """A batch that may yet be passed on."""
 
     parts: list[_Part]
-    length: int  # as `count_samples` gives it
+    length: int  # in samples
     has_arrays: bool
     label: T
 
@@ -59,15 +59,16 @@ class Provenance(Generic[T]):
         self._waiting: deque[_Known[T]] = deque(maxlen=_MOST_WAITING)  # any thread may add one
         self._passed: deque[_Known[T]] = deque(maxlen=_MOST_PASSED)
 
-    def add(self, batch: Any, label: T, by_content: bool) -> None:
+    def add(self, batch: Any, label: T, samples: int | None, by_content: bool) -> None:
+        """Remember a batch, of so many samples if that is known."""
         hashes = by_content and self._may_hash
         arrays = arrays_in(batch)
-        length = count_samples(batch)
+        length = count_samples(batch) if samples is None else samples
         parts = [
             _Part(
                 weakref.ref(array),
                 content_hash(array) if hashes else None,
-                not getattr(array, "is_nested", False) and array.shape[:1] == (length,),
+                not getattr(array, "is_nested", False) and length in array.shape[:2],
             )
             for array in arrays
         ]
@@ -88,7 +89,7 @@ class Provenance(Generic[T]):
         if not found:
             found = _contained(list(self._passed)[::-1], identities, contents)[:1]
         if not found:
-            found = _closest(waiting, count_samples(batch), identities, contents)
+            found = _closest(waiting, batch, identities, contents)
         for known in found:
             if known in self._waiting:
                 self._waiting.remove(known)
@@ -111,13 +112,14 @@ def _contained(
 
 
 def _closest(
-    candidates: list[_Known[T]], length: int, identities: set[int], contents: set[int]
+    candidates: list[_Known[T]], batch: Any, identities: set[int], contents: set[int]
 ) -> list[_Known[T]]:
     """Return the oldest batch that shares most, as when a wrapper changed only the pixels."""
     best, most = [], 0
     for known in candidates:
         shared = known.shared_with(identities, contents)
-        has_same_samples = known.length == length or any(part.is_column for part in shared)
-        if has_same_samples and len(shared) > most:
+        if len(shared) > most and (
+            any(part.is_column for part in shared) or known.length == count_samples(batch)
+        ):
             best, most = [known], len(shared)
     return best
