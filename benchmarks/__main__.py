@@ -17,6 +17,7 @@ NAMES = (
     "pinyin_speed",
     "image_speed",
     "overheads",
+    "watch",
     "tuner",
 )
 

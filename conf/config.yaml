@@ -39,6 +39,10 @@ audit:
   simulate_ranks: null  # rehearse this many ranks on one machine
   against: null         # another backend, or file.py:name of a loader, whose samples must match
 
+watch:
+  steps: null    # end the job after this many steps of training
+  seconds: null  # or this long after its first batch
+
 scan:
   decode: true  # false reads only headers
   out: null     # the list for data.exclude; null: exclude.txt in the output folder

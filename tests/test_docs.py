@@ -27,7 +27,8 @@ BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=30"]
 @pytest.mark.parametrize("arguments", re.findall(r"-m harness ([^`\n]*=[^`\n]*)", TEXT))
 def test_a_command_names_real_settings(arguments):
     register_launchers()
-    overrides = [word.partition(",")[0] for word in shlex.split(arguments, comments=True)]
+    words = shlex.split(arguments.partition(" -- ")[0], comments=True)
+    overrides = [word.partition(",")[0] for word in words]
     assert compose([word for word in overrides if word != "--multirun"]).task.name
 
 
@@ -69,7 +70,9 @@ def test_a_pages_commands_run_in_order(page, places, tmp_path):
             expected = {1, 2} if "slurm_gpu" in line else {2}
         for written, real in paths.items():
             line = line.replace(written, real)
-        words = shlex.split(line, comments=True) + BRIEFLY * ("-m harness" in line)
+        words = shlex.split(line, comments=True)
+        at = words.index("--") if "--" in words else len(words)
+        words[at:at] = BRIEFLY * ("-m harness" in line)
         command = Command(tmp_path, *words, launcher=(), env=env, default_folder=True).finish()
         assert command.code in expected and "Traceback" not in command.output, (
             line,

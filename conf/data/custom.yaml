@@ -5,6 +5,7 @@ defaults:
 _target_: harness.adapters.map_dataset.DatasetWorkload
 name: custom
 target: null      # pkg.module:name or file.py:name: a dataset, a loader, or a callable that gives one
+command: null     # the script that follows -- on the command line, in place of a target
 args: {}          # for a callable: +data.args.root=/data
 pick: null        # if it gives several loaders: the index or key of one
 per_batch: null   # true: each call of it, or each item of its dataset, is a whole batch

@@ -24,7 +24,7 @@ def test_jobs_that_fail_or_time_out_do_not_stop_the_rest(tmp_path, h264):
     outcomes = {(r["config"]["batch_size"], r["status"]) for r in command.results}
     assert outcomes == {(0, "failed"), (8, "timeout"), (8, "ok")}
     assert len(command.results) == 4
-    assert command.output.count("samples/s") == 1  # the table's header
+    assert "Not measured" in command.output
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def changed_types(stored, today, where=""):
     if isinstance(stored, list) and stored and today:
         return changed_types(stored[0], today[0], f"{where}0.")
     changes = []
-    if isinstance(stored, dict):
+    if isinstance(stored, dict) and not where.endswith("stage_ms."):  # only stages that took time
         for key in stored.keys() - {"_target_"}:
             if key in today:
                 changes += changed_types(stored[key], today[key], f"{where}{key}.")

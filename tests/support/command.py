@@ -21,10 +21,13 @@ class Command:
         self.folder, self.mark = folder / "out", uuid.uuid4().hex
         folder.mkdir(parents=True, exist_ok=True)
         outputs = [f"hydra.run.dir={self.folder}", f"hydra.sweep.dir={self.folder}"]
+        words = list(map(str, arguments))
+        at = words.index("--") if "--" in words else len(words)
+        words[at:at] = [] if default_folder else outputs
         self.log = folder / f"{self.mark}.txt"
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*map(str, [*launcher, *arguments]), *([] if default_folder else outputs)],
+                [*map(str, launcher), *words],
                 cwd=folder,
                 env=os.environ | {"TEST_MARK": self.mark} | (env or {}),
                 stdout=log,

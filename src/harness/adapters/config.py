@@ -19,11 +19,22 @@ class CustomConfig(DataConfig):
     rebuild: bool
     pick: str | None = None
     per_batch: bool | None = None
+    command: str | None = None  # without its secrets; system/script.py has the one to run
 
     def check(self, sampler: str, bucketed: bool) -> None:
-        if self.target is None:
-            raise InputError("data=custom needs data.target=pkg.module:name or file.py:name.")
-        check_reference("data.target", self.target)
+        if self.command is not None:
+            if self.target or self.args or self.collate:
+                raise InputError(
+                    "A script builds its own loader. Leave out data.target, data.args and "
+                    "data.collate, or else the command after `--`."
+                )
+        elif self.target is None:
+            raise InputError(
+                "data=custom needs data.target=pkg.module:name or file.py:name, or a script, as "
+                "in: -- python train.py"
+            )
+        else:
+            check_reference("data.target", self.target)
         if self.collate is not None:
             check_reference("data.collate", self.collate)
         if self.path is not None or self.exclude is not None or self.access != Access():

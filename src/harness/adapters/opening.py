@@ -1,6 +1,7 @@
 """Choosing and opening the adapter for whatever the settings name."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,6 +15,7 @@ from harness.adapters.inner_loaders import InnerLoaders
 from harness.adapters.lightning import lightning_package
 from harness.adapters.probe import Probing
 from harness.adapters.rebuild import apply_backend
+from harness.adapters.script import loader_of_script
 from harness.adapters.target import Target, call_target, find_target
 from harness.loading.assembly import assemble
 from harness.loading.config import LoaderConfig
@@ -77,6 +79,16 @@ def _open_target(
     probing: Probing,
     inner: InnerLoaders,
 ) -> LoaderAdapter:
+    if data.command is not None:
+        script = loader_of_script(data.pick, placement.world_size)
+        sets_epoch = data.set_epoch or script.sets_epoch
+        data = replace(data, target=data.command, pick=None, set_epoch=sets_epoch)
+        loader = script.loader
+        adapter = _choose_adapter(
+            Target(loader, config, data, placement, probing, inner, lambda: loader, _choose_adapter)
+        )
+        adapter.notes.warnings += script.warnings
+        return adapter
     found, is_function = find_target(data, placement.rank, placement.world_size)
     make: Callable[[], Any] = partial(call_target, found, data) if is_function else lambda: found
     function = found if is_function else None

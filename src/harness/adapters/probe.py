@@ -151,18 +151,21 @@ class Probe:
         self._check_memory()
         # A stream's first batch may shuffle it, which all workers must do alike.
         watched_batch = 2 if is_stream else 1
-        before = generator_states(dataset) if self._batches <= watched_batch else {}
+        before = self._generator_states(dataset) if self._batches <= watched_batch else {}
         if self._batches == 1:
             self._first_states = before
         self._record.batch = make_batch()
         if self._batches == watched_batch:
             self._record.random_streams = {
                 name: stream_id(state, self._first_states.get(name))
-                for name, state in generator_states(dataset).items()
+                for name, state in self._generator_states(dataset).items()
                 if before.get(name, state) != state
             }
         self._check_memory()
         self._record.copied_bytes = self._copied_bytes
+
+    def _generator_states(self, dataset: Any) -> dict[str, GeneratorState]:
+        return generator_states(dataset)
 
     def _check_memory(self) -> None:
         """Now and then, count the pages that were shared with the parent and no longer are."""

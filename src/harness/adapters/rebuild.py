@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from harness.loading.assembly import choose_device, workers_of
+from harness.loading.assembly import choose_device
 from harness.loading.backends.config import TorchConfig
 from harness.loading.config import LoaderConfig
 from harness.system.errors import UnsupportedError
@@ -24,20 +24,40 @@ def torch_backend(config: LoaderConfig) -> TorchConfig:
     return config.backend
 
 
+class WorkerSettings(NamedTuple):
+    """The settings of `backend=torch_loader` that a DataLoader can be given."""
+
+    workers: int | None  # None: one for each of the rank's cores
+    prefetch: int
+    persistent: bool
+    pin_memory: bool
+    threads: int
+
+
+def worker_settings(config: LoaderConfig) -> WorkerSettings:
+    backend = torch_backend(config)
+    return WorkerSettings(*(getattr(backend, name) for name in WorkerSettings._fields))
+
+
 def apply_backend(loader: Any, config: LoaderConfig, placement: Placement) -> None:
+    has_gpu = choose_device(config, placement).type == "cuda"
+    apply_settings(loader, worker_settings(config), placement.cores, has_gpu)
+
+
+def apply_settings(loader: Any, settings: WorkerSettings, cores: int, has_gpu: bool) -> None:
     """Change a DataLoader in place, since a subclass's constructor may take any arguments."""
-    backend, workers = torch_backend(config), workers_of(config, placement)
+    workers = cores if settings.workers is None else settings.workers
     set_workers(loader, workers)
     set_loader_attributes(
         loader,
-        prefetch_factor=backend.prefetch if workers else None,
-        persistent_workers=backend.persistent and workers > 0,
-        pin_memory=backend.pin_memory and choose_device(config, placement).type == "cuda",
+        prefetch_factor=settings.prefetch if workers else None,
+        persistent_workers=settings.persistent and workers > 0,
+        pin_memory=settings.pin_memory and has_gpu,
         timeout=loader.timeout if workers else 0,
     )
     has_threads = getattr(loader.worker_init_fn, "func", None) is _start_worker
-    if backend.threads > 1 and not has_threads:
-        loader.worker_init_fn = partial(_start_worker, backend.threads, loader.worker_init_fn)
+    if settings.threads > 1 and not has_threads:
+        loader.worker_init_fn = partial(_start_worker, settings.threads, loader.worker_init_fn)
 
 
 def set_workers(loader: Any, workers: int) -> None:

@@ -77,7 +77,7 @@ def find_target(config: CustomConfig, rank: int, world_size: int) -> tuple[Any, 
 
     A function comes with its arguments bound. Call it through `call_target`.
     """
-    with _reusing_process_group():
+    with reusing_process_group():
         target = find("data.target", str(config.target), afresh=True)
     if not is_function(target):
         if config.args:
@@ -110,7 +110,7 @@ def is_function(value: Any) -> bool:
 
 
 def call_target(function: Callable[[], Any], config: CustomConfig) -> Any:
-    with _reusing_process_group(), without_our_arguments(str(config.target)), user_code():
+    with reusing_process_group(), without_our_arguments(str(config.target)), user_code():
         return function()
 
 
@@ -122,7 +122,7 @@ def collate_function(config: CustomConfig) -> Callable[[Any], Any]:
     return collate  # type: ignore[no-any-return]
 
 
-def _reusing_process_group() -> Any:
+def reusing_process_group() -> Any:
     """Let code that starts the process group itself find the trial's group already there."""
     start = dist.init_process_group
 

@@ -16,6 +16,7 @@ from harness.system.shipped import shipped_folder
 _TEMPLATE = """\
 Says how fast a data loader is, whether it delivers the right samples, and what to change.
 
+  python -m harness task=watch -- python train.py         how long does my job wait for data?
   python -m harness                                       on generated videos
   python -m harness data.path=/videos backend=dali_cpu    on your own
   python -m harness data=custom data.target=train.py:fn   on your own loader

@@ -6,8 +6,9 @@ A task that measures leaves a result whatever happens, even an error, Ctrl-C or 
 import os
 import re
 import signal
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from types import FrameType
@@ -21,7 +22,7 @@ from harness.cli.slurm import TIME_LIMIT_MESSAGE
 from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
 from harness.config.secrets import redact, secret_values, without_secrets
-from harness.config.settings import WandbConfig
+from harness.config.settings import SHOWING_TASKS, WandbConfig
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import TerminalProgress
 from harness.report.wandb.publish import publish_result
@@ -33,7 +34,6 @@ from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job
 from harness.trials.supervisor_group import SupervisorGroup
 
-SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -44,7 +44,9 @@ def run_job(composed: DictConfig) -> int:
         config.task.build(config, Path(HydraConfig.get().runtime.output_dir))
         return 0
     run = JobRun(composed)
-    with interruptible():
+    # A watched script's standard output stays its own, so that it can be piped.
+    output = sys.stderr if composed.task.name == "watch" else sys.stdout
+    with interruptible(), redirect_stdout(output):
         run.attempt(lambda job: job.config.task.build(job))
         exit_code = run.finish()
     if run.may_be_requeued:
@@ -134,6 +136,8 @@ def _clear_earlier_attempt(folder: Path) -> None:
 
 def _supervisor_group(config: Config, placement: Placement) -> SupervisorGroup:
     """Return a group that starts the ranks here, or one that joins those of srun or torchrun."""
+    if config.task.name == "watch":  # its ranks are the script's, and must not depend on ours
+        return SupervisorGroup(1)
     if placement.world_size == 1:
         if config.nodes > 1:
             raise InputError(

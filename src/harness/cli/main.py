@@ -19,7 +19,9 @@ from harness.config.error_messages import as_input_errors
 from harness.config.quoting import quote_paths
 from harness.config.schema import register_schemas
 from harness.config.secrets import refuse_literal_secrets
+from harness.config.settings import SHOWING_TASKS
 from harness.report.terminal import print_error
+from harness.system import script
 from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError, InputError
 from harness.system.placement import launcher_placement
 from harness.system.shipped import shipped_folder
@@ -30,7 +32,10 @@ _MAY_START_A_SWEEP = re.compile(r"launcher=|experiment=|hydra\.mode=MULTIRUN")
 
 def main() -> int:
     """Run the command that `sys.argv` holds, and return its exit status."""
-    arguments = sys.argv[1:]
+    arguments, command = sys.argv[1:], None
+    if "--" in arguments:
+        at = arguments.index("--")
+        arguments, command = arguments[:at], arguments[at + 1 :]
     if "--version" in arguments:  # Hydra would answer with its own
         print(f"harness {version('loader-harness')}")
         return 0
@@ -47,9 +52,13 @@ def main() -> int:
     register_launchers()
     try:
         refuse_literal_secrets(arguments)  # before any message can repeat one
+        if command is not None:
+            overrides += _overrides_for_command(command, overrides)
         if "--help" in flags or "-h" in flags:
             print(help_text(overrides))
         else:
+            if command is None and "task=watch" in overrides:
+                script.require_command()
             _run_hydra([*quote_paths(overrides, sweeping), *flags])
     except HarnessError as error:
         print_error(str(error))
@@ -61,6 +70,23 @@ def main() -> int:
         print_error("Interrupted by Ctrl-C.")
         return EXIT_INTERRUPTED
     return 0
+
+
+def _overrides_for_command(words: list[str], overrides: list[str]) -> list[str]:
+    """Keep the training command for the job, and return the overrides that it implies."""
+    script.set_command(words)
+    given = dict(override.partition("=")[::2] for override in overrides)
+    if given.get("data", "custom") != "custom":
+        raise InputError(f"A script brings its own data. Leave data={given['data']} out.")
+    if given.get("task", "bench") in ("scan", *SHOWING_TASKS):
+        raise InputError(f"task={given['task']} takes no command. Leave out `--` and what follows.")
+    implied = [script.OVERRIDE] if "data" in given else ["data=custom", script.OVERRIDE]
+    if given.get("task") != "watch":
+        ranks = script.python_script(script.require_command()).torchrun_ranks
+        if ranks and given.get("ranks", str(ranks)) != str(ranks):
+            raise InputError(f"torchrun starts {ranks} ranks, so leave ranks={given['ranks']} out.")
+        implied += [f"ranks={ranks}"] if ranks and "ranks" not in given else []
+    return implied
 
 
 def _run_hydra(arguments: list[str]) -> None:
@@ -88,6 +114,13 @@ def _run_name() -> str:
     name = f"{time.strftime('%Y-%m-%d/%H-%M-%S')}-{os.getpid()}"
     if launcher_placement().world_size == 1:
         return name
+    if "task=watch" in sys.argv:  # the script needs the port through which ranks would agree
+        if "SLURM_STEP_ID" not in os.environ:
+            raise InputError(
+                "Put the launcher after `--`, as in: harness task=watch -- torchrun train.py. Or "
+                "give all ranks one hydra.run.dir."
+            )
+        return f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
     from harness.trials.store import agreed  # brings in torch
 
     return agreed("run-name", name)

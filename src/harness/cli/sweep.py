@@ -14,7 +14,6 @@ from omegaconf import DictConfig
 
 from harness.cli import slurm
 from harness.cli.job import (
-    SHOWING_TASKS,
     interruptible,
     run_job,
     save_and_show,
@@ -26,6 +25,7 @@ from harness.cli.sweep_jobs import PlannedJob, compare_jobs, launch, plan_jobs
 from harness.cli.turns import can_take_turns, run_in_turns
 from harness.config.compose import to_settings, without_hydra
 from harness.config.secrets import redact, secret_values
+from harness.config.settings import SHOWING_TASKS
 from harness.report.comparison import Comparison
 from harness.report.spreadsheet import ranking_rows
 from harness.report.summary import print_summary, print_wandb, print_warnings

@@ -22,6 +22,7 @@ _INPUT_PATHS = (
     "data.std_path",
     "cache_dir",
     "baseline",
+    "audit.against",
 )
 _OUTPUT_PATHS = ("hydra.run.dir", "hydra.sweep.dir", "report.out", "scan.out")
 _PATH_LISTS = ("report.runs",)

@@ -1,11 +1,12 @@
 """The typed shape of a config, which makes a wrong key or value fail at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from harness.adapters.config import CustomConfig
+from harness.config.secrets import command_to_show
 from harness.config.settings import (
     AuditConfig,
     MeasureConfig,
@@ -14,6 +15,7 @@ from harness.config.settings import (
     SlurmConfig,
     TuneConfig,
     WandbConfig,
+    WatchConfig,
 )
 from harness.loading.backends.config import DaliConfig, TorchConfig
 from harness.loading.component import ComponentConfig
@@ -30,6 +32,7 @@ from harness.loading.samplers.config import (
     SamplerConfig,
 )
 from harness.system.errors import InputError, require_at_least
+from harness.system.script import python_script, require_command
 from harness.system.user_code import check_reference
 
 
@@ -52,6 +55,7 @@ class Config(LoaderConfig):
     wandb: WandbConfig
     report: ReportConfig
     slurm: SlurmConfig | None = None
+    watch: WatchConfig = field(default_factory=lambda: WatchConfig(None, None))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +71,8 @@ class Config(LoaderConfig):
         super().check_inputs()
         if self.measure.step:
             check_reference("measure.step", self.measure.step)
+        if getattr(self.data, "command", None) and self.task.name != "watch":
+            python_script(require_command())
 
 
 _SCHEMAS = {
@@ -88,10 +94,11 @@ _SCHEMAS = {
 
 
 def register_schemas() -> None:
-    """Give Hydra the dataclasses and the resolver that the files in conf/ refer to."""
+    """Give Hydra the dataclasses and the resolvers that the files in conf/ refer to."""
     OmegaConf.register_new_resolver(
         "harness_if", lambda on, yes, no: yes if on else no, replace=True
     )
+    OmegaConf.register_new_resolver("harness_command", command_to_show, replace=True)
     # Hydra's store is global. A group of our own keeps these from a host program's groups.
     for name, schema in _SCHEMAS.items():
         ConfigStore.instance().store(name, schema, group="hydra/harness_schema", provider="harness")

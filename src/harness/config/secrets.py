@@ -5,11 +5,13 @@ Hydra saves the config as it was typed, so a secret may only come from the envir
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from harness.results.result import Result
 from harness.system.errors import InputError
+from harness.system.script import given_command, require_command
 
 REDACTED = "<redacted>"
 
@@ -68,7 +70,31 @@ def secret_values(resolved: Any) -> list[str]:
     values = {text for _, text, secret in _leaves(resolved) if secret and len(text) >= 6}
     # In the environment, a short one is likely a stand-in such as "testing", which paths may hold.
     values |= {text for _, text, secret in _leaves(dict(os.environ)) if secret and len(text) >= 12}
+    if command := given_command():
+        values |= {secret for secret in _secrets_in(command.words) if len(secret) >= 6}
     return sorted(values, key=len, reverse=True)
+
+
+def _secrets_in(words: list[str]) -> Iterator[str]:
+    """Yield the secrets in a command, as in `--token X`, `--api-key=X` or a URL's password."""
+    # A word may itself be a command, as after `bash -c`.
+    parts = [part.strip("'\"") for word in words for part in word.split()]
+    for part, following in zip(parts, [*parts[1:], ""], strict=True):
+        name, equals, value = part.partition("=")
+        if _is_secret_name(name.replace("-", "_")) and (equals or name.startswith("-")):
+            secret = value.strip("'\"") if equals else following
+            if secret and not secret.startswith("-") and secret.lower() not in ("true", "false"):
+                yield secret
+        yield from _URL_PASSWORD.findall(part)
+
+
+def command_to_show() -> str:
+    """Return the user's training command as one line of shell, without its secrets."""
+    words = require_command().words
+    for secret in {*_secrets_in(words)}:  # a short one is replaced only where it stands whole
+        whole = re.compile(rf"(?<![^\s=:'\"]){re.escape(secret)}(?![^\s@'\"])")
+        words = [whole.sub(REDACTED, word) for word in words]
+    return shlex.join(redact(words, secret_values({})))
 
 
 def redact(node: Any, secrets: list[str], key: str = "") -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.system.errors import InputError, require_at_least, require_one_of
 
+SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
 _MOST_SIMULATED_RANKS = 65_536
 
 
@@ -62,6 +63,18 @@ class AuditConfig:
             )
         if self.simulate_ranks and self.against:
             raise InputError("A simulation compares no batches. Leave audit.against out.")
+
+
+@dataclass
+class WatchConfig:
+    """When `task=watch` ends the job, if it does."""
+
+    steps: int | None
+    seconds: float | None
+
+    def __post_init__(self) -> None:
+        require_at_least("watch.steps", self.steps, 1)
+        require_at_least("watch.seconds", self.seconds, 0.001)
 
 
 @dataclass

@@ -34,6 +34,7 @@ class BatchRecord:
     copied_bytes: int = 0  # of its parent's memory, that the worker has copied so far
     # In an audit of a user's loader: the batches that its DataLoaders made since its last one.
     inner: Sequence["BatchRecord"] | None = None
+    watched: Any = None  # in a watched job: when the batch was begun and finished, and its extras
 
     def without_batch(self) -> "BatchRecord":
         """Return a copy that can be kept: a batch from a worker holds file descriptors open."""

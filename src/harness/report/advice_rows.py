@@ -1,5 +1,7 @@
 """The summary's rows on why a loader is slow, and on what the tuner found."""
 
+import shlex
+
 from harness.report.formatting import counted, figure, times
 from harness.results.details import TuneDetails
 from harness.results.result import Result
@@ -11,7 +13,7 @@ _HOTTEST_SHOWN = 6
 def step_fed(result: Result) -> list[str]:
     """Say how much of the time the training step had data, and how many cores it would take."""
     utilization = result.metrics.utilization
-    if utilization is None:
+    if utilization is None or result.details.watch:
         return []
     settings = flatten(result.config)
     step, step_ms = settings.get("measure.step"), settings.get("measure.step_ms")
@@ -44,7 +46,7 @@ def stage_times(result: Result) -> list[str]:
 
 
 def hottest_functions(result: Result) -> list[str]:
-    profile = result.details.profile or []
+    profile = [entry for entry in result.details.profile or [] if entry.share >= 0.005]
     return [f"{entry.share:4.0%} {entry.function}" for entry in profile[:_HOTTEST_SHOWN]]
 
 
@@ -105,6 +107,12 @@ def tuned_setting(result: Result) -> list[str]:
     threads = (result.details.best or {}).get("backend.threads", 1)
     if threads != 1:
         lines.append(f"and torch.set_num_threads({threads}) in its worker_init_fn")
+    settings = flatten(result.config)
+    if script := settings.get("data.command"):
+        words = ["harness", "task=watch", *tune.overrides.split()]
+        words += [f"data.pick={pick}"] if (pick := settings.get("data.pick")) is not None else []
+        words = [word for word in words if word != "backend=torch_loader"]  # the default
+        lines.append(f"To train with it, unedited: {shlex.join(words)} -- {script}")
     return lines
 
 

@@ -79,10 +79,12 @@ def title_parts(result: Result) -> list[str]:
     settings = flatten(result.config)
     task = settings.get("task")
     parts = [] if task in ("bench", None) else [task]
-    parts.append(settings.get("data.target") or settings.get("data"))
-    if result.details.as_is:
+    parts.append(
+        settings.get("data.target") or settings.get("data.command") or settings.get("data")
+    )
+    if result.details.as_is and task != "watch":
         parts.append(result.details.loader)
-    elif task != "scan":
+    elif task not in ("scan", "watch"):
         parts += [settings.get("sampler"), settings.get("backend")]
     return [str(part) for part in parts]
 
@@ -104,12 +106,17 @@ def plain_overrides(result: Result) -> list[str]:
     return [
         _NEEDLESS_QUOTES.sub(r"\1\2", override)
         for override in result.overrides
-        if not override.startswith(("resume=", "parallel="))
+        if not override.startswith(("resume=", "parallel=", "data.command="))
     ]
 
 
 def command_line(result: Result, arguments: list[str]) -> str:
     """Return the shell command with these arguments, under the launcher that a run had."""
     ranks = launched_ranks(result)
+    script = flatten(result.config).get("data.command")
+    if script:
+        arguments = [word for word in arguments if word != "data=custom"]
+        ranks = None if result.details.watch else ranks  # the script starts its own
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    return shlex.join([*launcher, "-m", "harness", *arguments])
+    command = shlex.join([*launcher, "-m", "harness", *arguments])
+    return f"{command} -- {shlex.join(shlex.split(str(script)))}" if script else command

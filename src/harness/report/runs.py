@@ -145,5 +145,7 @@ def _shortened(paths: set[str]) -> dict[str, str]:
 
 
 def _what_ran(run: Run) -> str:
+    if command := run.settings.get("data.command"):
+        return str(command)
     target = run.settings.get("data.target")
     return PurePath(str(target)).name if target else pairs(run, ["backend"])

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.report import advice_rows, check_rows
+from harness.report import advice_rows, check_rows, watch_rows
 from harness.report.formatting import (
     abridged,
     counted,
@@ -29,21 +29,26 @@ _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsu
 def print_summary(result: Result, folder: Path) -> None:
     """Print the rows and warnings of a run, or its error, and then where its result is."""
     out = console()
-    if result.status == "ok":
+    if _has_figures(result):
         out.print(plain(f"\n{' · '.join(title_parts(result))}", "bold"))
         for label, text in summary_rows(result):
             out.print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))
         print_warnings(result.warnings)
-    else:
+    if result.status != "ok":
         print_error(result.error or "", _ERROR_LABELS[result.status])
     out.print(plain(f"Result: {folder / RESULT_FILE}", "dim"))
     print_wandb(result.details.wandb)
 
 
+def _has_figures(result: Result) -> bool:
+    """Say whether there is more to show than an error. A watched job may fail late."""
+    return result.status == "ok" or result.details.watch is not None
+
+
 def _style(label: str, text: str) -> str:
     if text.startswith("FAIL"):
         return "bold red"
-    return "bold" if label in ("Rate", "Use") else ""
+    return "bold" if label in ("Rate", "Use", "Waiting") else ""
 
 
 def print_warnings(warnings: list[str]) -> None:
@@ -62,7 +67,7 @@ def print_wandb(run: WandbRun | None) -> None:
 
 def summary_rows(result: Result) -> list[tuple[str, str]]:
     """Return the label and text of each line. Only the first line of a row has a label."""
-    if result.status != "ok":
+    if not _has_figures(result):
         return []
     return [
         (label if number == 0 else "", line)
@@ -81,7 +86,7 @@ def _rate(result: Result) -> list[str]:
     rate = result.metrics.samples_per_s
     if rate.mean is None:
         return []
-    basis = counted(len(result.trials), "repeat")
+    basis = "in the job" if result.details.watch else counted(len(result.trials), "repeat")
     if span := interval(rate):
         basis = f"95% interval {span}, {basis}"
     line = f"{figure(rate.mean)} {unit_of(result)}/s ({basis})"
@@ -147,7 +152,8 @@ def _loader(result: Result) -> list[str]:
         parts.append(f"decoded by {details.decoder}")
     if details.data_loaders:
         parts.append(f"in {details.data_loaders} DataLoaders")
-    parts.append(f"to {details.device}")
+    if not details.watch:  # a script moves its batches itself
+        parts.append(f"to {details.device}")
 
     lines = [", ".join(parts)]
     if details.dali_stages:
@@ -160,8 +166,9 @@ def _ranks(result: Result) -> list[str]:
     slowest = result.details.straggler
     if slowest is None:
         return []
+    over = f" over {result.details.collectives}" if result.details.collectives else ""
     return [
-        f"{result.world_size} over {result.details.collectives}; the slowest, rank "
+        f"{result.world_size}{over}; the slowest, rank "
         f"{slowest.rank} on {slowest.host}, waits for data {slowest.wait_share:.0%} of "
         f"the time, the others {slowest.others_wait_share:.0%}"
     ]
@@ -227,12 +234,14 @@ def _skipped(result: Result) -> list[str]:
 
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
+    "Waiting": watch_rows.waiting,
     "Rate": _rate,
     "Baseline": _baseline,
     "Feeds": advice_rows.step_fed,
     "Limit": advice_rows.bottleneck,
     "Stages": advice_rows.stage_times,
     "Hottest": advice_rows.hottest_functions,
+    "Slowest": watch_rows.slow_samples,
     "Audit": check_rows.audit_verdict,
     "Checked": check_rows.audit_scope,
     "Resume": check_rows.resuming,
@@ -254,4 +263,6 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Tuned": advice_rows.tuning_gain,
     "Use": advice_rows.tuned_setting,
     "Trials": advice_rows.tuning_trials,
+    "Others": watch_rows.other_loaders,
+    "Files": watch_rows.files,
 }

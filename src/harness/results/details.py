@@ -90,6 +90,47 @@ class ProfiledFunction(_Section):
     share: Number  # of the sampled time
 
 
+class SlowSample(_Section):
+    """A sample that took long to read."""
+
+    index: int
+    ms: Number  # the longest that it took
+    rank: int
+
+
+class WatchedLoader(_Section):
+    """One DataLoader of a watched job, on all its ranks. Its very first step is not timed."""
+
+    number: int  # for `data.pick`
+    dataset: str  # the name of its class
+    place: str  # the file and line at which the script first iterated it
+    is_evaluation: bool  # gradients were off then
+    ranks: int
+    batches: int  # on one rank
+    epochs: int
+    workers: int | None
+    seconds: Number  # in its loop, without the epochs of other loaders inside that
+    samples_per_s: Number | None  # null if it gave too few batches
+    counted_by: str | None
+    wait_share: Number | None  # of those seconds, on the rank that waits most
+    bottleneck: str | None
+    diagnosis: Diagnosis | None
+    profile: list[ProfiledFunction]
+    slow_samples: list[SlowSample]
+    straggler: Straggler | None
+    verdict: str  # of its audit
+
+
+class WatchDetails(_Section):
+    """What `task=watch` saw. The result's other figures are those of loader number `main`."""
+
+    main: int
+    loaders: list[WatchedLoader]
+    was_stopped: bool = False  # by `watch.steps` or `watch.seconds`
+    trace: str | None = None  # the paths of trace.json and of the page
+    report: str | None = None
+
+
 class Simulation(_Section):
     """What `audit.simulate_ranks` saw."""
 
@@ -249,6 +290,10 @@ class Details(_Section):
     simulation: Simulation | None = None
     against: BackendComparison | None = None
     against_loader: LoaderComparison | None = None
+
+    # task=watch
+    watch: WatchDetails | None = None
+    slow_samples: list[SlowSample] | None = None  # the slowest first
 
     # task=scan
     scan: ScanDetails | None = None

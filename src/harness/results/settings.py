@@ -19,6 +19,7 @@ _INCIDENTAL = (
     "wandb",
     "report",
     "audit",
+    "watch",
     "scan",
     "tune",
     "profile",
@@ -39,7 +40,15 @@ _HOW_IT_IS_READ = (
     "data.dont_use_mmap",
     "data.prefetch_queue_depth",
 )
-_LOADER_VERSION = ("data.target", "data.args", "data.collate", "data.set_epoch")
+_LOADER_VERSION = (
+    "data.target",
+    "data.command",
+    "data.args",
+    "data.pick",
+    "data.per_batch",
+    "data.collate",
+    "data.set_epoch",
+)
 _MOST_SHAPES = 3
 
 
@@ -90,6 +99,8 @@ def work_of(result: Result, any_version: bool = False) -> dict[str, str]:
         work = {key: value for key, value in work.items() if not key.startswith(_LOADER_VERSION)}
     work["measure.step_ms"] = settings.get("measure.step_ms")  # a step caps the rate
     work["measure.step"] = settings.get("measure.step")
+    if settings.get("task") == "watch":  # and so does the script's own
+        work["task"] = "watch"
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.data_fingerprint or settings.get("data.path")
     return {key: _as_text(value) for key, value in sorted(work.items())}

@@ -1,4 +1,4 @@
-"""Sampling which function a worker is in, for `profile=true`."""
+"""Sampling which function a worker is in, for `profile=true` and `task=watch`."""
 
 import os
 import sys
@@ -16,12 +16,16 @@ _LISTED = 10
 
 _watched: set[int] = set()
 _is_profiling = _VARIABLE in os.environ
+_every_s = _EVERY_S
 
 
-def start_profiling() -> None:
-    """Profile this process, and the workers that it starts from now on."""
-    global _is_profiling
-    _is_profiling = True
+def start_profiling(every_s: float = _EVERY_S) -> None:
+    """Profile this process, and the workers that it forks from now on."""
+    global _is_profiling, _every_s
+    _is_profiling, _every_s = True, every_s
+
+
+def profile_spawned_workers() -> None:
     os.environ[_VARIABLE] = "1"
 
 
@@ -42,7 +46,7 @@ def _start_sampler(pid: int, count: Callable[[str, int], None]) -> None:
     def sample() -> None:
         last = time.perf_counter_ns()
         while True:
-            time.sleep(_EVERY_S)
+            time.sleep(_every_s)
             # A call that holds the GIL delays the sample, and so is charged its whole time.
             elapsed, last = time.perf_counter_ns() - last, time.perf_counter_ns()
             for thread, frame in sys._current_frames().items():

@@ -247,3 +247,8 @@ def test_chance_repeats_neither_hide_nor_mimic_one_seed_on_two_ranks(size, seeds
     draws = [np.random.default_rng(seed).integers(size, size=20_000) for seed in seeds]
     audit = judge(evidence_of(epoch_of(*draws, batch_size=100, ended=False), is_stream=True))
     assert [finding.kind for finding in audit.findings] == kinds
+
+
+def test_a_rank_that_hangs_past_anothers_end_is_uneven():
+    logs = [log_of([0, 1], 0), log_of([2, 3, 4, 5], 1, ended=False)]
+    assert summary(judge(evidence_of(logs, size=8))) == [("uneven_steps", "failure", 1)]

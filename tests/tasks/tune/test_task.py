@@ -135,7 +135,7 @@ def test_a_loader_that_always_crashes_ends_the_job(tuned, tmp_path):
 
 
 def test_a_loader_without_workers_is_refused(tuned):
-    with pytest.raises(UnsupportedError, match="not a generator"):
+    with pytest.raises(UnsupportedError, match="this generator runs none"):
         tuned(ModelledLoader(scaling_up_to(2), loader="generator"))
 
 

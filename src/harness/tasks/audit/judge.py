@@ -15,7 +15,7 @@ def _check_in(module: str) -> Check:
     return check
 
 
-def _check_second_epoch(evidence: Evidence) -> list[Finding]:
+def check_second_epoch(evidence: Evidence) -> list[Finding]:
     """Run the checks of one epoch again, on the second."""
     if len(evidence.epochs) < 2:
         return []
@@ -27,7 +27,7 @@ def _check_plan(evidence: Evidence) -> list[Finding]:
     """Run the checks of one epoch on both epochs of the plan, which may reach further."""
     if evidence.plan is None:
         return []
-    findings = run_checks(evidence.plan, [*EPOCH_CHECKS, _check_second_epoch])
+    findings = run_checks(evidence.plan, [*EPOCH_CHECKS, check_second_epoch])
     return _prefixed("In the plan: ", findings)
 
 
@@ -42,7 +42,7 @@ EPOCH_CHECKS = (
 # Findings of equal severity are reported in this order.
 ALL_CHECKS = (
     *EPOCH_CHECKS,
-    _check_second_epoch,
+    check_second_epoch,
     _check_in("same_order_every_epoch"),
     _check_in("poor_shuffle"),
     _check_in("idle_workers"),

@@ -59,7 +59,7 @@ def loader_to_compare_with(config: Config) -> Config | None:
             "another. Pass data=custom and data.target, or name a backend."
         )
     check_reference("audit.against", against)
-    return replace(config, data=replace(config.data, target=against))
+    return replace(config, data=replace(config.data, target=against, command=None))
 
 
 def audit_in_trial(

@@ -17,7 +17,7 @@ def caveats(trials: Sequence[Trial]) -> Notes:
     """Return warnings about these trials and, if they had several ranks, the slowest one."""
     notes = Notes(warnings=[*_timing_warnings(trials), *_loader_warnings(trials)])
     if len(trials[0].ranks) > 1:
-        notes.details["straggler"] = _straggler(trials)
+        notes.details["straggler"] = straggler(trials)
     return notes
 
 
@@ -92,7 +92,7 @@ def _loader_warnings(trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
-def _straggler(trials: Sequence[Trial]) -> Straggler:
+def straggler(trials: Sequence[Trial]) -> Straggler:
     """Return the rank that waited longest for its data, and so kept the others waiting."""
     seconds = sum(trial.seconds for trial in trials)
     by_rank = zip(*(trial.ranks for trial in trials), strict=True)

@@ -40,6 +40,7 @@ class _Loader(NamedTuple):
     workers_key: str  # the name under which the user sets the number of workers
     has_gpu: bool
     may_try_dali_gpu: bool
+    takes_turns_with_step: bool  # if it has no workers; the built-in loader has a thread instead
 
 
 @dataclass(frozen=True)
@@ -242,7 +243,9 @@ def _slowest_stage(times: _TimeBreakdown, result: Result, runs_user_code: bool) 
 
     if runs_user_code:  # the timers see only part of it, so blame a stage only in a clear case
         advice = "Run it again with profile=true."
-        if not runs_in_rank and times.workers_busy_below(_IDLE_SHARE / 2):
+        # Without workers, the loader can't but idle during the training step.
+        could_work = times.workers or result.metrics.utilization is None
+        if could_work and not runs_in_rank and times.workers_busy_below(_IDLE_SHARE / 2):
             return _Bottleneck("unknown", f"{evidence}, but the workers mostly idle", advice)
         if delay_ms[stage] < _CLEAR_LEAD * delay_ms[runner_up]:
             return _Bottleneck("unknown", f"{evidence}, but {runner_up} weighs as much", advice)
@@ -265,6 +268,7 @@ def _loader_of(result: Result, runs_user_code: bool) -> _Loader:
         workers_key="num_workers" if result.details.as_is else "backend.workers",
         has_gpu=has_gpu,
         may_try_dali_gpu=has_gpu and not is_dali_gpu and not runs_user_code,
+        takes_turns_with_step=bool(result.details.as_is and result.metrics.utilization),
     )
 
 
@@ -298,6 +302,8 @@ def _worker_stage_advice(stage: str, times: _TimeBreakdown, loader: _Loader) -> 
     waits_for_storage = stage == "read" and times.blocked_ms > times.worker_ms["read"] / 2
     if times.cores_lost and not waits_for_storage:
         return _QUIET_MACHINE, False
+    if loader.takes_turns_with_step and not times.workers:
+        return f"Raise {loader.workers_key}: with 0, loading and the step take turns.", True
     if times.is_saturated:
         return f"Add cores, or {less_work}.", False
     if times.workers and times.workers_busy_below(_IDLE_SHARE):

@@ -67,6 +67,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     usage.start_timing()
     if spec.profile:
         profile.start_profiling()
+        profile.profile_spawned_workers()
     progress = _HeartbeatProgress(heartbeat)
     began = time.perf_counter()
     with closing(open_adapter(config, placement, progress, ranks.group)) as adapter:

@@ -3,7 +3,6 @@
 from collections import Counter
 
 from harness.results.result import Finding
-from harness.tasks.audit.epoch_log import all_ended
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.findings import make_finding
 
@@ -11,7 +10,8 @@ from harness.tasks.audit.findings import make_finding
 def check(evidence: Evidence) -> list[Finding]:
     logs = evidence.logs
     ranks_by_steps = Counter(log.steps for log in logs)
-    if not all_ended(logs) or len(ranks_by_steps) == 1:
+    # A rank that has gone past another's end need not have ended itself: it may hang by now.
+    if not any(log.ended and log.steps < max(ranks_by_steps) for log in logs):
         return []
     usual_steps = ranks_by_steps.most_common(1)[0][0]
     shortest = min(logs, key=lambda log: log.steps)

@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -115,7 +117,12 @@ def resume_in_new_process(
     Return None if time runs out before that process answers.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pid = pool.submit(os.getpid)
+        # The new process would import `__main__` first, which may by now be the user's script.
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            pid = pool.submit(os.getpid)
+        finally:
+            sys.modules["__main__"] = main
         running = pool.submit(
             _resume_as_spawned, config, placement, checkpoint, max_steps, budget.deadline
         )

@@ -46,7 +46,7 @@ def compare_loaders(
 
 
 def _name_of(config: Any) -> str:
-    return str(config.data.target)
+    return str(config.data.target or config.data.command)
 
 
 def _read_both(

@@ -11,6 +11,7 @@ from itertools import chain
 from harness.adapters.base import LoaderTraits
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError
+from harness.system.user_code import UserCodeError
 from harness.tasks.audit.epoch_log import (
     DETAILED_SAMPLES,
     EpochLog,
@@ -35,19 +36,24 @@ def evidence_from_epochs(
     world_size = len(epochs[0])
     budget.report("reading the loader as the only rank")
     has_indices = not traits.is_stream or key_kind_of(epochs[0]) == "index"
-    if config.runs_user_code and has_indices and world_size > 1:
-        with open_as_rank(config, 0, 1, cores) as adapter:
-            single_rank_traits = adapter.complete_traits()
-        traits = _traits_of_whole_job(traits, single_rank_traits, epochs)
-
-    is_complete = both_epochs_ended(epochs)
-    reference = None
-    if all_ended(epochs[0]) and needs_reference(traits, world_size):
-        reference = _record_reference(config, cores, budget)
-        if not reference.ended:
-            reference, is_complete = None, False
+    is_complete, reference, doubt = both_epochs_ended(epochs), None, None
+    try:
+        if config.runs_user_code and has_indices and world_size > 1:
+            with open_as_rank(config, 0, 1, cores) as adapter:
+                single_rank_traits = adapter.complete_traits()
+            traits = _traits_of_whole_job(traits, single_rank_traits, epochs)
+        if all_ended(epochs[0]) and needs_reference(traits, world_size):
+            reference = _record_reference(config, cores, budget)
+            if not reference.ended:
+                reference, is_complete = None, False
+    except UserCodeError as error:  # it may insist on its number of ranks, as Lightning does
+        if not (traits.is_sharded and has_indices):
+            doubt = (
+                "As the only rank of a job the loader fails, so what an epoch should hold is not "
+                f"certain: {str(error).splitlines()[-1]}"
+            )
     expected = replace(infer_expected(epochs, traits, reference), is_provisional=not is_complete)
-    return Evidence(epochs, traits, expected, is_complete)
+    return Evidence(epochs, traits, replace(expected, doubt=expected.doubt or doubt), is_complete)
 
 
 def needs_reference(traits: LoaderTraits, world_size: int) -> bool:

@@ -1,0 +1,243 @@
+"""Keeping the figures of one loader on one rank, in memory that does not grow with the job."""
+
+import math
+import time
+from array import array
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import Subset
+
+from harness.adapters.batch_contents import count_samples
+from harness.adapters.epochs import epoch_setters, shuffles_by_epoch
+from harness.adapters.loader_numbers import NumberedLoader
+from harness.adapters.loader_traits import samplers_of, settings_of, traits_of
+from harness.loading.record import BatchRecord
+from harness.tasks.watch.files import (
+    AUDITED_EPOCHS,
+    EpochFigures,
+    LoaderFigures,
+    ProcessFigures,
+    indices_path,
+    sampled_path,
+)
+from harness.tasks.watch.probe import HASHED_SAMPLES, SLOW_SAMPLES, Extras
+
+_MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
+_MOST_POINTS = 80  # of progress
+_BUCKETS_PER_E = 40  # so that a wait is known to within about 1%
+_PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
+_TRUSTED_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "builtins")
+
+Appends = list[tuple[Path, bytes | None]]  # what to add to each file; None empties it
+
+
+def wait_of_bucket(bucket: int) -> float:
+    """Return the seconds in the middle of one of the buckets that waits are counted in."""
+    return math.exp((bucket + 0.5) / _BUCKETS_PER_E) / 1e9
+
+
+class LoaderLog:
+    """Is told of one loader's epochs and batches. Times are `perf_counter_ns` readings."""
+
+    def __init__(
+        self, numbered: NumberedLoader, loader: Any, process: ProcessFigures, folder: Path
+    ) -> None:
+        traits = traits_of(loader)
+        traits.has_set_epoch = any(map(shuffles_by_epoch, epoch_setters(loader)))
+        self.figures = LoaderFigures(
+            numbered.number,
+            numbered.kind,
+            numbered.dataset,
+            numbered.place,
+            numbered.is_evaluation,
+            settings_of(loader),
+            asdict(replace(traits, indices=None, shows_workers=True)),
+            is_subset=isinstance(loader.dataset, Subset),
+        )
+        self.is_stream = traits.is_stream
+        # The same few indices on every rank show whether the ranks share one dataset.
+        must_hash = process.world_size > 1 and not traits.is_sharded and traits.size
+        self.hash_every = max(1, (traits.size or 0) // HASHED_SAMPLES) if must_hash else 0
+        self.epoch_began = self.last_event = 0  # of its latest epoch
+        self._folder, self._process = folder, process.name
+        self._room = _MOST_INDICES // process.world_size
+        self._appends: Appends = []
+        if traits.indices is not None:
+            path = sampled_path(folder, process.name, numbered.number)
+            self._appends.append((path, traits.indices.tobytes()))
+        self._indices = array("q")
+        self._epoch: EpochFigures | None = None  # in progress
+        self._is_audited = False
+        self._length: int | None = None
+        self._skips_batches = False
+        self._unclaimed_wait_ns = 0  # from starting an iterator, until its first batch
+        self._points_every = 1
+        self._cpu_at_last_event = 0
+
+    @property
+    def next_epoch_is_audited(self) -> bool:
+        return len(self.figures.audited) - self._is_peek() < AUDITED_EPOCHS
+
+    def begin_epoch(self, loader: Any, now: int) -> None:
+        self._close_epoch()
+        figures = self.figures
+        figures.settings = settings_of(loader)
+        figures.traits["workers"] = loader.num_workers
+        self._epoch = EpochFigures()
+        self._is_audited = len(figures.audited) < AUDITED_EPOCHS
+        if self._is_audited:
+            figures.audited.append(self._epoch)
+        samplers = samplers_of(loader)
+        self._skips_batches = any(getattr(each, "skip_batches", 0) for each in samplers)
+        self._length = None if self.is_stream else _length_if_harmless(samplers)
+        self.epoch_began = self.last_event = now
+        self._cpu_at_last_event = time.process_time_ns()
+
+    def add_starting(self, began: int, now: int) -> None:
+        """Count the time that it took to make an iterator, which starts the workers."""
+        self._unclaimed_wait_ns += now - began
+        self.epoch_began, self.last_event = min(self.epoch_began, began), now
+
+    def add_step(self, now: int, elsewhere_ns: int) -> None:
+        """Count the time since the last batch, less what other loaders' epochs took of it."""
+        cpu = time.process_time_ns()
+        if self._epoch is not None and self._epoch.steps and self.figures.timed_batches:
+            self.figures.step_s += max(0, now - self.last_event - elsewhere_ns) / 1e9
+            if not elsewhere_ns:
+                _add(self.figures.counters, "step_ns", cpu - self._cpu_at_last_event)
+
+    def add_batch(self, batch: Any, record: BatchRecord | None, asked: int, now: int) -> None:
+        figures, epoch = self.figures, self._epoch or EpochFigures()
+        samples = record.collated if record else None
+        if samples is None:
+            samples, figures.is_count_guessed = count_samples(batch), True
+        wait_ns, self._unclaimed_wait_ns = now - asked + self._unclaimed_wait_ns, 0
+        if figures.batches:
+            self._add_timed(samples, wait_ns, record, is_first=not epoch.steps)
+        else:
+            figures.first_batch_s = wait_ns / 1e9
+        figures.batches += 1
+        figures.epochs += not epoch.steps
+        epoch.steps += 1
+        epoch.samples += samples
+        # Some trainers never ask for the batch after the last.
+        epoch.ended = epoch.steps == self._length and not self._skips_batches
+        if record is not None:
+            if self._is_audited:
+                self._add_to_audit(epoch, record)
+            if extras := record.watched[2]:
+                self._add_extras(epoch, record.worker, extras)
+        self.last_event, self._cpu_at_last_event = now, time.process_time_ns()
+
+    def end_epoch(self, asked: int, now: int) -> None:
+        """Note that the loader said that it had no more, which takes time if workers must end."""
+        if self._epoch is not None:
+            # An epoch that is shorter than the loader's length was resumed in its middle.
+            is_whole = self._epoch.steps >= (self._length or 0) and not self._skips_batches
+            self._epoch.ended = is_whole
+            if self.figures.timed_batches:
+                self.figures.wait_s += (now - asked) / 1e9
+                self.figures.starting_s += (now - asked) / 1e9
+            self._close_epoch(has_last_step=True)
+        self.last_event = now
+
+    def leave_epoch(self, now: int) -> None:
+        """Note that the job stops here, with the time of its last step already counted."""
+        self._flush_indices()
+        self._epoch, self._is_audited, self.last_event = None, False, now
+
+    def finish(self) -> None:
+        """Close the figures, since the process ends. A short last epoch is no mere look."""
+        self._add_unseen_step()
+        self._epoch = None
+
+    def take_appends(self) -> Appends:
+        self._flush_indices()
+        appends, self._appends = self._appends, []
+        return appends
+
+    def _add_timed(
+        self, samples: int, wait_ns: int, record: BatchRecord | None, is_first: bool
+    ) -> None:
+        figures = self.figures
+        figures.timed_batches += 1
+        figures.samples += samples
+        figures.wait_s += wait_ns / 1e9
+        if is_first:
+            figures.starting_s += wait_ns / 1e9
+        _add(figures.waits, str(int(math.log(wait_ns + 1) * _BUCKETS_PER_E)), 1)
+        for name, amount in record.counters.items() if record else ():
+            _add(figures.counters, name, amount)
+        if not figures.timed_batches % self._points_every:
+            point = [figures.seconds, figures.samples, figures.wait_s, figures.timed_batches]
+            figures.progress.append(point)
+            if len(figures.progress) == _MOST_POINTS:
+                figures.progress = figures.progress[1::2]
+                self._points_every *= 2
+
+    def _add_to_audit(self, epoch: EpochFigures, record: BatchRecord) -> None:
+        _add(epoch.batches_by_worker, str(record.worker), 1)
+        if record.random_streams:
+            epoch.random_streams[str(record.worker)] = record.random_streams
+        is_unbroken = epoch.logged_steps == epoch.steps - 1
+        if record.indices is not None and is_unbroken and epoch.samples <= self._room:
+            with suppress(TypeError, OverflowError):  # some index is no plain integer
+                self._indices += array("q", [record.worker, len(record.indices), *record.indices])
+                epoch.logged_steps += 1
+
+    def _add_extras(self, epoch: EpochFigures, worker: int, extras: Extras) -> None:
+        slow = self.figures.slow_samples
+        for took_ns, index in extras.slow_samples:
+            slow[str(index)] = max(slow.get(str(index), 0), took_ns / 1e6)
+        while len(slow) > SLOW_SAMPLES:
+            del slow[min(slow, key=slow.__getitem__)]
+        if self._is_audited:
+            epoch.stream_starts.setdefault(str(worker), []).extend(extras.stream_start)
+            epoch.hashes_by_index |= {str(i): pair for i, pair in extras.hashes_by_index.items()}
+
+    def _is_peek(self) -> bool:
+        epoch = self._epoch
+        return bool(epoch and self._is_audited and not epoch.ended and epoch.steps <= _PEEK_STEPS)
+
+    def _close_epoch(self, has_last_step: bool = False) -> None:
+        epoch = self._epoch
+        if epoch is None:
+            return
+        if not has_last_step:
+            self._add_unseen_step()
+        self._flush_indices()
+        if self._is_peek():
+            self._appends.append((self._indices_path(), None))
+            self.figures.audited.pop()
+            self.figures.epochs -= epoch.steps > 0
+        self._epoch, self._is_audited = None, False
+
+    def _add_unseen_step(self) -> None:
+        """Count a usual step for the last batch of an epoch that the script left by itself."""
+        figures = self.figures
+        if self._epoch and self._epoch.steps and figures.timed_batches > 1:
+            figures.step_s += figures.step_s / (figures.timed_batches - 1)
+
+    def _flush_indices(self) -> None:
+        if self._indices:
+            self._appends.append((self._indices_path(), self._indices.tobytes()))
+            self._indices = array("q")
+
+    def _indices_path(self) -> Path:
+        epoch = len(self.figures.audited) - 1
+        return indices_path(self._folder, self._process, self.figures.number, epoch)
+
+
+def _add(totals: dict[str, int], name: str, amount: int) -> None:
+    totals[name] = totals.get(name, 0) + amount
+
+
+def _length_if_harmless(samplers: list[Any]) -> int | None:
+    """Return the steps in an epoch, unless a user's sampler might shuffle in order to tell."""
+    if all(type(each).__module__.startswith(_TRUSTED_SAMPLERS) for each in samplers):
+        with suppress(TypeError, ValueError):
+            return len(samplers[0])
+    return None

@@ -1,0 +1,70 @@
+"""Attaches the harness's watcher to this process, once it has imported torch.
+
+`task=watch` puts this folder first on PYTHONPATH, so Python runs this file as it starts. It runs
+in every Python process of the job, of any version, and so imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+
+
+class _TorchFinder:
+    """An import hook that finds torch as usual, and attaches the watcher after it has loaded."""
+
+    _is_looking = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self._is_looking:
+            return None
+        self._is_looking = True
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._is_looking = False
+        if spec is not None and hasattr(spec.loader, "__dict__"):
+            load = spec.loader.exec_module
+
+            def load_and_attach(module: Any) -> None:
+                load(module)
+                sys.meta_path.remove(self)
+                _attach()
+
+            spec.loader.exec_module = load_and_attach
+        return spec
+
+
+def _attach() -> None:
+    try:
+        package = find_spec("harness")
+        folders = (package.submodule_search_locations or []) if package else []
+        if not any(os.path.isdir(os.path.join(each, "tasks", "watch")) for each in folders):
+            raise ImportError(f"`harness` is not installed for {sys.executable}, or is shadowed")
+        import_module("harness.tasks.watch.watcher").attach()
+    except Exception as error:
+        print(f"harness: this process is not watched: {error}.", file=sys.stderr)
+
+
+def _run_other_sitecustomize() -> None:
+    """Import the sitecustomize that this one hides, if there is one, and leave it in our place."""
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        if find_spec("sitecustomize"):
+            import_module("sitecustomize")
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
+    sys.meta_path.insert(0, _TorchFinder())
+    _run_other_sitecustomize()

@@ -1,0 +1,55 @@
+"""Ending a watched job early, with all ranks at the same step.
+
+A rank that left alone would crash the others in their next collective.
+"""
+
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from harness.tasks.watch.files import STOP_FILE, Instructions
+
+_NOTICE_S = 1.5  # that the other ranks get, to learn of the step at which all stop
+
+
+class Stopping:
+    """Decides in one rank when `watch.steps` or `watch.seconds` is reached."""
+
+    def __init__(self, instructions: Instructions, world_size: int) -> None:
+        self._file = Path(instructions.folder, STOP_FILE)
+        self._last_step = instructions.steps or math.inf
+        self._seconds, self._is_alone = instructions.seconds, world_size == 1
+        self._began: float | None = None
+        self._is_announced = False
+
+    def is_due(self, steps: int) -> bool:
+        """Say whether the job ends now, after this many steps."""
+        if self._seconds and steps and not self._is_announced:
+            now = time.monotonic()
+            self._began = self._began or now
+            if (elapsed := now - self._began) >= self._seconds:
+                notice = 0 if self._is_alone else 1 + math.ceil(_NOTICE_S * steps / elapsed)
+                self._announce(steps + notice)
+        if steps >= self._last_step and not self._is_announced:
+            self._announce(steps)
+        return steps >= self._last_step
+
+    def listen(self) -> None:
+        """Learn the last step from the rank whose time ran out first, if any has."""
+        if self._seconds:
+            with suppress(OSError, ValueError):
+                self._last_step = min(self._last_step, int(self._file.read_text()))
+                self._is_announced = True
+
+    def _announce(self, last_step: int) -> None:
+        """Propose the last step. Only the first proposal stands."""
+        try:
+            with self._file.open("x") as file:
+                file.write(str(last_step))
+        except FileExistsError:
+            self.listen()
+            return
+        except OSError:  # the folder is gone, but this rank must still stop
+            pass
+        self._last_step, self._is_announced = min(self._last_step, last_step), True

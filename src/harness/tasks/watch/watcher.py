@@ -1,0 +1,266 @@
+"""The observer in each process of a watched job.
+
+A fault of ours ends the watching with a warning, and the job goes on. Files are written from a
+thread, so that a slow disk never delays a step, and a job that hangs has left its last figures.
+"""
+
+import json
+import multiprocessing.util
+import os
+import platform
+import sys
+import threading
+import time
+from array import array
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from harness.adapters.loader_numbers import LoaderNumbers
+from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
+from harness.adapters.probe import Probe
+from harness.adapters.rebuild import WorkerSettings, apply_settings
+from harness.loading.record import BatchRecord
+from harness.system import profile, usage
+from harness.system.cores import usable_cores
+from harness.system.placement import launcher_placement
+from harness.tasks.watch import files
+from harness.tasks.watch.files import Instructions, ProcessFigures
+from harness.tasks.watch.loader_log import Appends, LoaderLog
+from harness.tasks.watch.probe import WatchProbe
+from harness.tasks.watch.stopping import Stopping
+
+T = TypeVar("T")
+
+_WRITE_EVERY_S = 0.5
+_WRITING_SHARE = 0.001  # of the time, at most, in which writing holds up the script
+_PROFILE_EVERY_S = 0.02
+_MOST_LOADERS = 16
+_MOST_TRACED = 2000  # batches of each loader
+_MOST_WARNINGS = 10
+
+
+def attach() -> None:
+    """Watch every DataLoader of this process, and of those that it forks."""
+    if (text := os.environ.get(files.INSTRUCTIONS_VARIABLE)) is not None:
+        usage.start_timing()
+        profile.start_profiling(_PROFILE_EVERY_S)
+        observe_new_loaders(Watcher(Instructions(**json.loads(text))))
+
+
+class Watcher(LoaderObserver):
+    """Passes what it is told on to this process's `_Recording`, and lets no fault of ours out."""
+
+    def __init__(self, instructions: Instructions) -> None:
+        self._instructions = instructions
+        self._recording: _Recording | None = None  # made when the first loader is iterated
+        self._is_broken = False
+
+    def start(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
+        log = self._safely(_Recording.log_of, loader)
+        began = time.perf_counter_ns()
+        iterator = make_iterator()
+        if log:
+            self._safely(_Recording.add_starting, log, began)
+        return iterator
+
+    def probe_for(self, loader: Any, iterator: Any) -> Probe | None:
+        return self._safely(_Recording.probe_for, loader)
+
+    def new_epoch(self, loader: Any) -> TakeBatch:
+        return partial(self._take, self._safely(_Recording.begin_epoch, loader))
+
+    def _take(self, log: LoaderLog | None, next_batch: Callable[[], Any]) -> Any:
+        if log and self._safely(_Recording.before_batch, log):
+            raise SystemExit(0)  # the script's `finally` blocks and exit handlers still run
+        asked = time.perf_counter_ns()
+        try:
+            batch = next_batch()
+        except StopIteration:
+            if log:
+                self._safely(_Recording.end_epoch, log, asked)
+            raise
+        record = batch if type(batch) is BatchRecord else None
+        if record:
+            batch = record.batch
+        if log:
+            self._safely(_Recording.after_batch, log, batch, record, asked)
+        return batch
+
+    def _safely(self, method: Callable[..., T], *arguments: Any) -> T | None:
+        if self._is_broken:
+            return None
+        try:
+            if self._recording is None or self._recording.pid != os.getpid():
+                self._recording = _Recording(self._instructions)
+            with self._recording.lock:
+                return method(self._recording, *arguments)
+        except Exception as error:
+            if str(error).startswith("DataLoader worker"):  # torch raises it from a signal handler
+                raise
+            self._is_broken = True
+            message = f"Watching ended early, after a fault in the harness: {error!r}."
+            print(f"harness: {message} The job goes on.", file=sys.stderr)
+            if self._recording:
+                self._recording.warn(message)
+            return None
+
+
+class _Recording:
+    """The figures of one process, and the thread that writes them."""
+
+    def __init__(self, instructions: Instructions) -> None:
+        self.pid, self.lock = os.getpid(), threading.RLock()
+        self._instructions, self._folder = instructions, Path(instructions.folder)
+        self._process = _this_process()
+        self._numbers = LoaderNumbers(instructions.pick)
+        self._logs: dict[int, LoaderLog] = {}  # by the loader's number
+        self._stopping: Stopping | None = None
+        if instructions.steps or instructions.seconds:
+            self._stopping = Stopping(instructions, self._process.world_size)
+        self._trace = array("q")
+        self._wall_offset_ns = time.time_ns() - time.perf_counter_ns()
+        self._has_news, self._writing = True, threading.Lock()
+        threading.Thread(target=self._keep_writing, name="harness-watch", daemon=True).start()
+        # Unlike atexit's handlers, this also runs in a process that multiprocessing forked.
+        multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
+
+    def warn(self, message: str) -> None:
+        warnings = self._process.warnings
+        if message not in warnings and len(warnings) < _MOST_WARNINGS:
+            warnings.append(message)
+            self._has_news = True
+
+    def log_of(self, loader: Any) -> LoaderLog | None:
+        """Return the log of a loader that is about to be iterated, and rebuild it if asked to."""
+        numbered = self._numbers.find(loader)
+        if numbered.number >= _MOST_LOADERS:
+            self._numbers.loaders.pop()
+            self.warn(f"Only the first {_MOST_LOADERS} loaders of a process are watched.")
+            return None
+        if self._instructions.rebuild and self._numbers.is_picked(numbered):
+            self._rebuild(loader, WorkerSettings(**self._instructions.rebuild))
+        if numbered.number not in self._logs:
+            log = LoaderLog(numbered, loader, self._process, self._folder)
+            self._logs[numbered.number] = log
+            self._process.loaders.append(log.figures)
+        return self._logs[numbered.number]
+
+    def _rebuild(self, loader: Any, settings: WorkerSettings) -> None:
+        would_persist = settings.persistent and not loader.persistent_workers
+        if would_persist and hasattr(loader.dataset, "set_epoch"):
+            settings = settings._replace(persistent=False)
+            self.warn("The workers were not kept alive, since they would miss set_epoch.")
+        apply_settings(loader, settings, self._process.cores, torch.cuda.is_available())
+
+    def probe_for(self, loader: Any) -> Probe | None:
+        if (log := self.log_of(loader)) is None:
+            return None
+        is_audited = log.next_epoch_is_audited
+        return WatchProbe(loader.collate_fn, is_audited, log.is_stream, log.hash_every)
+
+    def begin_epoch(self, loader: Any) -> LoaderLog | None:
+        if log := self.log_of(loader):
+            log.begin_epoch(loader, time.perf_counter_ns())
+        return log
+
+    def add_starting(self, log: LoaderLog, began: int) -> None:
+        log.add_starting(began, time.perf_counter_ns())
+
+    def before_batch(self, log: LoaderLog) -> bool:
+        """Count the step that has just ended, and return whether the job is to stop now."""
+        now, elsewhere_ns = time.perf_counter_ns(), 0
+        for other in self._logs.values():  # such as a validation in the middle of an epoch
+            if other.epoch_began > log.last_event:
+                elsewhere_ns += other.last_event - other.epoch_began
+        log.add_step(now, elsewhere_ns)
+        if self._stopping is None or not self._stopping.is_due(self._steps()):
+            return False
+        log.leave_epoch(now)
+        return True
+
+    def after_batch(
+        self, log: LoaderLog, batch: Any, record: BatchRecord | None, asked: int
+    ) -> None:
+        now = time.perf_counter_ns()
+        log.add_batch(batch, record, asked, now)
+        figures, self._has_news = log.figures, True
+        if threading.current_thread() is not threading.main_thread():
+            figures.is_on_thread = True
+        began, finished, extras = record.watched if record else (0, 0, None)
+        for fault in extras.faults if extras else ():
+            self.warn(f"The audit saw less than usual, since {fault}.")
+        if figures.batches <= _MOST_TRACED:
+            worker = record.worker if record and figures.settings["workers"] else -1
+            offset = self._wall_offset_ns
+            self._trace.extend((figures.number, worker, asked + offset, now + offset))
+            self._trace.extend((began, finished))
+
+    def end_epoch(self, log: LoaderLog, asked: int) -> None:
+        log.end_epoch(asked, time.perf_counter_ns())
+        self._has_news = True
+
+    def _steps(self) -> int:
+        """Return the steps of training so far, or of evaluation in a job that has only that."""
+        loaders = self._process.loaders
+        training = [each.batches for each in loaders if not each.is_evaluation]
+        return max(training or [each.batches for each in loaders])
+
+    def _keep_writing(self) -> None:
+        while True:
+            began = time.thread_time()
+            self._write()
+            pause_until = time.monotonic() + (time.thread_time() - began) / _WRITING_SHARE
+            while True:
+                time.sleep(_WRITE_EVERY_S)
+                if self._stopping:
+                    self._stopping.listen()
+                if time.monotonic() >= pause_until:
+                    break
+
+    def _finish(self) -> None:
+        with self.lock:
+            for log in self._logs.values():
+                log.finish()
+            self._has_news = True
+        self._write()
+
+    def _write(self) -> None:
+        with self._writing:
+            with self.lock:
+                if not self._has_news:
+                    return
+                self._has_news = False
+                self._process.has_gpu = torch.cuda.is_initialized()
+                text, name = files.as_json(self._process), self._process.name
+                appends: Appends = [(files.trace_path(self._folder, name), self._trace.tobytes())]
+                self._trace = array("q")
+                for log in self._logs.values():
+                    appends += log.take_appends()
+            try:
+                for path, content in appends:
+                    if content != b"":
+                        with path.open("wb" if content is None else "ab") as file:
+                            file.write(content or b"")
+                files.write_figures(self._folder, name, text)
+            except OSError as error:
+                message = f"The watcher can't write to {self._folder}: {error.strerror}."
+                if message not in self._process.warnings:
+                    print(f"harness: {message} The job goes on.", file=sys.stderr)
+                self._process.has_lost_indices = True
+                self.warn(message)
+
+
+def _this_process() -> ProcessFigures:
+    placement = launcher_placement()
+    rank, world_size, cores = placement.rank, placement.world_size, placement.cores
+    if dist.is_available() and dist.is_initialized():
+        if dist.get_world_size() != world_size:  # the script started its ranks itself
+            cores = max(1, usable_cores() // dist.get_world_size())
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    host = os.environ.get("SLURMD_NODENAME", platform.node())
+    return ProcessFigures(f"{host}-{os.getpid()}", rank, world_size, host, cores)

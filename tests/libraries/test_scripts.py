@@ -1,0 +1,32 @@
+"""A transformers script is watched and measured, unchanged."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.libraries.loaders import SIZE
+from tests.support.command import run
+from tests.support.s3 import free_port
+
+pytestmark = pytest.mark.libraries
+SCRIPT = Path(__file__).with_name("trainer_script.py")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_trainer_is_watched(tmp_path, ranks):
+    launcher = [sys.executable]
+    if ranks > 1:
+        launcher += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+        launcher += [f"--main_process_port={free_port()}"]
+    env = {"ACCELERATE_USE_CPU": "true"}
+    result = run(tmp_path, "task=watch", "--", *launcher, SCRIPT, tmp_path, env=env).result
+    audit, (loader,) = result["audit"], result["details"]["watch"]["loaders"]
+    assert (audit["verdict"], audit["delivered"], audit["findings"]) == ("pass", SIZE, [])
+    assert (loader["ranks"], loader["epochs"], loader["batches"]) == (ranks, 3, 3 * 16 // ranks)
+
+
+def test_a_trainers_loader_is_audited_on_two_ranks(tmp_path):
+    command = run(tmp_path, "task=audit", "ranks=2", "--", sys.executable, SCRIPT, tmp_path)
+    audit = command.result["audit"]
+    assert (audit["verdict"], audit["delivered"], audit["findings"]) == ("pass", SIZE, [])
