@@ -252,3 +252,11 @@ def test_chance_repeats_neither_hide_nor_mimic_one_seed_on_two_ranks(size, seeds
 def test_a_rank_that_hangs_past_anothers_end_is_uneven():
     logs = [log_of([0, 1], 0), log_of([2, 3, 4, 5], 1, ended=False)]
     assert summary(judge(evidence_of(logs, size=8))) == [("uneven_steps", "failure", 1)]
+
+
+@pytest.mark.parametrize(("is_sharded", "kinds"), [(True, []), (False, ["duplicated"])])
+def test_a_sampler_may_go_round_for_ever(is_sharded, kinds):
+    order = np.concatenate([np.random.default_rng(seed).permutation(100) for seed in range(5)])
+    by_rank = [order[rank::2] if is_sharded else order for rank in range(2)]
+    audit = judge(evidence_of(epoch_of(*by_rank, ended=False), size=100))
+    assert [finding.kind for finding in audit.findings] == kinds

@@ -41,7 +41,9 @@ def count_coverage(
     size = sum(stream_samples) if stream_samples else expected.size
 
     needed_more_time = expected.is_provisional and not expected.can_count_repeats
-    if traits.is_stream and (not ended or needed_more_time):
+    # A sampler that goes on past the data's size is one that goes round for ever.
+    goes_round = not ended and not traits.is_builtin and delivered > (size or delivered)
+    if goes_round or (traits.is_stream and (not ended or needed_more_time)):
         return Coverage(size, delivered, may_be_endless=True)
     if not expected.can_count_repeats:
         return Coverage(size, delivered)

@@ -36,11 +36,12 @@ _SET_EPOCH = "Call set_epoch(epoch) on the sampler, or on the stream, before eac
 _OWN_DATASETS = " If each rank has a dataset of its own, this is no fault; task=audit can tell."
 
 
-def audit_loader(ranks: JobLoader, folder: Path, saw_all_ranks: bool) -> Audit:
+def audit_loader(ranks: JobLoader, folder: Path, saw_all_ranks: bool, is_main: bool) -> Audit:
     """Return the audit of one loader. It is complete only if the files of all ranks were seen."""
     first = ranks[0].loader
     traits = LoaderTraits(**first.traits)
-    is_training = not first.is_evaluation
+    # A script may turn gradients off only inside its validation loop.
+    is_training = not first.is_evaluation and (is_main or traits.shuffles is not False)
     if not _epochs(ranks, _steps_log):
         return Audit()
     steps = Evidence(_epochs(ranks, _steps_log), traits, ExpectedSamples(can_count_repeats=False))

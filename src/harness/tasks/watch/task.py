@@ -172,10 +172,13 @@ def _add_figures(result: Result, processes: list[ProcessFigures], folder: Path) 
             f"Only {seen} of {world_size} ranks were seen to iterate a loader. If the others did, "
             "set hydra.run.dir to a folder that all nodes share."
         )
-    results = [loader_result(r, audit_loader(r, folder, seen == world_size)) for r in loaders]
+    busiest = max(loaders, key=lambda ranks: max(loader.batches for _, loader in ranks))
+    results = [
+        loader_result(ranks, audit_loader(ranks, folder, seen == world_size, ranks is busiest))
+        for ranks in loaders
+    ]
     summaries = list(map(summary_of, loaders, results))
-    main_summary = max(summaries, key=lambda summary: summary.batches)
-    main = results[summaries.index(main_summary)]
+    main, main_summary = results[loaders.index(busiest)], summaries[loaders.index(busiest)]
 
     result.metrics, result.trials = main.metrics, main.trials
     result.audit = main.audit.model_copy(deep=True)
