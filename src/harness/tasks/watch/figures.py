@@ -12,11 +12,9 @@ from harness.system.profile import hottest
 from harness.tasks.bench.caveats import straggler
 from harness.tasks.bench.diagnosis import diagnose
 from harness.tasks.watch.files import LoaderFigures
-from harness.tasks.watch.loader_log import wait_of_bucket
+from harness.tasks.watch.loader_log import CPU_COUNTERS, wait_of_bucket
 from harness.tasks.watch.loaders import JobLoader, RankLoader
 from harness.tasks.watch.probe import SLOW_SAMPLES
-
-_CPU_COUNTERS = ("transform_ns", "collate_ns")
 
 
 def loader_result(ranks: JobLoader, audit: Audit) -> Result:
@@ -120,7 +118,7 @@ def _rank_figures(rank: RankLoader) -> RankFigures:
         wait_s=loader.wait_s,
         step_s=loader.step_s,
         meet_s=0,
-        cpu_s=sum(loader.counters.get(name, 0) for name in _CPU_COUNTERS) / 1e9,
+        cpu_s=sum(loader.counters.get(name, 0) for name in CPU_COUNTERS) / 1e9,
         work_ms=loader.counters.get("busy_ns", 0) / loader.samples / 1e6 or None,
     )
 

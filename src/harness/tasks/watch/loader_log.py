@@ -1,7 +1,6 @@
 """Keeping the figures of one loader on one rank, in memory that does not grow with the job."""
 
 import math
-import time
 from array import array
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -10,7 +9,6 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from harness.adapters.batch_contents import count_samples
 from harness.adapters.epochs import epoch_setters, shuffles_by_epoch
 from harness.adapters.loader_numbers import NumberedLoader
 from harness.adapters.loader_traits import samplers_of, settings_of, traits_of
@@ -25,6 +23,7 @@ from harness.tasks.watch.files import (
 )
 from harness.tasks.watch.probe import HASHED_SAMPLES, SLOW_SAMPLES, Extras
 
+CPU_COUNTERS = ("transform_ns", "collate_ns")  # the CPU time of making a batch
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
 _MOST_POINTS = 80  # of progress
 _BUCKETS_PER_E = 40  # so that a wait is known to within about 1%
@@ -75,7 +74,7 @@ class LoaderLog:
         self._skips_batches = False
         self._unclaimed_wait_ns = 0  # from starting an iterator, until its first batch
         self._points_every = 1
-        self._cpu_at_last_event = 0
+        self._cpu_at_last_batch = 0
 
     @property
     def next_epoch_is_audited(self) -> bool:
@@ -94,7 +93,6 @@ class LoaderLog:
         self._skips_batches = any(getattr(each, "skip_batches", 0) for each in samplers)
         self._length = None if self.is_stream else _length_if_harmless(samplers)
         self.epoch_began = self.last_event = now
-        self._cpu_at_last_event = time.process_time_ns()
 
     def add_starting(self, began: int, now: int) -> None:
         """Count the time that it took to make an iterator, which starts the workers."""
@@ -103,17 +101,19 @@ class LoaderLog:
 
     def add_step(self, now: int, elsewhere_ns: int) -> None:
         """Count the time since the last batch, less what other loaders' epochs took of it."""
-        cpu = time.process_time_ns()
         if self._epoch is not None and self._epoch.steps and self.figures.timed_batches:
             self.figures.step_s += max(0, now - self.last_event - elsewhere_ns) / 1e9
-            if not elsewhere_ns:
-                _add(self.figures.counters, "step_ns", cpu - self._cpu_at_last_event)
 
-    def add_batch(self, batch: Any, record: BatchRecord | None, asked: int, now: int) -> None:
+    def add_cpu(self, cpu_ns: int, record: BatchRecord | None, is_its_own: bool) -> None:
+        """Charge the step the process's CPU time since the last batch, less the loader's."""
+        used_ns, self._cpu_at_last_batch = cpu_ns - self._cpu_at_last_batch, cpu_ns
+        if record and not self.figures.settings["workers"]:
+            used_ns -= sum(record.counters.get(name, 0) for name in CPU_COUNTERS)
+        if is_its_own and self._epoch and self._epoch.steps and self.figures.timed_batches:
+            _add(self.figures.counters, "step_ns", max(0, used_ns))
+
+    def add_batch(self, samples: int, record: BatchRecord | None, asked: int, now: int) -> None:
         figures, epoch = self.figures, self._epoch or EpochFigures()
-        samples = record.collated if record else None
-        if samples is None:
-            samples, figures.is_count_guessed = count_samples(batch), True
         wait_ns, self._unclaimed_wait_ns = now - asked + self._unclaimed_wait_ns, 0
         if figures.batches:
             self._add_timed(samples, wait_ns, record, is_first=not epoch.steps)
@@ -130,7 +130,7 @@ class LoaderLog:
                 self._add_to_audit(epoch, record)
             if extras := record.watched[2]:
                 self._add_extras(epoch, record.worker, extras)
-        self.last_event, self._cpu_at_last_event = now, time.process_time_ns()
+        self.last_event = now
 
     def end_epoch(self, asked: int, now: int) -> None:
         """Note that the loader said that it had no more, which takes time if workers must end."""

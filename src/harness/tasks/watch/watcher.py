@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from harness.adapters.batch_contents import count_samples
 from harness.adapters.loader_numbers import LoaderNumbers
 from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
@@ -35,10 +37,12 @@ from harness.tasks.watch.probe import WatchProbe
 from harness.tasks.watch.stopping import Stopping
 
 T = TypeVar("T")
+# When a batch was asked for and when it arrived, the CPU time by then, and the thread that asked.
+_Readings = tuple[int, int, int, int]
 
 _WRITE_EVERY_S = 0.5
 _WRITING_SHARE = 0.001  # of the time, at most, in which writing holds up the script
-_PROFILE_EVERY_S = 0.02
+_PROFILE_EVERY_S = 0.037  # seldom in step with a loop of round milliseconds
 _MOST_LOADERS = 16
 _MOST_TRACED = 2000  # batches of each loader
 _MOST_WARNINGS = 10
@@ -75,20 +79,26 @@ class Watcher(LoaderObserver):
         return partial(self._take, self._safely(_Recording.begin_epoch, loader))
 
     def _take(self, log: LoaderLog | None, next_batch: Callable[[], Any]) -> Any:
-        if log and self._safely(_Recording.before_batch, log):
+        """Take a batch. This is on the script's path, so it only queues what it saw."""
+        recording = None if self._is_broken or log is None else self._recording
+        if recording and recording.stopping and self._safely(_Recording.must_stop, log):
             raise SystemExit(0)  # the script's `finally` blocks and exit handlers still run
         asked = time.perf_counter_ns()
         try:
             batch = next_batch()
         except StopIteration:
-            if log:
-                self._safely(_Recording.end_epoch, log, asked)
+            if recording:
+                self._safely(_Recording.end_epoch, log, asked, time.perf_counter_ns())
             raise
-        record = batch if type(batch) is BatchRecord else None
-        if record:
-            batch = record.batch
-        if log:
-            self._safely(_Recording.after_batch, log, batch, record, asked)
+        arrived, record, samples = time.perf_counter_ns(), None, None
+        if type(batch) is BatchRecord:
+            record, batch, samples = batch, batch.batch, batch.collated
+            record.batch = None
+        if recording and log:
+            if samples is None:
+                samples = self._safely(_Recording.guess_samples, log, batch)
+            taken = (asked, arrived, time.process_time_ns(), threading.get_ident())
+            recording.taken.append((log, samples or 0, record, taken))
         return batch
 
     def _safely(self, method: Callable[..., T], *arguments: Any) -> T | None:
@@ -96,32 +106,40 @@ class Watcher(LoaderObserver):
             return None
         try:
             if self._recording is None or self._recording.pid != os.getpid():
-                self._recording = _Recording(self._instructions)
+                self._recording = _Recording(self._instructions, self._give_up)
             with self._recording.lock:
+                self._recording.catch_up()
                 return method(self._recording, *arguments)
         except Exception as error:
             if str(error).startswith("DataLoader worker"):  # torch raises it from a signal handler
                 raise
-            self._is_broken = True
-            message = f"Watching ended early, after a fault in the harness: {error!r}."
-            print(f"harness: {message} The job goes on.", file=sys.stderr)
-            if self._recording:
-                self._recording.warn(message)
+            self._give_up(error)
             return None
+
+    def _give_up(self, error: Exception) -> None:
+        self._is_broken = True
+        message = f"Watching ended early, after a fault in the harness: {error!r}."
+        print(f"harness: {message} The job goes on.", file=sys.stderr)
+        if self._recording:
+            self._recording.taken.clear()
+            self._recording.warn(message)
 
 
 class _Recording:
     """The figures of one process, and the thread that writes them."""
 
-    def __init__(self, instructions: Instructions) -> None:
+    def __init__(self, instructions: Instructions, give_up: Callable[[Exception], None]) -> None:
         self.pid, self.lock = os.getpid(), threading.RLock()
+        # Batches that are not in the figures yet: the log, samples, record and readings of each.
+        self.taken: deque[tuple[LoaderLog, int, BatchRecord | None, _Readings]] = deque()
+        self._give_up = give_up
         self._instructions, self._folder = instructions, Path(instructions.folder)
         self._process = _this_process()
         self._numbers = LoaderNumbers(instructions.pick)
         self._logs: dict[int, LoaderLog] = {}  # by the loader's number
-        self._stopping: Stopping | None = None
+        self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
-            self._stopping = Stopping(instructions, self._process.world_size)
+            self.stopping = Stopping(instructions, self._process.world_size)
         self._trace = array("q")
         self._wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         self._has_news, self._writing = True, threading.Lock()
@@ -171,38 +189,53 @@ class _Recording:
     def add_starting(self, log: LoaderLog, began: int) -> None:
         log.add_starting(began, time.perf_counter_ns())
 
-    def before_batch(self, log: LoaderLog) -> bool:
-        """Count the step that has just ended, and return whether the job is to stop now."""
-        now, elsewhere_ns = time.perf_counter_ns(), 0
-        for other in self._logs.values():  # such as a validation in the middle of an epoch
-            if other.epoch_began > log.last_event:
-                elsewhere_ns += other.last_event - other.epoch_began
-        log.add_step(now, elsewhere_ns)
-        if self._stopping is None or not self._stopping.is_due(self._steps()):
+    def must_stop(self, log: LoaderLog) -> bool:
+        if self.stopping is None or not self.stopping.is_due(self._steps()):
             return False
+        now = time.perf_counter_ns()
+        self._add_step(log, now)
         log.leave_epoch(now)
         return True
 
-    def after_batch(
-        self, log: LoaderLog, batch: Any, record: BatchRecord | None, asked: int
+    def guess_samples(self, log: LoaderLog, batch: Any) -> int:
+        log.figures.is_count_guessed = True
+        return count_samples(batch)
+
+    def end_epoch(self, log: LoaderLog, asked: int, now: int) -> None:
+        self._add_step(log, asked)
+        log.end_epoch(asked, now)
+        self._has_news = True
+
+    def catch_up(self) -> None:
+        """Add the queued batches to the figures, which is far cheaper for many at once."""
+        while self.taken:
+            self._add_batch(*self.taken.popleft())
+            self._has_news = True
+
+    def _add_step(self, log: LoaderLog, now: int) -> int:
+        """Count the step that ends now, and return the time that other loaders took of it."""
+        others = (other for other in self._logs.values() if other.epoch_began > log.last_event)
+        # Such as a validation in the middle of an epoch.
+        elsewhere_ns = sum(other.last_event - other.epoch_began for other in others)
+        log.add_step(now, elsewhere_ns)
+        return elsewhere_ns
+
+    def _add_batch(
+        self, log: LoaderLog, samples: int, record: BatchRecord | None, readings: _Readings
     ) -> None:
-        now = time.perf_counter_ns()
-        log.add_batch(batch, record, asked, now)
-        figures, self._has_news = log.figures, True
-        if threading.current_thread() is not threading.main_thread():
-            figures.is_on_thread = True
+        asked, arrived, cpu_ns, thread = readings
+        log.add_cpu(cpu_ns, record, is_its_own=not self._add_step(log, asked))
+        log.add_batch(samples, record, asked, arrived)
+        figures = log.figures
+        figures.is_on_thread |= thread != threading.main_thread().ident
         began, finished, extras = record.watched if record else (0, 0, None)
         for fault in extras.faults if extras else ():
             self.warn(f"The audit saw less than usual, since {fault}.")
         if figures.batches <= _MOST_TRACED:
             worker = record.worker if record and figures.settings["workers"] else -1
             offset = self._wall_offset_ns
-            self._trace.extend((figures.number, worker, asked + offset, now + offset))
+            self._trace.extend((figures.number, worker, asked + offset, arrived + offset))
             self._trace.extend((began, finished))
-
-    def end_epoch(self, log: LoaderLog, asked: int) -> None:
-        log.end_epoch(asked, time.perf_counter_ns())
-        self._has_news = True
 
     def _steps(self) -> int:
         """Return the steps of training so far, or of evaluation in a job that has only that."""
@@ -211,18 +244,26 @@ class _Recording:
         return max(training or [each.batches for each in loaders])
 
     def _keep_writing(self) -> None:
+        write_at = 0.0
         while True:
-            began = time.thread_time()
-            self._write()
-            pause_until = time.monotonic() + (time.thread_time() - began) / _WRITING_SHARE
-            while True:
-                time.sleep(_WRITE_EVERY_S)
-                if self._stopping:
-                    self._stopping.listen()
-                if time.monotonic() >= pause_until:
-                    break
+            self._catch_up_safely()
+            if time.monotonic() >= write_at:
+                began = time.thread_time()
+                self._write()
+                write_at = time.monotonic() + (time.thread_time() - began) / _WRITING_SHARE
+            time.sleep(_WRITE_EVERY_S)
+            if self.stopping:
+                self.stopping.listen()
+
+    def _catch_up_safely(self) -> None:
+        try:
+            with self.lock:
+                self.catch_up()
+        except Exception as error:
+            self._give_up(error)
 
     def _finish(self) -> None:
+        self._catch_up_safely()
         with self.lock:
             for log in self._logs.values():
                 log.finish()
