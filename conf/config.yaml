@@ -13,6 +13,7 @@ defaults:
 
 batch_size: 32    # for each rank
 drop_last: false  # false pads the last batch
+padding: mask     # padded slots are marked with id -1; or repeat, which fills them with samples
 seed: 0
 device: auto      # where batches end up: auto (a GPU if there is one), cpu or cuda
 cache_dir: null   # null: $HARNESS_CACHE_DIR, else the user's cache folder

@@ -14,5 +14,13 @@ sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}
 stride: 1          # frames between the frames of a clip
 step: null         # frames between the starts of clips; null: sequence_length × stride
 size: 224          # frames are resized to this height and width
+clips_per_video: null  # this many from each video, at new random starts in each epoch
+fps: null          # take frames at this rate, and count stride and step in those
+labels: null       # folders, or a list file of paths and labels, which also chooses the files
+classes: null      # their names in the order of their labels: a list, or a file with one on each line
+fit: stretch       # or center_crop, random_crop, random_resized_crop
+short_side: null   # to scale to before center_crop or random_crop; null: size
+flip: 0            # the probability of mirroring a sample
+transform: null    # file.py:fn, which takes and returns a sample's dict in the workers
 dtype: uint8       # or float32, also 0–255
 dali_reader: experimental  # or video_resize, with backend=dali_gpu sampler=native

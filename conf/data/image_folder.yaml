@@ -11,6 +11,12 @@ exclude: null      # a list of files or rows to leave out, as task=scan writes i
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 size: 224          # images are resized to this height and width
+labels: null       # null or folders; or a list file of paths and labels, which chooses the files
+classes: null      # their names in the order of their labels: a list, or a file with one on each line
+fit: stretch       # or center_crop, random_crop, random_resized_crop
+short_side: null   # to scale to before center_crop or random_crop; null: size
+flip: 0            # the probability of mirroring a sample
+transform: null    # file.py:fn, which takes and returns a sample's dict in the workers
 decode: true       # false delivers the files' bytes, to test storage alone
 
 dali_reader: file  # DALI's readers.file; or external, for our storage layer

@@ -6,7 +6,8 @@ from typing import Any
 import torch.distributed as dist
 
 from harness.adapters.builtin import BuiltinAdapter
-from harness.adapters.opening import open_adapter
+from harness.adapters.map_dataset import is_map_style
+from harness.adapters.opening import open_adapter, open_dataset
 from harness.config.compose import compose
 from harness.loading.loader import Loader
 from harness.system.errors import InputError
@@ -15,22 +16,53 @@ from harness.system.progress import Progress
 
 
 def open_loader(
-    *overrides: str, rank: int | None = None, world_size: int | None = None, group: Any = None
+    *overrides: str,
+    dataset: Any = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    group: Any = None,
 ) -> Loader:
     """Open the loader that `python -m harness` would measure with these overrides.
+
+    `dataset` is a map-style dataset of yours, to load in place of a built-in workload.
 
     Rank and world size come from the arguments, else from `group` (a process group or a
     one-dimensional device mesh), else from torch's default group, else from torchrun or srun.
     It never prints or exits: bad settings and bad data raise `harness.HarnessError`.
     """
+    for override in overrides:
+        if not isinstance(override, str):
+            raise InputError(
+                f'open_loader takes overrides such as "batch_size=8", and not a '
+                f"{type(override).__name__}. Pass a dataset as dataset=."
+            )
+    if dataset is not None:
+        overrides = (*_overrides_for_dataset(dataset, overrides), *overrides)
     config = compose(overrides)
     config.check()
     placement, group = _placement(rank, world_size, group)
+    if dataset is not None:
+        return open_dataset(config, placement, dataset).loader
     adapter = open_adapter(config, placement, Progress(), group, refresh=True)
     if not isinstance(adapter, BuiltinAdapter):
         adapter.close()
         raise InputError("data.target needs nothing of open_loader: iterate it yourself.")
     return adapter.loader
+
+
+def _overrides_for_dataset(dataset: Any, overrides: tuple[str, ...]) -> list[str]:
+    kind = type(dataset).__name__
+    if not is_map_style(dataset) and not isinstance(dataset, list | tuple):
+        raise InputError(
+            f"dataset= takes an object with __len__ and __getitem__, and a {kind} is none. Iterate "
+            "a stream or a loader yourself."
+        )
+    for override in overrides:
+        if override.startswith(("data=", "data.target=")) and override != "data=custom":
+            raise InputError(f"dataset= is the data, so leave {override} out.")
+    # The name stands for the dataset in messages and in states. Nothing is imported by it.
+    named = f"data.target=dataset:{kind if kind.isidentifier() else 'Dataset'}"
+    return [named] if "data=custom" in overrides else ["data=custom", named]
 
 
 def _placement(rank: int | None, world_size: int | None, group: Any) -> tuple[Placement, Any]:

@@ -98,6 +98,10 @@ class LoaderAdapter(ABC):
         """Read one sample of a user's map-style dataset again, in this process."""
         raise LookupError("This loader has no dataset that can be read by index.")
 
+    def resized_ids(self, epoch: int, step: int, world_size: int, batch_size: int) -> Ids | None:
+        """Return the ids that a job of this other shape would deliver, resumed at this step."""
+        return None
+
     def read_alone(self, record: BatchRecord, epoch: int, step: int) -> BatchRecord | None:
         """Make a built-in workload's batch again, reading each sample alone and with no backend."""
         return None

@@ -2,6 +2,10 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from harness.adapters.base import LoaderAdapter, LoaderTraits, RankPlan
 from harness.adapters.batch_contents import ids_at
@@ -10,8 +14,9 @@ from harness.loading.batchers.base import EpochCounts
 from harness.loading.batchers.sampled import NativeBatcher
 from harness.loading.config import LoaderConfig
 from harness.loading.loader import Loader
-from harness.loading.plan import Ids, Sharding
+from harness.loading.plan import PADDING, Ids, Sharding
 from harness.loading.record import BatchRecord
+from harness.loading.resizing import resized_plan
 from harness.loading.samplers.choose import build_sampler, plan_pieces
 from harness.loading.samplers.listed import Sequential
 from harness.loading.state import Position
@@ -32,6 +37,10 @@ class BuiltinAdapter(LoaderAdapter):
         self._catalog = catalog = loader.workload.catalog
         is_native = isinstance(loader.batcher, NativeBatcher)
         in_order = config.sampler.name == "sequential" or catalog.ordered
+        is_custom, sampler = (
+            config.sampler.name == "custom",
+            getattr(loader.batcher, "sampler", None),
+        )
         # A pack holds any number of samples, so any number may be dropped with the last batch.
         last_batch = catalog.size if catalog.packing else config.batch_size
         self.traits = LoaderTraits(
@@ -42,7 +51,8 @@ class BuiltinAdapter(LoaderAdapter):
             shows_workers=True,
             is_sharded=True,
             workers=loader.workers,
-            shuffles=getattr(config.sampler, "shuffle", not in_order),
+            shuffles=None if is_custom else getattr(config.sampler, "shuffle", not in_order),
+            inexact_by="replacement" if getattr(sampler, "draws_with_replacement", False) else "",
             droppable=last_batch if config.drop_last else 0,
             batch_size=config.batch_size,
             drop_last=config.drop_last,
@@ -80,6 +90,22 @@ class BuiltinAdapter(LoaderAdapter):
             return RankPlan([plan_pieces(sampler, catalog.stream, sharding).pieces(epoch)])
         steps = build_sampler(sampler, catalog, sharding).plan(epoch).walk(0)
         return RankPlan((step.ids for step in steps), catalog.costs)
+
+    def resized_ids(self, epoch: int, step: int, world_size: int, batch_size: int) -> Ids | None:
+        if not self.traits.has_plan or self._catalog.stream:
+            return None
+        batcher: Any = self.loader.batcher
+        entries = [[batcher.sharding.world_size, batcher.sharding.batch_size, step]]
+        shape = replace(batcher.sharding, world_size=world_size, batch_size=batch_size)
+        plans = (
+            resized_plan(
+                batcher.sampler_for, self._catalog, replace(shape, rank=rank), epoch, entries
+            )
+            for rank in range(world_size)
+        )
+        steps = [step.ids.ravel() for plan in plans for step in plan.walk(0)]
+        ids: Ids = np.concatenate([np.empty(0, np.int64), *steps])
+        return ids[ids != PADDING]  # type: ignore[no-any-return]
 
     def read_alone(self, record: BatchRecord, epoch: int, step: int) -> BatchRecord | None:
         if record.ids is None:

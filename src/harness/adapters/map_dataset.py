@@ -1,5 +1,6 @@
 """The adapter of a user's map-style dataset, which the built-in loader runs as a workload."""
 
+import json
 import os
 import random
 from collections.abc import Generator, Mapping
@@ -32,8 +33,6 @@ _STAND_IN_TRIES = 100
 def adapt(target: Target) -> LoaderAdapter | None:
     if target.gives_batches or not is_map_style(target.value):
         return None
-    if target.config.sampler.name == "native":
-        raise UnsupportedError("A dataset has no order of its own. Use sampler=distributed.")
     return MapDatasetAdapter(target)
 
 
@@ -47,6 +46,8 @@ def is_map_style(value: Any) -> bool:
 class MapDatasetAdapter(BuiltinAdapter):
     def __init__(self, target: Target) -> None:
         config, data = target.config, target.data
+        if config.sampler.name == "native":
+            raise UnsupportedError("A dataset has no order of its own. Use sampler=distributed.")
         self._workload = DatasetWorkload(data, target.value, config.seed, target.probing)
         super().__init__(assemble(config, self._workload, target.placement), config, data.id_key)
         self._may_hold_batches = data.per_batch is None and data.collate is None
@@ -95,7 +96,15 @@ class DatasetWorkload(Workload):
         size = min(length, config.limit or length)
         fingerprint = digest(str(config.target).rpartition(":")[2], length, size)
         # A sample's bytes are unknown: reading one here might open what the workers must open.
-        self.catalog = Catalog(size, 1, fingerprint, chunk_size=size, collated=True)
+        self.catalog = Catalog(
+            size,
+            1,
+            fingerprint,
+            chunk_size=size,
+            collated=True,
+            dataset=None if config.limit else dataset,
+            settings={"data.args": digest(json.dumps(config.args, sort_keys=True, default=str))},
+        )
         self.notes = Notes({"samples": size, "available": f"{length:,} samples"})
 
     def index_of(self, sample_id: int) -> int:

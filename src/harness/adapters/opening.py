@@ -13,6 +13,7 @@ from harness.adapters.config import CustomConfig
 from harness.adapters.hugging_face_internals import forget_accelerates_ranks
 from harness.adapters.inner_loaders import InnerLoaders
 from harness.adapters.lightning import lightning_package
+from harness.adapters.map_dataset import MapDatasetAdapter
 from harness.adapters.probe import Probing
 from harness.adapters.rebuild import apply_backend
 from harness.adapters.script import loader_of_script
@@ -70,6 +71,16 @@ def open_adapter(
     forget_accelerates_ranks()
     with inner:  # a prefetcher may start its DataLoader as soon as it is built
         return _open_target(config, data, placement, probing, inner)
+
+
+def open_dataset(config: LoaderConfig, placement: Placement, dataset: Any) -> BuiltinAdapter:
+    """Run a map-style dataset object with the built-in loader."""
+    data, probing = config.data, Probing()
+    assert isinstance(data, CustomConfig)
+    inner = InnerLoaders(probing)
+    return MapDatasetAdapter(
+        Target(dataset, config, data, placement, probing, inner, lambda: dataset, _choose_adapter)
+    )
 
 
 def _open_target(

@@ -13,6 +13,8 @@ import torch
 import xxhash
 from torch.utils.data import Subset
 
+from harness.loading.global_generators import seed_global_generators
+
 _MOST_OBJECTS, _MOST_ITEMS, _DEEPEST = 2000, 30, 6
 _MOST_TWISTS = 5000
 
@@ -23,24 +25,6 @@ class GeneratorState(NamedTuple):
     sequence: bytes  # set by seeding; drawing changes it only in a Mersenne Twister
     position: object
     is_twister: bool = False
-
-
-def global_states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def restore_global_states(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-
-
-def seed_global_generators(*reasons: object) -> None:
-    """Seed Python's, NumPy's and torch's generator from the text of these values."""
-    seed = xxhash.xxh32_intdigest(" ".join(map(str, reasons)).encode())
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 class SeededSamples:

@@ -27,6 +27,7 @@ from harness.loading.data.pinyin_stream.config import PinyinConfig
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.samplers.config import (
     ChunkedConfig,
+    CustomSamplerConfig,
     FlopBalanceConfig,
     NativeConfig,
     SamplerConfig,
@@ -86,6 +87,7 @@ _SCHEMAS = {
     "sampler": SamplerConfig,
     "chunked": ChunkedConfig,
     "flop_balance": FlopBalanceConfig,
+    "custom_sampler": CustomSamplerConfig,
     "native": NativeConfig,
     "torch": TorchConfig,
     "custom": CustomConfig,

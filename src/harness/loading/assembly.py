@@ -61,7 +61,10 @@ def assemble(
         "batch_size": sharding.batch_size,
         "drop_last": sharding.drop_last,
         "world_size": sharding.world_size,
-    } | config.sampler.order_settings()
+        **config.sampler.order_settings(),
+        **catalog.settings,
+    }
+    repeats = config.padding == "repeat"
 
     native, size = isinstance(config.sampler, NativeConfig), sharding.batch_size
     if native:  # one reader, whose unit of work is the batch
@@ -71,7 +74,8 @@ def assemble(
         chunk = stream.piece_samples
         footprint = Footprint(chunk, 2 * pieces.window * chunk, size, catalog.sample_bytes)
     else:
-        sampler = build_sampler(config.sampler, catalog, sharding)
+        sampler_for = partial(build_sampler, config.sampler, catalog)
+        sampler = sampler_for(sharding)
         footprint = sampler.footprint
     readers = 1 if native else max(1, workers)
     prefetch, notes = _fit_prefetch(config.backend, workload, footprint, readers)
@@ -91,7 +95,14 @@ def assemble(
             fingerprint |= {"rank": sharding.rank, "data.max_samples": catalog.stream.max_samples}
         else:
             batcher = (CollatedBatcher if catalog.collated else PlannedBatcher)(
-                typed_workload, config.data, backend, device, sampler
+                typed_workload,
+                config.data,
+                backend,
+                device,
+                sharding,
+                sampler_for,
+                sampler,
+                repeats,
             )
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.chunk
@@ -105,13 +116,18 @@ def assemble(
         workload.notes | notes,
         min(depth, batcher.steps or depth),
         workers,
-        bool if group is None else partial(_any_rank, group),
+        bool if group is None else partial(_any_rank, group, device),
+        repeats_rows=repeats and not isinstance(batcher, PlannedBatcher),
     )
 
 
-def _any_rank(group: Any, vote: bool) -> bool:
-    on_gpu = dist.get_backend(group) == "nccl"
-    votes = torch.tensor([int(vote)], device="cuda" if on_gpu else "cpu")
+def _any_rank(group: Any, device: torch.device, vote: bool) -> bool:
+    # A plain init_process_group() names no backend, and on a GPU it may have only NCCL.
+    if "cpu:" in dist.get_backend_config(group):
+        device = torch.device("cpu")
+    elif device.type != "cuda":
+        device = torch.device("cuda", torch.cuda.current_device())
+    votes = torch.tensor([int(vote)], device=device)
     dist.all_reduce(votes, dist.ReduceOp.MAX, group)
     return bool(votes.item())
 

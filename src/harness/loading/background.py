@@ -1,8 +1,10 @@
 """Cutting batches on a thread of their own, while the caller trains on the last one."""
 
+import math
 import queue
 import threading
-from collections.abc import Generator
+import time
+from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext, suppress
 
 import torch
@@ -13,13 +15,19 @@ from harness.system.torch_internals import tree_leaves
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
 _POLL_S = 0.1
+_CHECK_S = 1
 
 
 class BackgroundThread:
     """Runs a batcher a little ahead of the caller, and on a GPU in a separate CUDA stream."""
 
-    def __init__(self, records: Generator[BatchRecord, None, None], device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self,
+        records: Generator[BatchRecord, None, None],
+        device: torch.device,
+        check_workers: Callable[[], None],
+    ) -> None:
+        self._device, self._check_workers = device, check_workers
         self._ready: queue.Queue[BatchRecord | BaseException | None] = queue.Queue(
             READY_BATCHES - 1
         )
@@ -32,7 +40,7 @@ class BackgroundThread:
     def take(self) -> BatchRecord | None:
         """Return the next batch once it is complete on its device, or None at the end."""
         try:
-            item = self._ready.get()
+            item = self._wait_for_item()
             if isinstance(item, BaseException):
                 raise item
         except RuntimeError as error:
@@ -51,7 +59,18 @@ class BackgroundThread:
         self._stopping.set()
         with suppress(queue.Empty):
             self._ready.get_nowait()
-        self._thread.join(timeout_s)
+        deadline = time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+        while self._thread.is_alive() and (left_s := deadline - time.monotonic()) > 0:
+            self._thread.join(min(left_s, _CHECK_S))
+            if self._thread.is_alive() and timeout_s is None:
+                self._check_workers()
+
+    def _wait_for_item(self) -> BatchRecord | BaseException | None:
+        while True:
+            try:
+                return self._ready.get(timeout=_CHECK_S)
+            except queue.Empty:
+                self._check_workers()
 
     def _produce(self, records: Generator[BatchRecord, None, None]) -> None:
         try:
@@ -76,3 +95,16 @@ class BackgroundThread:
                 self._ready.put(item, timeout=_POLL_S)
                 return not self._stopping.is_set()
         return False
+
+
+class InForeground:
+    """Stands in for a `BackgroundThread` where reading seeds the caller's global generators."""
+
+    def __init__(self, records: Generator[BatchRecord, None, None]) -> None:
+        self._records = records
+
+    def take(self) -> BatchRecord | None:
+        return next(self._records, None)
+
+    def stop(self, timeout_s: float | None = None) -> None:
+        self._records.close()

@@ -22,11 +22,13 @@ class LoaderConfig:
     seed: int
     device: str
     cache_dir: str | None
+    padding: str
 
     def __post_init__(self) -> None:
         require_at_least("batch_size", self.batch_size, 1)
         require_at_least("seed", self.seed, 0)
         require_one_of("device", self.device, ("auto", "cpu", "cuda"))
+        require_one_of("padding", self.padding, ("mask", "repeat"))
 
     @property
     def runs_user_code(self) -> bool:
@@ -50,6 +52,9 @@ class LoaderConfig:
 
     def check_inputs(self) -> None:
         """Do the part of `check` that is the same on every machine."""
+        self.sampler.check()
+        if self.padding == "repeat" and self._bucketed:
+            raise UnsupportedError("padding=repeat can't fill a bucket's batch. Leave one out.")
         self.data.check(self.sampler.name, self._bucketed)
         cache = cache_folder(self.cache_dir)
         local = [data.resolve() for data in self.data.locations() if isinstance(data, Path)]
@@ -66,6 +71,7 @@ class LoaderConfig:
     def open_workload(self, progress: Progress, refresh: bool, scanning: bool = False) -> Workload:
         """Index a built-in workload's data, or load its index from the cache."""
         balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
+        balanced |= self.sampler.name == "custom"  # it may ask for the lengths
         cache, for_dali = cache_folder(self.cache_dir), isinstance(self.backend, DaliConfig)
         context = IndexContext(
             cache, progress, refresh, self.seed, balanced, self._bucketed, for_dali, scanning

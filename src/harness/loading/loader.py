@@ -1,15 +1,24 @@
 """The loader that users iterate."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsInt
 
 import torch
 
-from harness.loading.background import BackgroundThread
+from harness.loading.background import BackgroundThread, InForeground
 from harness.loading.batchers.base import Batcher
+from harness.loading.batchers.repeating import RowRepeater
 from harness.loading.batchers.stream import StreamBatcher
 from harness.loading.record import BatchRecord
-from harness.loading.state import Position, from_state, to_state
+from harness.loading.resizing import earlier_shapes
+from harness.loading.state import (
+    Position,
+    SavedState,
+    damaged_position,
+    from_state,
+    must_resize,
+    to_state,
+)
 from harness.loading.workload import Tensors, Workload
 from harness.system.errors import InputError, require_at_least
 from harness.system.notes import Notes
@@ -20,8 +29,11 @@ _CLOSE_S = 5
 class Loader:
     """Yields one epoch each time it is iterated, then moves on to the next epoch.
 
-    One iteration is live at a time. A new one starts the current epoch again, unless a state was
-    just loaded. `any_rank` is where the ranks of a stream tell each other whether they have more.
+    Delivering the last batch ends the epoch. One iteration is live at a time, and a new one starts
+    the current epoch again, unless no batch has been taken since a state was loaded.
+
+    `any_rank` is where the ranks of a stream tell each other whether they have more.
+    `repeats_rows` is `padding=repeat` for a batcher that can't fill slots itself.
     """
 
     def __init__(
@@ -34,18 +46,29 @@ class Loader:
         queue_depth: int,
         workers: int,
         any_rank: Callable[[bool], bool] = bool,
+        repeats_rows: bool = False,
     ) -> None:
         self.workload, self.batcher, self.device, self.notes = workload, batcher, device, notes
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
         self.workers = workers
         self._any_rank = any_rank
-        self._ids_epoch = (
-            0  # a stream's ids hold for one epoch: this is the one that `describe` uses
-        )
+        self._repeater = RowRepeater() if repeats_rows else None
+        self._ids_epoch = 0  # that `describe` speaks of
         self._fingerprint = fingerprint
         self._position = self._start = Position()
-        self._background: BackgroundThread | None = None
+        # A state that was saved on an epoch's last batch stands at the start of the next epoch.
+        self._follows_last_batch = False
+        self._ended_epoch: int | None = None  # of such a state, once it is loaded
+        self._is_epoch_spent = False  # `set_epoch` named that epoch, which has nothing left
+        self._background: BackgroundThread | InForeground | None = None
         self._closed = False
+        # Of the latest batch's rows, with -1 for padding and fillers. It serves any kind of batch.
+        self.sample_id: torch.Tensor | None = None
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, or an empty list if the data has no labels."""
+        return list(self.workload.classes)
 
     @property
     def warnings(self) -> list[str]:
@@ -69,29 +92,55 @@ class Loader:
         After `load_state_dict`, calling this with the same epoch keeps the saved position.
         """
         require_at_least("epoch", epoch, 0)
-        if epoch != self._start.epoch:
+        self._is_epoch_spent = epoch == self._ended_epoch
+        if epoch != self._start.epoch and not self._is_epoch_spent:
             self.seek(Position(int(epoch)))
         self._ids_epoch = int(epoch)
 
     def seek(self, position: Position) -> None:
         self._stop()
         self._position = self._start = position
+        self._follows_last_batch, self._ended_epoch, self._is_epoch_spent = False, None, False
 
     def state_dict(self) -> dict[str, Any]:
-        return to_state(self._fingerprint, self._position)
+        return to_state(SavedState(self._fingerprint, self._position, self._follows_last_batch))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.seek(from_state(state, self._fingerprint, self.batcher.steps))
-        self._ids_epoch = self._start.epoch
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
+    ) -> None:
+        """Go on from a state, or from a list of the states of all ranks.
+
+        With `strict=False` they may be from another world size or batch size. The rest of the
+        epoch is then exactly the samples that it still owed.
+        """
+        given: Any = state if isinstance(state, list | tuple) else [state]
+        states = list(map(from_state, given))
+        if not states:
+            raise InputError("The list of states is empty. Pass what state_dict() returned.")
+        rank = self._fingerprint.get("rank")
+        saved = next((each for each in states if each.settings.get("rank") == rank), states[0])
+        for other in states:
+            must_resize(other.settings, self._fingerprint, strict=False)
+        position = saved.position
+        if must_resize(saved.settings, self._fingerprint, strict):
+            position = self.batcher.resized(states)
+        steps = self.batcher.steps_from(position)
+        if steps is not None and position.step > steps:
+            raise damaged_position(position)
+        has_ended = saved.follows_last_batch
+        if steps == 0:  # an earlier release saved it on the last batch, and it was resized
+            position, has_ended = self.batcher.next_epoch(position), True
+        self.seek(position)
+        if has_ended:
+            self._follows_last_batch, self._ended_epoch = True, position.epoch - 1
+        self._ids_epoch = position.epoch
 
     def describe(self, sample_id: SupportsInt) -> dict[str, Any]:
-        """Return where a sample came from, such as its file and frames."""
+        """Return where a sample came from, such as its file and this epoch's frames."""
         number, size = int(sample_id), self.workload.catalog.size
-        if isinstance(self.batcher, StreamBatcher):
-            return self.batcher.workload.describe(number, self._ids_epoch)
-        if not 0 <= number < size:
+        if not self.workload.catalog.stream and not 0 <= number < size:
             raise InputError(f"{number} is no sample: ids are 0 to {size - 1}, and -1 is padding.")
-        return self.workload.describe(number)
+        return self.workload.describe_in_epoch(number, self._ids_epoch)
 
     def __iter__(self) -> Iterator[Tensors]:
         return _batches(self.records())
@@ -100,29 +149,48 @@ class Loader:
         """Start an epoch as iterating does, and give each batch with the facts about it."""
         if self._closed:
             raise InputError("This loader is closed. Open a new one.")
-        self.seek(self._start)
-        if self._start.step:
-            self._start = Position(self._start.epoch)
-        self._background = BackgroundThread(self.batcher.records(*self._position), self.device)
-        return self._take_records(self._background)
+        self._stop()
+        if self._is_epoch_spent:
+            self._is_epoch_spent, self._ended_epoch = False, None
+            return iter(())
+        start = self._position = self._start
+        steps = self.batcher.steps_from(start)
+        records = self.batcher.records(*start)
+        if self.workload.seeds_global_generators and not self.workers:
+            self._background = InForeground(records)
+        else:
+            check_workers = self.batcher.backend.check_workers
+            self._background = BackgroundThread(records, self.device, check_workers)
+        return self._take_records(self._background, start, steps)
 
-    def _take_records(self, background: BackgroundThread) -> Iterator[BatchRecord]:
+    def _take_records(
+        self, background: BackgroundThread | InForeground, position: Position, steps: int | None
+    ) -> Iterator[BatchRecord]:
         has_run_out = False
         while background is self._background:
             record = None if has_run_out else background.take()
             has_run_out = record is None
-            record = self._keep_in_step(record)
-            epoch, step, bookmark = self._position
+            record = self._keep_in_step(record, position)
             if record is None:
-                self.seek(Position(epoch + 1, 0, bookmark))
+                self.seek(self.batcher.next_epoch(position))
                 return
-            self._position = Position(epoch, step + 1, record.bookmark)
-            self._ids_epoch = epoch
-            yield record
+            if self._start.step or earlier_shapes(self._start.bookmark):
+                self._start = Position(position.epoch)  # the loaded position has now been used
+            position = self._position = Position(position.epoch, position.step + 1, record.bookmark)
+            self._ids_epoch, self._ended_epoch = position.epoch, None
+            self._follows_last_batch = position.step == steps
+            if self._follows_last_batch:  # many training loops never ask for the batch after it
+                self._position = self._start = self.batcher.next_epoch(position)
+            ids = record.ids if record.row_ids is None else record.row_ids
+            self.sample_id = torch.from_numpy(ids) if ids is not None else None
+            yield self._repeater.fill(record) if self._repeater else record
             del record  # or its batch would live on while the next one is made
-        raise InputError("This iteration is over: the loader was since restarted, moved or closed.")
+        if position.step != steps:
+            raise InputError(
+                "This iteration is over: the loader was since restarted, moved or closed."
+            )
 
-    def _keep_in_step(self, record: BatchRecord | None) -> BatchRecord | None:
+    def _keep_in_step(self, record: BatchRecord | None, position: Position) -> BatchRecord | None:
         """Give padding on a rank whose part of a stream has ended, until all ranks have ended.
 
         This runs on the caller's thread, where the training job's collectives are.
@@ -130,7 +198,7 @@ class Loader:
         if not isinstance(self.batcher, StreamBatcher) or self.batcher.steps is not None:
             return record
         if self._any_rank(record is not None) and record is None:
-            return self.batcher.padding(self._position.bookmark if self._position.step else None)
+            return self.batcher.padding(position)
         return record
 
     def _stop(self, timeout_s: float | None = None) -> None:

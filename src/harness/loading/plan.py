@@ -17,8 +17,8 @@ piece     A part of one of a stream's files. A stream's catalog lists pieces ins
           and each piece is read as one chunk.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -77,6 +77,9 @@ class Catalog:
     ordered: bool = False  # an evaluation set, which must be read in order and whole
     stream: Stream | None = None
     collated: bool = False  # each chunk is a whole batch, and its block holds it already collated
+    labels: Integers | None = None  # these two are only for a user's sampler to look at
+    dataset: Any = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # more that a state must match
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ class Step(NamedTuple):
     ids: Ids  # [slots], or [slots, samples] under packing; PADDING where there is no sample
     chunks: list[Chunk]  # to be read after the chunks of earlier steps
     shape: Shape | None = None  # the shape of all its samples, under `sampler.buckets`
+    fillers: Sequence[int] = ()  # under `padding=repeat`: the samples for its empty slots
 
 
 class Footprint(NamedTuple):
@@ -131,8 +135,41 @@ class Footprint(NamedTuple):
     sample_bytes: int
 
 
+class Owed(NamedTuple):
+    """The samples that all ranks together have yet to deliver in an epoch, in groups.
+
+    A group is a bucket, a chunk, or simply all of them.
+    """
+
+    ids: Ids
+    bounds: Ids  # group g is ids[bounds[g] : bounds[g + 1]]
+    shapes: Sequence[Shape] | None = None  # of each group, if they are buckets
+    is_sorted: bool = False  # by cost or bucket, so steps must be taken in a random order
+    window: int | None = None  # if the groups are chunks: the samples to mix at a time
+
+    @classmethod
+    def listing(cls, ids: Ids, is_sorted: bool = False) -> "Owed":
+        return cls(ids, np.array([0, len(ids)]), is_sorted=is_sorted)
+
+    def only(self, mask: NDArray[np.bool_]) -> "Owed":
+        """Return those of these samples that the mask selects."""
+        before = np.searchsorted(np.flatnonzero(mask), self.bounds)
+        return self._replace(ids=self.ids[mask], bounds=before)
+
+
+def spans_mask(size: int, starts: Ids, ends: Ids) -> NDArray[np.bool_]:
+    """Return which of `range(size)` lie in these spans, which are not empty and don't overlap."""
+    edges = np.zeros(size + 1, np.int8)
+    edges[starts] += 1
+    edges[ends] -= 1
+    return np.cumsum(edges[:-1], dtype=np.int8).astype(bool)
+
+
 class Plan(Protocol):
     """The ids that one rank gets at each step of one epoch."""
+
+    @property
+    def steps(self) -> int: ...
 
     def walk(self, start: int) -> Iterator[Step]:
         """Yield the steps from number `start` on.
@@ -148,6 +185,9 @@ class Sampler(Protocol):
     """
 
     footprint: Footprint
-    steps: int  # the same in every epoch and on every rank
+    steps: int  # the same in every epoch and on every rank, unless the sampler is a user's
 
     def plan(self, epoch: int) -> Plan: ...
+
+    def owed(self, epoch: int, step: int) -> Owed:
+        """Return what the plans of all ranks hold from this step on."""

@@ -141,6 +141,12 @@ class Workload(Reader, Protocol):
     notes: Notes
     skipped: dict[str, str]  # files or rows left out of the catalog, and why
     growth: int  # how many times larger a sample is in a batch than in a block
+    classes: Sequence[str] = ()  # the name of each label
+    seeds_global_generators: bool = False  # reading does, so it can't run beside the training step
+
+    def describe_in_epoch(self, sample_id: int, epoch: int) -> dict[str, Any]:
+        """Do as `describe`, for a sample that may be another in each epoch."""
+        return self.describe(sample_id)
 
     def files(self) -> list[Any]:
         """Return the location of every file that samples are read from."""
@@ -204,6 +210,9 @@ class StreamWorkload(Workload, Protocol):
     def describe(self, sample_id: int, epoch: int = 0) -> dict[str, Any]:
         """Return where a sample came from. A piece may give other samples in each epoch."""
 
+    def describe_in_epoch(self, sample_id: int, epoch: int) -> dict[str, Any]:
+        return self.describe(sample_id, epoch)
+
 
 READER = "reader"  # the name of the reader operator in every DaliGraph
 
@@ -223,7 +232,9 @@ class DaliGraphs(Protocol):
     ragged: bool = False  # the samples of a graph's first output differ in shape
     least_threads: int | None = None  # the fewest threads to give it; None if it can't use threads
 
-    def planned(self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
+    def planned(
+        self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None, epoch: int = 0
+    ) -> DaliGraph:
         """Return a graph that gives these chunks' samples in order, and ends after stage `upto`.
 
         It may keep files in `scratch`, whose path has no spaces.
@@ -232,10 +243,10 @@ class DaliGraphs(Protocol):
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         """Return a graph that leaves the order to DALI's reader, which is given these options."""
 
-    def block(self, outputs: Sequence[Any]) -> Block:
+    def block(self, outputs: Sequence[Any], epoch: int = 0) -> Block:
         """Return the samples in a graph's outputs, with the ids that DALI says they have."""
 
-    def reread(self, ids: Ids, device: torch.device) -> Block | None:
+    def reread(self, ids: Ids, device: torch.device, epoch: int = 0) -> Block | None:
         """Read in Python a chunk that DALI failed on, to save its good samples.
 
         Return None if a chunk's samples can only fail together.

@@ -12,7 +12,7 @@ from harness.results.result import Interval, Result
 from harness.results.settings import launched_ranks, measured_settings
 
 _LABELLED_SETTINGS = 4
-_PATH_KEYS = ("data.target", "data.path", "data.collate", "measure.step")
+_PATH_KEYS = ("data.target", "data.path", "data.collate", "sampler.target", "measure.step")
 
 
 @dataclass(eq=False)

@@ -44,6 +44,10 @@ class BackendBase(Protocol):
         """
         return {}
 
+    def check_workers(self) -> None:
+        """Raise if a worker has died, unless the backend would notice that by itself."""
+        return
+
     def close(self) -> None:
         """Stop the workers, and free their buffers."""
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,8 +13,10 @@ from harness.loading.backends.interface import BackendBase
 from harness.loading.data.config import DataConfig
 from harness.loading.plan import PADDING, Ids
 from harness.loading.record import BatchRecord
+from harness.loading.state import Position, SavedState
 from harness.loading.workload import Block, Counters, Tensors, Workload
 from harness.system import usage
+from harness.system.errors import UnsupportedError
 
 
 class EpochCounts(NamedTuple):
@@ -39,6 +41,21 @@ class Batcher(ABC):
     @abstractmethod
     def steps(self) -> int | None:
         """The number of batches in an epoch, if it is known."""
+
+    def steps_from(self, start: Position) -> int | None:
+        """Return the number of batches in the epoch that this position is in, if it is known."""
+        return self.steps
+
+    def resized(self, states: Sequence[SavedState]) -> Position:
+        """Return where to go on from, given the states of a job of another shape."""
+        raise UnsupportedError(
+            "sampler=native can't be resized, since only DALI knows its order. Restore the world "
+            "size and batch size, or start a new epoch with set_epoch()."
+        )
+
+    def next_epoch(self, end: Position) -> Position:
+        """Return the start of the epoch that follows the one which ends here."""
+        return Position(end.epoch + 1)
 
     @abstractmethod
     def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:

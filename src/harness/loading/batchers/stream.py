@@ -4,7 +4,7 @@ A rank's pieces form fixed windows, whose samples are shuffled together. A posit
 and an offset in it, so resuming reads that window again and nothing before it.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,13 +16,15 @@ from harness.loading.backends.interface import Backend
 from harness.loading.batchers.base import Batcher, BlockIntake, EpochCounts, record_of
 from harness.loading.plan import Chunk, Ids
 from harness.loading.record import BatchRecord
+from harness.loading.resizing import earlier_shapes, resized_stream_position
 from harness.loading.samplers.listed import padded
-from harness.loading.samplers.pieces import PiecePlan
+from harness.loading.samplers.pieces import PiecePlan, Window
+from harness.loading.state import DAMAGED, RESIZED, Position, SavedState
 from harness.loading.workload import Block, StreamWorkload
 from harness.system import usage
-from harness.system.errors import InputError
+from harness.system.errors import InputError, UnsupportedError
 
-_Part = tuple[Ids, dict[str, Any], dict[str, int]]  # ids, their arrays, the bookmark after them
+_Part = tuple[Ids, dict[str, Any], dict[str, Any]]  # ids, their arrays, the bookmark after them
 
 
 @dataclass
@@ -38,16 +40,30 @@ class StreamBatcher(Batcher):
     def steps(self) -> int | None:
         return self.plan.steps
 
+    def resized(self, states: Sequence[SavedState]) -> Position:
+        position = resized_stream_position(states)
+        if position.bookmark and self.steps is not None:
+            raise UnsupportedError(
+                "A stream under data.max_samples can be resized only between epochs, since its "
+                "limit is dealt out by rank. Start a new epoch with set_epoch()."
+            )
+        return position
+
     def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
         sharding, steps = self.plan.sharding, self.plan.steps
-        bookmark = _checked(bookmark) if start else {"window": 0, "offset": 0}
-        pieces = self.plan.pieces(epoch)[bookmark["window"] * self.plan.window :]
+        bookmark = _checked(bookmark if start else _at_start(bookmark))
+        earlier = earlier_shapes(bookmark)
+        drops_last = sharding.drop_last and not earlier  # a remainder is owed in full
+        try:
+            windows = self.plan.windows(epoch, earlier)[bookmark["window"] :]
+        except (TypeError, ValueError):
+            raise InputError(DAMAGED) from None
         intake, step = BlockIntake(self), start
-        chunks = (Chunk(pieces[at : at + 1], None, epoch) for at in range(len(pieces)))
+        chunks = (Chunk(piece, None, epoch) for w in windows for piece in w.pieces[:, None])
         with closing(self.backend.blocks(chunks)) as blocks:
-            parts = self._parts(map(intake.admit, blocks), epoch, start, **bookmark)
+            parts = self._parts(map(intake.admit, blocks), windows, epoch, start, bookmark)
             for batch in self._batches(parts):
-                if step == steps or (sharding.drop_last and _size(batch) < sharding.batch_size):
+                if step == steps or (drops_last and _size(batch) < sharding.batch_size):
                     break
                 bookmark, step = batch[-1][2], step + 1
                 yield self._record(intake, batch, bookmark)
@@ -55,10 +71,10 @@ class StreamBatcher(Batcher):
             for _ in range(step, steps):
                 yield self._record(intake, [], bookmark)
 
-    def padding(self, bookmark: Any) -> BatchRecord:
+    def padding(self, position: Position) -> BatchRecord:
         """Return a batch of padding, for a rank that ran out of text before the others."""
-        start = {"window": 0, "offset": 0}
-        return self._record(BlockIntake(self), [], bookmark or start)
+        bookmark = position.bookmark if position.step else _at_start(position.bookmark)
+        return self._record(BlockIntake(self), [], bookmark)
 
     def epoch_counts(self, epoch: int) -> EpochCounts:
         sharding, quota, steps = self.plan.sharding, self.plan.quota, self.plan.steps
@@ -70,21 +86,29 @@ class StreamBatcher(Batcher):
         )
 
     def _parts(
-        self, blocks: Iterator[Block], epoch: int, start: int, window: int, offset: int
+        self,
+        blocks: Iterator[Block],
+        windows: Sequence[Window],
+        epoch: int,
+        start: int,
+        bookmark: dict[str, Any],
     ) -> Iterator[_Part]:
         """Yield samples in their final order, in parts that end where a batch or a window does."""
-        size, length, quota = self.plan.sharding.batch_size, self.plan.window, self.plan.quota
-        done, upcoming = start * size, list[Block]()
+        size, quota = self.plan.sharding.batch_size, self.plan.quota
+        done, upcoming, offset = start * size, list[Block](), bookmark["offset"]
         self._read_by_epoch[epoch] = 0
-        while quota is None or done < quota:
-            upcoming += islice(blocks, length - len(upcoming))
-            if not upcoming:
+        lengths = [len(window.pieces) for window in windows]
+        following = zip(windows, [*lengths[1:], 0], strict=False)
+        for number, (window, next_length) in enumerate(following, bookmark["window"]):
+            if quota is not None and done >= quota:
                 return
+            upcoming += islice(blocks, len(window.pieces) - len(upcoming))
             with usage.stage("main_collate"):
                 pool, upcoming = self.workload.pool(upcoming), []
                 order = self.plan.sample_order(len(pool.ids), epoch, window)
             usage.count("samples_read", len(order))
             self._read_by_epoch[epoch] += len(order)
+            offset = max(offset, window.offset)
             is_last = quota is not None and done + len(order) - offset >= quota
             end = offset + quota - done if quota is not None and is_last else len(order)
             while offset < end:
@@ -92,10 +116,10 @@ class StreamBatcher(Batcher):
                 offset, done = offset + len(rows), done + len(rows)
                 with usage.stage("main_collate"):
                     arrays = pool.take(rows)
-                yield pool.ids[rows], arrays, {"window": window, "offset": offset}
+                yield pool.ids[rows], arrays, bookmark | {"window": number, "offset": offset}
                 if not is_last:  # the next window comes in as this one goes out, so no worker idles
-                    upcoming += islice(blocks, max(0, length * offset // end - len(upcoming)))
-            window, offset = window + 1, 0
+                    upcoming += islice(blocks, max(0, next_length * offset // end - len(upcoming)))
+            offset = 0
 
     def _batches(self, parts: Iterator[_Part]) -> Iterator[list[_Part]]:
         batch: list[_Part] = []
@@ -119,10 +143,15 @@ def _size(parts: list[_Part]) -> int:
     return sum(len(part[0]) for part in parts)
 
 
-def _checked(bookmark: Any) -> dict[str, int]:
-    keys = ("window", "offset")
+def _at_start(bookmark: Any) -> dict[str, Any]:
+    """Return the bookmark of a rank that has taken no step, with any resizings that it had."""
+    earlier = earlier_shapes(bookmark)
+    return {"window": 0, "offset": 0} | ({RESIZED: earlier} if earlier else {})
+
+
+def _checked(bookmark: Any) -> dict[str, Any]:
     if not isinstance(bookmark, dict) or not all(
-        isinstance(bookmark.get(key), int) and bookmark[key] >= 0 for key in keys
+        isinstance(bookmark.get(key), int) and bookmark[key] >= 0 for key in ("window", "offset")
     ):
-        raise InputError("This loader state is damaged. Pass what state_dict() returned.")
-    return {key: bookmark[key] for key in keys}
+        raise InputError(DAMAGED)
+    return bookmark

@@ -98,7 +98,7 @@ class BadFilesError(InputError):
         count = len(self.files)
         lines = [f"  {path}: {why}" for path, why in list(self.files.items())[:_NAMED_FILES]]
         if count > _NAMED_FILES:
-            lines.append(f"  and {count - _NAMED_FILES:,} more (details.bad_files in result.json)")
+            lines.append(f"  and {count - _NAMED_FILES:,} more, which task=scan lists")
         head = f"{count:,} files or rows can't be read:" if count > 1 else "This can't be read:"
         remedy = "Repair or remove what is named, or pass data.on_error=skip to go on without it."
         return "\n".join([head, *lines, remedy])

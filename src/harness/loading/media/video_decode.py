@@ -22,7 +22,10 @@ from harness.loading.media.orientation import Orientation
 from harness.loading.media.pyav_versions import CAN_USE_HEADER, open_container
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_scale import Scaler
+from harness.loading.media.view import Box, View
 from harness.storage.location import Location
+
+_LARGE_SIDE = 480
 
 
 @dataclass(frozen=True)
@@ -106,25 +109,59 @@ def read_frames(
     numbers: NDArray[np.int64],
     scaler: Scaler,
     size: tuple[int, int],
+    views: Sequence[View] | None = None,
 ) -> NDArray[np.uint8]:
     """Decode the frames with these numbers to upright RGB, shaped [*numbers.shape, H, W, 3].
 
-    Each frame is decoded and scaled once, however often it is asked for.
+    `views` has one for each row of `numbers`. Each frame is decoded once, and scaled once for each
+    view, however often it is asked for.
     """
     pixels = np.empty((*numbers.shape, *size, 3), np.uint8)
     slots: dict[int, list[tuple[int, ...]]] = {}  # where each frame goes in `pixels`
     for slot in np.ndindex(numbers.shape):
         slots.setdefault(int(numbers[slot]), []).append(slot)
-    orientation = Orientation(info.orientation)
+    scalings = [stored_view(info, view) for view in views or [View()] * len(numbers)]
     try:
         for number, frame in _decode_wanted(path, info, sorted(slots)):
-            first, *others = slots[number]
-            scaler.scale(frame, orientation, pixels[first])
-            for slot in others:
-                pixels[slot] = pixels[first]
+            if scalings[0][1] and frame.height * frame.width != info.height * info.width:
+                raise MediaError(f"its frames change their size at frame {number}")
+            scaled: dict[object, tuple[int, ...]] = {}
+            for slot in slots[number]:
+                orientation, box = scaling = scalings[slot[0]]
+                if scaled.setdefault(scaling, slot) == slot:
+                    scaler.scale(frame, orientation, pixels[slot], box)
+                else:
+                    pixels[slot] = pixels[scaled[scaling]]
     except (av.FFmpegError, OSError) as error:
         raise MediaError(f"can't be decoded ({error.strerror})") from None
     return pixels
+
+
+def stored_view(info: VideoInfo, view: View) -> tuple[Orientation, Box | None]:
+    """Return how to turn a stored frame for this view, and the box to cut out of it first."""
+    orientation = Orientation(info.orientation)
+    turning = orientation ^ Orientation.FLIP_X if view.flip else orientation
+    if not view.crops:
+        return turning, None
+    # Colour planes have half the size, and a large crop is halved again before it is scaled.
+    multiple = 4 if min(info.height, info.width) >= _LARGE_SIDE else 2
+    box = view.box(info.height, info.width, multiple)
+    return turning, box.as_stored(orientation, info.height, info.width)
+
+
+def frame_times(path: Location, info: VideoInfo) -> NDArray[np.float64]:
+    """Return the seconds from the first frame at which each is shown. This reads the whole file."""
+    try:
+        with open_video(path) as container:
+            stream = container.streams[info.stream]
+            stamps = [p.pts for p in container.demux(stream) if is_shown(p, info.codec)]
+            tick = float(stream.time_base or 0)
+    except (av.FFmpegError, OSError) as error:
+        raise MediaError(f"can't be read ({error.strerror})") from None
+    if info.stamps == "none" or None in stamps or len(stamps) < info.frames:
+        return np.arange(info.frames) / info.fps
+    times = np.sort(np.array(stamps, np.float64))[-info.frames :] * tick
+    return times - times[0]  # type: ignore[no-any-return]
 
 
 def _decode_wanted(

@@ -1,6 +1,7 @@
 """Scaling decoded frames to RGB, antialiased and with their colour tags honoured."""
 
 from functools import cache
+from typing import Any
 
 import av
 import cv2
@@ -9,8 +10,10 @@ from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from harness.loading.media.image import resize_image
 from harness.loading.media.orientation import Orientation, upright_image
 from harness.loading.media.pyav_versions import is_full_range, resize_frame
+from harness.loading.media.view import Box
 from harness.system import usage
 
 # Red's and blue's share in luma, by FFmpeg's colour space number. Untagged video is BT.601.
@@ -26,42 +29,63 @@ class Scaler:
 
     def __init__(self) -> None:
         self._reformatter = VideoReformatter()
-        self._halved: av.VideoFrame | None = None
-        self._halved_planes: list[NDArray[np.uint8]] = []
+        self._part: av.VideoFrame | None = None
+        self._part_planes: list[NDArray[np.uint8]] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Scaler, ()  # FFmpeg's objects can't be pickled, so a worker gets a new one
 
     @usage.staged("transform")
-    def scale(self, frame: av.VideoFrame, orientation: Orientation, out: NDArray[np.uint8]) -> None:
-        """Write the frame, upright, into `out`."""
+    def scale(
+        self,
+        frame: av.VideoFrame,
+        orientation: Orientation,
+        out: NDArray[np.uint8],
+        box: Box | None = None,
+    ) -> None:
+        """Write the frame, upright, into `out`. `box` is the part to keep, of the stored frame."""
         rows, columns = out.shape[:2]
         size = (rows, columns) if Orientation.TRANSPOSE in orientation else (columns, rows)
-        if frame.format.name not in ("yuv420p", "yuvj420p") or frame.colorspace not in _LUMA_SHARES:
+        is_usual = frame.format.name in ("yuv420p", "yuvj420p") and frame.colorspace in _LUMA_SHARES
+        if box is not None and (not is_usual or any(number % 2 for number in box)):
+            whole = resize_frame(self._reformatter, frame, (frame.width, frame.height), to_rgb=True)
+            part = np.ascontiguousarray(_within(whole.to_ndarray(), box))
+            out[:] = upright_image(resize_image(part, size[1], size[0]), orientation)
+            return
+        if not is_usual:
             scaled = resize_frame(self._reformatter, frame, size, to_rgb=True)
             out[:] = upright_image(scaled.to_ndarray(), orientation)
             return
         # The usual case. swscale's accurate step to RGB is slow, so OpenCV takes that step.
         to_rgb = _to_rgb(frame.colorspace, is_full_range(frame))
-        width, height = frame.width, frame.height
-        if width % 4 == height % 4 == 0 and width >= 3 * size[0] and height >= 3 * size[1]:
-            frame = self._halve(frame)
+        _, _, height, width = part_box = box or Box(0, 0, frame.height, frame.width)
+        halves = width % 4 == height % 4 == 0 and width >= 3 * size[0] and height >= 3 * size[1]
+        if halves or box is not None:
+            frame = self._cut(frame, part_box, 2 if halves else 1)
         small = resize_frame(self._reformatter, frame, size, to_rgb=False)
         planes = [upright_image(_pixels(plane), orientation) for plane in small.planes]
         cv2.transform(cv2.merge(planes), to_rgb, out)
 
-    def _halve(self, frame: av.VideoFrame) -> av.VideoFrame:
-        """Average each 2×2 block, which OpenCV does almost for free.
+    def _cut(self, frame: av.VideoFrame, box: Box, shrink: int) -> av.VideoFrame:
+        """Return a box of the frame as a frame of its own, at full or at half size.
 
-        That quarters swscale's work, and moves pixels by under one level on average.
+        OpenCV averages 2×2 blocks almost for free. That quarters swscale's work, and moves pixels
+        by under one level on average.
         """
-        shape = frame.width // 2, frame.height // 2
-        if self._halved is None or (self._halved.width, self._halved.height) != shape:
-            self._halved = av.VideoFrame(*shape, "yuv420p")
-            self._halved_planes = [_pixels(plane) for plane in self._halved.planes]
-        for plane, halved in zip(frame.planes, self._halved_planes, strict=True):
-            cv2.resize(_pixels(plane), halved.shape[::-1], halved, interpolation=cv2.INTER_AREA)
-        return self._halved
+        shape = box.width // shrink, box.height // shrink
+        if self._part is None or (self._part.width, self._part.height) != shape:
+            self._part = av.VideoFrame(*shape, "yuv420p")
+            self._part_planes = [_pixels(plane) for plane in self._part.planes]
+        chroma_box = Box(*(number // 2 for number in box))
+        boxes = box, chroma_box, chroma_box
+        for plane, plane_box, part in zip(frame.planes, boxes, self._part_planes, strict=True):
+            pixels = _within(_pixels(plane), plane_box)
+            cv2.resize(pixels, part.shape[::-1], part, interpolation=cv2.INTER_AREA)
+        return self._part
+
+
+def _within(pixels: NDArray[Any], box: Box) -> NDArray[np.uint8]:
+    return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
 
 
 @cache

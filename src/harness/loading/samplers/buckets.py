@@ -10,7 +10,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.loading.plan import Catalog, Footprint, Ids, Integers, Plan, Shape, Sharding
+from harness.loading.plan import (
+    Catalog,
+    Footprint,
+    Ids,
+    Integers,
+    Owed,
+    Plan,
+    Shape,
+    Sharding,
+    spans_mask,
+)
 from harness.loading.samplers.config import Bucket
 from harness.loading.samplers.listed import ListedPlan, padded
 from harness.loading.shuffle import shuffled, uniform
@@ -55,13 +65,24 @@ class Bucketed:
         largest_bytes = max(3 * _pixels(shape) for shape in self._shapes)
         self.footprint = Footprint(1, 0, sharding.batch_size, largest_bytes)
 
-    def plan(self, epoch: int) -> Plan:
-        sharding, samples = self._sharding, len(self._classes)
-        seed = sharding.seed, epoch
+    def owed(self, epoch: int, step: int) -> Owed:
+        order, step_order = self._orders(epoch)
+        starts = self._step_starts[step_order[step:]]
+        bucket_ends = self._bucket_ends[self._step_buckets[step_order[step:]]]
+        ends = np.minimum(starts + self._sharding.slots, bucket_ends)
+        everything = Owed(order, np.append(0, self._bucket_ends), self._shapes, is_sorted=True)
+        return everything.only(spans_mask(len(order), starts, ends))
+
+    def _orders(self, epoch: int) -> tuple[Ids, Ids]:
+        """Return the samples, sorted by bucket, and the order of the steps."""
+        samples, seed = len(self._classes), (self._sharding.seed, epoch)
         buckets = np.empty(samples, np.int16)
         buckets[shuffled(samples, "places", *seed, by=self._classes)] = self._buckets_by_class
-        order = shuffled(samples, "order", *seed, by=buckets)
-        step_order = shuffled(self.steps, "steps", *seed)
+        return shuffled(samples, "order", *seed, by=buckets), shuffled(self.steps, "steps", *seed)
+
+    def plan(self, epoch: int) -> Plan:
+        sharding = self._sharding
+        order, step_order = self._orders(epoch)
 
         def batch_at(step: int) -> tuple[Ids, Shape]:
             bucket = self._step_buckets[step_order[step]]

@@ -29,6 +29,8 @@ def build_sampler(config: SamplerConfig, catalog: Catalog, sharding: Sharding) -
 
 def plan_pieces(config: SamplerConfig, stream: Stream, sharding: Sharding) -> PiecePlan:
     """Return the plan for a stream, which only `sampler=chunked` shuffles."""
+    if config.name == "custom":
+        raise UnsupportedError("A stream has no indices for sampler=custom. Leave it out.")
     if isinstance(config, ChunkedConfig):
         plan = PiecePlan(stream, sharding, window=config.interleave, shuffle=True)
     else:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from harness.loading.plan import Catalog, Ids, Plan, Sharding
+from harness.loading.plan import Catalog, Ids, Owed, Plan, Sharding
 from harness.loading.samplers.config import ChunkedConfig
-from harness.loading.samplers.listed import listed_footprint, round_robin_plan
-from harness.loading.samplers.window_plan import WindowPlan, typical_chunk_size
+from harness.loading.samplers.listed import listed_footprint, owed_round_robin, round_robin_plan
+from harness.loading.samplers.window_plan import WindowPlan, owed_by_windows, typical_chunk_size
 from harness.loading.shuffle import order_of, shuffled, uniform
 
 
@@ -30,11 +30,23 @@ class Chunked:
     def plan(self, epoch: int) -> Plan:
         catalog, sharding = self._catalog, self._sharding
         if catalog.locality is None:
-            sample_order = shuffled(catalog.size, "samples", sharding.seed, epoch)
-            return round_robin_plan(sample_order, catalog, sharding)
+            return round_robin_plan(self._sample_order(epoch), catalog, sharding)
         chunk_order = self._chunk_order(catalog.locality.sources, epoch)
-        window = self.footprint.chunk * self._interleave
-        return WindowPlan(catalog.locality, sharding, chunk_order, window, epoch)
+        return WindowPlan(catalog.locality, sharding, chunk_order, self._window, epoch)
+
+    def owed(self, epoch: int, step: int) -> Owed:
+        locality, sharding = self._catalog.locality, self._sharding
+        if locality is None:
+            return owed_round_robin(self._sample_order(epoch), sharding, step)
+        chunk_order = self._chunk_order(locality.sources, epoch)
+        return owed_by_windows(locality, sharding, chunk_order, self._window, epoch, step)
+
+    @property
+    def _window(self) -> int:
+        return self.footprint.chunk * self._interleave
+
+    def _sample_order(self, epoch: int) -> Ids:
+        return shuffled(self._catalog.size, "samples", self._sharding.seed, epoch)
 
     def _chunk_order(self, sources: Ids, epoch: int) -> Ids:
         """Return the order of the chunks: each file's shuffled, and spread evenly over the epoch.

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.loading.component import ComponentConfig
+from harness.storage.cache import digest
 from harness.storage.text import read_yaml
 from harness.system.errors import InputError, require_at_least
+from harness.system.user_code import check_reference
 
 _LANDSCAPE = [(240, 360, 0.2), (360, 540, 0.5), (480, 720, 0.3)]
 _SQUARE = [(256, 256, 0.2), (384, 384, 0.5), (512, 512, 0.3)]
@@ -32,6 +34,9 @@ class SamplerConfig(ComponentConfig):
         keys = [field.name for field in fields(self)[inherited:]]
         return {"sampler": self.name} | {f"sampler.{key}": getattr(self, key) for key in keys}
 
+    def check(self) -> None:
+        """Refuse settings that name something which is not there."""
+
 
 @dataclass
 class ChunkedConfig(SamplerConfig):
@@ -52,6 +57,24 @@ class NativeConfig(SamplerConfig):
 
     shuffle: bool
     stick_to_shard: bool
+
+
+@dataclass
+class CustomSamplerConfig(SamplerConfig):
+    """The settings of `sampler=custom`."""
+
+    target: str | None
+    args: dict[str, Any]
+
+    def order_settings(self) -> dict[str, object]:
+        # The file may move, and an argument may be a secret.
+        name = str(self.target).rpartition(":")[2]
+        return {"sampler": self.name, "sampler.target": name, "sampler.args": digest(self.args)}
+
+    def check(self) -> None:
+        if self.target is None:
+            raise InputError("sampler=custom needs sampler.target=file.py:MySampler.")
+        check_reference("sampler.target", self.target)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.loading.plan import PADDING, Catalog, Ids, Plan, Sampler, Sharding
+from harness.loading.plan import PADDING, Catalog, Ids, Owed, Plan, Sampler, Sharding, spans_mask
 from harness.loading.samplers.buckets import Bucketed
 from harness.loading.samplers.chunked import Chunked
 from harness.loading.samplers.config import Bucket, ChunkedConfig, FlopBalanceConfig
@@ -45,6 +45,12 @@ class ByCost:
             return self._deal(order[first : first + slots], step), None
 
         return ListedPlan(self.steps, self._chunk_size, batch_at)
+
+    def owed(self, epoch: int, step: int) -> Owed:
+        slots, order = self._sharding.slots, self._costliest_first(epoch)
+        starts = shuffled(self.steps, "steps", self._sharding.seed, epoch)[step:] * slots
+        is_owed = spans_mask(len(order), starts, np.minimum(starts + slots, len(order)))
+        return Owed.listing(order[is_owed], is_sorted=True)
 
     def _costliest_first(self, epoch: int) -> Ids:
         """Return the epoch's ids, roughly from the costliest to the cheapest.

@@ -5,7 +5,7 @@ when the data has no locality, or when it ignores the locality.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from harness.loading.plan import (
     Chunk,
     Footprint,
     Ids,
+    Owed,
     Plan,
     Shape,
     Sharding,
     Step,
 )
 from harness.loading.samplers.config import SamplerConfig
-from harness.loading.samplers.window_plan import WindowPlan, typical_chunk_size
+from harness.loading.samplers.window_plan import WindowPlan, owed_by_windows, typical_chunk_size
 
 
 class Sequential:
@@ -44,6 +45,16 @@ class Sequential:
         order = np.arange(len(catalog.locality.sources))
         return WindowPlan(catalog.locality, sharding, order, window=0, epoch=epoch)
 
+    def owed(self, epoch: int, step: int) -> Owed:
+        catalog, sharding = self._catalog, self._sharding
+        if catalog.locality is not None:
+            order = np.arange(len(catalog.locality.sources))
+            return owed_by_windows(catalog.locality, sharding, order, 0, epoch, step)
+        ranks = (replace(sharding, rank=rank) for rank in range(sharding.world_size))
+        rest = slice(step * sharding.batch_size, self.steps * sharding.batch_size)
+        parts = (rank.rank_range(catalog.size)[rest] for rank in ranks)
+        return Owed.listing(np.concatenate([np.arange(part.start, part.stop) for part in parts]))
+
 
 class Distributed:
     """A sampler with the order of torch's DistributedSampler, which pads instead of repeating."""
@@ -55,9 +66,14 @@ class Distributed:
         self.footprint = listed_footprint(catalog, sharding)
 
     def plan(self, epoch: int) -> Plan:
+        return round_robin_plan(self._order(epoch), self._catalog, self._sharding)
+
+    def owed(self, epoch: int, step: int) -> Owed:
+        return owed_round_robin(self._order(epoch), self._sharding, step)
+
+    def _order(self, epoch: int) -> Ids:
         generator = torch.Generator().manual_seed(self._sharding.seed + epoch)
-        order = torch.randperm(self._catalog.size, generator=generator, device="cpu").numpy()
-        return round_robin_plan(order, self._catalog, self._sharding)
+        return torch.randperm(self._catalog.size, generator=generator, device="cpu").numpy()
 
 
 @dataclass(frozen=True)
@@ -84,6 +100,10 @@ def round_robin_plan(order: Ids, catalog: Catalog, sharding: Sharding) -> Listed
     """Return the plan in which the ranks take turns at the ids in `order`."""
     # The copy lets the other ranks' ids be freed.
     return _plan_of(order[sharding.rank :: sharding.world_size].copy(), catalog, sharding)
+
+
+def owed_round_robin(order: Ids, sharding: Sharding, step: int) -> Owed:
+    return Owed.listing(order[step * sharding.slots : sharding.steps(len(order)) * sharding.slots])
 
 
 def _plan_of(rank_ids: Ids | range, catalog: Catalog, sharding: Sharding) -> ListedPlan:

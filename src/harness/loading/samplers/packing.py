@@ -11,7 +11,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.loading.plan import PADDING, Catalog, Ids, Integers, Plan, Sampler, Sharding, Step
+from harness.loading.plan import (
+    PADDING,
+    Catalog,
+    Ids,
+    Integers,
+    Owed,
+    Plan,
+    Sampler,
+    Sharding,
+    Step,
+)
 from harness.loading.samplers.listed import split_into_chunks
 from harness.loading.shuffle import shuffled
 
@@ -55,9 +65,16 @@ class Packed:
         )
 
     def plan(self, epoch: int) -> Plan:
+        return self.unpacked(self._sampler.plan(epoch), epoch)
+
+    def owed(self, epoch: int, step: int) -> Owed:
+        """Return the packs that are owed, and not their samples. See `unpacked`."""
+        return self._sampler.owed(epoch, step)
+
+    def unpacked(self, pack_plan: Plan, epoch: int) -> Plan:
+        """Return the plan of samples that a plan of packs stands for."""
         keys = self._sort_keys
         sorted_ids = shuffled(len(keys), "packed", self._sharding.seed, epoch, by=keys)
-        pack_plan = self._sampler.plan(epoch)
         return _PackedPlan(pack_plan, sorted_ids, self._members, self._bounds, self._chunk_size)
 
 
@@ -70,6 +87,10 @@ class _PackedPlan:
     members: Integers  # indices into `sorted_ids`, pack after pack
     bounds: Ids  # pack p is members[bounds[p] : bounds[p + 1]]
     chunk_size: int
+
+    @property
+    def steps(self) -> int:
+        return self.pack_plan.steps
 
     def walk(self, start: int) -> Iterator[Step]:
         for step in self.pack_plan.walk(start):

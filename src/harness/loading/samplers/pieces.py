@@ -1,6 +1,8 @@
 """The plan for a stream: the order in which a rank reads pieces, and shuffles their samples."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +11,15 @@ from harness.loading.plan import Ids, Sharding, Stream
 from harness.loading.shuffle import order_of, shuffled, uniform
 
 OPEN_SOURCES = 8  # how many forward-only files a rank reads side by side
+
+
+class Window(NamedTuple):
+    """Pieces whose samples are shuffled together. It keeps its shuffle if another rank gets it."""
+
+    pieces: Ids
+    rank: int  # that had it first
+    number: int  # among that rank's windows
+    offset: int = 0  # samples of it that a job of another shape has delivered
 
 
 class PiecePlan(NamedTuple):
@@ -44,11 +55,35 @@ class PiecePlan(NamedTuple):
         order = order_of(np.concatenate([seekable_times, forward_times]))
         return np.concatenate([seekable, forward])[order]
 
-    def sample_order(self, samples: int, epoch: int, window: int) -> Ids:
-        """Return the order in which to deliver the samples of the window with this number."""
+    def windows(self, epoch: int, earlier: Sequence[Any] = ()) -> list[Window]:
+        """Return this rank's windows. See resizing.py for `earlier`.
+
+        Each of its entries has, for each rank of an earlier job, a window's place and an offset.
+        """
+        rank, world_size = self.sharding.rank, self.sharding.world_size
+        if not earlier:
+            pieces, size = self.pieces(epoch), self.window
+            starts = range(0, len(pieces), size)
+            return [Window(pieces[at : at + size], rank, at // size) for at in starts]
+        shapes = (
+            replace(self.sharding, rank=r, world_size=len(earlier[0]))
+            for r in range(len(earlier[0]))
+        )
+        by_rank = [self._replace(sharding=shape).windows(epoch) for shape in shapes]
+        for places, ranks in zip(earlier, [*map(len, earlier[1:]), world_size], strict=True):
+            owed: list[tuple[int, Window]] = []
+            for windows, (at, offset) in zip(by_rank, places, strict=True):
+                begun = [w._replace(offset=max(offset, w.offset)) for w in windows[at : at + 1]]
+                owed += enumerate([*begun, *windows[at + 1 :]])
+            in_turn = [window for _, window in sorted(owed, key=lambda pair: pair[0])]
+            by_rank = [in_turn[r::ranks] for r in range(ranks)]
+        return by_rank[rank]
+
+    def sample_order(self, samples: int, epoch: int, window: Window) -> Ids:
+        """Return the order in which to deliver the samples of a window."""
         if not self.shuffle:
             return np.arange(samples)
-        return shuffled(samples, "window", self.sharding.seed, epoch, self.sharding.rank, window)
+        return shuffled(samples, "window", self.sharding.seed, epoch, window.rank, window.number)
 
     def _seekable_pieces(self, epoch: int) -> tuple[Ids, NDArray[np.float64]]:
         """Return this rank's pieces of files that can be read in any order, and when each is due.

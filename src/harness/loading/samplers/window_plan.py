@@ -8,10 +8,12 @@ same at any step.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from harness.loading.plan import PADDING, Chunk, Ids, Locality, Sharding, Step
+from harness.loading.plan import PADDING, Chunk, Ids, Locality, Owed, Sharding, Step
 from harness.loading.shuffle import uniform
 
 _GOLDEN = 0.6180339887498949
@@ -24,6 +26,32 @@ def typical_chunk_size(locality: Locality) -> int:
     return -(-int(lengths @ lengths) // int(locality.bounds[-1]))
 
 
+class _Sequence(NamedTuple):
+    """The chunks in the order in which they are read, which all ranks share."""
+
+    bounds: Ids  # of the chunks, as positions in the whole sequence
+    longest: int
+
+    @classmethod
+    def of(cls, locality: Locality, order: Ids) -> "_Sequence":
+        lengths = np.diff(locality.bounds)[order]
+        return cls(np.concatenate([[0], np.cumsum(lengths)]), int(lengths.max()))
+
+
+def owed_by_windows(
+    locality: Locality, sharding: Sharding, order: Ids, window: int, epoch: int, step: int
+) -> Owed:
+    """Return what the `WindowPlan`s of all ranks hold from this step on, chunk by chunk."""
+    sequence = _Sequence.of(locality, order)
+    ids, lengths = [], []
+    for rank in range(sharding.world_size):
+        plan = WindowPlan(locality, replace(sharding, rank=rank), order, window, epoch, sequence)
+        rank_ids, rank_lengths = plan.owed(step)
+        ids.append(rank_ids)
+        lengths.append(rank_lengths)
+    return Owed(np.concatenate(ids), np.cumsum(np.concatenate([[0], *lengths])), window=window)
+
+
 class WindowPlan:
     """A plan that reads the chunks of `locality` in `order`, and mixes `window` samples at a time.
 
@@ -31,25 +59,42 @@ class WindowPlan:
     """
 
     def __init__(
-        self, locality: Locality, sharding: Sharding, order: Ids, window: int, epoch: int
+        self,
+        locality: Locality,
+        sharding: Sharding,
+        order: Ids,
+        window: int,
+        epoch: int,
+        sequence: _Sequence | None = None,
     ) -> None:
         self._sharding = sharding
         self._window = window
         self._epoch = epoch
         size = int(locality.bounds[-1])
         part = sharding.rank_range(size)
-        self._steps = sharding.steps(size)
-        self._samples = min(len(part), self._steps * sharding.batch_size)
+        self.steps = sharding.steps(size)
+        self._samples = min(len(part), self.steps * sharding.batch_size)
 
         # Keep only the chunks that overlap this rank's part, and number them from 0.
-        lengths = np.diff(locality.bounds)[order]
-        bounds = np.concatenate([[0], np.cumsum(lengths)]) - part.start
-        first = int(np.searchsorted(bounds, 0, side="right")) - 1
-        last = int(np.searchsorted(bounds, self._samples))
-        self._bounds = bounds[first : last + 1].clip(0, self._samples)
+        sequence = sequence or _Sequence.of(locality, order)
+        first = int(np.searchsorted(sequence.bounds, part.start, side="right")) - 1
+        last = int(np.searchsorted(sequence.bounds, part.start + self._samples))
+        bounds = sequence.bounds[first : last + 1] - part.start
+        self._bounds = bounds.clip(0, self._samples)
         # A sample's id is its position plus its chunk's offset.
-        self._id_offsets = locality.bounds[order[first:last]] - bounds[first:last]
-        self._reach = window + 2 * int(lengths.max())
+        self._id_offsets = locality.bounds[order[first:last]] - bounds[:-1]
+        self._reach = window + 2 * sequence.longest
+
+    def owed(self, step: int) -> tuple[Ids, Ids]:
+        """Return the ids from this step on, in the order read, and how many each chunk has."""
+        done = min(step * self._sharding.batch_size, self._samples)
+        first = max(0, done - self._reach)  # all before it have been delivered
+        is_owed = np.ones(self._samples - first, bool)
+        recent = self._positions(done - 3 * self._reach, done)
+        is_owed[recent[recent >= first] - first] = False
+        positions = first + np.flatnonzero(is_owed)
+        lengths = np.diff(np.searchsorted(positions, self._bounds))
+        return positions + np.repeat(self._id_offsets, lengths), lengths[lengths > 0]
 
     def walk(self, start: int) -> Iterator[Step]:
         size = self._sharding.batch_size
@@ -61,10 +106,10 @@ class WindowPlan:
         first_unread = int(self._chunk_at(upcoming.min())) if len(upcoming) else 0
 
         steps_at_once = -(-max(_SAMPLES_AT_ONCE, self._reach) // size)
-        for first_step in range(start, self._steps, steps_at_once):
+        for first_step in range(start, self.steps, steps_at_once):
             positions = self._positions(first_step * size, (first_step + steps_at_once) * size)
             chunks = self._chunk_at(positions)
-            ids = np.full(min(steps_at_once, self._steps - first_step) * size, PADDING)
+            ids = np.full(min(steps_at_once, self.steps - first_step) * size, PADDING)
             ids[: len(positions)] = positions + self._id_offsets[chunks]
             for at in range(0, len(ids), size):
                 needed = int(chunks[at : at + size].max(initial=-1)) + 1

@@ -18,6 +18,7 @@ RESUME_SCENARIOS = {
     "twice": "twice running",
     "new_process": "in a new process",
 }
+RESIZED_SCENARIO = {"resized": "on another world size and batch size"}  # only the built-in loader
 
 
 class Divergence(NamedTuple):

@@ -5,12 +5,13 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from nvidia.dali import backend, fn
 
 from harness.loading.backends.config import DaliConfig
 from harness.loading.backends.dali.chunk_ring import ChunkRing, ReadFromRing, unpack
-from harness.loading.backends.dali.internals import stop_pipeline
+from harness.loading.backends.dali.internals import abandon_pipeline, stop_pipeline, worker_pids
 from harness.loading.backends.dali.pipeline import cause_of, define_pipeline
 from harness.loading.backends.interface import Backend, Resources
 from harness.loading.backends.workers import require_shared_memory, start_method, worker_died
@@ -18,6 +19,7 @@ from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.system import usage
 from harness.system.notes import Notes
+from harness.system.processes import is_alive, kill
 
 _OUTPUT_QUEUE = 1
 
@@ -71,6 +73,7 @@ class ExternalSource(Backend):
             py_start_method=start_method(config.start_method, may_fork),
         )
         self._pipeline.start_py_workers()
+        self._workers = list(map(psutil.Process, worker_pids(self._pipeline)))
         self._pipeline.build()
 
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
@@ -103,6 +106,16 @@ class ExternalSource(Backend):
             }
         return block._replace(arrays=block.arrays | arrays)
 
+    def check_workers(self) -> None:
+        """DALI may wait for ever for a worker that was killed while it held one of its locks."""
+        for worker in self._workers:
+            if not is_alive(worker):
+                raise worker_died(f"DALI's worker {worker.pid} has ended")
+
     def close(self) -> None:
-        stop_pipeline(self._pipeline)
+        if all(map(is_alive, self._workers)):
+            stop_pipeline(self._pipeline)
+        else:  # stopping it would wait for ever too, and so would its destructor
+            kill(self._workers)
+            abandon_pipeline(self._pipeline)
         self._ring.close()

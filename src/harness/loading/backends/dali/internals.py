@@ -1,5 +1,6 @@
 """The backends' uses of DALI's private attributes, which any release of DALI may change."""
 
+import ctypes
 from typing import Any
 
 
@@ -10,6 +11,17 @@ def stop_pipeline(pipeline: Any) -> None:
     """
     pipeline._py_pool.close()
     pipeline._shutdown()
+
+
+def abandon_pipeline(pipeline: Any) -> None:
+    """Keep a pipeline that can't be stopped from being shut down, now or when Python exits."""
+    pipeline._shutdown = lambda: None
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))  # so that it is never destroyed
+
+
+def worker_pids(pipeline: Any) -> list[int]:
+    """Return the processes that run a pipeline's parallel `external_source`."""
+    return list(pipeline._py_pool.pids())
 
 
 def pipeline_and_reader(iterator: Any) -> tuple[Any, str | None]:

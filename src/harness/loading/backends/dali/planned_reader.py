@@ -65,6 +65,7 @@ class PlannedReader(Backend):
             self._lanes = min(workers, _GPU_LANES) if config.needs_gpu else workers
             self._threads = 1
             self._output_size = min(_SAMPLES_PER_OUTPUT, resources.chunk_samples)
+        self._epoch = 0  # of the chunks that are being read
         self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
         self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
 
@@ -81,18 +82,20 @@ class PlannedReader(Backend):
 
     def _start_segment(self, chunks: Iterator[Chunk], lane_chunks: int) -> _Segment:
         """Take up to so many chunks for each lane, and start to build their pipelines."""
-        taken = [chunk.ids for chunk in islice(chunks, lane_chunks * self._lanes)]
+        segment = list(islice(chunks, lane_chunks * self._lanes))
+        taken = [chunk.ids for chunk in segment]
+        self._epoch = segment[0].epoch if segment else self._epoch
         by_lane = [taken[lane :: self._lanes] for lane in range(min(self._lanes, len(taken)))]
         return _Segment(len(taken), [self._read(ids, self._start_build(ids)) for ids in by_lane])
 
     def _start_build(self, chunks: list[Ids]) -> "Future[_BuiltPipeline]":
-        return self._builder.submit(self._build, chunks)
+        return self._builder.submit(self._build, chunks, self._epoch)
 
-    def _build(self, chunks: list[Ids]) -> _BuiltPipeline:
+    def _build(self, chunks: list[Ids], epoch: int) -> _BuiltPipeline:
         scratch = scratch_folder()
         samples_ahead = self._resources.prefetch * self._resources.chunk_samples
         pipeline = build_reader(
-            self._graphs.planned(chunks, Path(scratch.name)),
+            self._graphs.planned(chunks, Path(scratch.name), epoch=epoch),
             self._gpu,
             batch_size=self._output_size,
             num_threads=self._threads,
@@ -115,7 +118,7 @@ class PlannedReader(Backend):
                 return
             except RuntimeError as error:
                 cause = cause_of(error)
-            reread = self._graphs.reread(chunks[0], self._resources.device)
+            reread = self._graphs.reread(chunks[0], self._resources.device, self._epoch)
             if reread is None:
                 break
             usage.count("reread_after_dali", len(chunks[0]))
@@ -139,7 +142,7 @@ class PlannedReader(Backend):
                 pending.append(next_tensors(pipeline, self._resources.device, self._graphs.ragged))
             joined = [_concatenate(parts) for parts in zip(*pending, strict=True)]
             pending = [[output[size:] for output in joined]] if len(joined[0]) > size else []
-            block = self._graphs.block([output[:size] for output in joined])
+            block = self._graphs.block([output[:size] for output in joined], self._epoch)
             if not np.array_equal(block.ids, ids):
                 raise RuntimeError("its reader gave other samples than it was asked for")
             yield block

@@ -58,17 +58,16 @@ class StagedSource(Backend):
         # Take several blocks at once, so that each of DALI's threads has an item.
         while blocks := list(islice(unfinished, self._resources.workers)):
             block_samples = [dict(block.samples()) for block in blocks]
-            items_by_id = {
-                id_: self._stage.items(sample)
+            block_items = [
+                {id_: self._stage.items(sample) for id_, sample in samples.items()}
                 for samples in block_samples
-                for id_, sample in samples.items()
-            }
-            items = list(chain(*items_by_id.values()))
+            ]
+            items = [item for by_id in block_items for item in chain(*by_id.values())]
             results = self._process(items)
-            self._record_for_timing(len(items_by_id), items, results)
+            self._record_for_timing(sum(map(len, block_items)), items, results)
 
             unclaimed = iter(results)
-            for block, samples in zip(blocks, block_samples, strict=True):
+            for block, samples, items_by_id in zip(blocks, block_samples, block_items, strict=True):
                 finished = {}
                 failures = dict(block.failures)
                 for id_, sample in samples.items():
@@ -114,6 +113,9 @@ class StagedSource(Backend):
             return {}
         samples = len(items) * self._samples_seen / self._items_seen
         return time_stage(self._stage, items, samples, self._gpu)
+
+    def check_workers(self) -> None:
+        self._source.check_workers()
 
     def close(self) -> None:
         self._source.close()

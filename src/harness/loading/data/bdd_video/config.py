@@ -2,26 +2,49 @@
 
 from dataclasses import dataclass
 
-from harness.loading.data.config import DataConfig, require_image_size
-from harness.system.errors import require_at_least, require_one_of
+from harness.loading.data.visual_config import VisualConfig
+from harness.system.errors import InputError, require_at_least, require_one_of
+
+_MOST_FPS = 1000
+_MOST_CLIPS = 100_000
 
 
 @dataclass
-class BddVideoConfig(DataConfig):
+class BddVideoConfig(VisualConfig):
     sequence_length: int
     stride: int
     step: int | None
-    size: int
+    clips_per_video: int | None
+    fps: float | None
     dtype: str
     dali_reader: str
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for key in ("sequence_length", "stride", "step"):
+        for key in ("sequence_length", "stride", "step", "clips_per_video"):
             require_at_least(f"data.{key}", getattr(self, key), 1)
-        require_image_size(self.size)
+        if self.fps is not None and not 0 < self.fps <= _MOST_FPS:
+            raise InputError(f"data.fps={self.fps} is out of range: use up to {_MOST_FPS}.")
+        if (self.clips_per_video or 0) > _MOST_CLIPS:
+            raise InputError(f"data.clips_per_video is past the limit of {_MOST_CLIPS:,}.")
+        if self.clips_per_video and self.step:
+            raise InputError(
+                "data.clips_per_video starts its clips at random. Leave data.step out."
+            )
+        if self.classes is not None and self.labels is None:
+            raise InputError("data.classes needs labels. Pass data.labels=folders, or a list file.")
         require_one_of("data.dtype", self.dtype, ("uint8", "float32"))
         require_one_of("data.dali_reader", self.dali_reader, ("experimental", "video_resize"))
+
+    @property
+    def needs_plan(self) -> list[str]:
+        keys = [key for key in ("clips_per_video", "fps") if getattr(self, key)]
+        return [*super().needs_plan, *(f"data.{key}" for key in keys)]
+
+    @property
+    def least_frames(self) -> int:
+        """The frames that a video needs for a clip. Some settings repeat its last frame instead."""
+        return 1 if self.clips_per_video or self.fps else self.span
 
     @property
     def span(self) -> int:

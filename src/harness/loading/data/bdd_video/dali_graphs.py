@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.bdd_video.clips import ClipTable
+from harness.loading.data.dali_views import corners, per_sample, resize_within
 from harness.loading.media.orientation import Orientation, upright_tensor
+from harness.loading.media.video_decode import stored_view
+from harness.loading.media.view import Box, View
 from harness.loading.plan import PADDING, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs
 from harness.system.errors import UnsupportedError
@@ -24,7 +27,9 @@ _CPU_CODECS = ["vp8", "vp9", "mjpeg"]
 CODECS = {"cpu": _CPU_CODECS, "gpu": [*_CPU_CODECS, "h264", "hevc", "av1", "mpeg4"]}
 
 
-def video_graphs(clips: ClipTable, device: str, sharded: bool, bucketed: bool) -> VideoGraphs | str:
+def video_graphs(
+    clips: ClipTable, device: str, sharded: bool, bucketed: bool, labels: Ids | None
+) -> VideoGraphs | str:
     """Return the graphs, or the reason why DALI's reader can't give this data's frames."""
     fused = clips.config.dali_reader == "video_resize"
     if fused and not (device == "gpu" and sharded):
@@ -36,6 +41,12 @@ def video_graphs(clips: ClipTable, device: str, sharded: bool, bucketed: bool) -
         return "DALI's video reader can't read from S3"
     if bucketed:
         return "DALI's video reader has one clip length, and buckets need several"
+    if clips.config.transform:
+        return "data.transform runs in the workers, after they have decoded"
+    if clips.config.fps:
+        return "DALI's video reader counts frames, and data.fps goes by time"
+    if (clips.ticks < clips.config.span).any():
+        return "DALI's video reader can't repeat the last frame of a short video"
 
     codecs = clips.videos["codec"]
     unsupported = pc.invert(pc.is_in(codecs, pa.array(CODECS[device])))
@@ -51,7 +62,7 @@ def video_graphs(clips: ClipTable, device: str, sharded: bool, bucketed: bool) -
     # On the CPU, PyAV can do the job right. On the GPU, NVDEC is what the user came to measure.
     if risks and device == "cpu":
         return risks[0]
-    return VideoGraphs(clips, device, fused, [f"{risk}." for risk in risks])
+    return VideoGraphs(clips, device, fused, [f"{risk}." for risk in risks], labels)
 
 
 def _risks(clips: ClipTable, fused: bool) -> list[str]:
@@ -86,7 +97,10 @@ class VideoGraphs(DaliGraphs):
     The `fused` reader, readers.video_resize, decodes and resizes in one operator.
     """
 
-    def __init__(self, clips: ClipTable, device: str, fused: bool, warnings: list[str]) -> None:
+    def __init__(
+        self, clips: ClipTable, device: str, fused: bool, warnings: list[str], labels: Ids | None
+    ) -> None:
+        self._labels = labels  # by file
         self._clips = clips
         self._device = device
         self._fused = fused
@@ -97,16 +111,21 @@ class VideoGraphs(DaliGraphs):
         details = {"decoder": decoder, "dali_reader": reader, "dali_stages": "read, decode, resize"}
         self.notes = Notes(details, warnings)
 
-    def planned(self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
-        span = self._clips.config.span
+    def planned(
+        self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None, epoch: int = 0
+    ) -> DaliGraph:
+        config = self._clips.config
         lines = []  # one for each stretch of consecutive clips: path, label, first and end frame
         for chunk in chunks:
-            for stretch in np.split(chunk, np.flatnonzero(np.diff(chunk) != 1) + 1):
-                file, frames = self._clips.locate(stretch)
+            is_apart = (np.diff(chunk) != 1) | bool(config.clips_per_video)
+            for stretch in np.split(chunk, np.flatnonzero(is_apart) + 1):
+                file, frames = self._clips.locate(stretch, epoch)
                 link = scratch / str(file)  # the list can't hold a path with a space
                 if not link.is_symlink():
                     link.symlink_to(str(self._clips.path(file)))
-                lines.append(f"{link} {file} {frames[0, 0]} {frames[-1, 0] + span}\n")
+                # A random start does not tell which of a file's clips this is.
+                label = stretch[0] if config.clips_per_video else file
+                lines.append(f"{link} {label} {frames[0, 0]} {frames[-1, 0] + config.span}\n")
         listing = scratch / "clips.txt"
         listing.write_text("".join(lines))
         source = {
@@ -114,7 +133,20 @@ class VideoGraphs(DaliGraphs):
             "file_list_format": "frames",
             "file_list_include_end": False,
         }
-        return DaliGraph(lambda: self._define(source, upto), sum(map(len, chunks)))
+        regions = None
+        if config.changes_view:
+            regions = np.stack([row for chunk in chunks for row in self._regions(chunk, epoch)])
+        return DaliGraph(lambda: self._define(source, upto, regions), sum(map(len, chunks)))
+
+    def _regions(self, ids: Ids, epoch: int) -> Iterator[Any]:
+        """Yield the corners, in the stored frames, of each of one file's clips."""
+        info = self._clips.video_info(self._clips.file_of(ids[0]))
+        is_sideways = Orientation.TRANSPOSE in Orientation(info.orientation)
+        whole = Box(0, 0, *(info.height, info.width)[:: -1 if is_sideways else 1])
+        for row in self._clips.config.views(ids, self._clips.seed, epoch).tolist():
+            view = View._make(row)
+            flips = bool(view.flip) and is_sideways, bool(view.flip) and not is_sideways
+            yield corners(stored_view(info, view)[1] or whole, *flips)
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         config = self._clips.config
@@ -126,7 +158,9 @@ class VideoGraphs(DaliGraphs):
         samples = int(self._clips.counts(span).sum())
         return DaliGraph(lambda: self._define(source | reader_options), samples)
 
-    def _define(self, source: dict[str, Any], upto: str | None = None) -> tuple[Any, ...]:
+    def _define(
+        self, source: dict[str, Any], upto: str | None = None, regions: Any = None
+    ) -> tuple[Any, ...]:
         """Call DALI's operators. `source` holds the reader's arguments that name the files."""
         from nvidia.dali import fn
 
@@ -144,19 +178,25 @@ class VideoGraphs(DaliGraphs):
             # We have warned of variable rates by name; DALI's check would stop the run.
             return tuple(fn.readers.video_resize(**reading, **resizing, skip_vfr_check=True))
         video, file, frame = fn.experimental.readers.video(**reading)
-        if upto != "decode":
+        if upto != "decode" and regions is not None:
+            video = resize_within(video, per_sample(regions), config.size)
+        elif upto != "decode":
             video = fn.resize(video, **resizing)
         return video, file, frame
 
-    def block(self, outputs: Sequence[torch.Tensor]) -> Block:
-        video = outputs[0]
+    def block(self, outputs: Sequence[torch.Tensor], epoch: int = 0) -> Block:
+        video, first_clips, config = outputs[0], self._clips.first_clips, self._clips.config
         files, frames = (output.cpu().numpy().ravel() for output in outputs[1:])
+        if config.clips_per_video:
+            ids = files.astype(np.int64)
+            files = ids // config.clips_per_video
+        else:
+            ids = first_clips[files] + frames // config.clip_step
         # DALI ignores rotation tags. Clips are square, so they can be turned after resizing.
         orientations = self._orientations[files]
         for orientation in set(orientations.tolist()) - {Orientation.UPRIGHT}:
             rows = np.flatnonzero(orientations == orientation).tolist()
             video[rows] = upright_tensor(video[rows], Orientation(orientation))
-        first_clips = self._clips.first_clips
-        ids = first_clips[files] + frames // self._clips.config.clip_step
         ids = np.where(ids < first_clips[files + 1], ids, PADDING)  # the fused reader's extra clips
-        return Block(ids, {"video": video}, {}, {})
+        labels = {} if self._labels is None else {"label": self._labels[files]}
+        return Block(ids, {"video": video, **labels}, {}, {})

@@ -5,6 +5,7 @@ Probing reads every packet of a video, so the index is refreshed file by file, n
 
 import os
 import time
+from collections.abc import Sequence, Set
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.loading.data.label_list import file_key
 from harness.loading.data.parallel import in_parallel
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_probe import probe_video
@@ -53,23 +55,35 @@ _SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS)
 
 
 def index_videos(
-    path: Location, limit: int | None, context: IndexContext
-) -> tuple[Location, pa.Table, int]:
-    """Return the root folder, the rows of the videos that `limit` picks, and the count of all."""
+    path: Location, limit: int | None, context: IndexContext, only: Set[str] | None = None
+) -> tuple[Location, pa.Table, pa.Array]:
+    """Return the root folder, the rows of the chosen videos, and the names of all.
+
+    The chosen are those whose `file_key` is in `only` or, without that, those that `limit` picks.
+    """
+
+    def choose(names: Sequence[str | bytes]) -> Ids:
+        if only is None:
+            return subset(len(names), limit, context.seed)
+        return np.flatnonzero([file_key(os.fsdecode(name)) in only for name in names])
+
     key = digest(str(path.resolve()))
     entry = context.cache_dir / "bdd_video" / f"index-v{_VERSION}-{key}.arrow"
     if not context.refresh:
         trusted = read_table(entry, _SCHEMA)
         if len(trusted):
-            rows = _take(trusted, subset(len(trusted), limit, context.seed))
+            names = trusted["name"]
+            rows = _take(trusted, choose(names if only is None else names.to_pylist()))
             if not rows["size"].null_count:  # all of them have been probed
-                return data_root(path), rows, len(trusted)
+                return data_root(path), rows, names
 
     context.progress.update("Listing videos", 0, None)
     listing = list_files(path, EXTENSIONS)
-    chosen = subset(len(listing.names), limit, context.seed)
+    chosen = choose(listing.names)
+    if not len(chosen):
+        return listing.root, _SCHEMA.empty_table(), pa.array([])
     table = _refresh(entry, listing, chosen, context)
-    return listing.root, _take(table, chosen), len(listing.names)
+    return listing.root, _take(table, chosen), table["name"]
 
 
 def _refresh(entry: Path, listing: Listing, chosen: Ids, context: IndexContext) -> pa.Table:

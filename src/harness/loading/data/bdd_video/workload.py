@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,13 +13,15 @@ import pyarrow.compute as pc
 from harness.loading.data.bdd_video.clips import ClipTable
 from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
-from harness.loading.data.bdd_video.index import index_videos
+from harness.loading.data.bdd_video.index import EXTENSIONS, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
+from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_decode import read_frames
 from harness.loading.media.video_scale import Scaler
-from harness.loading.plan import Chunk, Shape
+from harness.loading.media.view import View
+from harness.loading.plan import Chunk, Ids, Shape
 from harness.loading.workload import (
     Block,
     Counters,
@@ -29,12 +32,15 @@ from harness.loading.workload import (
     Slots,
     Tensors,
 )
+from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 
 if TYPE_CHECKING:
     import torch
+
+    from harness.loading.data.transformed import Transform
 
 
 class VideoClips(SampleWorkload):
@@ -48,29 +54,32 @@ class VideoClips(SampleWorkload):
         self.config = config
         self._bucketed = context.bucketed
         (path,) = config.locations() or [sample_videos(context)]
-        root, index, available = index_videos(path, config.limit, context)
+        label_source = LabelSource(config, data_root(path), EXTENSIONS, context.seed)
+        root, index, all_names = index_videos(path, config.limit, context, label_source.chosen)
+        absent = label_source.absent(index)
         index = config.excluded().drop_files(index, root)
         self._index = index  # with the bad and the short videos, which `_clips` leaves out
         bad = index.filter(index["error"].is_valid()).select(["name", "error"]).to_pylist()
         self.skipped = config.tolerate(
-            {str(root / os.fsdecode(row["name"])): row["error"] for row in bad}
+            {str(root / os.fsdecode(row["name"])): row["error"] for row in bad} | absent
         )
 
-        usable = pc.greater_equal(index["frames"], config.span)  # null, so dropped, if bad
+        usable = pc.greater_equal(index["frames"], config.least_frames)  # null, so dropped, if bad
         videos = index if pc.sum(usable).as_py() == len(index) else index.filter(usable)
         if not len(videos):
             raise InputError(self._why_no_clips(path))
-        self._clips = ClipTable(root, videos, config)
+        self._clips = ClipTable(root, videos, config, context.seed)
         self._scaler = Scaler()
         self.catalog = self._clips.catalog(context.bucketed)
         self.growth = np.dtype(config.dtype).itemsize
 
         too_short = len(index) - len(bad) - len(videos)
+        padded = self._clips.padded_files()
         self.notes = Notes(
             {
                 "files": len(videos),
-                "available": f"{available:,} files",
-                "files_too_short": too_short,
+                "available": f"{len(all_names):,} files",
+                "files_too_short": too_short + padded,
                 "data_bytes": pc.sum(videos["size"]).as_py(),
                 "sample_unit": "clips",
                 "sample_shape": None if context.bucketed else list(config.clip_shape),
@@ -82,11 +91,39 @@ class VideoClips(SampleWorkload):
                 f"{too_short:,} of {len(index):,} videos give no clip, having fewer than "
                 f"{config.span} frames (data.sequence_length × data.stride)."
             )
+        if padded:
+            self.notes.warnings.append(
+                f"{padded:,} of {len(index):,} videos are shorter than a clip, and repeat their "
+                "last frame."
+            )
+        self._labels: Ids | None = None  # by file
+        if config.labels is not None:
+            folders = top_folders(list(map(os.fsdecode, all_names.to_pylist())))
+            self._add_labels(label_source.label(videos, folders))
+        self._transform = self._load_transform(config.transform) if config.transform else None
+
+    def _add_labels(self, labels: Labels) -> None:
+        self._labels, self.classes = labels.numbers, labels.classes
+        self.fields, self.host_fields = ("video", "label"), ("label",)
+        by_clip = np.repeat(labels.numbers.astype(np.int32), np.diff(self._clips.first_clips))
+        self.catalog = replace(self.catalog, labels=by_clip)
+        self.notes |= Notes({"classes": len(labels.classes)}, labels.warnings)
+
+    def _load_transform(self, reference: str) -> Transform:
+        from harness.loading.data.transformed import Transform, example_pixels  # brings in torch
+
+        example = {"video": example_pixels(self.config.clip_shape, self.config.dtype)}
+        example |= {} if self._labels is None else {"label": self._labels[0]}
+        transform = Transform(reference, self._clips.seed, example)
+        self.fields, self.host_fields = transform.fields, ()
+        self.growth, self.seeds_global_generators = 1, True
+        self.catalog = replace(self.catalog, sample_bytes=max(1, transform.sample_bytes))
+        return transform
 
     def _why_no_clips(self, path: Location) -> str:
         if not len(self._index):
             return f"data.exclude leaves no video in {path}."
-        if len(self.skipped) == len(self._index):
+        if not self._index["error"].null_count:
             file, why = next(iter(self.skipped.items()))
             return f"No video in {path} can be read ({file}: {why}). Check data.path."
         return (
@@ -96,29 +133,55 @@ class VideoClips(SampleWorkload):
 
     def read(self, chunk: Chunk) -> Block:
         """Decode a chunk's clips, which all lie in one file, in a single pass over it."""
-        clips = self._clips
-        file, frames = clips.locate(chunk.ids)
-        length, height, width = chunk.shape or self.config.clip_shape[:3]
-        info = clips.video_info(file)
+        clips, config = self._clips, self.config
+        length, height, width = chunk.shape or config.clip_shape[:3]
+        views = None
+        if config.changes_view:
+            rows = config.views(chunk.ids, clips.seed, chunk.epoch)
+            views = list(map(View._make, rows.tolist()))
         try:
+            file, frames = clips.locate(chunk.ids, chunk.epoch)
+            path, info = clips.path(file), clips.video_info(file)
             video = read_frames(
-                clips.path(file), info, frames[:, :length], self._scaler, (height, width)
+                path, info, frames[:, :length], self._scaler, (height, width), views
             )
         except MediaError as error:
             return Block.failed(chunk.ids, str(error))
-        return Block(chunk.ids, {"video": video}, {}, {})
+        arrays: dict[str, Any] = {"video": video}
+        if self._labels is not None:
+            arrays["label"] = np.full(len(video), self._labels[file])
+        if self._transform is None:
+            return Block(chunk.ids, arrays, {}, {})
+        arrays["video"] = video.astype(config.dtype, copy=False)
+        return self._transform.apply(
+            dict(Block(chunk.ids, arrays, {}, {}).samples()), {}, chunk.epoch
+        )
 
     def collate(
         self, slots: Slots, shape: Shape | None, device: torch.device
     ) -> tuple[Tensors, Counters]:
+        import torch  # not at the top: indexing should not wait for it
+
         shape = shape or self.config.clip_shape[:3]
-        clips = column(slots, "video")
-        cost = math.prod(shape) * sum(clip is not None for clip in clips)
-        return {"video": stack(clips, (*shape, 3), self.config.dtype, device)}, {"cost": cost}
+        counters = {"cost": math.prod(shape) * sum(sample is not None for (sample,) in slots)}
+        if self._transform:
+            return self._transform.collate(slots, device), counters
+        batch = {"video": stack(column(slots, "video"), (*shape, 3), self.config.dtype, device)}
+        if self._labels is not None:
+            labels = [NO_CLASS if each is None else int(each) for each in column(slots, "label")]
+            batch["label"] = torch.tensor(labels, device=device)
+        return batch, counters
 
     def describe(self, sample_id: int) -> dict[str, Any]:
-        file, frames = self._clips.locate(np.array([sample_id]))
-        return {"path": str(self._clips.path(file)), "frames": frames[0].tolist()}
+        return self.describe_in_epoch(sample_id, 0)
+
+    def describe_in_epoch(self, sample_id: int, epoch: int) -> dict[str, Any]:
+        file, frames = self._clips.locate(np.array([sample_id]), epoch)
+        origin = {"path": str(self._clips.path(file)), "frames": frames[0].tolist()}
+        return origin if self._labels is None else origin | {"label": int(self._labels[file])}
+
+    def source(self, id_: int) -> str:
+        return str(self._clips.path(self._clips.file_of(id_)))
 
     def files(self) -> list[Location]:
         return self._clips.paths()
@@ -154,4 +217,4 @@ class VideoClips(SampleWorkload):
         }
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
-        return video_graphs(self._clips, device, sharded, self._bucketed)
+        return video_graphs(self._clips, device, sharded, self._bucketed, self._labels)

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from harness.loading.data.config import DataConfig, require_image_size
-from harness.system.errors import UnsupportedError, require_at_least, require_one_of
+from harness.loading.data.visual_config import VisualConfig
+from harness.system.errors import InputError, UnsupportedError, require_at_least, require_one_of
 
 
 @dataclass
-class ImageFolderConfig(DataConfig):
-    size: int
+class ImageFolderConfig(VisualConfig):
     decode: bool
     dali_reader: str
     read_ahead: bool
@@ -17,7 +16,8 @@ class ImageFolderConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_image_size(self.size)
+        if self.needs_plan and not self.decode:
+            raise InputError(f"{self.needs_plan[0]} needs pixels. Leave data.decode=false out.")
         require_at_least("data.prefetch_queue_depth", self.prefetch_queue_depth, 1)
         require_one_of("data.dali_reader", self.dali_reader, ("file", "external"))
 
@@ -27,3 +27,4 @@ class ImageFolderConfig(DataConfig):
                 "sampler.buckets can't size an image_folder, whose images all come at data.size. "
                 "Leave it out, or list the images in a zoe_mix."
             )
+        super().check(sampler, bucketed)

@@ -18,6 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from harness.loading.data.dali_views import corners_in_graph, per_sample, resize_within
+from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.reading import ImageReader
 from harness.loading.plan import Chunk, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs, DaliStage, Tensors
@@ -36,6 +38,8 @@ def why_not_dali(reader: ImageReader) -> str | None:
     """Return the reason why DALI's reader can't fetch these files, or None if it can."""
     names = reader.index["name"]
     root = reader.root
+    if reader.config.transform:
+        return "data.transform runs in the workers, after they have decoded"
     if reader.config.dali_reader == "external":
         return "data.dali_reader=external asks for our storage layer"
     try:
@@ -70,14 +74,24 @@ def _why_not_this_endpoint(access: Access) -> str | None:
     return None
 
 
-def _decode_and_resize(encoded: Any, size: int, device: str, upto: str) -> Any:
-    """Call DALI's operators on encoded images, as far as the stage `upto`."""
+def _decode_and_resize(
+    encoded: Any, view: Any, config: ImageFolderConfig, device: str, upto: str
+) -> Any:
+    """Call DALI's operators on encoded images, as far as the stage `upto`.
+
+    `view` is a graph node with the fields of each image's `View`, or None to stretch it.
+    """
     from nvidia.dali import fn
 
     if upto == "read":
         return encoded
     image = fn.decoders.image(encoded, device="mixed" if device == "gpu" else "cpu")
-    return image if upto == "decode" else fn.resize(image, size=[size, size], antialias=True)
+    if upto == "decode":
+        return image
+    if view is None:
+        return fn.resize(image, size=[config.size, config.size], antialias=True)
+    region = corners_in_graph(view, fn.peek_image_shape(encoded), config.fit != "stretch")
+    return resize_within(image, region, config.size)
 
 
 def _decoder_name(device: str) -> str:
@@ -115,13 +129,15 @@ class ImageGraphs(DaliGraphs):
                 "are not whole RGB or grey JPEG or PNG files, so our reader takes them."
             )
 
-    def planned(self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None) -> DaliGraph:
-        return self._graph(np.concatenate(chunks), {}, upto or self.stages[-1])
+    def planned(
+        self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None, epoch: int = 0
+    ) -> DaliGraph:
+        return self._graph(np.concatenate(chunks), {}, upto or self.stages[-1], epoch)
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         return self._graph(np.arange(len(self._plain)), reader_options, self.stages[-1])
 
-    def _graph(self, ids: Ids, options: dict[str, Any], upto: str) -> DaliGraph:
+    def _graph(self, ids: Ids, options: dict[str, Any], upto: str, epoch: int = 0) -> DaliGraph:
         config = self._reader.config
         root = str(self._reader.root).rstrip("/")
         names = self._reader.index["name"].take(np.where(self._plain[ids], ids, self._stand_in))
@@ -138,18 +154,21 @@ class ImageGraphs(DaliGraphs):
                 prefetch_queue_depth=config.prefetch_queue_depth,
                 **options,
             )
-            return _decode_and_resize(encoded, config.size, self._device, upto), numbers
+            view = None
+            if config.changes_view and upto == "transform":
+                view = per_sample(config.views(ids, self._reader.seed, epoch))
+            return _decode_and_resize(encoded, view, config, self._device, upto), numbers
 
         return DaliGraph(define, len(ids))
 
-    def block(self, outputs: Sequence[Any]) -> Block:
+    def block(self, outputs: Sequence[Any], epoch: int = 0) -> Block:
         contents = list(outputs[0])
         ids = outputs[1].cpu().numpy().ravel().astype(np.int64)
         field = self._reader.content_field
         failures = {}
         stand_in_rows = np.flatnonzero(~self._plain[ids])
         if len(stand_in_rows):
-            reread = self.reread(np.unique(ids[stand_in_rows]), contents[0].device)
+            reread = self.reread(np.unique(ids[stand_in_rows]), contents[0].device, epoch)
             samples = dict(reread.samples())
             failures = reread.failures
             for row in stand_in_rows.tolist():
@@ -159,10 +178,10 @@ class ImageGraphs(DaliGraphs):
         facts = list(map(self._reader.facts, ids.tolist()))
         return Block(ids, {field: contents, "facts": facts}, {}, failures)
 
-    def reread(self, ids: Ids, device: torch.device) -> Block:
+    def reread(self, ids: Ids, device: torch.device, epoch: int = 0) -> Block:
         import torch
 
-        block = self._reader.read(Chunk(ids))
+        block = self._reader.read(Chunk(ids, None, epoch))
         field = self._reader.content_field
         if field in block.arrays:
             block.arrays[field] = torch.from_numpy(block.arrays[field]).to(device)
@@ -174,7 +193,7 @@ class DecodeStage(DaliStage):
 
     def __init__(self, reader: ImageReader, device: str) -> None:
         self.reader = replace(reader, leaves_to_dali=True)
-        self._size = reader.config.size
+        self._config = reader.config
         self._device = device
         stages = "decode and resize JPEG and PNG images; our storage layer reads"
         self.notes = Notes({"decoder": _decoder_name(device), "dali_stages": stages})
@@ -183,10 +202,15 @@ class DecodeStage(DaliStage):
         from nvidia.dali import fn, types
 
         encoded = fn.external_source(name="encoded", dtype=types.UINT8, ndim=1)
-        return (_decode_and_resize(encoded, self._size, self._device, upto),)
+        view = None
+        if self._config.changes_view:
+            view = fn.external_source(name="view", dtype=types.FLOAT, ndim=1)
+        image = _decode_and_resize(encoded, view, self._config, self._device, upto)
+        return (image,) if view is None else (image, view)  # DALI refuses an input that is unused
 
     def items(self, sample: Tensors) -> list[dict[str, Any]]:
-        return [{"encoded": sample["bytes"].numpy()}] if len(sample["bytes"]) else []
+        view = {"view": sample["view"].numpy()} if self._config.changes_view else {}
+        return [{"encoded": sample["bytes"].numpy(), **view}] if len(sample["bytes"]) else []
 
     def finish(self, sample: Tensors, outputs: Sequence[Sequence[torch.Tensor]]) -> Tensors:
         return {

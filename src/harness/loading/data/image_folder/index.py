@@ -1,7 +1,7 @@
 """The cached tables of an image folder: its files with their labels, and their headers."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
+from harness.loading.data.label_list import file_key
+from harness.loading.data.labels import top_folders
 from harness.loading.data.parallel import in_parallel
 from harness.loading.media.image import is_plain, probe_opened
 from harness.loading.media.source import MediaError, open_source
@@ -21,51 +23,54 @@ from harness.storage.tables import cached_table, table_version
 from harness.system.progress import tracked
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-NO_CLASS = -100  # the label that torch's losses ignore
-_VERSION = 1
+_VERSION = 2
 _TAIL_BYTES = 1024
-# Names are bytes: not all are UTF-8. `files` and `classes` count those before `data.limit`.
+# Names are bytes: not all are UTF-8. `files` counts all of them, chosen or not. Only the first row
+# has `folders`, which are all those at the top of the data.
 _SCHEMA = pa.schema(
-    {"name": pa.binary()} | dict.fromkeys(("label", "size", "files", "classes"), pa.int64())
+    {"name": pa.binary(), "size": pa.int64(), "files": pa.int64(), "folders": pa.list_(pa.binary())}
 )
 _HEADERS = pa.schema({"plain": pa.bool_(), "turned": pa.bool_(), "error": pa.string()})
 
 
-def index_images(path: Location, config: ImageFolderConfig, context: IndexContext) -> pa.Table:
-    """Return a row for each image that `data.limit` picks.
-
-    Labels are numbered before that, so that a subset keeps the labels of the whole folder.
-    """
+def index_images(
+    path: Location, config: ImageFolderConfig, context: IndexContext, only: Set[str] | None
+) -> pa.Table:
+    """Return a row for each image whose `file_key` is in `only`, or else that the limit picks."""
 
     @cache
     def listed() -> tuple[list[str], list[str], list[tuple[int, int]]]:
         """Return all names, the chosen names, and the versions of the chosen files."""
         context.progress.update("Listing images", 0, None)
         listing = list_files(path, EXTENSIONS)
-        chosen = subset(len(listing.names), config.limit, context.seed).tolist()
-        names = [listing.names[number] for number in chosen]
+        if only is None:
+            chosen = subset(len(listing.names), config.limit, context.seed).tolist()
+            names = [listing.names[number] for number in chosen]
+        else:
+            names = [name for name in listing.names if file_key(name) in only]
         return listing.names, names, list(map(listing.version, names))
 
     def build() -> Iterator[pa.RecordBatch]:
         all_names, names, versions = listed()
-        classes = sorted({name.partition("/")[0] for name in all_names if "/" in name})
-        labels = {name: label for label, name in enumerate(classes)}
-        unlabelled = NO_CLASS if classes else 0  # a flat folder is one class
+        folders = list(map(os.fsencode, top_folders(all_names)))
         columns = {
             "name": list(map(os.fsencode, names)),
-            "label": [labels.get(name.partition("/")[0], unlabelled) for name in names],
             "size": [size for size, _ in versions],
             "files": [len(all_names)] * len(names),
-            "classes": [len(classes)] * len(names),
+            "folders": [None if row else folders for row in range(len(names))],
         }
         yield pa.RecordBatch.from_pydict(columns, _SCHEMA)
 
-    entry = _entry("index", path, config, context)
+    entry = _entry("index", path, config, context, only)
     return cached_table(entry, _SCHEMA, lambda: digest(listed()), build, context)
 
 
 def vet_images(
-    root: Location, index: pa.Table, config: ImageFolderConfig, context: IndexContext
+    root: Location,
+    index: pa.Table,
+    config: ImageFolderConfig,
+    context: IndexContext,
+    only: Set[str] | None,
 ) -> pa.Table:
     """Return a row for each image of the index, which says whether DALI may decode it.
 
@@ -85,13 +90,19 @@ def vet_images(
         bad = index.filter(headers["error"].is_valid())
         return any(not header.get("error") for header in vet(bad))
 
-    entry = _entry("headers", root, config, context)
+    entry = _entry("headers", root, config, context, only)
     return cached_table(entry, _HEADERS, lambda: table_version(index), build, context, any_repaired)
 
 
-def _entry(kind: str, path: Location, config: ImageFolderConfig, context: IndexContext) -> Path:
+def _entry(
+    kind: str,
+    path: Location,
+    config: ImageFolderConfig,
+    context: IndexContext,
+    only: Set[str] | None,
+) -> Path:
     subset_key = None if config.limit is None else (config.limit, context.seed)
-    name = digest(str(path.resolve()), config.path, subset_key)
+    name = digest(str(path.resolve()), config.path, subset_key, only and sorted(only))
     return context.cache_dir / "image_folder" / f"{kind}-v{_VERSION}-{name}.arrow"
 
 

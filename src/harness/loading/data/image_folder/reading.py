@@ -10,8 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
-from harness.loading.media.image import decode_image, is_plain, probe_image, resize_image
+from harness.loading.media.image import ImageInfo, decode_image, is_plain, probe_image, resize_image
+from harness.loading.media.orientation import Orientation, upright_image
 from harness.loading.media.source import MediaError, read_bytes, unreadable
+from harness.loading.media.view import View
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.storage.location import Location, fetch_all
@@ -28,6 +30,7 @@ class ImageReader(Reader):
     root: Location
     index: pa.Table
     config: ImageFolderConfig
+    seed: int = 0
     leaves_to_dali: bool = False
 
     def __post_init__(self) -> None:
@@ -35,7 +38,7 @@ class ImageReader(Reader):
         self.decoder = "opencv" if decodes else "nothing"
         self.main_stage = "decode" if decodes else "read"
         self.content_field = "image" if decodes else "bytes"
-        self.host_fields = ("facts", "bytes") if self.leaves_to_dali else ("facts",)
+        self.host_fields = ("facts", "bytes", "view") if self.leaves_to_dali else ("facts",)
         self.fields = (*self.host_fields, self.content_field)
 
     def path(self, sample_id: int) -> Location:
@@ -50,11 +53,12 @@ class ImageReader(Reader):
     def read(self, chunk: Chunk) -> Block:
         samples, failures = {}, {}
         ids = chunk.ids.tolist()
-        for id_, data in zip(ids, self._contents(ids), strict=True):
+        views = self.config.views(chunk.ids, self.seed, chunk.epoch)
+        for id_, data, view in zip(ids, self._contents(ids), views, strict=True):
             try:
                 if isinstance(data, MediaError):
                     raise data
-                samples[id_] = self._sample(data) | {"facts": self.facts(id_)}
+                samples[id_] = self._sample(data, view) | {"facts": self.facts(id_)}
             except MediaError as error:
                 failures[id_] = str(error)
         return Block.ragged(samples, failures)
@@ -72,17 +76,30 @@ class ImageReader(Reader):
             except MediaError as error:
                 yield error
 
-    def _sample(self, data: bytes) -> dict[str, NDArray[np.uint8]]:
+    def _sample(self, data: bytes, view: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
         if not self.config.decode:
             return {"bytes": _array(data)}
         size = self.config.size
         info = probe_image(data)
         if self.leaves_to_dali and is_plain(data, info):
-            return {"bytes": _array(data), "image": np.empty((0, size, 3), np.uint8)}
-        image = resize_image(decode_image(data, info, least_side=size), size, size)
+            return {"bytes": _array(data), "image": np.empty((0, size, 3), np.uint8), "view": view}
+        image = _decode_view(data, info, View._make(view.tolist()), size)
         if self.leaves_to_dali:
-            return {"image": image, "bytes": _array(b"")}
+            return {"image": image, "bytes": _array(b""), "view": view}
         return {"image": image}
+
+
+def _decode_view(data: bytes, info: ImageInfo, view: View, size: int) -> NDArray[np.uint8]:
+    """Decode at the smallest scale that leaves the crop `size` pixels a side, and resize it."""
+    box = view.box(info.height, info.width)
+    least_side = -(-size * min(info.height, info.width) // min(box.height, box.width))
+    pixels = decode_image(data, info, least_side)
+    if view.crops:
+        scale = pixels.shape[0] / info.height
+        top, left, side = (round(number * scale) for number in box[:3])
+        pixels = pixels[top : top + max(1, side), left : left + max(1, side)]
+    image = resize_image(np.ascontiguousarray(pixels), size, size)
+    return upright_image(image, Orientation.FLIP_X) if view.flip else image
 
 
 def _array(data: bytes) -> NDArray[np.uint8]:

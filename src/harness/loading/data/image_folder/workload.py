@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Set
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,9 +14,10 @@ from numpy.typing import NDArray
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
-from harness.loading.data.image_folder.index import NO_CLASS, index_images, vet_images
+from harness.loading.data.image_folder.index import EXTENSIONS, index_images, vet_images
 from harness.loading.data.image_folder.reading import ImageReader
 from harness.loading.data.image_folder.samples import sample_images
+from harness.loading.data.labels import NO_CLASS, LabelSource
 from harness.loading.data.stacking import column, stack
 from harness.loading.plan import Catalog, Chunk, Shape
 from harness.loading.workload import (
@@ -37,6 +40,8 @@ from harness.system.notes import Notes
 if TYPE_CHECKING:
     import torch
 
+    from harness.loading.data.transformed import Transform
+
 _CHUNK_SIZE = 32
 
 
@@ -47,15 +52,20 @@ class ImageFolder(SampleWorkload):
 
     def __init__(self, config: ImageFolderConfig, context: IndexContext) -> None:
         self.config = config
-        self.skipped = {}
         (path,) = config.locations() or [sample_images(context)]
-        index = index_images(path, config, context)
         root = data_root(path)
-        self._headers = _headers_if_needed(root, index, config, context)
+        label_source = LabelSource(config, root, EXTENSIONS, context.seed)
+        index = index_images(path, config, context, label_source.chosen)
+        self.skipped = config.tolerate(label_source.absent(index))
+        folders = list(map(os.fsdecode, index["folders"][0].as_py()))
+        self._headers = _headers_if_needed(root, index, config, context, label_source.chosen)
         index = config.excluded().drop_files(index, root)
         if not len(index):
             raise InputError(f"data.exclude leaves no image in {path}.")
-        self._reader = ImageReader(root, index, config)
+        labels = label_source.label(index, folders)
+        index = index.drop_columns("folders").append_column("label", pa.array(labels.numbers))
+        self.classes = labels.classes
+        self._reader = ImageReader(root, index, config, context.seed)
         self.decoder = self._reader.decoder
         self.main_stage = self._reader.main_stage
         self.fields = self._reader.fields
@@ -73,23 +83,37 @@ class ImageFolder(SampleWorkload):
             3 * config.size**2 if config.decode else data_bytes // len(index) + 1,
             digest(index["name"].to_pylist(), index["size"].to_numpy().tobytes()),
             chunk_size=max(_CHUNK_SIZE, config.concurrency),
+            labels=labels.numbers,
         )
         details = {
             "files": len(index),
             "available": f"{index['files'][0].as_py():,} images",
-            "classes": index["classes"][0].as_py(),
+            "classes": len(labels.classes),
             "data_bytes": data_bytes,
             "sample_unit": "images",
         }
-        self.notes = Notes(details)
-        stray = int((index["label"].to_numpy() == NO_CLASS).sum())
-        if stray:
-            self.notes.warnings.append(
-                f"Images that lie beside the class folders get the label {NO_CLASS}: {stray:,}."
-            )
+        self.notes = Notes(details, labels.warnings)
+        self._transform = self._load_transform(config.transform) if config.transform else None
+
+    def _load_transform(self, reference: str) -> Transform:
+        from harness.loading.data.transformed import Transform, example_pixels  # brings in torch
+
+        image = example_pixels((self.config.size, self.config.size, 3), "uint8")
+        example = {"image": image, "label": self._reader.facts(0)[0]}
+        transform = Transform(reference, self._reader.seed, example)
+        self.fields, self.host_fields = ("facts", *transform.fields), ("facts",)
+        self.seeds_global_generators = True
+        self.catalog = replace(self.catalog, sample_bytes=max(1, transform.sample_bytes))
+        return transform
 
     def read(self, chunk: Chunk) -> Block:
-        return self._reader.read(chunk)
+        block = self._reader.read(chunk)
+        if self._transform is None or not len(block.ids):
+            return block
+        samples = {i: {"image": s["image"], "label": s["facts"][0]} for i, s in block.samples()}
+        transformed = self._transform.apply(samples, block.failures, chunk.epoch)
+        transformed.arrays["facts"] = block.arrays["facts"].reshape(len(samples), -1)
+        return transformed
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         return self._reader.describe(sample_id)
@@ -104,7 +128,9 @@ class ImageFolder(SampleWorkload):
         ]
         labels, sizes = zip(*facts, strict=True)
         batch = {"label": torch.tensor(labels, device=device)}
-        if self.config.decode:
+        if self._transform:
+            batch = self._transform.collate(slots, device)
+        elif self.config.decode:
             side = self.config.size
             batch["image"] = stack(column(slots, "image"), (side, side, 3), "uint8", device)
         else:
@@ -148,11 +174,19 @@ class ImageFolder(SampleWorkload):
         return why_not_dali(self._reader) or ImageGraphs(self._reader, self._plain, device)
 
     def dali_stage(self, device: str) -> DaliStage | None:
-        return DecodeStage(self._reader, device) if self.config.decode else None
+        return (
+            DecodeStage(self._reader, device)
+            if self.config.decode and not self._transform
+            else None
+        )
 
 
 def _headers_if_needed(
-    root: Location, index: pa.Table, config: ImageFolderConfig, context: IndexContext
+    root: Location,
+    index: pa.Table,
+    config: ImageFolderConfig,
+    context: IndexContext,
+    only: Set[str] | None,
 ) -> pa.Table | None:
     """Return the headers of the images that remain, if a scan or DALI's reader needs them.
 
@@ -163,6 +197,6 @@ def _headers_if_needed(
     if context.scanning or (
         context.for_dali and not why_not_dali(ImageReader(root, index, config))
     ):
-        headers = vet_images(root, index, config, context)
+        headers = vet_images(root, index, config, context, only)
         return config.excluded().drop_files(headers.append_column("name", index["name"]), root)
     return None

@@ -6,7 +6,7 @@ gather/resume.py compares the two on each rank. This makes one finding of all th
 from collections import defaultdict
 
 from harness.results.result import Finding
-from harness.tasks.audit.evidence import RESUME_SCENARIOS, Divergence, Evidence
+from harness.tasks.audit.evidence import RESIZED_SCENARIO, RESUME_SCENARIOS, Divergence, Evidence
 from harness.tasks.audit.findings import make_finding
 
 
@@ -38,7 +38,7 @@ def check(evidence: Evidence) -> list[Finding]:
 def _describe(what_by_scenario: dict[str, str]) -> str:
     """Return one sentence, in which scenarios that went wrong alike are named together."""
     whens_by_what = defaultdict(list)
-    for scenario, when in RESUME_SCENARIOS.items():
+    for scenario, when in (RESUME_SCENARIOS | RESIZED_SCENARIO).items():
         if scenario in what_by_scenario:
             whens_by_what[what_by_scenario[scenario]].append(when)
     clauses = (f"{' or '.join(whens)}, it {what}" for what, whens in whens_by_what.items())

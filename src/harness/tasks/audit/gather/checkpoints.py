@@ -15,8 +15,8 @@ import numpy as np
 
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.opening import open_adapter
-from harness.adapters.random_states import global_states, restore_global_states
 from harness.loading.config import LoaderConfig
+from harness.loading.global_generators import global_states, restore_global_states
 from harness.loading.plan import Ids
 from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement

@@ -10,12 +10,12 @@ from itertools import islice
 from typing import Any
 
 from harness.adapters.opening import open_adapter
-from harness.adapters.random_states import (
+from harness.loading.config import LoaderConfig
+from harness.loading.global_generators import (
     global_states,
     restore_global_states,
     seed_global_generators,
 )
-from harness.loading.config import LoaderConfig
 from harness.loading.record import BatchRecord
 from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement

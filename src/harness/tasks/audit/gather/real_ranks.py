@@ -24,6 +24,7 @@ from harness.tasks.audit.gather.recording import (
     require_one_loader,
 )
 from harness.tasks.audit.gather.reference import evidence_from_epochs, needs_reference
+from harness.tasks.audit.gather.resized import resume_resized
 from harness.tasks.audit.gather.resume import ResumeTester
 from harness.tasks.audit.gather.swaps import find_swaps
 from harness.trials.rank_group import RankGroup
@@ -76,6 +77,7 @@ def gather_from_ranks(
         misread = (
             compare_with_reading_alone(adapter) if rank == 0 and not config.runs_user_code else []
         )
+        resized = resume_resized(adapter, epochs[0]) if rank == 0 else []
     resumes, tried_all_resumes = _resume_on_all_ranks(tester, config, placement, peers, budget)
     peers.leave()
     if rank != 0:
@@ -96,7 +98,7 @@ def gather_from_ranks(
         is_complete=evidence.is_complete and tried_all_resumes and compared_all,
         plan=_plan_evidence(plan_epochs, adapter.traits) if plan_epochs else None,
         swaps=swaps,
-        resumes=resumes,
+        resumes=[*resumes, *resized],
         misread=misread,
         backends=backends,
         other_loader=other_loader,
@@ -177,7 +179,9 @@ def _compare_with_backend(
 
 def _plan_evidence(plan_epochs: Epochs, traits: LoaderTraits) -> Evidence:
     size = traits.pieces or traits.size  # a stream's plan lists its pieces
-    plan_traits = LoaderTraits(size, is_builtin=True, droppable=traits.droppable)
+    plan_traits = LoaderTraits(
+        size, is_builtin=True, droppable=traits.droppable, inexact_by=traits.inexact_by
+    )
     return Evidence(plan_epochs, plan_traits, ExpectedSamples(size), both_epochs_ended(plan_epochs))
 
 

@@ -1,0 +1,246 @@
+"""What training loops do to a loader: stop on the last batch, resume, resize, and never mask."""
+
+import json
+import subprocess
+import sys
+import time
+from itertools import islice
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import HarnessError, open_loader
+from tests.support.command import Command, wait_for
+from tests.support.corpora import documents, stream, write_corpus
+from tests.support.images import photos, write_files
+from tests.support.loading import CPU_BACKENDS, ids_of, real_ids, small_loader
+from tests.support.ranks import LOADERS, audit, custom
+
+TRAINING = LOADERS.with_name("training.py")
+NINE = TensorDataset(torch.arange(9.0)[:, None], torch.arange(9))
+
+
+def numbers(*overrides, dataset=range(40), **ranks):
+    options = "batch_size=4", "backend.workers=0", "device=cpu"
+    return open_loader(*options, *overrides, dataset=dataset, **ranks)
+
+
+def values(batches):
+    return [value for batch in batches for value in batch.tolist()]
+
+
+def stored(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def test_the_last_batch_ends_the_epoch():
+    with numbers() as stopping, numbers() as exhausting:
+        for epoch in range(3):
+            assert values(islice(stopping, len(stopping))) == values(exhausting)
+            assert stopping.state_dict()["epoch"] == epoch + 1
+
+
+def test_a_state_from_the_last_batch_serves_both_kinds_of_loop():
+    with numbers() as loader:
+        list(islice(loader, len(loader)))
+        state, following = stored(loader), values(loader)
+        loader.load_state_dict(state)
+        assert values(loader) == following
+        loader.load_state_dict(state)
+        loader.set_epoch(0)  # as a loop does that saved its own count of epochs
+        assert values(loader) == []
+        loader.set_epoch(1)
+        assert values(loader) == following
+
+
+@pytest.mark.slow
+def test_lightning_gets_a_new_order_in_each_epoch():
+    import lightning
+
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.extend(batch.tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    with numbers() as loader, numbers() as plain:
+        lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(Model(), loader)
+        assert seen == values(plain) + values(plain) and seen[:40] != seen[40:]
+
+
+def test_a_loaded_position_is_kept_until_a_batch_is_taken():
+    with numbers() as loader:
+        batches = iter(loader)
+        first = values(islice(batches, 3))
+        state, rest = stored(loader), values(batches)
+        loader.load_state_dict(state)
+        iter(loader)
+        assert values(islice(loader, 1)) == rest[:4]
+        assert values(loader) == first + rest  # after a break, the epoch starts again
+
+
+def test_videos_are_resized_twice_and_keep_their_pixels(h264):
+    def take(world_size, batch_size, state, steps):
+        for rank in range(world_size):
+            options = f"batch_size={batch_size}", "backend.workers=0", *augmented
+            with small_loader(h264, *options, rank=rank, world_size=world_size) as loader:
+                if state:
+                    with pytest.raises(HarnessError, match=r"world_size.*strict=False"):
+                        loader.load_state_dict(state)
+                    loader.load_state_dict(state, strict=False)
+                for batch in islice(loader, steps):
+                    pairs = zip(batch["sample_id"].tolist(), batch["video"], strict=True)
+                    seen.extend(pair for pair in pairs if pair[0] >= 0)
+                saved = stored(loader)
+        return saved
+
+    augmented, seen = ("data.clips_per_video=9", "data.fit=random_crop", "data.flip=0.5"), []
+    take(1, 8, None, None)
+    whole, seen = dict(seen), []
+    state = take(2, 4, take(3, 3, take(2, 3, None, 2), 1), None)
+    assert sorted(id_ for id_, _ in seen) == list(range(36))
+    assert all(torch.equal(clip, whole[id_]) for id_, clip in seen)
+    assert (state["epoch"], state["position"], state["bookmark"]) == (1, 0, None)
+
+
+def test_a_stream_is_resized_twice_from_the_states_of_all_ranks(tmp_path):
+    for number in range(6):
+        write_corpus(tmp_path / f"{number}.txt", documents(10 + number))
+
+    def take(world_size, batch_size, states, steps):
+        saved = []
+        for rank in range(world_size):
+            options = f"batch_size={batch_size}", "sampler.interleave=2", "backend.workers=0"
+            with stream(tmp_path, *options, rank=rank, world_size=world_size) as loader:
+                if len(states) > 1:
+                    with pytest.raises(HarnessError, match="list of the states of all"):
+                        loader.load_state_dict(states[0], strict=False)
+                if states:
+                    loader.load_state_dict(states, strict=False)
+                seen.extend(real_ids(islice(loader, steps)))
+                saved.append(stored(loader))
+        return saved
+
+    seen = []
+    take(1, 64, [], None)
+    whole, seen = sorted(seen), []
+    take(4, 50, take(3, 16, take(2, 32, [], 3), 2), None)
+    assert sorted(seen) == whole
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_padding_repeats_real_samples(tmp_path, backend):
+    options = "data=image_folder", "batch_size=5", "padding=repeat", f"backend={backend}"
+    folder, real = write_files(tmp_path, photos()), []
+    with small_loader(folder, *options[:1], "batch_size=21", f"backend={backend}") as loader:
+        (whole,) = loader
+        images = dict(zip(whole["sample_id"].tolist(), whole["image"], strict=True))
+    for rank in (0, 3):  # the second gets a last batch of nothing but padding
+        with small_loader(folder, *options, rank=rank, world_size=4) as loader:
+            for batch in loader:
+                assert batch["label"].min() >= 0
+                for id_, image in zip(batch["sample_id"].tolist(), batch["image"], strict=True):
+                    assert torch.equal(image, images[id_])
+                real.append(int((loader.sample_id >= 0).sum()))
+    assert real == [5, 1, 5, 0]
+
+
+def test_padding_repeats_a_streams_rows(tmp_path):
+    with stream(write_corpus(tmp_path / "a.txt", documents(3)), "padding=repeat") as loader:
+        *_, last = loader
+        assert last["sample_id"].min() >= 0 and loader.sample_id.min() == -1
+
+
+@pytest.mark.parametrize(("padding", "rows"), [("mask", 1), ("repeat", 4)])
+def test_a_tuples_filler_can_be_told_from_a_sample(padding, rows):
+    with numbers(f"padding={padding}", dataset=NINE, rank=1, world_size=2) as loader:
+        batches = [(y.tolist(), loader.sample_id.tolist()) for _, y in loader]
+    assert batches[0][0] == batches[0][1]
+    assert (len(batches[1][0]), batches[1][1]) == (rows, [-1] * rows)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: open_loader(NINE), "not a TensorDataset.*dataset="),
+        (lambda: open_loader(dataset=DataLoader(NINE)), "a DataLoader is none"),
+        (lambda: numbers("data=motion"), "leave data=motion out"),
+        (lambda: numbers("sampler=custom"), "needs sampler.target"),
+        (
+            lambda: numbers("sampler=custom", f"sampler.target={TRAINING}:overshoots"),
+            "from 0 to 39",
+        ),
+    ],
+)
+def test_a_wrong_call_says_what_to_pass(call, message):
+    with pytest.raises(HarnessError, match=message):
+        call()
+
+
+def test_a_dataset_with_other_arguments_is_refused_by_name():
+    with open_loader(*custom("Swapping", "backend.workers=0", noisy=False)) as loader:
+        state = stored(loader)
+    with open_loader(*custom("Swapping", "backend.workers=0", noisy=True)) as loader:
+        with pytest.raises(HarnessError, match=r"another data\.args"):
+            loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("name", ["Shuffled", "Split", "batches"])
+def test_a_users_sampler_is_split_reshuffled_and_leaves_the_generators_alone(name):
+    before, epochs = torch.get_rng_state(), [[], []]
+    for rank in range(2):
+        target = "sampler=custom", f"sampler.target={TRAINING}:{name}"
+        with numbers(*target, rank=rank, world_size=2) as loader:
+            for epoch in epochs:
+                epoch += values(loader)
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(40)) and epochs[0] != epochs[1]
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "kinds"),
+    [
+        ("skips_one", "fail", {"missing"}),
+        pytest.param("Shuffled", "pass", set(), marks=pytest.mark.slow),
+        pytest.param("balanced", "pass", {"missing", "duplicated"}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_users_sampler_is_audited(tmp_path, name, verdict, kinds):
+    data = "data=image_folder", f"data.path={write_files(tmp_path, photos())}", "data.size=8"
+    sampler = "sampler=custom", f"sampler.target={TRAINING}:{name}"
+    report = audit(*data, *sampler, "batch_size=4", "backend.workers=0", ranks=2)
+    assert (report.audit.verdict, {f.kind for f in report.audit.findings}) == (verdict, kinds)
+    assert "resized" in report.notes.details["resume_s"]
+
+
+@pytest.mark.dali
+@pytest.mark.slow
+def test_a_killed_dali_worker_is_an_error(h264):
+    with small_loader(h264, "backend=dali_cpu", "data.step=1", "batch_size=1") as loader:
+        batches = iter(loader)
+        next(batches)
+        time.sleep(1)  # so that the workers wait for work, as they do in a long training step
+        loader.batcher.backend._workers[0].kill()
+        with pytest.raises(HarnessError, match="worker died"):
+            ids_of(batches), ids_of(loader)
+
+
+@pytest.mark.slow
+def test_the_video_example_is_killed_on_two_ranks_and_finishes_on_one(tmp_path):
+    example = LOADERS.parents[2] / "examples/train_video.py", tmp_path / "motion"
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    first = Command(tmp_path, *example, "--epochs=1000", launcher=torchrun, default_folder=True)
+    wait_for(lambda: "step 10:" in first.output)
+    for process in first.processes():
+        process.kill()
+    first.finish()
+    epochs = torch.load(tmp_path / "motion/checkpoint.pt")["loader"]["epoch"] + 10
+    command = [sys.executable, *example, f"--epochs={epochs}"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert lines[0].startswith("resuming after step")
+    assert int(lines[-1].removeprefix("validation accuracy: ").removesuffix("%")) > 90
