@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import time
+from functools import partial
 
 import av
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
 from harness.config.compose import compose
 from harness.loading.plan import Catalog, Locality, Sharding
+from harness.loading.resizing import resized_plan
 from harness.system.processes import memory_bytes, process_tree
 from harness.system.progress import Progress
 
@@ -60,15 +62,29 @@ def memory_growth(folder, backend):
     return peaks[3] / peaks[1]
 
 
-def plan_epoch(sampler):
-    """Return the seconds and GB to plan one of 64 ranks' epoch, on 100,000 files of 300 clips."""
+def large_catalog():
+    """Return a catalog of 100,000 files of 300 clips."""
     bounds = np.arange(0, 30_000_001, 15)
-    catalog = Catalog(30_000_000, 602_112, "", Locality(bounds, bounds[:-1] // 300))
-    config = compose([f"sampler={sampler}"]).sampler
+    return Catalog(30_000_000, 602_112, "", Locality(bounds, bounds[:-1] // 300))
+
+
+def plan_epoch(sampler):
+    """Return the seconds and GB to plan one of 64 ranks' epoch."""
+    catalog, config = large_catalog(), compose([f"sampler={sampler}"]).sampler
     began = time.perf_counter()
     for _ in config.build(catalog, Sharding(32, rank=17, world_size=64)).plan(0).walk(0):
         pass
     return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def resize_s(sampler):
+    """Return the seconds to plan what an epoch owes, after going from 64 ranks to 48 to 40."""
+    catalog, config = large_catalog(), compose([f"sampler={sampler}"]).sampler
+    sharding, earlier = Sharding(32, rank=17, world_size=40), [[64, 32, 3000], [48, 32, 1000]]
+    began = time.perf_counter()
+    for _ in resized_plan(partial(config.build, catalog), catalog, sharding, 0, earlier).walk(0):
+        pass
+    return time.perf_counter() - began
 
 
 def answer_s(argument):
@@ -87,6 +103,8 @@ def claims():
         seconds, gigabytes = in_fresh_process(plan_epoch, sampler)
         yield Claim(f"{sampler}: seconds to plan 30 million clips", seconds, at_most=10)
         yield Claim(f"{sampler}: GB to plan them", gigabytes, at_most=2)
+        seconds = in_fresh_process(resize_s, sampler)
+        yield Claim(f"{sampler}: seconds to resize their plan twice", seconds, at_most=30)
     few, many = collection(200), collection(20_000)
     for backend in ("torch_loader", "dali_cpu"):
         times = alternate(

@@ -17,7 +17,8 @@ SAVE_EVERY = 5
 
 def train(checkpoint, last_step, overrides):
     torch.manual_seed(0)
-    with open_loader("data=image_folder", "data.size=32", "batch_size=16", *overrides) as loader:
+    settings = "data=image_folder", "data.size=32", "batch_size=16", "padding=repeat"
+    with open_loader(*settings, *overrides) as loader:
         model, step = torch.nn.Linear(32 * 32 * 3, 10), 0
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
         if checkpoint.exists():
@@ -29,7 +30,7 @@ def train(checkpoint, last_step, overrides):
             for batch in loader:  # each pass is the next epoch
                 images, labels = batch["image"].flatten(1) / 255, batch["label"]
                 scores = model.to(images.device)(images)
-                loss = torch.nn.functional.cross_entropy(scores, labels)  # it ignores padding
+                loss = torch.nn.functional.cross_entropy(scores, labels)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

@@ -191,3 +191,11 @@ def test_a_loader_that_blocks_ends_the_audit_and_names_the_stage(tmp_path):
     ).result
     assert result["status"] == "timeout"
     assert "audit.budget_s=5 had run out, while resuming in mid-epoch" in result["error"]
+
+
+@pytest.mark.parametrize(("how", "given"), [("drops", 64), ("unpacks", 4)])
+def test_a_collate_function_that_changes_the_count_is_pointed_out(how, given):
+    timed = bench(*hidden("collated", ONE_EPOCH, how=how))
+    assert timed.trial.samples == given and "collate" in timed.notes.details["counted_by"]
+    assert any("data.per_batch=true" in warning for warning in timed.notes.warnings)
+    assert bench(*hidden("collated", ONE_EPOCH, "data.per_batch=true", how=how)).trial.samples == 60

@@ -41,6 +41,31 @@ def test_lightnings_training_loader_is_found_and_audited(tmp_path):
     assert (audit["verdict"], audit["delivered"], audit["findings"]) == ("pass", 128, [])
 
 
+KEEPS_ITS_ITERATOR = """
+from torch.utils.data import DataLoader
+
+class Kept(DataLoader):
+    def __init__(self):
+        super().__init__(range(64), 8)
+        self.iterator = super().__iter__()
+
+    def __iter__(self):
+        yield from self.iterator
+
+list(DataLoader(range(5)))
+list(Kept())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pick", ["1", "kept.py:7"])
+def test_a_loader_that_iterates_while_it_is_built_is_built_first(tmp_path, pick):
+    (path := tmp_path / "kept.py").write_text(KEEPS_ITS_ITERATOR)
+    options = *ONE_EPOCH, f"data.pick={pick}"
+    command = run(tmp_path / "run", *options, "--", sys.executable, path)
+    assert command.result["trials"][0]["samples"] == 64
+
+
 @pytest.mark.slow
 def test_a_pick_that_never_comes_lists_the_loaders(tmp_path):
     command = run(tmp_path, *ONE_EPOCH, "data.pick=5", "--", sys.executable, SCRIPT, expect=2)

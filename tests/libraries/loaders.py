@@ -137,14 +137,16 @@ class Source:
         return "Source()"
 
 
-def grain_loader(rank, world_size, folder, fault=False):
+def grain_loader(rank, world_size, folder, fault=False, workers=0):
     """The fault gives every rank the first shard."""
     import grain
 
     shard = grain.sharding.ShardOptions(0 if fault else rank, world_size)
     sampler = grain.samplers.IndexSampler(SIZE, shard, num_epochs=1)
     operations = [grain.transforms.Batch(BATCH)]
-    return grain.DataLoader(data_source=Source(), sampler=sampler, operations=operations)
+    return grain.DataLoader(
+        data_source=Source(), sampler=sampler, operations=operations, worker_count=workers
+    )
 
 
 def grain_dataset(rank, world_size, folder, fault=False):

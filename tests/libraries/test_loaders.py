@@ -85,6 +85,11 @@ def test_a_librarys_state_is_resumed(name, args, target):
     assert len(audit(*target(name, **args)).notes.details["resume_s"]) == 5
 
 
+def test_grains_batches_are_seen_behind_its_workers(target):
+    timed = bench(*target("grain_loader", "measure.epochs=1", workers=1))
+    assert timed.trial.samples == loaders.SIZE
+
+
 @pytest.mark.parametrize("name", ["trainers_loader", "web_loader", "streaming_loader"])
 def test_a_hidden_data_loader_takes_the_tuners_settings(name, target):
     timed = bench(*target(name, "measure.epochs=2", "data.rebuild=true", "backend.workers=4"))

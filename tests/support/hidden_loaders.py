@@ -289,3 +289,10 @@ def pad(rows):
 
 def padded_in_eights():
     return padded(8)
+
+
+def collated(how):
+    """Its collate function drops a sample of each batch, or unpacks an item that is a batch."""
+    if how == "drops":
+        return DataLoader(range(64), 16, collate_fn=lambda given: torch.tensor(given[1:]))
+    return DataLoader(torch.arange(60).view(4, 15), 1, collate_fn=lambda given: given[0])

@@ -24,7 +24,10 @@ def adapt(target: Target) -> LoaderAdapter | None:
 
 
 def _has_batch_step(dataset: Any) -> bool:
-    return "Batch" in type(dataset).__name__ or any(map(_has_batch_step, dataset.parents))
+    # Interleaving, which is also how Grain runs workers, does not list its datasets as parents.
+    interleaved: Any = getattr(dataset, "_datasets", ())
+    sources = [*getattr(dataset, "parents", ()), *([interleaved[0]] if len(interleaved) else [])]
+    return "Batch" in type(dataset).__name__ or any(map(_has_batch_step, sources))
 
 
 class GrainAdapter(IterableAdapter):

@@ -25,6 +25,7 @@ from harness.system.user_code import user_code
 
 _ASSUMED_QUEUE_DEPTH = 16
 _RECENT_BATCHES = 16
+_COMPARED_BATCHES = 32  # looking into a batch takes too long to do for all
 END = object()  # what `_next_batch` gives at the end of an epoch; None may be a batch
 
 
@@ -50,6 +51,7 @@ class IterableAdapter(LoaderAdapter):
         self._target, self._inner = target, target.inner
         self._device = choose_device(target.config, target.placement)
         self._has_run = False
+        self._left_to_compare = _COMPARED_BATCHES
         self._data_loaders: list[Any] = []  # that ran for the first batch
         self._inner_epoch: object = None  # from which this epoch's first batch came
         self._recent_sizes: deque[int | None] = deque(maxlen=_RECENT_BATCHES)  # of inner batches
@@ -234,10 +236,30 @@ class IterableAdapter(LoaderAdapter):
             record.samples = len(record.user_ids)
         elif record.collated is not None:
             record.samples = record.collated
-            if not self._sum_is_certain and origins[0].loader is not origins[-1].loader:
+            self._compare_with_batch(record)
+            if self._target.data.per_batch:
+                record.samples, record.collated = count_samples(record.batch), None
+            elif not self._sum_is_certain and origins[0].loader is not origins[-1].loader:
                 self.notes.details["counted_by"] = "adding up the batches of its DataLoaders"
         else:
             record.samples = self._guess_samples(record.batch)
+
+    def _compare_with_batch(self, record: BatchRecord) -> None:
+        """Mark the count as a guess if the collate function seems to unpack or drop samples."""
+        if not self._left_to_compare:
+            return
+        self._left_to_compare -= 1
+        given, rows = record.samples, count_samples(record.batch)
+        # Packing gives far fewer rows than samples, and putting time first gives more.
+        if given == 1 < rows or given / 2 < rows < given:
+            self._left_to_compare = 0
+            message = f"The collate function made a batch of {rows} rows from a list of {given}."
+            if self._target.data.per_batch:
+                message += " The audit goes by what it is given, unless you pass data.id_key."
+            else:
+                self.notes.details["counted_by"] = "what its collate function is given"
+                message += " If the rows are the samples, pass data.id_key or data.per_batch=true."
+            self.notes.warnings.append(message)
 
     def _guess_samples(self, batch: Any) -> int:
         samples = count_samples(batch)

@@ -1,5 +1,6 @@
 """Numbering the DataLoaders of a script, in the order in which it first iterates them."""
 
+import re
 import sys
 import weakref
 from contextlib import suppress
@@ -72,17 +73,21 @@ class LoaderNumbers:
 
     def is_picked(self, numbered: NumberedLoader) -> bool:
         if self._pick is not None:
-            return numbered.number == self._pick
+            return self._pick in (numbered.number, numbered.place)
         return numbered is next((each for each in self.loaders if not each.is_evaluation), None)
 
 
-def parse_pick(pick: str | None) -> int | None:
-    if pick is not None and not pick.isdecimal():
+def parse_pick(pick: str | None) -> int | str | None:
+    """Return a loader's number, or its place in the script, which holds on every rank."""
+    if pick is None or re.fullmatch(r"[^/]+:\d+", pick):
+        return pick
+    if not pick.isdecimal():
         raise InputError(
-            f"data.pick={pick} is no number. A script's loaders are numbered from 0 in the order "
-            "that it first iterates them, and task=watch lists them."
+            f"data.pick={pick} is no number, and no place such as train.py:42. A script's loaders "
+            "are numbered from 0 in the order that it first iterates them, and task=watch lists "
+            "them."
         )
-    return None if pick is None else int(pick)
+    return int(pick)
 
 
 def _size_of(dataset: Any) -> int | None:

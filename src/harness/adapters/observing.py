@@ -58,6 +58,10 @@ def observe_new_loaders(observer: LoaderObserver | None) -> LoaderObserver | Non
     return previous
 
 
+def hand_over(loader: Any, observer: LoaderObserver) -> None:
+    _observer_by_loader[loader] = observer
+
+
 def stop_observing(observer: LoaderObserver) -> None:
     for loader, its_observer in list(_observer_by_loader.items()):
         if its_observer is observer:

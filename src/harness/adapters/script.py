@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 from torch.utils.data import DistributedSampler
@@ -24,6 +24,7 @@ from harness.adapters.loader_traits import samplers_of
 from harness.adapters.observing import (
     LoaderObserver,
     TakeBatch,
+    hand_over,
     observe_new_loaders,
     stop_observing,
 )
@@ -59,7 +60,6 @@ def loader_of_script(pick: str | None, world_size: int) -> ScriptLoader:
         for name in _RANK_VARIABLES:  # or it would take itself for a job of torchrun's
             os.environ.pop(name, None)
 
-    finder = _Finder(LoaderNumbers(pick))
     told_epoch: list[Any] = []
     set_epoch = DistributedSampler.set_epoch
 
@@ -68,7 +68,9 @@ def loader_of_script(pick: str | None, world_size: int) -> ScriptLoader:
         set_epoch(sampler, epoch)
 
     with ExitStack() as stack:
-        stack.callback(observe_new_loaders, observe_new_loaders(finder))
+        finder = _Finder(LoaderNumbers(pick), stack)
+        finder.next_observer = observe_new_loaders(finder)
+        stack.callback(observe_new_loaders, finder.next_observer)
         stack.callback(stop_observing, finder)
         stack.enter_context(reusing_process_group())
         stack.enter_context(patch.object(DistributedSampler, "set_epoch", note_epoch))
@@ -94,10 +96,11 @@ def loader_of_script(pick: str | None, world_size: int) -> ScriptLoader:
 class _Finder(LoaderObserver):
     """Lets a script's other loaders run as they are, and stops it at the picked one."""
 
-    def __init__(self, numbers: LoaderNumbers) -> None:
+    def __init__(self, numbers: LoaderNumbers, patches: ExitStack) -> None:
+        self.next_observer: LoaderObserver | None = None  # of the loader, once it is found
         self.found: Future[tuple[Any, NumberedLoader]] = Future()
         self.is_in_lightning = False  # which calls set_epoch only after it has begun to iterate
-        self._numbers = numbers
+        self._numbers, self._patches = numbers, patches
 
     def run(self, script: PythonScript) -> None:
         try:
@@ -110,11 +113,25 @@ class _Finder(LoaderObserver):
 
     def start(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         numbered = self._numbers.find(loader)
-        if self._numbers.is_picked(numbered):
-            self.is_in_lightning = _is_in_lightnings_loop()
-            self.found.set_result((_outermost(loader), numbered))
+        if not self._numbers.is_picked(numbered):
+            return make_iterator()
+        if not (_is_being_built(loader) and self.next_observer):
+            self._stop_at(loader, numbered)
+        # Such as timm's MultiEpochsDataLoader, which keeps this iterator for all its epochs.
+        iterate = type(loader).__iter__
+
+        def stop_or_iterate(instance: Any) -> Any:
+            return self._stop_at(loader, numbered) if instance is loader else iterate(instance)
+
+        self._patches.enter_context(patch.object(type(loader), "__iter__", stop_or_iterate))
+        hand_over(loader, self.next_observer)
+        return self.next_observer.start(loader, make_iterator)
+
+    def _stop_at(self, loader: Any, numbered: NumberedLoader) -> NoReturn:
+        self.is_in_lightning = _is_in_lightnings_loop()
+        self.found.set_result((_outermost(loader), numbered))
+        while True:
             threading.Event().wait()
-        return make_iterator()
 
     def probe_for(self, loader: Any, iterator: Any) -> None:
         return None
@@ -153,6 +170,14 @@ def _callers() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def _is_being_built(loader: Any) -> bool:
+    return any(
+        frame.f_code.co_name == "__init__"
+        and frame.f_locals.get(frame.f_code.co_varnames[0]) is loader
+        for frame in _callers()
+    )
 
 
 def _outermost(loader: Any) -> Any:

@@ -1,5 +1,6 @@
 """The summary's rows on what an audit or a scan found."""
 
+import math
 import shlex
 
 from harness.report.formatting import abridged, counted, figure, unit_of
@@ -17,7 +18,8 @@ def audit_verdict(result: Result) -> list[str]:
     if audit.delivered is None:
         return [] if task == "scan" else [audit.verdict, *findings]
 
-    of_expected = "" if audit.expected is None else f" of {audit.expected:,}"
+    goes_round = audit.verdict == "partial" and audit.delivered > (audit.expected or math.inf)
+    of_expected = "" if audit.expected is None or goes_round else f" of {audit.expected:,}"
     counts = f"{audit.delivered:,}{of_expected} {unit_of(result)}"
     faults = {"skipped": audit.skipped, "missing": audit.missing, "repeated": audit.duplicated}
     counts += "".join(f", {count:,} {fault}" for fault, count in faults.items() if count)
@@ -30,6 +32,8 @@ def audit_verdict(result: Result) -> list[str]:
         line = f"{verdict}: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
     elif audit.verdict == "partial" and result.details.is_endless:
         line = f"{verdict}: no fault in the first {counts}; the loader has no end"
+    elif goes_round:
+        line = f"{verdict}: no fault in the first {counts}; the loader goes on past its epoch's end"
     elif audit.verdict == "partial":
         remedy = "raise audit.budget_s to check" if task == "audit" else "task=audit checks"
         line = f"{verdict}: no fault in {counts}; {remedy} the rest"

@@ -141,6 +141,34 @@ def test_all_ranks_are_ended_at_one_step(tmp_path, limit):
     assert command.result["details"]["watch"]["was_stopped"] and not command.result["warnings"]
 
 
+PREFETCHING_A_STREAM = """
+import queue, threading
+from torch.utils.data import DataLoader, IterableDataset
+
+class Numbers(IterableDataset):
+    def __iter__(self):
+        return iter(range(1000))
+
+batches, steps = queue.Queue(2), 0
+threading.Thread(target=lambda: list(map(batches.put, DataLoader(Numbers()))), daemon=True).start()
+try:
+    while True:
+        batches.get()
+        steps += 1
+finally:
+    print("finally after", steps)
+"""
+
+
+@slow
+def test_a_limit_reaches_the_main_thread_and_a_stream_with_new_workers_is_warned_of(tmp_path):
+    (path := tmp_path / "prefetching.py").write_text(PREFETCHING_A_STREAM)
+    options = "watch.steps=10", "data.rebuild=true", "backend.workers=2"
+    command = watch(tmp_path / "run", sys.executable, path, options=options)
+    assert "finally after 10" in command.output
+    assert any("gave a stream 2 workers" in warning for warning in command.result["warnings"])
+
+
 @slow
 def test_a_fault_in_the_watcher_costs_a_warning(tmp_path):
     fault = """

@@ -4,13 +4,42 @@ A rank that left alone would crash the others in their next collective.
 """
 
 import math
+import signal
+import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from harness.tasks.watch.files import STOP_FILE, Instructions
 
 _NOTICE_S = 1.5  # that the other ranks get, to learn of the step at which all stop
+_DRAIN_S = 3  # that the main thread gets, to use the batches that another thread has queued
+_exit_is_asked = threading.Event()
+
+
+def prepare_exit() -> None:
+    """Let any thread end the main one, with a signal that programs otherwise ignore."""
+    with suppress(ValueError, AttributeError):  # this is not the main thread, or not Unix
+        signal.signal(signal.SIGURG, _exit_if_asked)
+
+
+def exit_script() -> NoReturn:
+    """End the script so that its `finally` blocks and exit handlers still run."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main and hasattr(signal, "SIGURG"):
+        _exit_is_asked.set()
+        timer = threading.Timer(_DRAIN_S, signal.pthread_kill, (main.ident, signal.SIGURG))
+        timer.daemon = True
+        timer.start()
+    sys.exit(0)
+
+
+def _exit_if_asked(number: int, frame: object) -> None:
+    if _exit_is_asked.is_set():
+        _exit_is_asked.clear()
+        sys.exit(0)
 
 
 class Stopping:

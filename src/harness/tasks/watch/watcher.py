@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import IterableDataset
 
 from harness.adapters.batch_contents import count_samples
 from harness.adapters.loader_numbers import LoaderNumbers
@@ -34,7 +35,7 @@ from harness.tasks.watch import files
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import Appends, LoaderLog
 from harness.tasks.watch.probe import WatchProbe
-from harness.tasks.watch.stopping import Stopping
+from harness.tasks.watch.stopping import Stopping, exit_script, prepare_exit
 
 T = TypeVar("T")
 # When a batch was asked for and when it arrived, the CPU time by then, and the thread that asked.
@@ -53,7 +54,10 @@ def attach() -> None:
     if (text := os.environ.get(files.INSTRUCTIONS_VARIABLE)) is not None:
         usage.start_timing()
         profile.start_profiling(_PROFILE_EVERY_S)
-        observe_new_loaders(Watcher(Instructions(**json.loads(text))))
+        instructions = Instructions(**json.loads(text))
+        if instructions.steps or instructions.seconds:
+            prepare_exit()
+        observe_new_loaders(Watcher(instructions))
 
 
 class Watcher(LoaderObserver):
@@ -82,7 +86,7 @@ class Watcher(LoaderObserver):
         """Take a batch. This is on the script's path, so it only queues what it saw."""
         recording = None if self._is_broken or log is None else self._recording
         if recording and recording.stopping and self._safely(_Recording.must_stop, log):
-            raise SystemExit(0)  # the script's `finally` blocks and exit handlers still run
+            exit_script()
         asked = time.perf_counter_ns()
         try:
             batch = next_batch()
@@ -162,6 +166,11 @@ class _Recording:
             return None
         if self._instructions.rebuild and self._numbers.is_picked(numbered):
             self._rebuild(loader, WorkerSettings(**self._instructions.rebuild))
+        elif self._instructions.rebuild and not numbered.is_evaluation:
+            self.warn(
+                f"Loader {numbered.number} ({numbered}) kept its settings. To rebuild it instead, "
+                f"pass data.pick={numbered.number}."
+            )
         if numbered.number not in self._logs:
             log = LoaderLog(numbered, loader, self._process, self._folder)
             self._logs[numbered.number] = log
@@ -173,7 +182,15 @@ class _Recording:
         if would_persist and hasattr(loader.dataset, "set_epoch"):
             settings = settings._replace(persistent=False)
             self.warn("The workers were not kept alive, since they would miss set_epoch.")
+        had_workers = loader.num_workers
         apply_settings(loader, settings, self._process.cores, torch.cuda.is_available())
+        if isinstance(loader.dataset, IterableDataset) and had_workers <= 1 < loader.num_workers:
+            message = (
+                f"data.rebuild gave a stream {loader.num_workers} workers. Unless its dataset "
+                "splits itself by get_worker_info(), the job now gets each sample from each."
+            )
+            print(f"harness: {message}", file=sys.stderr)  # at once, since the job may be long
+            self.warn(message)
 
     def probe_for(self, loader: Any) -> Probe | None:
         if (log := self.log_of(loader)) is None:

@@ -1,6 +1,7 @@
 """The backends' uses of DALI's private attributes, which any release of DALI may change."""
 
 import ctypes
+import weakref
 from typing import Any
 
 
@@ -16,6 +17,7 @@ def stop_pipeline(pipeline: Any) -> None:
 def abandon_pipeline(pipeline: Any) -> None:
     """Keep a pipeline that can't be stopped from being shut down, now or when Python exits."""
     pipeline._shutdown = lambda: None
+    type(pipeline)._pipes.discard(weakref.ref(pipeline))  # DALI's exit handler wants none left
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(pipeline))  # so that it is never destroyed
 
 
