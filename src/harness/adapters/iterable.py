@@ -251,7 +251,7 @@ class IterableAdapter(LoaderAdapter):
         self._left_to_compare -= 1
         given, rows = record.samples, count_samples(record.batch)
         # Packing gives far fewer rows than samples, and putting time first gives more.
-        if given == 1 < rows or given / 2 < rows < given:
+        if (rows > 1 and set(self._recent_sizes) == {1}) or given / 2 < rows < given:
             self._left_to_compare = 0
             message = f"The collate function made a batch of {rows} rows from a list of {given}."
             if self._target.data.per_batch:
