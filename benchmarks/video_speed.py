@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from benchmarks.rig import Claim, alternate, drives, ratio
 from harness import open_loader
+from harness.loading.media import video_decode
 from harness.system.cores import usable_cores
 
 LENGTH, SIZE, BATCH, FPS, FRAMES = 4, 224, 32, 30, 240
@@ -92,6 +93,18 @@ def built_in(folder, backend):
         return clips / (time.perf_counter() - began)
 
 
+def random_clips(folder, skips):
+    """Return the clips/s of the usual training recipe: 16 frames at stride 4, randomly cropped."""
+    if not skips:
+        video_decode._skipping_unwanted = lambda stream, packets, *_: packets
+    recipe = "data.sequence_length=16", "data.stride=4", "data.clips_per_video=1", "batch_size=8"
+    crop = "data.fit=random_crop", "data.short_side=256"
+    with open_loader(f"data.path={folder}", "device=cpu", *recipe, *crop) as loader:
+        began = time.perf_counter()
+        clips = sum(int((batch["sample_id"] >= 0).sum()) for _ in range(3) for batch in loader)
+        return clips / (time.perf_counter() - began)
+
+
 def decode(path):
     with av.open(str(path)) as container:
         container.streams.video[0].codec_context.thread_count = 1
@@ -134,3 +147,10 @@ def claims():
     yield Claim("torch_loader / decode only", ratio(rates, "torch_loader", "decode only"), 0.7)
     yield Claim("dali_cpu / torch_loader", ratio(rates, "dali_cpu", "torch_loader"), 0.75)
     yield Claim("fewest of 16 files in a batch of 32, over 20 epochs", fewest_files(folder), 8)
+    yield skipping_claim(folder)
+
+
+def skipping_claim(folder):
+    ways = {"skipping": (random_clips, folder, True), "all": (random_clips, folder, False)}
+    rates = alternate(ways, "clips/s")
+    return Claim("random clips: skipping / decoding all", ratio(rates, "skipping", "all"), 1)

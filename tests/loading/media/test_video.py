@@ -8,7 +8,7 @@ from av.video.reformatter import Interpolation
 from harness.loading.media.orientation import Orientation
 from harness.loading.media.pyav_versions import FULL_CHROMA
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import read_frames
+from harness.loading.media.video_decode import _decode_from, read_frames
 from harness.loading.media.video_probe import probe_video
 from harness.loading.media.video_scale import Scaler
 from tests.support.videos import COLOUR, damage_frames, read_marks, write_video
@@ -56,6 +56,13 @@ def test_any_frame_equals_decoding_from_the_start(tmp_path, name):
         assert np.array_equal(
             read_frames(path, info, np.array(wanted), scaler, (32, 32)), everything[wanted]
         )
+
+
+def test_unwanted_frames_that_nothing_refers_to_are_not_decoded(tmp_path):
+    """Of each four frames here, the second and fourth are such B-frames."""
+    path = write_video(tmp_path / "a.mp4", 13, gop=250)
+    decoded = _decode_from(path, probe_video(path), 0, frozenset({5, 12}))
+    assert [number for number, _ in decoded] == [0, 2, 4, 5, 6, 8, 10, 12]
 
 
 @pytest.mark.parametrize("hidden", [3, 15])

@@ -4,12 +4,12 @@
 """
 
 import heapq
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from harness.loading.media.view import Box, View
 from harness.storage.location import Location
 
 _LARGE_SIDE = 480
+_MOST_REORDERED = 17  # packets: H.264's decoder holds at most 16 frames
 
 
 @dataclass(frozen=True)
@@ -120,14 +121,14 @@ def read_frames(
     slots: dict[int, list[tuple[int, ...]]] = {}  # where each frame goes in `pixels`
     for slot in np.ndindex(numbers.shape):
         slots.setdefault(int(numbers[slot]), []).append(slot)
-    scalings = [stored_view(info, view) for view in views or [View()] * len(numbers)]
+    scalings = [stored_view(info, view) for view in views or [View()]]
     try:
         for number, frame in _decode_wanted(path, info, sorted(slots)):
             if scalings[0][1] and frame.height * frame.width != info.height * info.width:
                 raise MediaError(f"its frames change their size at frame {number}")
             scaled: dict[object, tuple[int, ...]] = {}
             for slot in slots[number]:
-                orientation, box = scaling = scalings[slot[0]]
+                orientation, box = scaling = scalings[slot[0] if views else 0]
                 if scaled.setdefault(scaling, slot) == slot:
                     scaler.scale(frame, orientation, pixels[slot], box)
                 else:
@@ -176,7 +177,7 @@ def _decode_wanted(
     key = key_before(pending[0])
     while pending:
         pending_before = len(pending)
-        with closing(_decode_from(path, info, key, last=pending[-1])) as decoded:
+        with closing(_decode_from(path, info, key, frozenset(pending))) as decoded:
             for number, frame in decoded:
                 if number < pending[0]:
                     continue
@@ -196,9 +197,12 @@ def _decode_wanted(
 
 
 def _decode_from(
-    path: Location, info: VideoInfo, key: int, last: int
+    path: Location, info: VideoInfo, key: int, wanted: frozenset[int]
 ) -> Generator[tuple[int, av.VideoFrame], None, None]:
-    """Yield numbered frames from the `key`-th keyframe to the end of frame `last`'s GOP."""
+    """Yield numbered frames from the `key`-th keyframe to the end of the last wanted GOP.
+
+    Frames that are not `wanted` may be left out.
+    """
     with open_video(path, header_only=info.stamps == "dts") as container:
         stream = container.streams[info.stream]
         assert isinstance(stream, av.VideoStream)
@@ -209,8 +213,13 @@ def _decode_from(
         if first is None:
             return
         timed = info.stamps != "none"
-        needed = _until_keyframe(chain([first], packets), last + 1 - info.key_numbers[key], info)
-        for number, frame in numbered_frames(stream, needed, info.key_numbers[key], timed):
+        start = info.key_numbers[key]
+        needed = _until_keyframe(chain([first], packets), max(wanted) + 1 - start, info)
+        # Only timestamps show which frames were left out. In HEVC, a frame that is marked as no
+        # reference may still be one for a higher temporal layer.
+        if timed and info.codec == "h264":
+            needed = _skipping_unwanted(stream, needed, start, wanted)
+        for number, frame in numbered_frames(stream, needed, start, timed):
             # A frame shown before its keyframe may refer to pictures that we have not decoded.
             precedes_keyframe = key > 0 and timed and (frame.pts or 0) < (first.pts or 0)
             if not precedes_keyframe:
@@ -229,6 +238,29 @@ def _until_keyframe(
             yield av.Packet()
             return
         frames -= is_shown(packet, info.codec)
+        yield packet
+
+
+def _skipping_unwanted(
+    stream: av.VideoStream, packets: Iterable["av.Packet[Any]"], start: int, wanted: frozenset[int]
+) -> Iterator["av.Packet[Any]"]:
+    """Pass packets on, and have the decoder skip each unwanted frame that no other refers to.
+
+    A packet's frame number is the rank of its timestamp, which takes a look at the next packets.
+    """
+    decoder, source = stream.codec_context, iter(packets)
+    ahead: deque[av.Packet[Any]] = deque()
+    stamps: list[int] = []  # sorted
+    while True:
+        for packet in islice(source, _MOST_REORDERED - len(ahead)):
+            ahead.append(packet)
+            if packet.pts is not None and is_shown(packet, decoder.name):
+                insort(stamps, packet.pts)
+        if not ahead:
+            return
+        packet = ahead.popleft()
+        is_wanted = packet.pts is None or start + bisect_left(stamps, packet.pts) in wanted
+        decoder.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         yield packet
 
 
