@@ -29,6 +29,7 @@ def test_a_command_names_real_settings(arguments):
     register_launchers()
     words = shlex.split(arguments.partition(" -- ")[0], comments=True)
     overrides = [word.partition(",")[0] for word in words]
+    overrides += ["data=custom", "data.target=a.py:b"] * (" -- " in arguments)
     assert compose([word for word in overrides if word != "--multirun"]).task.name
 
 
@@ -84,7 +85,7 @@ def test_links_lead_to_files():
     links = [
         path.parent / link
         for path, text in (PAGES | {CONTRIBUTING: CONTRIBUTING.read_text("utf-8")}).items()
-        for link in re.findall(r"\]\(([\w./-]+)", text)
+        for link in re.findall(r"\]\((?!https:)([\w./-]+)", text)
     ]
     assert links
     assert [link for link in links if not link.exists()] == []

@@ -179,6 +179,7 @@ def test_resuming_is_exact_and_reads_nothing_before_its_window(mixed, cap, monke
         for step in (0, 17, len(states) // 2, len(states) - 2, len(states) - 1):
             pieces.clear()
             resumed.load_state_dict(states[step])
+            resumed.set_epoch(1)
             assert_same(list(resumed), batches[step + 1 :])
         assert len(pieces) <= 3
         assert_same(list(resumed), following)

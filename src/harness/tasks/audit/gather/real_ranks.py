@@ -77,7 +77,9 @@ def gather_from_ranks(
         misread = (
             compare_with_reading_alone(adapter) if rank == 0 and not config.runs_user_code else []
         )
-        resized = resume_resized(adapter, epochs[0]) if rank == 0 else []
+        # A plan holds indices, which can't be compared with the ids at `data.id_key`.
+        has_user_ids = bool(getattr(config.data, "id_key", None))
+        resized = resume_resized(adapter, epochs[0]) if rank == 0 and not has_user_ids else []
     resumes, tried_all_resumes = _resume_on_all_ranks(tester, config, placement, peers, budget)
     peers.leave()
     if rank != 0:
