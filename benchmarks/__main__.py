@@ -8,6 +8,7 @@ from importlib import import_module
 
 NAMES = (
     "video_speed",
+    "layouts",
     "meter_accuracy",
     "ranks",
     "scale",

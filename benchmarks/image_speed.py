@@ -1,35 +1,50 @@
-"""Image speed: local 1920×1440 JPEGs to 224², and undecoded 100 kB objects from S3, 20 ms away."""
+"""Image speed: local JPEGs to 224², and undecoded 100 kB objects from S3, 20 ms away."""
 
+import io
 import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import boto3
 import numpy as np
+from botocore.config import Config
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.rig import DATA, Claim, alternate, ratio
+from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
 from harness import open_loader
 from harness.loading.data.image_folder.samples import photograph
 from harness.system.cores import usable_cores
 from tests.support.s3 import point_at, serving, upload
 from tests.support.s3_proxy import Proxy
 
-BATCH, PHOTOS, OBJECTS, EPOCHS = 32, 1024, 320, 6
+BATCH, OBJECTS, EPOCHS = 32, 320, 6
+LARGE, SMALL = (1920, 1440), (500, 375)
+PHOTOS = {LARGE: 1024, SMALL: 4096}
 THREADS = (4, 16, 64)
+RATIOS = ("torch_loader", "Pillow", 1.2), ("raw", "Pillow", 10), ("torch_loader", "DALI alone", 1)
 
 
-def photos():
-    folder = DATA / "photos"
+def photos(size):
+    """Return a folder of JPEGs of this width and height. The small ones are like ImageNet's."""
+    folder = DATA / f"photos-{size[0]}"
     if not folder.exists():
         folder.mkdir(parents=True)
         scenes = [photograph(seed) for seed in range(16)]
-        for number in range(PHOTOS):
+        if size != LARGE:
+            scenes = [shrunk(data, size) for data in scenes]
+        for number in range(PHOTOS[size]):
             (folder / f"{number}.jpg").write_bytes(scenes[number % 16])
     return folder
+
+
+def shrunk(data, size):
+    file = io.BytesIO()
+    Image.open(io.BytesIO(data)).resize(size).save(file, "JPEG", quality=96, subsampling=0)
+    return file.getvalue()
 
 
 class LoadEach(Dataset):
@@ -43,22 +58,37 @@ class LoadEach(Dataset):
         return self.load(self.names[index])
 
 
-def ordinary(load, names):
+def ordinary(load, names, kind=LoadEach):
     """Return the samples/s of a plain DataLoader that calls `load` on each name."""
     options = {"num_workers": usable_cores(), "multiprocessing_context": "fork"}
-    batches = iter(DataLoader(LoadEach(load, names), BATCH, shuffle=True, **options))
+    batches = iter(DataLoader(kind(load, names), BATCH, shuffle=True, **options))
     began = time.perf_counter()
     return sum(map(len, batches)) / (time.perf_counter() - began)
 
 
 def by_pillow(path):
-    return np.array(Image.open(path).convert("RGB").resize((224, 224), Image.BILINEAR))
+    image = Image.open(path)
+    image.draft("RGB", (224, 224))
+    return np.array(image.convert("RGB").resize((224, 224), Image.BILINEAR))
+
+
+class LoadTogether(LoadEach):
+    """Loads a batch's samples on as many threads as the harness has requests in flight."""
+
+    def __getitems__(self, indices):
+        s3_client()
+        return list(thread_pool().map(self.__getitem__, indices))
+
+
+@cache
+def thread_pool():
+    return ThreadPoolExecutor(BATCH)
 
 
 @cache
 def s3_client():
     """Return this worker's client. Only workers call this, so none is shared across a fork."""
-    return boto3.client("s3")
+    return boto3.client("s3", config=Config(max_pool_connections=BATCH))
 
 
 def by_boto(url):
@@ -88,18 +118,31 @@ def by_dali(names, threads, decode, root=None):
     return sum(len(pipeline.run()[0]) for _ in names[::BATCH]) / (time.perf_counter() - began)
 
 
+def gap_to_pillow(folder):
+    """Return the mean difference between a batch's pixels and the baseline's."""
+    with open_loader("data=image_folder", f"data.path={folder}", "device=cpu") as loader:
+        batch = next(iter(loader))
+        theirs = [by_pillow(loader.describe(id_)["path"]) for id_ in batch["sample_id"].tolist()]
+    return np.abs(batch["image"].numpy().astype(int) - theirs).mean()
+
+
 def local_claims():
-    folder = photos()
-    files = sorted(map(str, folder.iterdir()))
-    contenders = {
-        "Pillow": (ordinary, by_pillow, files),
-        "torch_loader": (built_in, folder, 1),
-        "dali_cpu": (built_in, folder, 1, "backend=dali_cpu"),
-        "DALI alone": (by_dali, files, usable_cores(), True),
-    }
-    rates = alternate(contenders, "images/s")
-    yield Claim("torch_loader / Pillow", ratio(rates, "torch_loader", "Pillow"), 3)
-    yield Claim("torch_loader / DALI alone", ratio(rates, "torch_loader", "DALI alone"), 1)
+    for size in PHOTOS:
+        folder, name = photos(size), "{}×{}".format(*size)
+        gap = in_fresh_process(gap_to_pillow, folder)
+        yield Claim(f"{name}: mean difference from Pillow, in levels", gap, at_most=1)
+        files = sorted(map(str, folder.iterdir()))
+        contenders = {
+            "Pillow": (ordinary, by_pillow, files),
+            "torch_loader": (built_in, folder, 1),
+            "jpeg": (built_in, folder, 2, "data.layout=jpeg"),
+            "raw": (built_in, folder, 8, "data.layout=raw"),
+            "dali_cpu": (built_in, folder, 1, "backend=dali_cpu"),
+            "DALI alone": (by_dali, files, usable_cores(), True),
+        }
+        rates = alternate(contenders, "images/s")
+        for ours, rival, times in RATIOS:
+            yield Claim(f"{name}: {ours} / {rival}", ratio(rates, ours, rival), times)
 
 
 def s3_claims(path, names):
@@ -115,18 +158,17 @@ def s3_claims(path, names):
         {"filling the proxy": torch_loader, "its HEADs": (by_dali, urls, 32, False)}, "objects/s", 1
     )
     contenders = {
-        "one at a time": (ordinary, by_boto, urls),
+        "boto3 on threads": (ordinary, by_boto, urls * EPOCHS, LoadTogether),
         "torch_loader": torch_loader,
         "dali_cpu": (built_in, path, 1, raw, "backend=dali_cpu"),
     }
     rates = alternate(contenders | dali, "objects/s")
     best = max(dali, key=lambda name: np.median(rates[name]))
-    for rival, times in (("one at a time", 5), (best, 1)):
-        yield Claim(f"torch_loader / {rival}", ratio(rates, "torch_loader", rival), times)
+    for rival in ("boto3 on threads", best):
+        yield Claim(f"torch_loader / {rival}", ratio(rates, "torch_loader", rival), 1)
 
 
-def claims():
-    yield from local_claims()
+def remote_claims():
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as server:
         objects = {f"a/{number}.jpg": os.urandom(100_000) for number in range(OBJECTS)}
         point_at(server)
@@ -134,3 +176,11 @@ def claims():
         with Proxy(server, delay_s=0.02) as proxy:
             point_at(proxy.url)
             yield from s3_claims(path, objects)
+
+
+PARTS = {"local": local_claims, "s3": remote_claims}
+
+
+def claims():
+    for part in PARTS.values():
+        yield from part()

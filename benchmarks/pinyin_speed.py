@@ -4,8 +4,11 @@ import json
 import os
 import random
 import re
+import tempfile
 import time
+from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import torch
 from pypinyin import lazy_pinyin
@@ -19,6 +22,7 @@ from harness.system.cores import usable_cores
 from harness.system.processes import memory_bytes, process_tree
 
 BATCH = 1024
+FIELDS = "input_ids", "token_type_ids", "attention_mask", "history", "labels"
 PHRASE = re.compile("[\u4e00-\u9fff]+")
 
 
@@ -125,7 +129,31 @@ def peak_mb(folder):
         return max(memory_bytes(p.pid for p in process_tree(os.getpid())) for _ in steps) / 1e6
 
 
+def summary(batches):
+    """Return the fields' shapes, the count of each character as a label, and of all samples."""
+    batches = list(batches)
+    shapes = {key: batches[0][key].shape[1:] for key in FIELDS}
+    labels = torch.cat([batch["labels"][batch["attention_mask"][:, 0]] for batch in batches])
+    return shapes, Counter(labels[labels > 0].tolist()), len(labels)
+
+
+def output_claims():
+    """Compare the two loaders' epochs. Their spans are random, so they agree only in sum."""
+    with tempfile.TemporaryDirectory() as folder:
+        with (corpus(200) / "0.jsonl").open("rb") as lines:
+            Path(folder, "0.jsonl").write_bytes(b"".join(islice(lines, 100)))
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        shapes, labels, samples = summary(DataLoader(PerSample(Path(folder)), BATCH, **options))
+        with open_loader("data=pinyin_stream", f"data.path={folder}", "device=cpu") as loader:
+            our_shapes, our_labels, our_samples = summary(loader)
+    assert shapes == our_shapes, (shapes, our_shapes)
+    shared = (labels & our_labels).total() / (labels | our_labels).total()
+    yield Claim("labels in common with the ordinary loader", shared, 0.999)
+    yield Claim("samples in an epoch / the ordinary loader's", our_samples / samples, 0.98, 1.02)
+
+
 def claims():
+    yield from output_claims()
     many, one, huge = corpus(200, 4 * usable_cores()), corpus(200), corpus(2000)
     contenders = {
         "tensors for each sample": (ordinary, many),

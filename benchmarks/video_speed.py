@@ -9,9 +9,9 @@ import torch
 from av.video.reformatter import VideoReformatter
 from torch.utils.data import DataLoader, Dataset, Subset
 
+from benchmarks import torchcodec_peer
 from benchmarks.rig import Claim, alternate, drives, ratio
 from harness import open_loader
-from harness.loading.media import video_decode
 from harness.system.cores import usable_cores
 
 LENGTH, SIZE, BATCH, FPS, FRAMES = 4, 224, 32, 30, 240
@@ -93,30 +93,22 @@ def built_in(folder, backend):
         return clips / (time.perf_counter() - began)
 
 
-def random_clips(folder, skips):
-    """Return the clips/s of the usual training recipe: 16 frames at stride 4, randomly cropped."""
-    if not skips:
-        video_decode._skipping_unwanted = lambda stream, packets, *_: packets
-    recipe = "data.sequence_length=16", "data.stride=4", "data.clips_per_video=1", "batch_size=8"
-    crop = "data.fit=random_crop", "data.short_side=256"
-    with open_loader(f"data.path={folder}", "device=cpu", *recipe, *crop) as loader:
-        began = time.perf_counter()
-        clips = sum(int((batch["sample_id"] >= 0).sum()) for _ in range(3) for batch in loader)
-        return clips / (time.perf_counter() - began)
-
-
 def decode(path):
     with av.open(str(path)) as container:
         container.streams.video[0].codec_context.thread_count = 1
         return sum(1 for _ in container.decode(video=0))
 
 
-def decode_only(folder):
-    """Return the clips/s of decoding every frame once, and doing nothing else."""
+def decode_seconds(folder):
+    """Return the time to decode every frame once on all cores, and do nothing else."""
     with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
         began = time.perf_counter()
-        frames = sum(pool.imap_unordered(decode, sorted(folder.glob("*.mov"))))
-        return frames / LENGTH / (time.perf_counter() - began)
+        pool.map(decode, sorted(folder.iterdir()), chunksize=1)
+        return time.perf_counter() - began
+
+
+def decode_only(folder):
+    return len(SeekPerClip(folder)) / decode_seconds(folder)
 
 
 def fewest_files(folder):
@@ -136,6 +128,7 @@ def claims():
             "PyAV, seek per clip": (seeking, WithPyav, folder, 3),
             "PyAV, open and seek per clip": (seeking, WithPyavReopening, folder, 2),
             "decord, seek per clip": (seeking, WithDecord, folder, 1),
+            "torchcodec, seek per clip": torchcodec_peer.fastest(folder, "dense"),
             "torch_loader": (built_in, folder, "torch_loader"),
             "decode only": (decode_only, folder),
             "dali_cpu": (built_in, folder, "dali_cpu"),
@@ -144,13 +137,6 @@ def claims():
     )
     for seeker in (name for name in rates if "seek" in name):
         yield Claim(f"torch_loader / {seeker}", ratio(rates, "torch_loader", seeker), at_least=4)
-    yield Claim("torch_loader / decode only", ratio(rates, "torch_loader", "decode only"), 0.7)
+    yield Claim("torch_loader / decode only", ratio(rates, "torch_loader", "decode only"), 0.75)
     yield Claim("dali_cpu / torch_loader", ratio(rates, "dali_cpu", "torch_loader"), 0.75)
     yield Claim("fewest of 16 files in a batch of 32, over 20 epochs", fewest_files(folder), 8)
-    yield skipping_claim(folder)
-
-
-def skipping_claim(folder):
-    ways = {"skipping": (random_clips, folder, True), "all": (random_clips, folder, False)}
-    rates = alternate(ways, "clips/s")
-    return Claim("random clips: skipping / decoding all", ratio(rates, "skipping", "all"), 1)

@@ -14,6 +14,7 @@ sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}
 stride: 1          # frames between the frames of a clip
 step: null         # frames between the starts of clips; null: sequence_length × stride
 size: 224          # frames are resized to this height and width
+layout: source     # or h264, jpeg, raw: read from a copy in cache_dir, made once at this size
 clips_per_video: null  # this many from each video, at new random starts in each epoch
 fps: null          # take frames at this rate, and count stride and step in those
 labels: null       # folders, or a list file of paths and labels, which also chooses the files

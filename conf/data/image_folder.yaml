@@ -11,6 +11,7 @@ exclude: null      # a list of files or rows to leave out, as task=scan writes i
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 size: 224          # images are resized to this height and width
+layout: source     # or jpeg, raw: read from a copy in cache_dir, made once at this size
 labels: null       # null or folders; or a list file of paths and labels, which chooses the files
 classes: null      # their names in the order of their labels: a list, or a file with one on each line
 fit: stretch       # or center_crop, random_crop, random_resized_crop

@@ -2,7 +2,7 @@ import pytest
 
 from harness.report.comparison import compare
 from harness.results.reading import read_results
-from tests.support.results import write_result
+from tests.support.results import write_job, write_result
 
 SWEEP = {"details__sweep": {"name": "day/sweep", "label": ""}}
 IN_TURNS = {"details__sweep": SWEEP["details__sweep"] | {"looks": 6}, "rounds": [0, 1, 2]}
@@ -151,3 +151,20 @@ def test_a_failed_job_is_labelled_like_the_others_of_its_sweep(tmp_path):
     failed = {"status": "failed", "error": "x"} | SWEEP
     comparison = compared(tmp_path, SWEEP, SWEEP, failed, users_loader("a.py:f"))
     assert [run.label for run in comparison.unmeasured] == ["backend.workers=2"]
+
+
+def test_a_copy_pays_for_itself_once_it_has_saved_its_build_time(tmp_path):
+    for number, (name, rate, build_s) in enumerate([("source", 10, 0), ("jpeg", 50, 240)]):
+        layout = {"name": name, "bytes": 3e9, "source_bytes": 2e9, "build_s": build_s}
+        write_job(
+            tmp_path / str(number),
+            [rate] * 3,
+            config__data__layout=name,
+            details__samples=1000,
+            details__layout=layout | {"psnr_db": 41},
+        )
+    (group,) = compare(*read_results([tmp_path])).groups
+    assert group.layouts[0] == (
+        "data.layout=jpeg: 3.00 GB (1.50× the source), built in 4.00 min, PSNR 41.0 dB; it pays "
+        "for itself after 3.00 epochs."
+    )

@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from harness import HarnessError, open_loader
+from harness.config.compose import compose
 from harness.loading.data.bdd_video.samples import write_drive
 from harness.loading.plan import Chunk
 from harness.storage import s3_client
 from harness.system import usage
+from harness.system.progress import Progress
 from tests.support.command import run
 from tests.support.images import by_path, encoded, images, photos, picture
 from tests.support.loading import real_ids
@@ -184,3 +186,17 @@ def test_the_command_on_two_ranks(tmp_path, server, backend):
     figures = [metrics[key] for key in ("requests_per_sample", "retries", "fetched_over_used")]
     assert figures == ([1, 0, 1] if backend == "torch_loader" else [None] * 3)
     assert not [warning for warning in result["warnings"] if "DALI" in warning]
+
+
+@pytest.mark.parametrize("seconds", [1, 10])  # a small object is fetched, and a large downloaded
+def test_a_copy_reads_each_object_once_and_then_needs_no_network(tmp_path, server, proxy, seconds):
+    (tmp_path / "data").mkdir()
+    write_drive(tmp_path / "data/a.mov", 0, seconds)
+    options = f"data.path={upload(server, tmp_path / 'data')}", "data.size=32", "data.layout=raw"
+    workload = compose(options).index_workload(Progress(), True, False)
+    usage.drain()
+    workload.open_copy(tmp_path / "cache", Progress())
+    assert usage.drain()["bytes_fetched"] == (tmp_path / "data/a.mov").stat().st_size
+    proxy.plant(["keys"] * 5)
+    assert len(workload.read(Chunk(np.arange(3))).ids) == 3
+    assert proxy.plant() == 5

@@ -69,6 +69,12 @@ class LoaderConfig:
         return isinstance(self.sampler, FlopBalanceConfig) and bool(self.sampler.buckets)
 
     def open_workload(self, progress: Progress, refresh: bool, scanning: bool = False) -> Workload:
+        """Return a built-in workload that is ready to be read."""
+        workload = self.index_workload(progress, refresh, scanning)
+        workload.open_copy(cache_folder(self.cache_dir), progress)
+        return workload
+
+    def index_workload(self, progress: Progress, refresh: bool, scanning: bool) -> Workload:
         """Index a built-in workload's data, or load its index from the cache."""
         balanced = isinstance(self.sampler, FlopBalanceConfig) and not self._bucketed
         balanced |= self.sampler.name == "custom"  # it may ask for the lengths

@@ -27,6 +27,7 @@ from harness.loading.plan import Catalog, Chunk, Ids, Shape
 from harness.storage.cache import CacheContext
 from harness.system.errors import HarnessError
 from harness.system.notes import Notes
+from harness.system.progress import Progress
 
 if TYPE_CHECKING:
     import torch
@@ -143,6 +144,13 @@ class Workload(Reader, Protocol):
     growth: int  # how many times larger a sample is in a batch than in a block
     classes: Sequence[str] = ()  # the name of each label
     seeds_global_generators: bool = False  # reading does, so it can't run beside the training step
+
+    def open_copy(self, cache_dir: Path, progress: Progress) -> None:
+        """Open the copy that `data.layout` asks for, and build what it lacks.
+
+        This comes after indexing, which one process does, because every node can help with it.
+        """
+        return
 
     def describe_in_epoch(self, sample_id: int, epoch: int) -> dict[str, Any]:
         """Do as `describe`, for a sample that may be another in each epoch."""

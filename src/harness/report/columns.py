@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.report.formatting import figure, ratio_interval, setting_text, times
+from harness.report.layouts import duration_text, size_text
 from harness.report.runs import Run
 
 _percent = "{:.0%}".format
@@ -51,9 +52,35 @@ _DETAIL_COLUMNS = (
 )
 
 
+def _layout_column(key: str, title: str, show: Callable[[Any], str]) -> Column:
+    return Column(
+        f"layout_{key}",
+        title,
+        lambda run: getattr(run.result.details.layout, key, None),
+        show,
+        True,
+    )
+
+
+_LAYOUT_COLUMNS = (
+    _layout_column("bytes", "size", size_text),
+    _layout_column("build_s", "build", duration_text),
+    _layout_column("psnr_db", "PSNR", "{:.1f} dB".format),
+    Column(
+        "payback_epochs",
+        "pays after",
+        lambda r: r.payback_epochs,
+        lambda n: f"{figure(n)} epochs",
+        True,
+    ),
+)
+
+
 def detail_columns(runs: list[Run]) -> list[Column]:
     """Return the columns that follow the verdict, without those that none of these runs has."""
-    return [c for c in _DETAIL_COLUMNS if any(c.value(run) is not None for run in runs)]
+    has_copy = any(getattr(run.result.details.layout, "folder", None) for run in runs)
+    columns = (*_LAYOUT_COLUMNS, *_DETAIL_COLUMNS) if has_copy else _DETAIL_COLUMNS
+    return [c for c in columns if any(c.value(run) is not None for run in runs)]
 
 
 def rate_text(run: Run) -> str:

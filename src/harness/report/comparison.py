@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.report.answers import advice_in_sweep, answer, more_repeats_command
 from harness.report.formatting import unit_of
+from harness.report.layouts import compare_layouts
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
 from harness.results.ratios import Ratio, Repeats, compare_rates, repeats_of
 from harness.results.result import RESULT_FILE, Result
@@ -25,6 +26,7 @@ class Group:
     title: str = ""
     answer: str = ""  # one sentence
     cautions: list[str] = field(default_factory=list)  # what qualifies that answer
+    layouts: list[str] = field(default_factory=list)  # what each `data.layout` costs
     more_repeats: str | None = None  # the command that may settle what is undecided
 
     @property
@@ -177,6 +179,7 @@ def _rank(runs: list[Run], all_runs: Sequence[Run]) -> Group:
     group = Group(ranked + [run for run in runs if run.failed_audit])
     group.answer = answer(ranked, group.unit)
     group.cautions = _cautions(ranked)
+    group.layouts = compare_layouts(ranked)
     if group.contenders:
         group.more_repeats = more_repeats_command(group.contenders, all_runs)
     return group

@@ -19,6 +19,7 @@ from harness.report.formatting import (
     title_parts,
     unit_of,
 )
+from harness.report.layouts import layout_lines
 from harness.report.terminal import console, plain, print_error
 from harness.results.details import SourceRows, WandbRun
 from harness.results.result import RESULT_FILE, Result
@@ -258,6 +259,7 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Storage": _storage,
     "Text": _text,
     "Data": _data,
+    "Layout": layout_lines,
     "Sources": _sources,
     "Skipped": _skipped,
     "Tuned": advice_rows.tuning_gain,

@@ -108,6 +108,8 @@ def _closing_lines(comparison: Comparison) -> Iterator[Text]:
     groups = comparison.groups
     prefixes = [f"Work {n}: " for n in range(1, len(groups) + 1)] if len(groups) > 1 else [""]
     for prefix, group in zip(prefixes, groups, strict=False):
+        for sentence in group.layouts:
+            yield plain(prefix + sentence)
         for caution in group.cautions:
             yield plain(prefix + caution, "yellow")
     for prefix, group in zip(prefixes, groups, strict=False):

@@ -50,6 +50,19 @@ class CacheDetails(_Section):
     verified: bool  # false if that share is unknown, or a network file system has a cache too
 
 
+class LayoutDetails(_Section):
+    """How the videos or images were stored: `data.layout`."""
+
+    name: str
+    bytes: int
+    source_bytes: int
+    build_s: Number  # that one node took to make the copy, whichever run it was made in
+    psnr_db: Number | None  # against the source's frames at the stored size; null if lossless
+    folder: str | None = None  # of the copy
+    whole_bytes: int | None = None  # under `data.limit`: projected to all the data
+    whole_build_s: Number | None = None
+
+
 class Diagnosis(_Section):
     """The evidence for `Details.bottleneck`, and what to do about it."""
 
@@ -236,6 +249,7 @@ class Details(_Section):
     bad_files: dict[str, str] | None = None  # likewise, for those that fail a run or a scan
 
     # The data of one workload
+    layout: LayoutDetails | None = None
     files_too_short: int | None = None  # videos with too few frames for a clip
     sample_shape: list[int] | None = None  # of a clip; null if buckets set the shapes
     dtype: str | None = None  # of a clip

@@ -35,6 +35,7 @@ _HOW_IT_IS_READ = (
     "data.exclude",
     "data.id_key",
     "data.rebuild",
+    "data.layout",
     "data.dali_reader",
     "data.read_ahead",
     "data.dont_use_mmap",

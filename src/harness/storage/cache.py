@@ -51,13 +51,13 @@ def load_or_build(
     value = load()
     if value is not None:
         return value
-    with _locked(entry, progress):
+    with locked(entry, progress):
         value = load()  # whoever held the lock may have done the work
         return build() if value is None else value
 
 
 @contextmanager
-def _locked(entry: Path, progress: Progress) -> Iterator[None]:
+def locked(entry: Path, progress: Progress) -> Iterator[None]:
     """Hold the entry's lock. The system releases it if this process dies."""
     lock = filelock.FileLock(entry.with_name(entry.name + ".lock"))
     try:

@@ -9,6 +9,7 @@ from harness.config.schema import Config
 from harness.loading.config import LoaderConfig
 from harness.loading.workload import Workload
 from harness.results.result import Result
+from harness.storage.cache import cache_folder
 from harness.system.notes import Notes
 from harness.system.progress import Progress
 from harness.trials.protocol import TrialSpec
@@ -66,16 +67,21 @@ def prepare(
     checked = supervisors.run_together(
         lambda: _index(job, config, True, scanning) if supervisors.is_leader else None
     )
-    return supervisors.run_together(
-        lambda: (
-            checked or (_index(job, config, False, False) if supervisors.is_node_leader else None)
-        )
-    )
+
+    def open_here() -> Workload | None:
+        if not checked and not supervisors.is_node_leader:
+            return None
+        workload = checked or _index(job, config, False, False)
+        workload.open_copy(cache_folder(config.cache_dir), job.progress)
+        job.result.add(workload.notes)
+        return workload
+
+    return supervisors.run_together(open_here)
 
 
 def _index(job: Job, config: LoaderConfig, refresh: bool, scanning: bool) -> Workload:
     data, began = config.data, time.perf_counter()
-    workload = config.open_workload(job.progress, refresh, scanning)
+    workload = config.index_workload(job.progress, refresh, scanning)
     notes = Notes(
         {
             "index_s": time.perf_counter() - began,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from harness.loading.backends.config import TorchConfig
@@ -17,11 +18,14 @@ from harness.loading.backends.workers import (
     require_shared_memory,
     start_method,
 )
+from harness.loading.block_memory import allocating
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Workload
 from harness.system import usage
 from harness.system.notes import Notes
 from harness.system.torch_internals import stop_workers
+
+_SMALL_BYTES = 1 << 15  # a smaller array goes through the pipe, which is cheaper than sharing it
 
 
 class TorchLoader(Backend):
@@ -43,10 +47,10 @@ class TorchLoader(Backend):
             "multiprocessing_context": start_method(config.start_method),
         }
         self._loader = _QuietLoader(
-            _ChunkDataset(workload),
+            _ChunkDataset(workload, resources.prefetch + 1 if resources.workers else 0),
             batch_size=None,
             sampler=self._sampler,
-            collate_fn=_SharedBuffers(resources.prefetch + 1 if resources.workers else 0),
+            collate_fn=_unchanged,
             num_workers=resources.workers,
             pin_memory=config.pin_memory and self._device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
@@ -67,6 +71,8 @@ class TorchLoader(Backend):
 
         The worker will reuse its buffer long before the block has left the shuffle window.
         """
+        if isinstance(array, np.ndarray):
+            array = torch.from_numpy(array)
         if not isinstance(array, torch.Tensor):
             return array
         if self._device.type != "cpu" and name not in self._host_fields:
@@ -99,39 +105,47 @@ class _ChunkSampler:
         return self.chunks
 
 
+def _unchanged(block: Any) -> Any:
+    return block
+
+
 class _ChunkDataset(Dataset[Block]):
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
-
-    def __getitem__(self, chunk: Chunk) -> Block:
-        return read_chunk(self._workload, chunk)
-
-
-class _SharedBuffers:
-    """A `collate_fn` that puts a worker's arrays into shared buffers, which it uses in rotation.
+    """Reads chunks into shared buffers, which it uses in rotation.
 
     Fresh shared memory for each chunk would cost a page fault for every 4 kB, on both sides. A
     worker is never more than `prefetch` chunks ahead of the one being copied out, so one more
-    buffer than that, for each field, is enough. With a `count` of 0, nothing is copied.
+    buffer than that, for each field, is enough. With no `buffers`, nothing is shared.
     """
 
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._buffers: dict[str, deque[torch.Tensor | None]] = {}
+    def __init__(self, workload: Workload, buffers: int) -> None:
+        self._workload, self._count = workload, buffers
+        self._buffers: dict[str | None, deque[torch.Tensor | None]] = {}
 
-    def __call__(self, block: Any) -> Block:
+    def __getitem__(self, chunk: Chunk) -> Block:
+        lent: list[torch.Tensor] = []  # to the reader, which then needs no copy
+
+        def lend(size: int) -> NDArray[np.uint8]:
+            lent.append(self._next_buffer(None, size))
+            return lent[0].numpy()
+
+        with allocating(lend if self._count else None):
+            block = read_chunk(self._workload, chunk)
         arrays = dict(block.arrays)
         for name, array in block.arrays.items():
-            if isinstance(array, np.ndarray):
-                arrays[name] = self._share(name, torch.from_numpy(array))
-        return Block(*block)._replace(arrays=arrays)
+            if not isinstance(array, np.ndarray) or not self._count or array.nbytes < _SMALL_BYTES:
+                continue
+            tensor = torch.from_numpy(array)
+            is_lent = lent and tensor.is_contiguous() and tensor.data_ptr() == lent[0].data_ptr()
+            buffer = lent[0][: array.nbytes] if is_lent else self._next_buffer(name, array.nbytes)
+            arrays[name] = buffer.view(tensor.dtype).view(array.shape)
+            if not is_lent:
+                arrays[name].copy_(tensor)
+        return block._replace(arrays=arrays)
 
-    def _share(self, name: str, array: torch.Tensor) -> torch.Tensor:
-        if not self._count or not array.nbytes:
-            return array
-        buffers = self._buffers.setdefault(name, deque([None] * self._count))
+    def _next_buffer(self, field: str | None, size: int) -> torch.Tensor:
+        buffers = self._buffers.setdefault(field, deque([None] * self._count))
         buffer = buffers.popleft()
-        if buffer is None or len(buffer) < array.nbytes:
-            buffer = torch.empty(array.nbytes, dtype=torch.uint8).share_memory_()
+        if buffer is None or len(buffer) < size:
+            buffer = torch.empty(size, dtype=torch.uint8).share_memory_()
         buffers.append(buffer)
-        return buffer[: array.nbytes].view(array.dtype).view(array.shape).copy_(array)
+        return buffer[:size]

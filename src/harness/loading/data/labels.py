@@ -42,6 +42,11 @@ class LabelSource:
             keys = sorted(self._listed)
             self.chosen = frozenset(keys[at] for at in subset(len(keys), config.limit, seed))
 
+    def share_kept(self, files: int) -> float:
+        """Return the part of the data that `data.limit` keeps, if the folder has so many files."""
+        available = files if self._listed is None else len(self._listed)
+        return min(1, (self._config.limit or available) / available)
+
     def absent(self, index: pa.Table) -> dict[str, str]:
         """Return the listed files that the folder lacks, as bad files."""
         if self.chosen is None:

@@ -10,13 +10,13 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from harness.storage.s3_path import S3Path
-from harness.system.cores import usable_cores
+from harness.system.cores import SINGLE_THREADED, usable_cores
 from harness.system.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_STALL_S = 600
+STALL_S = 600
 _work: Any = None  # set in each forked worker
 
 
@@ -26,6 +26,7 @@ def in_parallel(
     name: Callable[[T], str],
     holds_gil: bool = False,
     near: object = None,
+    stall_s: float | None = None,
 ) -> Iterator[R]:
     """Yield `work(item)` for each item, in order. If one stalls, raise an error with its `name`.
 
@@ -35,7 +36,9 @@ def in_parallel(
     Work that `holds_gil` runs in forked processes where forking is safe. Spawning is no option,
     because a library can't spawn from a script that has no main guard.
     """
-    forking = holds_gil and sys.platform == "linux" and len(items) > 1
+    stall_s = stall_s or STALL_S
+    may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    forking = holds_gil and may_fork and len(items) > 1
     if forking:
         workers = min(len(items), usable_cores())
         pool = multiprocessing.get_context("fork").Pool(workers, _start_worker, (work,))
@@ -47,10 +50,10 @@ def in_parallel(
         results = pool.imap(_call_work if forking else work, items)
         for item in items:
             try:
-                yield results.next(_STALL_S)
+                yield results.next(stall_s)
             except multiprocessing.TimeoutError:
                 raise InputError(
-                    f"{name(item)}: no answer in {_STALL_S} s while indexing. "
+                    f"{name(item)}: no answer in {stall_s:.0f} s. "
                     "Check that its storage responds, or remove it."
                 ) from None
 
@@ -59,6 +62,12 @@ def _start_worker(work: Any) -> None:
     """Set up a forked worker. It inherits `work`, which therefore need not be picklable."""
     global _work
     _work = work
+    # The workers fill the cores, and a thread pool that was used before a fork may hang after it.
+    os.environ.update(SINGLE_THREADED)
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

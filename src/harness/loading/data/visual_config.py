@@ -1,7 +1,7 @@
 """The settings that videos and images share, for training on them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,7 +17,10 @@ _LEAST_AREA = 0.08  # of a random resized crop, as in torchvision
 
 @dataclass
 class VisualConfig(DataConfig):
+    layouts: ClassVar[tuple[str, ...]] = ("source", "h264", "jpeg", "raw")
+
     size: int
+    layout: str
     labels: str | None
     classes: Any  # a list of names, or a file with one on each line
     fit: str
@@ -28,6 +31,7 @@ class VisualConfig(DataConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_image_size(self.size)
+        require_one_of("data.layout", self.layout, self.layouts)
         require_one_of("data.fit", self.fit, _FITS)
         if not 0 <= self.flip <= 1:
             raise InputError(f"data.flip={self.flip} is out of range: it is a probability, 0 to 1.")
@@ -40,6 +44,10 @@ class VisualConfig(DataConfig):
             )
 
     @property
+    def reads_copy(self) -> bool:
+        return self.layout != "source"
+
+    @property
     def changes_view(self) -> bool:
         return self.fit != "stretch" or self.flip > 0
 
@@ -47,6 +55,7 @@ class VisualConfig(DataConfig):
     def needs_plan(self) -> list[str]:
         """The keys in use that need to know a sample's id and epoch before it is read."""
         uses = {"fit": self.fit != "stretch", "flip": self.flip, "transform": self.transform}
+        uses["layout"] = self.reads_copy
         return [f"data.{key}" for key, is_used in uses.items() if is_used]
 
     def check(self, sampler: str, bucketed: bool) -> None:
@@ -57,10 +66,10 @@ class VisualConfig(DataConfig):
                 f"{self.needs_plan[0]} needs a sampler with a plan, which sampler=native has not. "
                 "Use sampler=chunked."
             )
-        if bucketed and (self.fit != "stretch" or self.transform):
+        if bucketed and (self.fit != "stretch" or self.transform or self.reads_copy):
             raise UnsupportedError(
-                "sampler.buckets chooses each sample's shape. Leave data.fit and data.transform "
-                "out."
+                "sampler.buckets chooses each sample's shape. Leave data.fit, data.layout and "
+                "data.transform out."
             )
 
     def views(self, ids: Ids, seed: int, epoch: int) -> Any:

@@ -111,13 +111,14 @@ def read_frames(
     scaler: Scaler,
     size: tuple[int, int],
     views: Sequence[View] | None = None,
+    out: NDArray[np.uint8] | None = None,
 ) -> NDArray[np.uint8]:
     """Decode the frames with these numbers to upright RGB, shaped [*numbers.shape, H, W, 3].
 
     `views` has one for each row of `numbers`. Each frame is decoded once, and scaled once for each
-    view, however often it is asked for.
+    view, however often it is asked for. `out` is the array to fill, in the place of a new one.
     """
-    pixels = np.empty((*numbers.shape, *size, 3), np.uint8)
+    pixels = np.empty((*numbers.shape, *size, 3), np.uint8) if out is None else out
     slots: dict[int, list[tuple[int, ...]]] = {}  # where each frame goes in `pixels`
     for slot in np.ndindex(numbers.shape):
         slots.setdefault(int(numbers[slot]), []).append(slot)
@@ -144,10 +145,40 @@ def stored_view(info: VideoInfo, view: View) -> tuple[Orientation, Box | None]:
     turning = orientation ^ Orientation.FLIP_X if view.flip else orientation
     if not view.crops:
         return turning, None
-    # Colour planes have half the size, and a large crop is halved again before it is scaled.
-    multiple = 4 if min(info.height, info.width) >= _LARGE_SIDE else 2
-    box = view.box(info.height, info.width, multiple)
+    box = view.box(info.height, info.width, crop_multiple(info.height, info.width))
     return turning, box.as_stored(orientation, info.height, info.width)
+
+
+def crop_multiple(height: int, width: int) -> int:
+    """Return what the numbers of a crop of such a video are rounded to."""
+    # Colour planes have half the size, and a large crop is halved again before it is scaled.
+    return 4 if min(height, width) >= _LARGE_SIDE else 2
+
+
+def all_frames(
+    path: Location, info: VideoInfo, size: tuple[int, int]
+) -> Iterator[tuple[int, NDArray[np.uint8]] | MediaError]:
+    """Yield every frame with its number, as upright RGB of this size.
+
+    At damage this yields the error, and goes on at the next keyframe. It raises only if the file
+    can't be read.
+    """
+    scaler, start = Scaler(), 0
+    while start < info.frames:
+        try:
+            for number, frame in _decode_wanted(path, info, list(range(start, info.frames))):
+                pixels = np.empty((*size, 3), np.uint8)
+                scaler.scale(frame, Orientation(info.orientation), pixels)
+                yield number, pixels
+                start = number + 1
+            return
+        except MediaError as error:
+            yield error
+        except av.InvalidDataError as error:
+            yield MediaError(f"can't be decoded ({error.strerror})")
+        except (av.FFmpegError, OSError) as error:
+            raise MediaError(f"can't be decoded ({error.strerror})") from None
+        start = next((key for key in info.key_numbers if key > start), info.frames)
 
 
 def frame_times(path: Location, info: VideoInfo) -> NDArray[np.float64]:

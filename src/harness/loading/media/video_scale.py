@@ -63,7 +63,7 @@ class Scaler:
         if halves or box is not None:
             frame = self._cut(frame, part_box, 2 if halves else 1)
         small = resize_frame(self._reformatter, frame, size, to_rgb=False)
-        planes = [upright_image(_pixels(plane), orientation) for plane in small.planes]
+        planes = [upright_image(plane_pixels(plane), orientation) for plane in small.planes]
         cv2.transform(cv2.merge(planes), to_rgb, out)
 
     def _cut(self, frame: av.VideoFrame, box: Box, shrink: int) -> av.VideoFrame:
@@ -75,11 +75,11 @@ class Scaler:
         shape = box.width // shrink, box.height // shrink
         if self._part is None or (self._part.width, self._part.height) != shape:
             self._part = av.VideoFrame(*shape, "yuv420p")
-            self._part_planes = [_pixels(plane) for plane in self._part.planes]
+            self._part_planes = [plane_pixels(plane) for plane in self._part.planes]
         chroma_box = Box(*(number // 2 for number in box))
         boxes = box, chroma_box, chroma_box
         for plane, plane_box, part in zip(frame.planes, boxes, self._part_planes, strict=True):
-            pixels = _within(_pixels(plane), plane_box)
+            pixels = _within(plane_pixels(plane), plane_box)
             cv2.resize(pixels, part.shape[::-1], part, interpolation=cv2.INTER_AREA)
         return self._part
 
@@ -102,7 +102,7 @@ def _to_rgb(colorspace: int, full_range: bool) -> NDArray[np.float64]:
     return np.column_stack([linear, -linear @ [0 if full_range else 16, 128, 128]])
 
 
-def _pixels(plane: VideoPlane) -> NDArray[np.uint8]:
+def plane_pixels(plane: VideoPlane) -> NDArray[np.uint8]:
     """Return a writable view of a plane, without the padding at the end of its lines."""
     shape, strides = (plane.height, plane.width), (plane.line_size, 1)
     return np.ndarray(shape, np.uint8, memoryview(plane), strides=strides)

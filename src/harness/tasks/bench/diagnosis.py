@@ -40,6 +40,7 @@ class _Loader(NamedTuple):
     workers_key: str  # the name under which the user sets the number of workers
     has_gpu: bool
     may_try_dali_gpu: bool
+    layout: str | None  # `data.layout`, if the workload has that key
     takes_turns_with_step: bool  # if it has no workers; the built-in loader has a thread instead
 
 
@@ -264,10 +265,15 @@ def _other_users_of_cores(times: _TimeBreakdown) -> str:
 def _loader_of(result: Result, runs_user_code: bool) -> _Loader:
     has_gpu = result.details.device == "cuda"
     is_dali_gpu = flatten(result.config).get("backend") == "dali_gpu"
+    layout = result.details.layout.name if result.details.layout else None
     return _Loader(
+        layout=layout,
         workers_key="num_workers" if result.details.as_is else "backend.workers",
         has_gpu=has_gpu,
-        may_try_dali_gpu=has_gpu and not is_dali_gpu and not runs_user_code,
+        may_try_dali_gpu=has_gpu
+        and not is_dali_gpu
+        and not runs_user_code
+        and layout in (None, "source"),
         takes_turns_with_step=bool(result.details.as_is and result.metrics.utilization),
     )
 
@@ -289,6 +295,10 @@ def _worker_stage_advice(stage: str, times: _TimeBreakdown, loader: _Loader) -> 
         "transform": "precompute the transform",
         "collate": "make the collate function work on whole arrays",
     }[stage]
+    if stage == "decode" and loader.layout not in (None, "raw"):
+        less_work = (
+            f"decode only once, with data.layout={'raw' if loader.layout == 'jpeg' else 'jpeg'}"
+        )
     if stage == "decode" and loader.may_try_dali_gpu:
         less_work += ", or decode on the GPU with backend=dali_gpu"
     if stage == "transform" and loader.has_gpu:

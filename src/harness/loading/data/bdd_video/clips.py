@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.index import INFO_FIELDS
-from harness.loading.media.video_decode import VideoInfo, frame_times
+from harness.loading.data.copies.copy import Copy
+from harness.loading.data.copies.originals import Original, Resolution
+from harness.loading.media.video_decode import VideoInfo, all_frames, frame_times
 from harness.loading.plan import Catalog, Ids, Locality
 from harness.loading.shuffle import uniform
 from harness.storage.location import Location
@@ -44,6 +46,7 @@ class ClipTable:
         if config.fps:
             self.ticks = self._ticks_before(self.ticks, slice(None))
         self.first_clips: Ids = np.concatenate([[0], np.cumsum(self.counts(config.span))])
+        self.copy: Copy | None = None  # under `data.layout`
         self._times: tuple[int, Any] = -1, None  # a file, and when each of its frames is shown
 
     def counts(self, span: int) -> Ids:
@@ -70,6 +73,13 @@ class ClipTable:
     def video_info(self, file: int) -> VideoInfo:
         return VideoInfo(**{key: self.videos[key][file].as_py() for key in INFO_FIELDS})
 
+    def open_original(self, file: int, source: Location, resolution: Resolution) -> Original:
+        """Open a video in order to copy it."""
+        info = self.video_info(file)
+        frames = all_frames(source, info, resolution.stored_size(info.height, info.width))
+        times = frame_times(source, info).tolist() if info.variable_rate else None
+        return Original(info.height, info.width, frames, times)
+
     def file_of(self, sample_id: int) -> int:
         return int(np.searchsorted(self.first_clips, sample_id, side="right")) - 1
 
@@ -92,7 +102,8 @@ class ClipTable:
             return frames
         known_file, times = self._times
         if known_file != file:
-            times = frame_times(self.path(file), self.video_info(file))
+            path, info = self.path(file), self.video_info(file)
+            times = self.copy.times(file) if self.copy else frame_times(path, info)
             self._times = file, times
         return np.searchsorted(times, seconds + _CLOCK_S, side="right") - 1  # type: ignore[no-any-return]
 

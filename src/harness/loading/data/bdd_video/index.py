@@ -148,9 +148,12 @@ def _probe_and_save(
         return merged
 
     saved_at = time.monotonic()
-    # FFmpeg releases the GIL, so threads will do.
     rows = in_parallel(
-        partial(_probe, listing), names, lambda name: str(listing.root / name), near=listing.root
+        partial(_probe, listing),
+        names,
+        lambda name: str(listing.root / name),
+        holds_gil=isinstance(listing.root, Path),  # from S3, the time goes to waiting
+        near=listing.root,
     )
     try:
         for row in tracked(

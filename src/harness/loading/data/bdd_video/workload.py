@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow.compute as pc
 
+from harness.loading.block_memory import block_array
 from harness.loading.data.bdd_video.clips import ClipTable
 from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
 from harness.loading.data.bdd_video.index import EXTENSIONS, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
+from harness.loading.data.copies.copy import Copy, layout_notes
+from harness.loading.data.copies.originals import Originals
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import read_frames
+from harness.loading.media.video_decode import crop_multiple, read_frames
 from harness.loading.media.video_scale import Scaler
 from harness.loading.media.view import View
 from harness.loading.plan import Chunk, Ids, Shape
@@ -36,6 +40,7 @@ from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
+from harness.system.progress import Progress
 
 if TYPE_CHECKING:
     import torch
@@ -69,6 +74,7 @@ class VideoClips(SampleWorkload):
         if not len(videos):
             raise InputError(self._why_no_clips(path))
         self._clips = ClipTable(root, videos, config, context.seed)
+        self._share_kept = label_source.share_kept(len(all_names))
         self._scaler = Scaler()
         self.catalog = self._clips.catalog(context.bucketed)
         self.growth = np.dtype(config.dtype).itemsize
@@ -80,7 +86,6 @@ class VideoClips(SampleWorkload):
                 "files": len(videos),
                 "available": f"{len(all_names):,} files",
                 "files_too_short": too_short + padded,
-                "data_bytes": pc.sum(videos["size"]).as_py(),
                 "sample_unit": "clips",
                 "sample_shape": None if context.bucketed else list(config.clip_shape),
                 "dtype": config.dtype,
@@ -101,6 +106,15 @@ class VideoClips(SampleWorkload):
             folders = top_folders(list(map(os.fsdecode, all_names.to_pylist())))
             self._add_labels(label_source.label(videos, folders))
         self._transform = self._load_transform(config.transform) if config.transform else None
+
+    def open_copy(self, cache_dir: Path, progress: Progress) -> None:
+        clips = self._clips
+        if self.config.reads_copy:
+            originals = Originals(clips.root, clips.videos, clips.open_original)
+            clips.copy = Copy(self.config, originals, cache_dir, progress)
+            self.decoder = clips.copy.decoder
+        source_bytes = pc.sum(clips.videos["size"]).as_py()
+        self.notes |= layout_notes(self.config, clips.copy, source_bytes, self._share_kept)
 
     def _add_labels(self, labels: Labels) -> None:
         self._labels, self.classes = labels.numbers, labels.classes
@@ -141,10 +155,20 @@ class VideoClips(SampleWorkload):
             views = list(map(View._make, rows.tolist()))
         try:
             file, frames = clips.locate(chunk.ids, chunk.epoch)
-            path, info = clips.path(file), clips.video_info(file)
-            video = read_frames(
-                path, info, frames[:, :length], self._scaler, (height, width), views
-            )
+            frames = frames[:, :length]
+            video = block_array((*frames.shape, height, width, 3))
+            if clips.copy:
+                clips.copy.read(file, frames, views or [View()] * len(frames), crop_multiple, video)
+            else:
+                read_frames(
+                    clips.path(file),
+                    clips.video_info(file),
+                    frames,
+                    self._scaler,
+                    (height, width),
+                    views,
+                    video,
+                )
         except MediaError as error:
             return Block.failed(chunk.ids, str(error))
         arrays: dict[str, Any] = {"video": video}
@@ -184,7 +208,11 @@ class VideoClips(SampleWorkload):
         return str(self._clips.path(self._clips.file_of(id_)))
 
     def files(self) -> list[Location]:
-        return self._clips.paths()
+        return [*self._clips.copy.shards()] if self._clips.copy else self._clips.paths()
+
+    def suspects(self) -> dict[str, str]:
+        damage = self._clips.copy.damage() if self._clips.copy else {}
+        return {str(self._clips.path(file)): why for file, why in damage.items()}
 
     def remarks(self) -> dict[str, Remark]:
         """Return what is odd about the readable videos, for `task=scan`."""
@@ -217,4 +245,6 @@ class VideoClips(SampleWorkload):
         }
 
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
+        if self.config.reads_copy:
+            return f"DALI has no reader for data.layout={self.config.layout}"
         return video_graphs(self._clips, device, sharded, self._bucketed, self._labels)

@@ -8,6 +8,8 @@ from harness.system.errors import InputError, UnsupportedError, require_at_least
 
 @dataclass
 class ImageFolderConfig(VisualConfig):
+    layouts = ("source", "jpeg", "raw")
+
     decode: bool
     dali_reader: str
     read_ahead: bool

@@ -38,6 +38,8 @@ def why_not_dali(reader: ImageReader) -> str | None:
     """Return the reason why DALI's reader can't fetch these files, or None if it can."""
     names = reader.index["name"]
     root = reader.root
+    if reader.config.reads_copy:
+        return f"DALI has no reader for data.layout={reader.config.layout}"
     if reader.config.transform:
         return "data.transform runs in the workers, after they have decoded"
     if reader.config.dali_reader == "external":

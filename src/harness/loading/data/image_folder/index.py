@@ -23,12 +23,18 @@ from harness.storage.tables import cached_table, table_version
 from harness.system.progress import tracked
 
 EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_VERSION = 2
+_VERSION = 3
 _TAIL_BYTES = 1024
 # Names are bytes: not all are UTF-8. `files` counts all of them, chosen or not. Only the first row
 # has `folders`, which are all those at the top of the data.
 _SCHEMA = pa.schema(
-    {"name": pa.binary(), "size": pa.int64(), "files": pa.int64(), "folders": pa.list_(pa.binary())}
+    {
+        "name": pa.binary(),
+        "size": pa.int64(),
+        "mtime": pa.int64(),
+        "files": pa.int64(),
+        "folders": pa.list_(pa.binary()),
+    }
 )
 _HEADERS = pa.schema({"plain": pa.bool_(), "turned": pa.bool_(), "error": pa.string()})
 
@@ -56,6 +62,7 @@ def index_images(
         columns = {
             "name": list(map(os.fsencode, names)),
             "size": [size for size, _ in versions],
+            "mtime": [mtime for _, mtime in versions],
             "files": [len(all_names)] * len(names),
             "folders": [None if row else folders for row in range(len(names))],
         }

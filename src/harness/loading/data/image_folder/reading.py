@@ -9,6 +9,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from harness.loading.block_memory import block_array
+from harness.loading.data.copies.copy import Copy
+from harness.loading.data.copies.originals import Original, Resolution
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.media.image import ImageInfo, decode_image, is_plain, probe_image, resize_image
 from harness.loading.media.orientation import Orientation, upright_image
@@ -18,6 +21,8 @@ from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.storage.location import Location, fetch_all
 from harness.storage.s3_path import S3Path
+
+_ONLY_FRAME = np.zeros((1, 1), np.int64)
 
 
 @dataclass
@@ -32,10 +37,11 @@ class ImageReader(Reader):
     config: ImageFolderConfig
     seed: int = 0
     leaves_to_dali: bool = False
+    copy: Copy | None = None  # under `data.layout`
 
     def __post_init__(self) -> None:
         decodes = self.config.decode
-        self.decoder = "opencv" if decodes else "nothing"
+        self.decoder = self.copy.decoder if self.copy else "opencv" if decodes else "nothing"
         self.main_stage = "decode" if decodes else "read"
         self.content_field = "image" if decodes else "bytes"
         self.host_fields = ("facts", "bytes", "view") if self.leaves_to_dali else ("facts",)
@@ -51,6 +57,8 @@ class ImageReader(Reader):
         return np.array([self.index[key][sample_id].as_py() for key in ("label", "size")], np.int64)
 
     def read(self, chunk: Chunk) -> Block:
+        if self.copy:
+            return self._read_copy(self.copy, chunk)
         samples, failures = {}, {}
         ids = chunk.ids.tolist()
         views = self.config.views(chunk.ids, self.seed, chunk.epoch)
@@ -62,6 +70,22 @@ class ImageReader(Reader):
             except MediaError as error:
                 failures[id_] = str(error)
         return Block.ragged(samples, failures)
+
+    def _read_copy(self, copy: Copy, chunk: Chunk) -> Block:
+        size, views = self.config.size, self.config.views(chunk.ids, self.seed, chunk.epoch)
+        images = block_array((len(chunk.ids), size, size, 3))
+        good: list[int] = []
+        failures = {}
+        for id_, view in zip(chunk.ids.tolist(), views.tolist(), strict=True):
+            try:
+                out = images[len(good), None, None]
+                copy.read(id_, _ONLY_FRAME, [View._make(view)], lambda height, width: 1, out)
+                good.append(id_)
+            except MediaError as error:
+                failures[id_] = str(error)
+        ids = np.array(good, np.int64)
+        facts = np.array([self.facts(id_) for id_ in good], np.int64)
+        return Block(ids, {"image": images[: len(good)], "facts": facts}, {}, failures)
 
     def _contents(self, ids: list[int]) -> Iterator[bytes | MediaError]:
         """Yield each file's bytes, or why it can't be read. Objects in S3 come concurrently."""
@@ -87,6 +111,18 @@ class ImageReader(Reader):
         if self.leaves_to_dali:
             return {"image": image, "bytes": _array(b""), "view": view}
         return {"image": image}
+
+
+def open_original(file: int, source: Location, resolution: Resolution) -> Original:
+    """Open an image in order to copy it."""
+    data = read_bytes(source)
+    try:
+        info = probe_image(data)
+        size = resolution.stored_size(info.height, info.width)
+        image = resize_image(decode_image(data, info, min(size)), *size)
+    except MediaError as error:
+        return Original(0, 0, iter([error]))
+    return Original(info.height, info.width, iter([(0, image)]))
 
 
 def _decode_view(data: bytes, info: ImageInfo, view: View, size: int) -> NDArray[np.uint8]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Set
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from harness.loading.data.copies.copy import Copy, layout_notes
+from harness.loading.data.copies.originals import Originals
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
 from harness.loading.data.image_folder.index import EXTENSIONS, index_images, vet_images
-from harness.loading.data.image_folder.reading import ImageReader
+from harness.loading.data.image_folder.reading import ImageReader, open_original
 from harness.loading.data.image_folder.samples import sample_images
 from harness.loading.data.labels import NO_CLASS, LabelSource
 from harness.loading.data.stacking import column, stack
@@ -36,6 +39,7 @@ from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
+from harness.system.progress import Progress
 
 if TYPE_CHECKING:
     import torch
@@ -43,6 +47,7 @@ if TYPE_CHECKING:
     from harness.loading.data.transformed import Transform
 
 _CHUNK_SIZE = 32
+_PIXELS_PER_BYTE, _USUAL_ASPECT = 3, 4 / 3  # of photographs
 
 
 class ImageFolder(SampleWorkload):
@@ -65,6 +70,8 @@ class ImageFolder(SampleWorkload):
         labels = label_source.label(index, folders)
         index = index.drop_columns("folders").append_column("label", pa.array(labels.numbers))
         self.classes = labels.classes
+        self._share_kept = label_source.share_kept(index["files"][0].as_py())
+        self._originals = index.select(["name", "size", "mtime"])
         self._reader = ImageReader(root, index, config, context.seed)
         self.decoder = self._reader.decoder
         self.main_stage = self._reader.main_stage
@@ -89,11 +96,27 @@ class ImageFolder(SampleWorkload):
             "files": len(index),
             "available": f"{index['files'][0].as_py():,} images",
             "classes": len(labels.classes),
-            "data_bytes": data_bytes,
             "sample_unit": "images",
         }
         self.notes = Notes(details, labels.warnings)
         self._transform = self._load_transform(config.transform) if config.transform else None
+
+    def open_copy(self, cache_dir: Path, progress: Progress) -> None:
+        reader, files, copy = self._reader, self._originals, None
+        if self.config.reads_copy:
+            # No image has been opened yet, so its sides are estimated from its bytes.
+            pixels = np.maximum(1, files["size"].to_numpy()) * _PIXELS_PER_BYTE
+            files = files.append_column("frames", pa.array(np.ones(len(files))))
+            files = files.append_column("height", pa.array(np.sqrt(pixels / _USUAL_ASPECT)))
+            files = files.append_column("width", pa.array(np.sqrt(pixels * _USUAL_ASPECT)))
+            copy = Copy(
+                self.config, Originals(reader.root, files, open_original), cache_dir, progress
+            )
+            index = reader.index.drop_columns("size").append_column("size", copy.sizes())
+            self._reader = replace(reader, index=index, copy=copy)
+            self.decoder = copy.decoder
+        source_bytes = pc.sum(files["size"]).as_py()
+        self.notes |= layout_notes(self.config, copy, source_bytes, self._share_kept)
 
     def _load_transform(self, reference: str) -> Transform:
         from harness.loading.data.transformed import Transform, example_pixels  # brings in torch
@@ -141,10 +164,14 @@ class ImageFolder(SampleWorkload):
         return batch, {"cost": sum(sample is not None for (sample,) in slots), "bytes": sum(sizes)}
 
     def files(self) -> list[Location]:
+        if self._reader.copy:
+            return [*self._reader.copy.shards()]
         names = self._reader.index["name"].to_pylist()
         return [self._reader.root / os.fsdecode(name) for name in names]
 
     def suspects(self) -> dict[str, str]:
+        if self._reader.copy:
+            return {self.source(id_): why for id_, why in self._reader.copy.damage().items()}
         if self._headers is None:
             return {}
         errors = self._headers["error"]
@@ -176,7 +203,7 @@ class ImageFolder(SampleWorkload):
     def dali_stage(self, device: str) -> DaliStage | None:
         return (
             DecodeStage(self._reader, device)
-            if self.config.decode and not self._transform
+            if self.config.decode and not self._transform and not self.config.reads_copy
             else None
         )
 
