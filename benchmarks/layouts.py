@@ -153,7 +153,7 @@ def scaling_claims(source, cache):
     memory = alternate(sizes, "MB")
     yield Claim("memory with raw, all files / a quarter", ratio(memory, *sizes), at_most=1.05)
     with tempfile.TemporaryDirectory() as folder:
-        for number in range(400):
+        for number in range(200):
             os.symlink(source / "0.mp4", f"{folder}/{number}.mp4")
         cores = usable_cores()
         ways = {"one core": (index_seconds, folder, 1), "all": (index_seconds, folder, cores)}

@@ -20,7 +20,7 @@ def block_array(shape: tuple[int, ...]) -> NDArray[np.uint8]:
 
 
 @contextmanager
-def allocating(allocate: Allocate | None) -> Iterator[None]:
+def allocating(allocate: Allocate) -> Iterator[None]:
     """Have `block_array` take its memory from this function."""
     token = _allocate.set(allocate)
     try:

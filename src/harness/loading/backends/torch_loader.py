@@ -1,17 +1,17 @@
 """`backend=torch_loader`: torch's DataLoader, with a chunk as its unit of work."""
 
-from collections import deque
+import os
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from harness.loading.backends.config import TorchConfig
 from harness.loading.backends.interface import Backend, Resources
+from harness.loading.backends.shared_buffers import Receiver, Sender
 from harness.loading.backends.workers import (
     prepare_worker,
     read_chunk,
@@ -26,20 +26,22 @@ from harness.system.notes import Notes
 from harness.system.torch_internals import stop_workers
 
 _SMALL_BYTES = 1 << 15  # a smaller array goes through the pipe, which is cheaper than sharing it
+# Blocks wait for their batches in the workers' buffers, up to these limits. Later ones are copied.
+_MOST_HELD_BYTES, _MOST_HELD_BUFFERS = 256 * 10**6, 96
+_MOST_RANKS = 8  # that share a node's shared memory
 
 
 class TorchLoader(Backend):
     """A backend whose DataLoader takes a chunk for an index, and returns a block for an item."""
 
     def __init__(self, config: TorchConfig, workload: Workload, resources: Resources) -> None:
-        require_shared_memory(resources)
+        spare_bytes = require_shared_memory(resources)
         self.notes = Notes({"decoder": workload.decoder})
         self._device = resources.device
         self._host_fields = workload.host_fields
         self._sampler = _ChunkSampler()
-        worker_buffers = (resources.prefetch + 1) * len(workload.fields)
-        # While we hold a worker's buffer, torch need not map it again.
-        self._mapped: deque[torch.Tensor] = deque(maxlen=resources.workers * worker_buffers)
+        self._receiver = Receiver()
+        self._most_held_bytes = min(_MOST_HELD_BYTES, spare_bytes // _MOST_RANKS)
         worker_options: dict[str, Any] = {
             "prefetch_factor": resources.prefetch,
             "persistent_workers": config.persistent,
@@ -47,7 +49,7 @@ class TorchLoader(Backend):
             "multiprocessing_context": start_method(config.start_method),
         }
         self._loader = _QuietLoader(
-            _ChunkDataset(workload, resources.prefetch + 1 if resources.workers else 0),
+            _ChunkDataset(workload, Sender(self._receiver)),
             batch_size=None,
             sampler=self._sampler,
             collate_fn=_unchanged,
@@ -63,29 +65,30 @@ class TorchLoader(Backend):
         self._sampler.chunks = chunks
         for block in self._loader:
             with usage.stage("main_transfer"):
-                arrays = {name: self._copy_out(name, array) for name, array in block.arrays.items()}
-            yield block._replace(arrays=arrays)
+                arrays = {name: self._deliver(name, array) for name, array in block.arrays.items()}
+            block = block._replace(arrays=arrays)  # lets go of a buffer that was copied
+            yield block
 
-    def _copy_out(self, name: str, array: Any) -> Any:
-        """Copy an array out of a worker's buffer, to the device unless it stays on the CPU.
-
-        The worker will reuse its buffer long before the block has left the shuffle window.
-        """
+    def _deliver(self, name: str, array: Any) -> Any:
+        """Return an array as a tensor, on the device unless it stays on the CPU."""
+        stays = self._device.type == "cpu" or name in self._host_fields
         if isinstance(array, np.ndarray):
             array = torch.from_numpy(array)
-        if not isinstance(array, torch.Tensor):
-            return array
-        if self._device.type != "cpu" and name not in self._host_fields:
+        elif isinstance(array, torch.Tensor) and stays and self._holds_too_much():
+            # NumPy asks for huge pages, which makes its copy several times cheaper than torch's.
+            array = torch.from_numpy(array.numpy().copy())
+        if isinstance(array, torch.Tensor) and not stays:
             return array.to(self._device, non_blocking=True)
-        if not array.is_shared():
-            return array
-        self._mapped.append(array)
-        # NumPy asks for huge pages, which makes its copy several times cheaper than torch's.
-        return torch.from_numpy(array.numpy().copy())
+        return array
+
+    def _holds_too_much(self) -> bool:
+        """Say whether a long shuffle window has begun to fill the shared memory."""
+        sizes = list(self._receiver.in_use.values())
+        return len(sizes) > _MOST_HELD_BUFFERS or sum(sizes) > self._most_held_bytes
 
     def close(self) -> None:
         stop_workers(self._persistent_iterator)
-        self._mapped.clear()
+        self._receiver.buffers.clear()
 
 
 class _QuietLoader(DataLoader[Block]):
@@ -110,42 +113,18 @@ def _unchanged(block: Any) -> Any:
 
 
 class _ChunkDataset(Dataset[Block]):
-    """Reads chunks into shared buffers, which it uses in rotation.
-
-    Fresh shared memory for each chunk would cost a page fault for every 4 kB, on both sides. A
-    worker is never more than `prefetch` chunks ahead of the one being copied out, so one more
-    buffer than that, for each field, is enough. With no `buffers`, nothing is shared.
-    """
-
-    def __init__(self, workload: Workload, buffers: int) -> None:
-        self._workload, self._count = workload, buffers
-        self._buffers: dict[str | None, deque[torch.Tensor | None]] = {}
+    def __init__(self, workload: Workload, sender: Sender) -> None:
+        self._workload, self._sender = workload, sender
+        self._loaders_pid = os.getpid()
 
     def __getitem__(self, chunk: Chunk) -> Block:
-        lent: list[torch.Tensor] = []  # to the reader, which then needs no copy
-
-        def lend(size: int) -> NDArray[np.uint8]:
-            lent.append(self._next_buffer(None, size))
-            return lent[0].numpy()
-
-        with allocating(lend if self._count else None):
+        worker = get_worker_info()
+        if worker is None or os.getpid() == self._loaders_pid:
+            return read_chunk(self._workload, chunk)
+        with allocating(self._sender.lend):
             block = read_chunk(self._workload, chunk)
-        arrays = dict(block.arrays)
-        for name, array in block.arrays.items():
-            if not isinstance(array, np.ndarray) or not self._count or array.nbytes < _SMALL_BYTES:
-                continue
-            tensor = torch.from_numpy(array)
-            is_lent = lent and tensor.is_contiguous() and tensor.data_ptr() == lent[0].data_ptr()
-            buffer = lent[0][: array.nbytes] if is_lent else self._next_buffer(name, array.nbytes)
-            arrays[name] = buffer.view(tensor.dtype).view(array.shape)
-            if not is_lent:
-                arrays[name].copy_(tensor)
-        return block._replace(arrays=arrays)
-
-    def _next_buffer(self, field: str | None, size: int) -> torch.Tensor:
-        buffers = self._buffers.setdefault(field, deque([None] * self._count))
-        buffer = buffers.popleft()
-        if buffer is None or len(buffer) < size:
-            buffer = torch.empty(size, dtype=torch.uint8).share_memory_()
-        buffers.append(buffer)
-        return buffer[:size]
+        arrays = {name: a for name, a in block.arrays.items() if isinstance(a, np.ndarray)}
+        large = {name: array for name, array in arrays.items() if array.nbytes >= _SMALL_BYTES}
+        # The queue pickles later, on its own thread, when a lent buffer may be in use again.
+        small = {name: array.copy() for name, array in arrays.items() if name not in large}
+        return block._replace(arrays=block.arrays | small | self._sender.send(large, worker.id))

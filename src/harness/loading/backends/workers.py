@@ -48,13 +48,13 @@ def start_method(configured: str, may_fork: bool = True) -> str:
     return "fork" if sys.platform == "linux" and may_fork else "spawn"
 
 
-def require_shared_memory(resources: Resources) -> None:
-    """Raise if the blocks in flight would not fit in shared memory.
+def require_shared_memory(resources: Resources) -> int:
+    """Return the shared memory that the blocks in flight leave free, or raise if they don't fit.
 
     Blocks come from the workers through it, and when it runs out the workers die of SIGBUS.
     """
     if not resources.workers or not SHARED_MEMORY.is_dir():
-        return
+        return 0
     chunks = resources.workers * (resources.prefetch + 1)
     needed = chunks * resources.chunk_samples * resources.sample_bytes
     free = shutil.disk_usage(SHARED_MEMORY).free
@@ -64,6 +64,7 @@ def require_shared_memory(resources: Resources) -> None:
             f"{needed / 1e6:,.0f} MB of {SHARED_MEMORY}, which has {free / 1e6:,.0f} MB free. "
             "Lower backend.workers or backend.prefetch, or enlarge it (Docker: --shm-size)."
         )
+    return free - needed
 
 
 def is_worker_death(error: BaseException) -> bool:

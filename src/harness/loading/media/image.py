@@ -109,7 +109,8 @@ def resize_image(image: NDArray[np.uint8], height: int, width: int) -> NDArray[n
         return np.asarray(cv2.resize(image, (width, height)), np.uint8)
     import torch  # its uint8 kernel is the fastest that widens the filter as it shrinks
 
-    planes = torch.from_numpy(image).permute(2, 0, 1)[None]
+    # With the batch axis added first, torch sees channels-last, and keeps it for the result.
+    planes = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
     scaled = torch.nn.functional.interpolate(
         planes, (height, width), mode="bilinear", antialias=True
     )

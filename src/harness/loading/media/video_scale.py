@@ -1,7 +1,6 @@
 """Scaling decoded frames to RGB, antialiased and with their colour tags honoured."""
 
 from functools import cache
-from typing import Any
 
 import av
 import cv2
@@ -49,7 +48,7 @@ class Scaler:
         is_usual = frame.format.name in ("yuv420p", "yuvj420p") and frame.colorspace in _LUMA_SHARES
         if box is not None and (not is_usual or any(number % 2 for number in box)):
             whole = resize_frame(self._reformatter, frame, (frame.width, frame.height), to_rgb=True)
-            part = np.ascontiguousarray(_within(whole.to_ndarray(), box))
+            part = np.ascontiguousarray(box.cut(whole.to_ndarray()))
             out[:] = upright_image(resize_image(part, size[1], size[0]), orientation)
             return
         if not is_usual:
@@ -79,13 +78,9 @@ class Scaler:
         chroma_box = Box(*(number // 2 for number in box))
         boxes = box, chroma_box, chroma_box
         for plane, plane_box, part in zip(frame.planes, boxes, self._part_planes, strict=True):
-            pixels = _within(plane_pixels(plane), plane_box)
+            pixels = plane_box.cut(plane_pixels(plane))
             cv2.resize(pixels, part.shape[::-1], part, interpolation=cv2.INTER_AREA)
         return self._part
-
-
-def _within(pixels: NDArray[Any], box: Box) -> NDArray[np.uint8]:
-    return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
 
 
 @cache

@@ -1,7 +1,9 @@
 """The part of a picture that a sample shows, and whether it is mirrored."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from harness.loading.media.orientation import Orientation
 
@@ -13,6 +15,10 @@ class Box(NamedTuple):
     left: int
     height: int
     width: int
+
+    def cut(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """Return a view of this part of a picture."""
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
     def as_stored(self, orientation: Orientation, height: int, width: int) -> "Box":
         """Return where this box of an upright picture of that size lies in the stored picture."""

@@ -28,6 +28,7 @@ from harness.loading.data.copies.originals import Original, Originals, Resolutio
 from harness.loading.data.copies.shards import ShardWriter, read_contents, writing_shard
 from harness.loading.data.parallel import STALL_S, in_parallel
 from harness.loading.media.source import MediaError, open_source
+from harness.loading.media.view import Box
 from harness.loading.plan import Ids
 from harness.storage.cache import digest, download, locked
 from harness.storage.location import Location, fetched
@@ -239,8 +240,9 @@ class Builder:
         format_, (height, width, _) = FORMATS[self.layout], next(iter(frames.values())).shape
         if format_.to_rgb is None:
             return 0
+        whole = Box(0, 0, height, width)
         stored = {number: np.frombuffer(data, np.uint8) for number, data in segment.items()}
         return sum(
-            cv2.norm(frames[number], cv2.cvtColor(pixels, format_.to_rgb), cv2.NORM_L2SQR)
-            for number, pixels in format_.decode([stored], frames.keys(), (height, width))
+            cv2.norm(frames[number], cv2.cvtColor(picture(whole), format_.to_rgb), cv2.NORM_L2SQR)
+            for number, picture in format_.decode([stored], frames.keys(), (height, width))
         )

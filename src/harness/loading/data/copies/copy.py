@@ -117,16 +117,20 @@ class Copy:
             boxes = [
                 self._box(view, height, width, rounding(height, width), size) for view in views
             ]
-            wanted = sorted({number // SEGMENT_FRAMES for number in slots})
+            needed = sorted({number // SEGMENT_FRAMES for number in slots})
             try:
                 path = self._shards[shard]
-                stored = [self._reader.segment(path, first + n) for n in wanted if n < segments]
+                stored = [
+                    self._reader.segment(path, first + n, slots.keys())
+                    for n in needed
+                    if n < segments
+                ]
             except (OSError, pa.ArrowException) as error:
                 raise self._lost(error) from None
             with suppress(av.FFmpegError):
-                for number, pixels in self._format.decode(stored, set(slots), size):
+                for number, picture in self._format.decode(stored, set(slots), size):
                     for row, column in slots.pop(number):
-                        self._show(pixels, boxes[row], views[row].flip, out[row, column])
+                        self._show(picture(boxes[row]), views[row].flip, out[row, column])
         if slots:
             why = self._unreadable.get(file) or self._rows["damage"][file].as_py()
             raise MediaError(why) if why else self._lost(f"frame {min(slots)} can't be decoded")
@@ -150,9 +154,8 @@ class Copy:
         )
         return Box(top, left, side, side)
 
-    def _show(self, pixels: Pixels, box: Box, flips: bool, out: Pixels) -> None:
-        """Crop, mirror and convert a decoded frame, touching only the pixels that are kept."""
-        part: Any = pixels[box.top : box.top + box.height, box.left : box.left + box.width]
+    def _show(self, part: Any, flips: bool, out: Pixels) -> None:
+        """Write a crop into `out` as RGB, mirrored if it `flips`."""
         if part.shape != out.shape:
             part = resize_image(part.copy(), *out.shape[:2])
         if self._format.to_rgb is not None:

@@ -1,7 +1,8 @@
 """The ways in which a copy stores frames: as H.264, as JPEG, or raw."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from fractions import Fraction
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import av
@@ -10,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.loading.media.video_scale import plane_pixels
+from harness.loading.media.view import Box
 
 SEGMENT_FRAMES = 16  # frames that are stored together. In H.264 they are one GOP
 
 Pixels: TypeAlias = NDArray[np.uint8]
 # The stored bytes of some frames, by frame number and in the order of decoding.
 Segment: TypeAlias = Mapping[int, Any]
+Picture: TypeAlias = Callable[[Box], Pixels]  # a decoded frame, which gives the pixels in a box
 
 _JPEG_QUALITY = 90
 _X264 = {
@@ -30,14 +33,14 @@ _X264 = {
 class Format(Protocol):
     decoder: str  # the name to report
     bytes_per_pixel: float  # of typical footage, to estimate a copy's size
-    to_rgb: int | None  # OpenCV's conversion of what `decode` yields
+    to_rgb: int | None  # OpenCV's conversion of a picture's pixels
 
     def encode(self, frames: Mapping[int, Pixels]) -> Segment:
         """Encode RGB frames of one size, which are given by their numbers."""
 
     def decode(
         self, segments: Iterable[Segment], wanted: Set[int], size: tuple[int, int]
-    ) -> Iterator[tuple[int, Pixels]]:
+    ) -> Iterator[tuple[int, Picture]]:
         """Yield those of the segments' frames that are wanted, with their numbers."""
 
 
@@ -49,10 +52,10 @@ class Raw(Format):
 
     def decode(
         self, segments: Iterable[Segment], wanted: Set[int], size: tuple[int, int]
-    ) -> Iterator[tuple[int, Pixels]]:
+    ) -> Iterator[tuple[int, Picture]]:
         for segment in segments:
             for number in segment.keys() & wanted:
-                yield number, segment[number].reshape(*size, 3)
+                yield number, partial(Box.cut, pixels=segment[number].reshape(*size, 3))
 
 
 class Jpeg(Format):
@@ -67,12 +70,12 @@ class Jpeg(Format):
 
     def decode(
         self, segments: Iterable[Segment], wanted: Set[int], size: tuple[int, int]
-    ) -> Iterator[tuple[int, Pixels]]:
+    ) -> Iterator[tuple[int, Picture]]:
         for segment in segments:
             for number in segment.keys() & wanted:
                 pixels: Any = cv2.imdecode(segment[number], cv2.IMREAD_COLOR)
                 if pixels is not None:
-                    yield number, pixels
+                    yield number, partial(Box.cut, pixels=pixels)
 
 
 class H264(Format):
@@ -100,17 +103,24 @@ class H264(Format):
 
     def decode(
         self, segments: Iterable[Segment], wanted: Set[int], size: tuple[int, int]
-    ) -> Iterator[tuple[int, Pixels]]:
+    ) -> Iterator[tuple[int, Picture]]:
         decoder: Any = av.CodecContext.create("h264", "r")
         decoder.thread_count = 1
         packets = [packet for segment in segments for packet in _needed_packets(segment, wanted)]
         for packet in (*packets, None):
             for frame in decoder.decode(packet):
                 if frame.pts in wanted and not frame.is_corrupt:
-                    luma, *chroma = map(plane_pixels, frame.planes)
-                    blue, red = (cv2.resize(plane, luma.shape[::-1]) for plane in chroma)
-                    pixels: Any = cv2.merge([luma, red, blue])
-                    yield frame.pts, pixels[: size[0], : size[1]]
+                    yield frame.pts, partial(_merged_planes, frame)
+
+
+def _merged_planes(frame: av.VideoFrame, box: Box) -> Pixels:
+    """Return a box of a 4:2:0 frame as YCrCb. Its colour is enlarged with a margin around it."""
+    top, left = max(0, box.top // 2 - 1), max(0, box.left // 2 - 1)
+    around = Box(top, left, box.height // 2 + 4, box.width // 2 + 4)
+    inside = box._replace(top=box.top - 2 * top, left=box.left - 2 * left)
+    luma, *chroma = map(plane_pixels, frame.planes)
+    blue, red = (inside.cut(cv2.resize(around.cut(half), None, fx=2, fy=2)) for half in chroma)
+    return np.asarray(cv2.merge([box.cut(luma), red, blue]), np.uint8)
 
 
 def _needed_packets(segment: Segment, wanted: Set[int]) -> list["av.Packet[Any]"]:

@@ -6,7 +6,7 @@ shard gets its name only once it is whole, so one that can be opened is complete
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
@@ -35,8 +35,8 @@ CONTENTS = pa.schema(
     }
 )
 # The pages of a mapped file count as the process's memory, so maps are dropped now and then.
-_MOST_MAPPED_BYTES = 64 * 10**6
-_LEAST_MAPPED_BYTES = 1 << 18  # for each segment read: the system maps neighbouring pages too
+_MOST_MAPPED_BYTES = 128 * 10**6
+_LEAST_MAPPED_BYTES = 1 << 17  # for each segment read: the system maps neighbouring pages too
 
 
 class ShardWriter:
@@ -102,14 +102,16 @@ class ShardReader:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ShardReader, ()
 
-    def segment(self, path: Path, number: int) -> Segment:
+    def segment(self, path: Path, number: int, wanted: Set[int]) -> Segment:
+        """Return a segment, of which the caller will read the `wanted` frames."""
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self._mapped, self._mapped_bytes = {}, 0
         shard = self._mapped.get(path)
         if shard is None:
             shard = self._mapped[path] = pa.ipc.open_file(pa.memory_map(str(path)))
         segment = _segment(shard, number)
-        self._mapped_bytes += max(_LEAST_MAPPED_BYTES, sum(map(len, segment.values())))
+        touched = sum(len(segment[frame]) for frame in segment.keys() & wanted)
+        self._mapped_bytes += max(_LEAST_MAPPED_BYTES, touched)
         return segment
 
 

@@ -57,35 +57,32 @@ class ImageReader(Reader):
         return np.array([self.index[key][sample_id].as_py() for key in ("label", "size")], np.int64)
 
     def read(self, chunk: Chunk) -> Block:
-        if self.copy:
-            return self._read_copy(self.copy, chunk)
-        samples, failures = {}, {}
-        ids = chunk.ids.tolist()
-        views = self.config.views(chunk.ids, self.seed, chunk.epoch)
-        for id_, data, view in zip(ids, self._contents(ids), views, strict=True):
+        ids, views = chunk.ids.tolist(), self.config.views(chunk.ids, self.seed, chunk.epoch)
+        contents = [b""] * len(ids) if self.copy else self._contents(ids)
+        # Where every sample is one image, they are written side by side, and need no joining.
+        size, is_uniform = self.config.size, self.config.decode and not self.leaves_to_dali
+        images = block_array((len(ids), size, size, 3)) if is_uniform else None
+        samples: dict[int, dict[str, NDArray[Any]]] = {}
+        failures = {}
+        for id_, data, view in zip(ids, contents, views, strict=True):
             try:
                 if isinstance(data, MediaError):
                     raise data
-                samples[id_] = self._sample(data, view) | {"facts": self.facts(id_)}
+                sample = {}
+                if images is None:
+                    sample = self._sample(data, view)
+                elif self.copy:
+                    out, shown = images[len(samples), None, None], [View._make(view.tolist())]
+                    self.copy.read(id_, _ONLY_FRAME, shown, lambda height, width: 1, out)
+                else:
+                    images[len(samples)] = self._sample(data, view)["image"]
+                samples[id_] = sample | {"facts": self.facts(id_)}
             except MediaError as error:
                 failures[id_] = str(error)
-        return Block.ragged(samples, failures)
-
-    def _read_copy(self, copy: Copy, chunk: Chunk) -> Block:
-        size, views = self.config.size, self.config.views(chunk.ids, self.seed, chunk.epoch)
-        images = block_array((len(chunk.ids), size, size, 3))
-        good: list[int] = []
-        failures = {}
-        for id_, view in zip(chunk.ids.tolist(), views.tolist(), strict=True):
-            try:
-                out = images[len(good), None, None]
-                copy.read(id_, _ONLY_FRAME, [View._make(view)], lambda height, width: 1, out)
-                good.append(id_)
-            except MediaError as error:
-                failures[id_] = str(error)
-        ids = np.array(good, np.int64)
-        facts = np.array([self.facts(id_) for id_ in good], np.int64)
-        return Block(ids, {"image": images[: len(good)], "facts": facts}, {}, failures)
+        block = Block.ragged(samples, failures)
+        if images is not None:
+            block.arrays["image"] = images[: len(samples)]
+        return block
 
     def _contents(self, ids: list[int]) -> Iterator[bytes | MediaError]:
         """Yield each file's bytes, or why it can't be read. Objects in S3 come concurrently."""
