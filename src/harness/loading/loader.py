@@ -155,6 +155,7 @@ class Loader:
             return iter(())
         start = self._position = self._start
         steps = self.batcher.steps_from(start)
+        self.batcher.backend.start_workers()
         records = self.batcher.records(*start)
         if self.workload.seeds_global_generators and not self.workers:
             self._background = InForeground(records)

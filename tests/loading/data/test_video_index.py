@@ -8,6 +8,7 @@ from harness import HarnessError
 from harness.config.compose import compose
 from harness.loading.data.bdd_video import index
 from harness.loading.data.bdd_video.samples import write_drive
+from harness.loading.data.parallel import in_parallel
 from harness.loading.media.video_probe import probe_video
 from harness.loading.workload import IndexContext
 from harness.system.progress import Progress
@@ -24,9 +25,13 @@ def folder(tmp_path):
 @pytest.fixture
 def probed(monkeypatch):
     names = []
-    monkeypatch.setattr(
-        index, "probe_video", lambda path: names.append(path.name) or probe_video(path)
-    )
+
+    def recording(work, items, *arguments, **options):
+        for name, row in zip(items, in_parallel(work, items, *arguments, **options), strict=True):
+            names.append(name)
+            yield row
+
+    monkeypatch.setattr(index, "in_parallel", recording)
     return names
 
 

@@ -44,6 +44,14 @@ class BackendBase(Protocol):
         """
         return {}
 
+    def start_workers(self) -> None:
+        """Start any workers that are not running, before an epoch and on the caller's thread.
+
+        A process that is forked from another thread frees the caller's thread-local objects, and
+        freeing PyAV's scaler there hangs.
+        """
+        return
+
     def check_workers(self) -> None:
         """Raise if a worker has died, unless the backend would notice that by itself."""
         return

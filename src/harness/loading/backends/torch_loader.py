@@ -44,11 +44,12 @@ class TorchLoader(Backend):
         self._most_held_bytes = min(_MOST_HELD_BYTES, spare_bytes // _MOST_RANKS)
         worker_options: dict[str, Any] = {
             "prefetch_factor": resources.prefetch,
-            "persistent_workers": config.persistent,
+            "persistent_workers": True,  # so that they can be started before their chunks are known
             "worker_init_fn": partial(prepare_worker, workload, config.threads),
             "multiprocessing_context": start_method(config.start_method),
         }
-        self._loader = _QuietLoader(
+        self._new_loader = partial(
+            _QuietLoader,
             _ChunkDataset(workload, Sender(self._receiver)),
             batch_size=None,
             sampler=self._sampler,
@@ -58,16 +59,30 @@ class TorchLoader(Backend):
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **(worker_options if resources.workers else {}),
         )
-        # This starts the workers from the caller's thread, with nothing to do yet.
-        self._persistent_iterator = iter(self._loader) if config.persistent else None
+        self._is_persistent = config.persistent
+        self._running: tuple[DataLoader[Block], Any] | None = None  # a loader and its iterator
+        if config.persistent:
+            self.start_workers()
+
+    def start_workers(self) -> None:
+        if self._running is None:
+            self._sampler.chunks = iter(())
+            loader = self._new_loader()
+            self._running = loader, iter(loader)
 
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
+        self.start_workers()
+        assert self._running is not None
         self._sampler.chunks = chunks
-        for block in self._loader:
-            with usage.stage("main_transfer"):
-                arrays = {name: self._deliver(name, array) for name, array in block.arrays.items()}
-            block = block._replace(arrays=arrays)  # lets go of a buffer that was copied
-            yield block
+        try:
+            for block in self._running[0]:
+                with usage.stage("main_transfer"):
+                    arrays = {name: self._deliver(name, a) for name, a in block.arrays.items()}
+                block = block._replace(arrays=arrays)  # lets go of a buffer that was copied
+                yield block
+        finally:
+            if not self._is_persistent:
+                self.close()
 
     def _deliver(self, name: str, array: Any) -> Any:
         """Return an array as a tensor, on the device unless it stays on the CPU."""
@@ -87,7 +102,9 @@ class TorchLoader(Backend):
         return len(sizes) > _MOST_HELD_BUFFERS or sum(sizes) > self._most_held_bytes
 
     def close(self) -> None:
-        stop_workers(self._persistent_iterator)
+        if self._running:
+            stop_workers(self._running[1])
+        self._running = None
         self._receiver.buffers.clear()
 
 
