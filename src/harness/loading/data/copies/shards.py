@@ -35,7 +35,7 @@ CONTENTS = pa.schema(
     }
 )
 # The pages of a mapped file count as the process's memory, so maps are dropped now and then.
-_MOST_MAPPED_BYTES = 128 * 10**6
+_MOST_MAPPED_BYTES = 32 * 10**6
 _LEAST_MAPPED_BYTES = 1 << 17  # for each segment read: the system maps neighbouring pages too
 
 
