@@ -30,6 +30,7 @@ data:
 
   pack: none  # or source, across
   max_length: 32768
+  too_long: null  # fail, skip or truncate; null: such a row is a bad row, under on_error
   variable_length: false  # true pads to the batch's longest, not to max_length
   position_ids: false
   reset_position_ids: false

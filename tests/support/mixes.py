@@ -104,3 +104,49 @@ def assert_same_batches(actual, expected, pixel_levels=0):
                 assert levels.max() < pixel_levels
             else:
                 assert torch.equal(one[key].cpu(), other[key]), key
+
+
+def text_and_labels(folder, row, *overrides):
+    """Load one row, and return its text, its labelled text and the loader's warnings."""
+    names = {START: b"<|im_start|>", END: b"<|im_end|>", IMAGE: b"I", AUDIO: b"A", -100: b""}
+    options = "batch_size=1", "data.variable_length=true", "data.max_length=4096"
+    options += "data.max_patch_grid=1", *overrides
+    with mix_loader(write_lines(folder / "row.jsonl", [row]), *options) as loader:
+        (batch,) = loader
+    text, labels = (
+        b"".join(names[i] if i in names else bytes([i - 1]) for i in batch[key][0].tolist())
+        for key in ("input_ids", "labels")
+    )
+    return text.decode(), labels.decode(), loader.warnings
+
+
+_TIDE = {"name": "tide", "description": "潮", "parameters": {"port": {"type": "string"}}}
+_CALLS = [{"name": "tide", "arguments": {"port": port}} for port in ("Brest", "青岛")]
+TOOLS = [{"type": "function", "function": _TIDE}]
+WITH_TOOLS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Tides?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"function": c} for c in _CALLS]},
+    {"role": "tool", "content": "3 m"},
+    {"role": "tool", "content": "1 m"},
+    {"role": "assistant", "content": "Again.", "tool_calls": [{"function": _CALLS[0]}]},
+    {"role": "tool", "content": "4 m"},
+    {"role": "assistant", "content": "Rising."},
+]
+SHAREGPT_WITH_TOOLS = {
+    "system": "Be brief.",
+    "tools": json.dumps([_TIDE]),
+    "conversations": [
+        {"from": role, "value": value}
+        for role, value in [
+            ("human", "Tides?"),
+            ("function_call", json.dumps(_CALLS)),
+            ("observation", "3 m"),
+            ("observation", "1 m"),
+            ("gpt", "Again."),
+            ("function_call", json.dumps(_CALLS[0])),
+            ("observation", "4 m"),
+            ("gpt", "Rising."),
+        ]
+    ],
+}

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.command import ENDLESS, QUICK, Command, run, with_startup_code
+from tests.support.command import ENDLESS, HARNESS, QUICK, Command, run, with_startup_code
 from tests.support.loading import CPU_BACKENDS
 
 
@@ -25,6 +25,15 @@ def test_ctrl_c(tmp_path, h264):
     os.killpg(command.process.pid, signal.SIGINT)
     assert (command.finish().code, command.result["error"]) == (130, "Interrupted by Ctrl-C.")
     assert "Traceback" not in command.output
+
+
+@pytest.mark.slow
+def test_a_hang_up(tmp_path, h264):
+    launcher = "env", "--default-signal=HUP", *HARNESS
+    command = Command(tmp_path, f"data.path={h264}", *ENDLESS, launcher=launcher)
+    command.rank()
+    os.killpg(command.process.pid, signal.SIGHUP)
+    assert (command.finish().code, command.result["error"]) == (130, "Stopped by SIGHUP.")
 
 
 @pytest.mark.slow

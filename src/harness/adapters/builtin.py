@@ -122,7 +122,7 @@ class BuiltinAdapter(LoaderAdapter):
         return self.loader.batcher.epoch_counts(epoch)
 
     def summarise(self, delivered: Ids) -> Notes:
-        return self.loader.workload.summarise(delivered)
+        return self.loader.workload.summarise(delivered) | Notes(warnings=self.loader.warnings)
 
     def untimed_stage_ms(self) -> dict[str, float]:
         if self._catalog.stream:

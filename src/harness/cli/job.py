@@ -1,6 +1,6 @@
 """The life of one job: run its task, then write, show and publish the result.
 
-A task that measures leaves a result whatever happens, even an error, Ctrl-C or SIGTERM.
+A task that measures leaves a result whatever happens, even an error, Ctrl-C, SIGTERM or SIGHUP.
 """
 
 import os
@@ -34,7 +34,7 @@ from harness.system.placement import Placement, launcher_placement
 from harness.tasks.job import Job
 from harness.trials.supervisor_group import SupervisorGroup
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def run_job(composed: DictConfig) -> int:
@@ -195,14 +195,19 @@ class Terminated(KeyboardInterrupt):
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Raise on the first SIGINT or SIGTERM. Ignore later ones, so that clean-up can finish."""
+    """Raise on the first signal to stop. Ignore later ones, so that clean-up can finish."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         for ignored in _STOP_SIGNALS:
             signal.signal(ignored, signal.SIG_IGN)
-        raise KeyboardInterrupt if number == signal.SIGINT else Terminated
+        if number == signal.SIGTERM:
+            raise Terminated
+        raise KeyboardInterrupt("" if number == signal.SIGINT else "Stopped by SIGHUP.")
 
-    previous = {number: signal.signal(number, interrupt) for number in _STOP_SIGNALS}
+    previous = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    for number, handler in previous.items():
+        if number.name != "SIGHUP" or handler != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(number, interrupt)
     try:
         yield
     finally:

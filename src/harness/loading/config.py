@@ -83,4 +83,5 @@ class LoaderConfig:
             cache, progress, refresh, self.seed, balanced, self._bucketed, for_dali, scanning
         )
         workload: Workload = self.data.build(context)
+        workload.notes.warnings += self.data.excluded().warnings()
         return workload

@@ -72,7 +72,7 @@ class Loader:
 
     @property
     def warnings(self) -> list[str]:
-        return list(self.notes.warnings)
+        return [*self.notes.warnings, *self.batcher.reading_warnings()]
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -4,8 +4,10 @@ import math
 import shlex
 
 from harness.report.formatting import abridged, counted, figure, unit_of
+from harness.results.details import TrainedTokens
 from harness.results.result import Result
 from harness.results.settings import flatten
+from harness.system.errors import bad_place
 
 
 def audit_verdict(result: Result) -> list[str]:
@@ -111,10 +113,20 @@ def scanned_files(result: Result) -> list[str]:
     depth = "read whole" if scan.decoded else "headers only"
     lines = [f"{counted(details.files, 'usable file')}, {depth}; {scan.bad:,} bad files or rows"]
     bad_files = details.bad_files or {}
-    lines += abridged([f"{path}: {reason}" for path, reason in bad_files.items()], "bad_files")
+    lines += abridged([bad_place(*entry) for entry in bad_files.items()], "bad_files")
     if scan.bad:
         lines.append(f"To go on without them: {shlex.quote('data.exclude=' + scan.exclude)}")
     return lines
+
+
+def trained_tokens(result: Result) -> list[str]:
+    """Say how much of each file of conversations is trained on, and show it on one row."""
+    lines = []
+    for path, file in (result.details.trained_tokens or {}).items():
+        if isinstance(file, TrainedTokens):  # and not redacted
+            count = f" {file.trained:,} of {file.tokens:,} tokens," if file.tokens else ""
+            lines.append(f"{path}:{count} in brackets here: {file.example}")
+    return abridged(lines, "trained_tokens")
 
 
 def scan_remarks(result: Result) -> list[str]:

@@ -23,6 +23,7 @@ from harness.report.layouts import layout_lines
 from harness.report.terminal import console, plain, print_error
 from harness.results.details import SourceRows, WandbRun
 from harness.results.result import RESULT_FILE, Result
+from harness.system.errors import bad_place
 
 _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
 
@@ -231,7 +232,7 @@ def _sources(result: Result) -> list[str]:
 
 def _skipped(result: Result) -> list[str]:
     skipped = result.details.skipped_files or {}
-    return abridged([f"{path}: {reason}" for path, reason in skipped.items()], "skipped_files")
+    return abridged([bad_place(*entry) for entry in skipped.items()], "skipped_files")
 
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
@@ -249,6 +250,7 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Simulated": check_rows.simulated_ranks,
     "Against": check_rows.comparison,
     "Scan": check_rows.scanned_files,
+    "Trained": check_rows.trained_tokens,
     "Remarks": check_rows.scan_remarks,
     "Wait": _wait,
     "Phases": _phases,

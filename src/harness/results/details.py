@@ -187,6 +187,14 @@ class ScanDetails(_Section):
     remarks: dict[str, ScanRemark]  # by kind
 
 
+class TrainedTokens(_Section):
+    """How much of a file of conversations has labels. `data.limit` leaves the counts out."""
+
+    tokens: int | None = None
+    trained: int | None = None
+    example: str  # its first row, with the trained text in brackets
+
+
 class TuneTrial(_Section):
     """One setting that the tuner ran."""
 
@@ -311,6 +319,7 @@ class Details(_Section):
 
     # task=scan
     scan: ScanDetails | None = None
+    trained_tokens: dict[str, TrainedTokens | Literal["<redacted>"]] | None = None  # by file
 
     # task=tune
     best: dict[str, Any] | None = None  # the chosen setting, by config key

@@ -12,6 +12,7 @@ from typing import BinaryIO, TypeVar
 import filelock
 import platformdirs
 
+from harness.storage.atomic import naming_full_disk
 from harness.system.errors import InputError
 from harness.system.progress import Progress
 
@@ -51,7 +52,7 @@ def load_or_build(
     value = load()
     if value is not None:
         return value
-    with locked(entry, progress):
+    with locked(entry, progress), naming_full_disk(entry.parent):
         value = load()  # whoever held the lock may have done the work
         return build() if value is None else value
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import re
+import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness.storage.atomic import replacing
+from harness.storage.listing import file_key
 from harness.storage.location import Location
 from harness.storage.text import read_lines
 from harness.system.errors import InputError
@@ -20,14 +25,40 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _HEADER = "# For data.exclude. Each entry follows the reason for it.\n"
-_ROW_ENTRY = re.compile(r"(?s)(.*) row (\d+)")
+_PART = re.compile(r"(?si)(.*?),? +(row|line) +(\d{1,18})(?:\s*[:,;\t].*|\s+#.*)?")
+_SEPARATORS = "\t,;|"
+_LONGEST_LINE = 100_000
+_MOST_NAMED = 5
+_MOST_ASKED = 20  # entries to look for in S3
 
 
-class Exclusions(frozenset[str]):
-    """The files, rows and lines that the user wants left out.
+class Entry(NamedTuple):
+    """One line of the list."""
+
+    text: str
+    line: int
+    # What it may mean, the most literal first: a name can itself hold a comma or a `#`.
+    readings: tuple[str, ...]
+
+
+class Exclusions:
+    """The files, folders, rows and lines that the user wants left out.
 
     An entry names a file by its full path, as messages do, or by its name in the data's folder.
+    This remembers which entries have matched, so that `warnings` can name the others.
     """
+
+    def __init__(self, entries: Sequence[Entry] = (), path: Location | None = None) -> None:
+        self.entries, self._path = entries, path
+        self._texts = {entry.text for entry in entries}
+        self._matched: set[int] = set()  # by line
+        # The entries for parts of files, by the file's last name in lower case.
+        self._parts: dict[str, list[tuple[Entry, str, str, int]]] = defaultdict(list)
+        for entry in entries:
+            if match := next(filter(None, map(_PART.fullmatch, entry.readings)), None):
+                key = file_key(match[1])
+                part = entry, key, match[2].lower(), int(match[3])
+                self._parts[key.rpartition("/")[2].lower()].append(part)
 
     def drop_files(self, index: pa.Table, root: Location | None = None) -> pa.Table:
         """Return an index, which has a row for each file, without the excluded files.
@@ -35,41 +66,144 @@ class Exclusions(frozenset[str]):
         Its `name` column holds each file's name under `root`. With no `root`, its `path` column
         holds the full paths.
         """
-        if not self or not len(index):
+        if not self.entries or not len(index):
             return index
         names = [os.fsdecode(name) for name in index["name"].to_pylist()]
-        if root is None:
-            paths = [os.fsdecode(path) for path in index["path"].to_pylist()]
-        else:
-            folder = str(root).rstrip("/")
-            paths = [f"{folder}/{name}" for name in names]
-        return index.filter([self.isdisjoint(pair) for pair in zip(names, paths, strict=True)])
+        if root is not None:
+            excluded = self.files_among(names, root)
+            return index.filter([name not in excluded for name in names])
+        paths = [file_key(os.fsdecode(path)) for path in index["path"].to_pylist()]
+        excluded = self.files_among([*names, *paths])
+        return index.filter([excluded.isdisjoint(pair) for pair in zip(names, paths, strict=True)])
 
-    def rows_of(self, path: Location) -> set[int]:
-        """Return the numbers of this file's excluded rows."""
-        return self._rows_by_file.get(str(path), set()) | self._rows_by_file.get(path.name, set())
+    def has_file(self, path: Location) -> bool:
+        """Say whether the whole of this file of rows is excluded."""
+        return bool(self.files_among([path.name, file_key(str(path))]))
 
-    @cached_property
-    def _rows_by_file(self) -> dict[str, set[int]]:
-        rows = defaultdict(set)
-        for entry in self:
-            if match := _ROW_ENTRY.fullmatch(entry):
-                rows[match[1]].add(int(match[2]))
-        return rows
+    def files_among(self, names: Iterable[str], root: Location | None = None) -> set[str]:
+        """Return those of these names under `root` that an entry names, or whose folder one does."""
+        if not self.entries:
+            return set()
+        ordered, found = sorted(names), set()
+        roots = {f"{file_key(str(each))}/" for each in (root, root.resolve())} if root else set()
+        unmatched = []
+        for entry in self.entries:
+            spellings = (name for text in entry.readings for name in _spellings(text, roots))
+            if named := next(filter(None, (_named(name, ordered) for name in spellings)), None):
+                found.update(named)
+                self._matched.add(entry.line)
+            elif not _PART.fullmatch(entry.text):
+                unmatched.append(entry)
+
+        by_lower_case = defaultdict(list)
+        for name in ordered if unmatched else ():
+            by_lower_case[name.lower()].append(name)
+        lower_case = sorted(by_lower_case)
+        for number, entry in enumerate(unmatched):
+            spellings = (name for text in entry.readings for name in _spellings(text, roots))
+            for name in dict.fromkeys(spellings):
+                may_ask = isinstance(root, Path) or number < _MOST_ASKED
+                if root and may_ask and _exists(root, name):  # `data.limit` has left it out
+                    self._matched.add(entry.line)
+                    break
+                if named := _named(name.lower(), lower_case):
+                    found.update(each for lower in named for each in by_lower_case[lower])
+                    self._matched.add(entry.line)
+                    break
+        return found
+
+    def parts_of(self, path: Location | str, kind: str, present: Iterable[int] | None) -> set[int]:
+        """Return the numbers of a file's excluded rows or lines, of those that are `present`."""
+        key = file_key(str(path)).lower()
+        entries = [
+            (entry, number)
+            for entry, file, its_kind, number in self._parts.get(key.rpartition("/")[2], ())
+            if its_kind == kind
+            and (f"/{key}".endswith(f"/{file.lower()}") or os.path.abspath(file).lower() == key)
+        ]
+        numbers = {number for _, number in entries}
+        if numbers and present is not None:
+            numbers = numbers.intersection(present)
+        self._matched.update(entry.line for entry, number in entries if number in numbers)
+        return numbers
+
+    def has_line(self, place: str) -> bool:
+        """Say whether a bad line, named as in messages, is excluded."""
+        match = _PART.fullmatch(place)
+        in_file = match and int(match[3]) in self.parts_of(match[1], match[2], None)
+        return bool(in_file) or place in self._texts
+
+    def warnings(self) -> list[str]:
+        """Name the entries that have matched nothing so far."""
+        # A spreadsheet may have put a comment in quotes.
+        unmatched = [e for e in self.entries if e.line not in self._matched and e.text[0] != "#"]
+        named = ", ".join(f"{e.text[:200]} (line {e.line})" for e in unmatched[:_MOST_NAMED])
+        more = f", and {len(unmatched) - _MOST_NAMED:,} more" * (len(unmatched) > _MOST_NAMED)
+        advice = "Give each file's path from data.path on, and end a folder's with a slash."
+        return [f"These entries of {self._path} match nothing: {named}{more}. {advice}"] * bool(
+            named
+        )
+
+
+def _spellings(text: str, roots: set[str]) -> list[str]:
+    """Return the names under a root that this text may stand for. A folder's ends in a slash."""
+    ending = "/" * text.endswith(("/", "\\", "/*"))
+    key = file_key(text.removesuffix("/*"))
+    keys = [key, unicodedata.normalize("NFD", key), file_key(os.path.abspath(key))]
+    keys += [key.removeprefix(root) for key in keys for root in roots]
+    return [text, *(text.removeprefix(root) for root in roots), *(key + ending for key in keys)]
+
+
+def _named(name: str, ordered: list[str]) -> list[str]:
+    """Return the file of this name, or the files in the folder of this name."""
+    start = bisect_left(ordered, name)
+    if name.endswith("/"):
+        return ordered[start : bisect_left(ordered, name[:-1] + "0")]  # "0" follows "/"
+    return [name] if ordered[start : start + 1] == [name] else []
+
+
+def _exists(root: Location, name: str) -> bool:
+    with suppress(OSError, ValueError):
+        is_inside = not name.startswith(("/", "..", "./"))
+        return is_inside and (
+            (root / name).is_dir() if name[-1] == "/" else (root / name).is_file()
+        )
+    return False
 
 
 def read_exclusions(path: Location) -> Exclusions:
-    lines = (line.strip() for line in read_lines(path))
-    entries = (line for line in lines if line and not line.startswith("#"))
-    try:
-        return Exclusions(_unquote(entry) for entry in entries)
-    except ValueError as error:
-        raise InputError(f"{path}: an entry in quotes must be a JSON string ({error}).") from None
+    entries = []
+    for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+        if len(line) > _LONGEST_LINE or "\0" in line:
+            raise InputError(f"{path}, line {number}: this is no list of files. Save it as text.")
+        if not re.match(r"#|sep=.$", line) and line.strip(f'{_SEPARATORS}" '):
+            readings = _readings(line)
+            entries.append(Entry(readings[0], number, readings))
+    return Exclusions(entries, path)
 
 
-def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Iterable[str]) -> None:
+def _readings(line: str) -> tuple[str, ...]:
+    """Return the line as it stands, without a comment, and as the cells of a spreadsheet's row."""
+    readings = [line, re.split(r"\s+#", line)[0]]
+    if line.startswith('"'):
+        readings = []
+        with suppress(ValueError):
+            readings.append(json.JSONDecoder().raw_decode(line)[0])
+    for separator in _SEPARATORS:
+        (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
+        # Nothing in a comment is a name, whatever commas it has.
+        for cell in takewhile(lambda cell: not cell.startswith("#"), map(str.strip, cells)):
+            name, *comment = re.split(r"\s+#", cell)
+            readings.append(name)
+            if comment:
+                break
+    return tuple(dict.fromkeys(filter(None, readings))) or (line,)
+
+
+def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Exclusions) -> None:
     """Write the `earlier` entries and the new ones, each under a comment that gives its reason."""
-    entries = dict.fromkeys(sorted(earlier), "was excluded already") | dict(reasons)
+    texts = sorted(entry.text for entry in earlier.entries)
+    entries = dict.fromkeys(texts, "was excluded already") | dict(reasons)
     lines = (f"# {' '.join(why.split())}\n{_quote(entry)}\n" for entry, why in entries.items())
     with replacing(path) as draft:
         draft.write_text(_HEADER + "".join(lines), "utf-8", errors="backslashreplace")
@@ -79,7 +213,3 @@ def _quote(entry: str) -> str:
     """Return the entry as a JSON string if it would not survive as a plain line."""
     is_plain = entry.isprintable() and entry == entry.strip() and entry[0] not in '#"'
     return entry if is_plain else json.dumps(entry)
-
-
-def _unquote(line: str) -> str:
-    return str(json.loads(line)) if line.startswith('"') else line

@@ -1,6 +1,8 @@
 """Listing a workload's files, and telling when they have changed."""
 
 import os
+import posixpath
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,11 @@ class Listing(NamedTuple):
         if isinstance(self.root, Path):
             return file_version(f"{self.root}/{name}")  # several times faster than with Path
         return self.known.get(name) or file_version(self.root / name)
+
+
+def file_key(name: str) -> str:
+    """Return a file's name in the form that all ways of typing it share."""
+    return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
 def file_version(path: str | Location) -> tuple[int, int]:

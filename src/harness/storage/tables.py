@@ -12,6 +12,8 @@ import pyarrow as pa
 from harness.storage.atomic import replacing
 from harness.storage.cache import CacheContext, load_or_build
 
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
 
 def cached_table(
     entry: Path,
@@ -59,8 +61,14 @@ def table_version(table: pa.Table) -> str:
 
 
 def map_table(entry: Path) -> pa.Table:
-    """Memory-map a table that `cached_table` wrote."""
-    return pa.ipc.open_stream(pa.memory_map(str(entry))).read_all()
+    """Memory-map a table that `cached_table` wrote, or raise if it is not whole."""
+    file = pa.memory_map(str(entry))
+    table = pa.ipc.open_stream(file).read_all()
+    # Arrow takes a cut between two batches, or a run of zeros, for the end of the stream.
+    if file.tell() != file.size() or file.read_at(8, file.size() - 8) != _END_OF_STREAM:
+        raise pa.ArrowInvalid(f"{entry} is cut short")
+    table.validate()
+    return table
 
 
 def _map_if_valid(entry: Path, schema: pa.Schema) -> pa.Table | None:

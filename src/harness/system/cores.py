@@ -1,6 +1,7 @@
 """How many cores this process may really use."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 # Without these, each library starts a thread for every core of the machine, in every worker.
@@ -18,20 +19,26 @@ def cgroup_quota(
 ) -> float:
     """Return the tightest quota, in cores, on this process's cgroup and its parents."""
     quota = float("inf")
-    for line in _read(membership).splitlines():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        for folder in (root / controllers / level for level in (group, *group.parents)):
-            version_1 = _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
-            limit = (_read(folder / "cpu.max") or version_1).split()
-            if len(limit) == 2 and limit[0].isdigit():
-                quota = min(quota, int(limit[0]) / int(limit[1]))
+    for folder in cgroup_folders("cpu", root, membership):
+        version_1 = read_if_there(folder / "cpu.cfs_quota_us") + read_if_there(
+            folder / "cpu.cfs_period_us"
+        )
+        limit = (read_if_there(folder / "cpu.max") or version_1).split()
+        if len(limit) == 2 and limit[0].isdigit():
+            quota = min(quota, int(limit[0]) / int(limit[1]))
     return quota
 
 
-def _read(path: Path) -> str:
+def cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """Yield the folders of this process's cgroup and its parents, where limits may be set."""
+    for line in read_if_there(membership).splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / controllers / level for level in (group, *group.parents))
+
+
+def read_if_there(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:

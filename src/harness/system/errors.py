@@ -50,3 +50,10 @@ def require_at_least(key: str, value: float | None, least: float) -> None:
 def require_one_of(key: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{key}={value} is not a choice: use one of {', '.join(choices)}.")
+
+
+def bad_place(place: str, why: str) -> str:
+    """Word a bad file or row for a person. A row whose reason names its line needs no number."""
+    file, separator, row = place.rpartition(" row ")
+    names_line = separator and row.isdecimal() and why.startswith("line ")
+    return f"{file} {why}" if names_line else f"{place}: {why}"

@@ -22,6 +22,7 @@ T = TypeVar("T")
 # Asking how long a thread has waited for a core is slow, so a recent answer serves, and a brief
 # wait is let go.
 _STALE_NS, _NOTABLE_NS = 20 * 10**6, 200_000
+WARNING = "\0"  # starts the name of a counter that is a warning, and ends its text
 _UNTIMED = nullcontext()
 
 
@@ -48,6 +49,11 @@ def start_timing() -> None:
 def count(name: str, amount: int = 1) -> None:
     with _lock:
         _totals[name] = _totals.get(name, 0) + amount
+
+
+def warn(place: object, warning: str) -> None:
+    """Warn of something in the data. It reaches the loader among the counters."""
+    count(f"{WARNING}{warning}{WARNING}{place}")
 
 
 def drain() -> dict[str, int]:

@@ -36,11 +36,16 @@ class Batcher(ABC):
     device: torch.device
     failed: set[int] = field(default_factory=set, init=False)  # planned ids that became padding
     skipped: dict[str, str] = field(default_factory=dict, init=False)  # bad files or rows, and why
+    warnings: dict[str, str] = field(default_factory=dict, init=False)  # where each first applied
 
     @property
     @abstractmethod
     def steps(self) -> int | None:
         """The number of batches in an epoch, if it is known."""
+
+    def reading_warnings(self) -> list[str]:
+        """Return the warnings that reading has given so far."""
+        return [f"{place}, and perhaps others: {text}" for text, place in self.warnings.items()]
 
     def steps_from(self, start: Position) -> int | None:
         """Return the number of batches in the epoch that this position is in, if it is known."""
@@ -91,6 +96,9 @@ class BlockIntake:
     def charge(self, record: BatchRecord) -> BatchRecord:
         """Add to the record's counters all that was used since the last one."""
         self._usage.update(usage.drain())
+        for key in [key for key in self._usage if key.startswith(usage.WARNING)]:
+            self._batcher.warnings.setdefault(*key.split(usage.WARNING, 2)[1:])
+            del self._usage[key]
         record.counters = record.counters | self._usage
         self._usage = Counter()
         return record

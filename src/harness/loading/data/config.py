@@ -8,7 +8,7 @@ from harness.loading.component import ComponentConfig
 from harness.storage.exclusions import Exclusions, read_exclusions
 from harness.storage.location import Location, locate, require_path
 from harness.storage.s3_client import Access
-from harness.system.errors import InputError, require_at_least, require_one_of
+from harness.system.errors import InputError, bad_place, require_at_least, require_one_of
 
 _NAMED_FILES = 20
 _LONGEST_SIDE = 8192
@@ -96,7 +96,9 @@ class BadFilesError(InputError):
 
     def __str__(self) -> str:
         count = len(self.files)
-        lines = [f"  {path}: {why}" for path, why in list(self.files.items())[:_NAMED_FILES]]
+        lines = [
+            f"  {bad_place(path, why)}" for path, why in list(self.files.items())[:_NAMED_FILES]
+        ]
         if count > _NAMED_FILES:
             lines.append(f"  and {count - _NAMED_FILES:,} more, which task=scan lists")
         head = f"{count:,} files or rows can't be read:" if count > 1 else "This can't be read:"

@@ -1,12 +1,12 @@
 """Reading a list of files and their labels: a CSV file, or Kinetics' `path label` lines."""
 
 import csv
-import posixpath
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from itertools import islice
 
+from harness.storage.listing import file_key
 from harness.storage.location import Location
 from harness.storage.text import read_lines
 from harness.system.errors import InputError
@@ -15,11 +15,6 @@ _SEPARATORS = ("\t", ",", ";", "|")
 _LABEL_COLUMNS = ("label", "class", "category", "target", "action", "y")
 _MOST_TITLE_LINES = 20
 _LONGEST_LINE = 10_000
-
-
-def file_key(name: str) -> str:
-    """Return a file's name in the form that all ways of typing it share."""
-    return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
 def read_label_list(path: Location, root: Location, extensions: Collection[str]) -> dict[str, str]:

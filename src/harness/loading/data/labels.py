@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from harness.loading.data.label_list import file_key, read_label_list
+from harness.loading.data.label_list import read_label_list
 from harness.loading.data.visual_config import VisualConfig
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
+from harness.storage.listing import file_key
 from harness.storage.location import Location, locate
 from harness.storage.text import read_lines
 from harness.system.errors import InputError
@@ -57,9 +58,9 @@ class LabelSource:
                 f"No file of {self._config.labels}, such as {min(missing)}, is in {self._root}. "
                 "The list's paths start at data.path."
             )
-        excluded, why = self._config.excluded(), f"is in {self._config.labels}, but is not there"
-        paths = {key: f"{str(self._root).rstrip('/')}/{key}" for key in sorted(missing)}
-        return {path: why for key, path in paths.items() if excluded.isdisjoint((key, path))}
+        missing -= self._config.excluded().files_among(missing, self._root) if missing else set()
+        why = f"is in {self._config.labels}, but is not there"
+        return {f"{str(self._root).rstrip('/')}/{key}": why for key in sorted(missing)}
 
     def label(self, index: pa.Table, folders: Sequence[str]) -> Labels:
         """Number the files of an index. `folders` are all those at the top of the data."""

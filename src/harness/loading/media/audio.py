@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -14,6 +14,9 @@ from harness.loading.media.source import MediaError, Source, open_source
 
 RATE = 16_000
 MAX_SECONDS = 4 * 3600
+_TOO_LONG = f"is longer than the limit of {MAX_SECONDS // 3600} hours"
+_PADDING_S = 0.12  # that an encoder may add, and a header leave out
+_MOST_BAD_PACKETS = 4
 
 
 @contextmanager
@@ -32,23 +35,50 @@ def _opened(source: Source) -> Iterator[InputContainer]:
 
 
 def audio_seconds(source: Source) -> float:
-    """Return the duration from the header, or by decoding if the header doesn't state it."""
+    """Return the duration: the header's if the packets bear it out, and else the decoded sound's."""
     with _opened(source) as container:
-        duration = container.duration
-    seconds = duration / av.time_base if duration else len(decode_audio(source)) / RATE
-    if seconds > MAX_SECONDS:
-        raise MediaError(f"is longer than the limit of {MAX_SECONDS // 3600} hours")
-    return seconds
+        stream, stated = container.streams.audio[0], (container.duration or 0) / av.time_base
+        ticks = sum(packet.duration or 0 for packet in container.demux(stream))
+        counted = float(ticks * (stream.time_base or 0))
+    if counted > MAX_SECONDS:
+        raise MediaError(_TOO_LONG)
+    if stated and abs(stated - counted) <= _PADDING_S:
+        return stated
+    return len(decode_audio(source)) / RATE
 
 
 def decode_audio(source: Source) -> NDArray[np.float32]:
     """Return the mean of the channels. FFmpeg's own downmix would be louder than its input."""
-    resampler = av.AudioResampler("fltp", rate=RATE)
+    parts, samples = [], 0
     with _opened(source) as container:
-        frames = chain(container.decode(audio=0), [None])  # None flushes the resampler
-        parts = [
-            out.to_ndarray().mean(axis=0) for frame in frames for out in resampler.resample(frame)
-        ]
+        # Files that were joined may change their rate or channels on the way.
+        for _, frames in groupby(_frames(container), _format_of):
+            resampler = av.AudioResampler("fltp", rate=RATE)
+            for frame in chain(frames, [None]):  # None flushes the resampler
+                for out in resampler.resample(frame):
+                    parts.append(out.to_ndarray().mean(axis=0))
+                    samples += out.samples
+                if samples > MAX_SECONDS * RATE:
+                    raise MediaError(_TOO_LONG)
     if not parts:
         raise MediaError("has no audio")
     return np.concatenate(parts, dtype=np.float32)
+
+
+def _format_of(frame: av.AudioFrame) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    """Decode the sound. A few packets that hold none are passed over, since tags end up in such."""
+    failures = 0
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if (failures := failures + 1) > _MOST_BAD_PACKETS:
+                raise
+            continue
+        for frame in frames:
+            frame.pts = None  # the sound is taken as it comes, whatever its timestamps say
+            yield frame

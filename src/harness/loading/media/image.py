@@ -1,15 +1,18 @@
 """Decoding and resizing images: upright by EXIF, and RGB whatever the source."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+import struct
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from harness.loading.media.image_metadata import without_metadata
 from harness.loading.media.orientation import Orientation, upright_image
 from harness.loading.media.source import MediaError, Source, open_source
 from harness.system import usage
@@ -24,6 +27,17 @@ _REDUCTIONS = {
     2: cv2.IMREAD_REDUCED_COLOR_2,
 }
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_PNG_TAGS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
+_LONGEST_EXIF = 1 << 16
+_PILLOWS_ERRORS = OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, LookupError
+LOSES_TRANSPARENCY = (
+    "Transparency is dropped, which shows whatever colour lies under it, often black. If that "
+    "hides your pictures, flatten them onto a background first."
+)
+T = TypeVar("T")
+
+# We do without such metadata, and a loader prints nothing.
+warnings.filterwarnings("ignore", "(Possibly )?corrupt EXIF|Metadata Warning", module="PIL")
 
 
 class ImageInfo(NamedTuple):
@@ -33,22 +47,33 @@ class ImageInfo(NamedTuple):
     width: int
     orientation: Orientation
     plain: str | None  # "JPEG" or "PNG", if every decoder gives it the same colours and rotation
+    has_alpha: bool = False
 
 
-@contextmanager
-def _opened(file: BinaryIO) -> Iterator[Image.Image]:
-    """Open an image with Pillow, and turn any failure inside the block into a MediaError."""
+def _with_image(file: BinaryIO, use: Callable[[Image.Image], T]) -> tuple[T, bool]:
+    """Return what `use` makes of the image, and whether its metadata had to be removed for that."""
+
+    def attempt(file: BinaryIO) -> T:
+        try:
+            with Image.open(file, formats=_FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                return use(image)
+        except Image.DecompressionBombError:
+            raise MediaError(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
+        except UnidentifiedImageError:
+            raise MediaError(f"is not an image in one of {', '.join(_FORMATS)}") from None
+        except _PILLOWS_ERRORS as error:
+            raise MediaError(f"is damaged ({error})") from None
+
     try:
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise MediaError(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except UnidentifiedImageError:
-        raise MediaError(f"is not an image in one of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise MediaError(f"is damaged ({error})") from None
+        return attempt(file), False
+    except MediaError:
+        file.seek(0)
+        if not file.read(2).startswith((b"\x89P", b"\xff\xd8")):
+            raise
+        file.seek(0)
+        return attempt(io.BytesIO(without_metadata(file.read()))), True
 
 
 def probe_image(source: Source) -> ImageInfo:
@@ -59,16 +84,34 @@ def probe_image(source: Source) -> ImageInfo:
 
 def probe_opened(file: BinaryIO) -> ImageInfo:
     """Do as `probe_image` does, on a file that is already open."""
-    with _opened(file) as image:
-        # To look for a PNG's EXIF past its header, Pillow would decode it all.
-        tagged = image.format != "PNG" or "exif" in image.info
-        tag = image.getexif().get(_EXIF_ORIENTATION, 1) if tagged else 1
-        orientation = Orientation(_BY_EXIF.get(tag, 0))
-        width, height = image.size
-        if Orientation.TRANSPOSE in orientation:
-            width, height = height, width
-        plain = image.mode in ("RGB", "L") and (image.format == "JPEG" or not tagged)
-        return ImageInfo(height, width, orientation, image.format if plain else None)
+    may_end_in_exif = False
+    if file.read(4) == b"\x89PNG":
+        file.seek(max(0, file.seek(0, io.SEEK_END) - _LONGEST_EXIF))
+        may_end_in_exif = b"eXIf" in file.read()
+    file.seek(0)
+    info, was_stripped = _with_image(file, partial(_read_header, may_end_in_exif))
+    return info._replace(plain=None) if was_stripped else info
+
+
+def _read_header(may_end_in_exif: bool, image: Any) -> ImageInfo:
+    is_plain = image.mode in ("RGB", "L") and image.format in _ENDINGS
+    tag = 1
+    # To look for a PNG's EXIF past its header, Pillow would decode it all.
+    if image.format != "PNG" or may_end_in_exif or image.info.keys() & _PNG_TAGS:
+        try:
+            tag = image.getexif().get(_EXIF_ORIENTATION, 1)
+        except _PILLOWS_ERRORS:
+            is_plain = False
+        # Other decoders look only at a JPEG's EXIF, while Pillow also looks at XMP.
+        is_plain &= image.format == "JPEG" and not (tag != 1 and "xmp" in image.info)
+    orientation = Orientation(_BY_EXIF.get(tag, 0))
+    # Some versions of Pillow give a TIFF's upright size, and some its stored size.
+    width, height = (image.tag_v2[256], image.tag_v2[257]) if image.format == "TIFF" else image.size
+    if Orientation.TRANSPOSE in orientation:
+        width, height = height, width
+    has_alpha = image.has_transparency_data
+    plain = image.format if is_plain and not has_alpha else None
+    return ImageInfo(height, width, orientation, plain, has_alpha)
 
 
 def is_plain(data: bytes, info: ImageInfo) -> bool:
@@ -79,11 +122,16 @@ def is_plain(data: bytes, info: ImageInfo) -> bool:
     return info.plain is not None and data.rstrip(b"\0").endswith(_ENDINGS[info.plain])
 
 
-def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) -> NDArray[np.uint8]:
+def decode_image(
+    data: bytes,
+    info: ImageInfo,
+    least_side: int | None = None,
+    warn: Callable[[str], None] | None = None,
+) -> NDArray[np.uint8]:
     """Return the image as upright RGB, [H,W,3].
 
     Given `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size, as long as
-    both its sides stay that long.
+    both its sides stay that long. `warn` is told if the image loses its transparency.
     """
     pixels = None
     if info.plain == "JPEG" and is_plain(data, info):
@@ -93,13 +141,35 @@ def decode_image(data: bytes, info: ImageInfo, least_side: int | None = None) ->
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     if pixels is not None:
         cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)  # IMREAD_COLOR_RGB needs OpenCV 4.11
-    else:
-        with _opened(io.BytesIO(data)) as image:
-            if image.mode.startswith("I;16"):  # Pillow would clip it to white
-                pixels = np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
-            else:
-                pixels = np.array(image.convert("RGB"))
-    return upright_image(pixels, info.orientation)
+        return upright_image(pixels, info.orientation)
+
+    def decode(image: Image.Image) -> NDArray[np.uint8]:
+        # Pillow stands a TIFF upright by itself as it loads it, and no other format.
+        orientation = Orientation.UPRIGHT if image.format == "TIFF" else info.orientation
+        if image.mode.startswith(("I", "F")):
+            return upright_image(np.dstack([_to_8_bits(image)] * 3), orientation)
+        if info.has_alpha:
+            image = image.convert("RGBA")
+            if warn and np.asarray(image.getchannel("A")).min() < 255:
+                warn(LOSES_TRANSPARENCY)
+        return upright_image(np.array(image.convert("RGB")), orientation)
+
+    return _with_image(io.BytesIO(data), decode)[0]
+
+
+def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
+    """Scale a deep grey image, which Pillow's own conversion would clip."""
+    values = np.asarray(image)
+    if image.mode.startswith("I;16") or image.format == "PNG":
+        return (values >> 8).astype(np.uint8)
+    least, greatest = values.min(), values.max()
+    if not 0 <= least <= greatest <= 255:
+        raise MediaError(
+            f"has values from {least:g} to {greatest:g}, and does not say which is white. Save it "
+            "with 8 or 16 bits, or as floats from 0 to 1"
+        )
+    is_fraction = image.mode == "F" and greatest <= 1
+    return np.asarray(np.rint(values * 255) if is_fraction else values).astype(np.uint8)
 
 
 @usage.staged("transform")

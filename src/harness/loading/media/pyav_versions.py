@@ -4,6 +4,7 @@ from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
+from av.video.frame import PictureType
 from av.video.reformatter import Interpolation, VideoReformatter
 
 _MAJOR = int(av.__version__.partition(".")[0])
@@ -32,6 +33,11 @@ def codec_name(decoder: av.CodecContext) -> str:
 def reorder_depth(decoder: av.VideoCodecContext) -> int:
     """Return how many frames the decoder holds back to sort them, or 0 if PyAV doesn't say."""
     return decoder.reorder_depth if CAN_USE_HEADER else 0
+
+
+def picture_type(frame: av.VideoFrame) -> str:
+    """Return "I", "P", "B" and so on. Some versions give a number, and some an enum."""
+    return PictureType(frame.pict_type).name
 
 
 def is_full_range(frame: av.VideoFrame) -> bool:

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from harness.loading.media.orientation import Orientation
-from harness.loading.media.pyav_versions import CAN_USE_HEADER, open_container
+from harness.loading.media.pyav_versions import CAN_USE_HEADER, open_container, picture_type
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_scale import Scaler
 from harness.loading.media.view import Box, View
@@ -29,13 +29,19 @@ _LARGE_SIDE = 480
 _MOST_REORDERED = 17  # packets: H.264's decoder holds at most 16 frames
 
 
+class _BadSeekError(Exception):
+    """Decoding can't start at a keyframe, so the video must be decoded from its start."""
+
+
 @dataclass(frozen=True)
 class VideoInfo:
     """What `probe_video` learns about a file: enough to seek to any frame exactly."""
 
     frames: int
-    height: int  # upright
+    height: int  # as it is shown: upright, and with square pixels
     width: int
+    pixel_rows: int  # upright, in stored pixels
+    pixel_columns: int
     fps: float  # on average
     stream: int
     codec: str
@@ -46,6 +52,7 @@ class VideoInfo:
     key_numbers: Sequence[int]
     key_stamps: Sequence[int]
     stamps: str  # what those stamps are: "dts", "pts", or "none" if timestamps can't be trusted
+    from_start: bool  # it has keyframes, but a seek to one can't be trusted
     variable_rate: bool
     plain_colour: bool  # 8-bit BT.601 in the codec's usual range
     plain_layout: bool  # one video stream, none of whose frames is hidden
@@ -125,7 +132,10 @@ def read_frames(
     scalings = [stored_view(info, view) for view in views or [View()]]
     try:
         for number, frame in _decode_wanted(path, info, sorted(slots)):
-            if scalings[0][1] and frame.height * frame.width != info.height * info.width:
+            if (
+                scalings[0][1]
+                and frame.height * frame.width != info.pixel_rows * info.pixel_columns
+            ):
                 raise MediaError(f"its frames change their size at frame {number}")
             scaled: dict[object, tuple[int, ...]] = {}
             for slot in slots[number]:
@@ -146,7 +156,12 @@ def stored_view(info: VideoInfo, view: View) -> tuple[Orientation, Box | None]:
     if not view.crops:
         return turning, None
     box = view.box(info.height, info.width, crop_multiple(info.height, info.width))
-    return turning, box.as_stored(orientation, info.height, info.width)
+    rows, columns = info.pixel_rows, info.pixel_columns
+    if (rows, columns) != (info.height, info.width):
+        top, height = (number * rows // info.height // 2 * 2 for number in box[::2])
+        left, width = (number * columns // info.width // 2 * 2 for number in box[1::2])
+        box = Box(top, left, max(1, height), max(1, width))
+    return turning, box.as_stored(orientation, rows, columns)
 
 
 def crop_multiple(height: int, width: int) -> int:
@@ -208,15 +223,19 @@ def _decode_wanted(
     key = key_before(pending[0])
     while pending:
         pending_before = len(pending)
-        with closing(_decode_from(path, info, key, frozenset(pending))) as decoded:
-            for number, frame in decoded:
-                if number < pending[0]:
-                    continue
-                if number > pending[0] or frame.is_corrupt:
-                    break
-                yield pending.popleft(), frame
-                if not pending or key_before(pending[0]) > key_before(number) + 1:
-                    break  # seeking is now cheaper than decoding on
+        try:
+            with closing(_decode_from(path, info, key, frozenset(pending))) as decoded:
+                for number, frame in decoded:
+                    if number < pending[0]:
+                        continue
+                    if number > pending[0] or frame.is_corrupt:
+                        break
+                    yield pending.popleft(), frame
+                    if not pending or key_before(pending[0]) > key_before(number) + 1:
+                        break  # seeking is now cheaper than decoding on
+        except _BadSeekError:
+            info, key = replace(info, key_numbers=info.key_numbers[:1]), 0
+            continue
         if not pending:
             return
         if len(pending) < pending_before:
@@ -245,16 +264,42 @@ def _decode_from(
             return
         timed = info.stamps != "none"
         start = info.key_numbers[key]
-        needed = _until_keyframe(chain([first], packets), max(wanted) + 1 - start, info)
+        needed: Iterable[av.Packet[Any]] = chain([first], packets)
+        if timed:  # without timestamps, a packet may hold a frame of the GOP before it
+            needed = _until_keyframe(needed, max(wanted) + 1 - start, info)
         # Only timestamps show which frames were left out. In HEVC, a frame that is marked as no
         # reference may still be one for a higher temporal layer.
         if timed and info.codec == "h264":
             needed = _skipping_unwanted(stream, needed, start, wanted)
-        for number, frame in numbered_frames(stream, needed, start, timed):
-            # A frame shown before its keyframe may refer to pictures that we have not decoded.
-            precedes_keyframe = key > 0 and timed and (frame.pts or 0) < (first.pts or 0)
-            if not precedes_keyframe:
-                yield number, frame
+        frames = numbered_frames(stream, needed, start, timed)
+        if key:
+            if timed:  # a frame shown before its keyframe may refer to pictures that we lack
+                frames = (pair for pair in frames if (pair[1].pts or 0) >= (first.pts or 0))
+            # Some keyframes only begin to refresh the picture, which is whole much later.
+            entry = next(frames, None)
+            if entry is None or not _is_whole(entry[1]) or (timed and entry[1].pts != first.pts):
+                raise _BadSeekError
+            yield entry
+        yield from frames
+
+
+def _is_whole(frame: av.VideoFrame) -> bool:
+    return frame.key_frame and not frame.is_corrupt and picture_type(frame) in ("I", "NONE")
+
+
+def seeks_exactly(path: Location, info: VideoInfo) -> bool:
+    """Try a seek, and say whether it works. If not, reading decodes the video from its start."""
+    if info.from_start:
+        return False
+    try:
+        if len(info.key_numbers) > 1:
+            with closing(_decode_from(path, info, 1, frozenset(info.key_numbers[1:2]))) as frames:
+                next(frames, None)
+    except _BadSeekError:
+        return False
+    except (MediaError, av.FFmpegError, OSError):
+        pass  # damage is another matter
+    return True
 
 
 def _until_keyframe(
@@ -290,7 +335,9 @@ def _skipping_unwanted(
         if not ahead:
             return
         packet = ahead.popleft()
-        is_wanted = packet.pts is None or start + bisect_left(stamps, packet.pts) in wanted
+        rank = bisect_left(stamps, packet.pts or 0)
+        has_twin = bisect_right(stamps, packet.pts or 0) > rank + 1  # so its rank is unsure
+        is_wanted = packet.pts is None or has_twin or start + rank in wanted
         decoder.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         yield packet
 
@@ -318,4 +365,4 @@ def _seek(
                 if stamp == stamps[key]:
                     return chain([packet], packets)
                 break
-    raise MediaError(f"the keyframe at frame {info.key_numbers[key]} is missing")
+    raise _BadSeekError

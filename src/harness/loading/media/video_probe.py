@@ -1,6 +1,10 @@
 """Probing a video for its true frame count and its keyframes. Headers lie about both."""
 
+import math
 import struct
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -12,6 +16,7 @@ from harness.loading.media.pyav_versions import (
     CAN_USE_HEADER,
     FULL_RANGE,
     codec_name,
+    picture_type,
     reorder_depth,
 )
 from harness.loading.media.source import MediaError
@@ -21,6 +26,8 @@ from harness.storage.location import Location
 _TRUNCATED = "is cut short: part of its data is missing"
 _BT601 = (2, 5, 6)  # FFmpeg's unspecified, BT.470BG and SMPTE 170M
 _DURATION_SLACK_S = 0.25
+# Logarithms of a pixel's aspect ratio. Scaling to an even width leaves one that is nearly 1.
+_SQUARE_WITHIN, _MOST_STRETCH = 0.01, math.log(16)
 
 
 # A row for each packet, in the order stored. `stamp` is _NO_STAMP where a packet has none.
@@ -32,6 +39,7 @@ def probe_video(path: Location) -> VideoInfo:
     """Return what is needed to read this video by frame number, or raise a MediaError.
 
     Of a plain MP4 or MOV this reads the header and the first frame; of others, every packet.
+    A video whose packets may mislead is decoded whole.
     """
     try:
         if not (size := path.stat().st_size):
@@ -59,28 +67,50 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
         packets, stamps = _demuxed_packets(path, stream.index)
 
     # Frames before the first that decodes (a cut in mid-GOP) are never shown.
-    undecodable, first = next(
-        numbered_frames(stream, container.demux(stream), 0, stamps != "none"), (0, None)
-    )
+    times: list[int] = []  # of the first packets
+
+    def noting_times() -> Iterator["av.Packet[Any]"]:
+        for packet in container.demux(stream):
+            times.extend([] if packet.pts is None else [packet.pts])
+            yield packet
+
+    source = noting_times()
+    undecodable, first = next(numbered_frames(stream, source, 0, stamps != "none"), (0, None))
     if first is None:
         raise MediaError("has no frame that can be decoded")
+    frames, from_start = int(packets["shown"].sum()) - undecodable, False
+    if not packets["keyframe"].all() and _may_mislead(decoder, stamps, times, source):
+        decoded = _decode_all(path, stream.index)
+        if stamps == "none" or not decoded.is_in_order:
+            from_start = decoded.has_b_frames or stamps != "none"
+            if decoded.frames is not None:
+                from_start |= decoded.frames != frames
+                frames, undecodable = decoded.frames, 0
+            stamps = "none"
 
     shown = packets["shown"]
     stamped = packets["stamp"] != _NO_STAMP
     numbers = np.cumsum(shown) - shown - undecodable  # the frames stored before each packet
     # Without timestamps to sort B-frames by, only counting from the start is exact.
-    seekable = stamps != "none" or not decoder.has_b_frames
-    keys = packets["keyframe"] & stamped & (numbers > 0) & seekable
+    from_start |= stamps == "none" and bool(decoder.has_b_frames)
+    from_start |= not stamped.any()
+    keys = packets["keyframe"] & stamped & (numbers > 0) & (not from_start)
     keys[0] = True
     gaps = np.diff(np.sort(packets["stamp"][stamped & (shown | (stamps == "dts"))]))
     matrix = first.side_data.get("DISPLAYMATRIX")
     orientation = from_display_matrix(bytes(matrix)) if matrix else Orientation.UPRIGHT
-    sideways = Orientation.TRANSPOSE in orientation
+    upright = slice(None, None, -1 if Orientation.TRANSPOSE in orientation else 1)
+    aspect = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
+    aspect = aspect if _SQUARE_WITHIN < abs(math.log(aspect)) < _MOST_STRETCH else 1
+    shown_size = (first.height, max(1, round(first.width * aspect)))[upright]
+    stored_size = (first.height, first.width)[upright]
     frame_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
     return VideoInfo(
-        frames=int(shown.sum()) - undecodable,
-        height=first.width if sideways else first.height,
-        width=first.height if sideways else first.width,
+        frames=frames,
+        height=shown_size[0],
+        width=shown_size[1],
+        pixel_rows=stored_size[0],
+        pixel_columns=stored_size[1],
         fps=float(stream.average_rate or (1 / frame_s if frame_s else 25)),
         stream=stream.index,
         codec=codec_name(decoder),
@@ -89,11 +119,54 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
         key_numbers=numbers[keys].tolist(),
         key_stamps=(packets["stamp"] * stamped)[keys].tolist(),
         stamps=stamps,
+        from_start=from_start and int(packets["keyframe"].sum()) > 1,
         variable_rate=bool(len(gaps) and np.ptp(gaps) > max(1, 0.1 * np.median(gaps))),
         plain_colour=_has_plain_colour(first, decoder.name),
         header_frames=stream.frames,
-        plain_layout=len(container.streams.video) == 1 and bool(shown.all()) and not undecodable,
+        plain_layout=len(container.streams.video) == 1
+        and bool(shown.all())
+        and not undecodable
+        and not from_start,
     )
+
+
+def _may_mislead(
+    decoder: av.VideoCodecContext, stamps: str, times: list[int], rest: Iterator["av.Packet[Any]"]
+) -> bool:
+    """Say whether the packets may misstate the order or the number of the frames.
+
+    Taking the `rest` of the packets adds to `times`. MPEG-4 may pack two frames into one packet.
+    """
+    if stamps == "none" or decoder.name == "mpeg4":
+        return True
+    if not decoder.has_b_frames:
+        return False
+    # The decoder reorders frames, so true presentation times soon step back.
+    checked = 0
+    for _ in chain([None], rest):
+        if any(later < earlier for earlier, later in pairwise(times[checked:])):
+            return False
+        checked = max(0, len(times) - 1)
+    return True
+
+
+class _Decoded(NamedTuple):
+    frames: int | None  # None if the video is damaged
+    is_in_order: bool  # of their timestamps
+    has_b_frames: bool
+
+
+def _decode_all(path: Location, index: int) -> _Decoded:
+    times, has_b_frames, is_whole = [], False, True
+    with open_video(path) as container:
+        try:
+            for frame in container.decode(container.streams[index]):
+                assert isinstance(frame, av.VideoFrame)
+                times.append(frame.pts or 0)
+                has_b_frames |= picture_type(frame) == "B"
+        except av.InvalidDataError:
+            is_whole = False  # reading will name the damage
+    return _Decoded(len(times) if is_whole else None, times == sorted(times), has_b_frames)
 
 
 def _has_plain_colour(frame: av.VideoFrame, codec: str) -> bool:
@@ -149,10 +222,14 @@ def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]
             is_cut = end_s < container.duration / av.time_base - _DURATION_SLACK_S
         # AVI stores no presentation times: FFmpeg's are guesses.
         timed = container.format.name != "avi" and all(pts is not None for pts, *_ in demuxed)
+    # Streams that were joined start their clock again, so a time no longer names one keyframe.
+    key_times = [pts for pts, _, is_keyframe, _ in demuxed if is_keyframe and pts is not None]
+    restarts = any(later <= earlier for earlier, later in pairwise(key_times))
+    timed &= not restarts
     if is_cut:
         raise MediaError(_TRUNCATED)
     rows = []
     for pts, dts, is_keyframe, shown in demuxed:
-        stamp = pts if timed else dts
+        stamp = pts if timed else None if restarts else dts
         rows.append((_NO_STAMP if stamp is None else stamp, is_keyframe, shown, 0))
     return np.array(rows, _PACKETS), "pts" if timed else "none"

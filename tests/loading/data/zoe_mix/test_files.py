@@ -112,7 +112,7 @@ def test_files_with_clashing_columns_load_together(tmp_path, order):
         pytest.param(json.dumps(chat("\ud800")), "is not valid UTF-8", marks=pytest.mark.slow),
         (
             json.dumps(chat("<image><image>", image="a.jpg")),
-            "2 <image> placeholders, but names only 1",
+            "2 <image> placeholders, but lists only 1",
         ),
         pytest.param(
             json.dumps(chat("<image>", image="gone.jpg")),
@@ -142,7 +142,7 @@ def test_a_bad_row_is_named_or_skipped_and_counted(tmp_path, line, cause, pack):
     overrides = f"data.pack={pack}", "batch_size=64"
     with pytest.raises(HarnessError) as caught:
         epoch(path, *overrides)
-    assert f"{path} row 1200: " in str(caught.value)
+    assert f"{path} line 1202" in str(caught.value)
     assert cause in str(caught.value)
     with mix_loader(path, *overrides, "data.on_error=skip") as loader:
         ids = [id_ for batch in loader for id_ in batch["sample_id"].ravel().tolist() if id_ >= 0]
@@ -154,7 +154,9 @@ def test_a_row_in_another_encoding_is_named_and_not_misread(tmp_path):
     text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     (path := tmp_path / "a.jsonl").write_text(text, "cp1252")
     with mix_loader(path, "data.on_error=skip") as loader:
-        assert loader.skipped == {f"{path} row 1": "line 2 is not valid UTF-8"}
+        assert loader.skipped == {
+            f"{path} row 1": "line 2 is not valid UTF-8. Save the file as UTF-8."
+        }
         assert loader.describe(0)["row"] == 0
 
 

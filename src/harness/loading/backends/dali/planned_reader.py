@@ -8,7 +8,6 @@ A video reader decodes on one thread, or one NVDEC engine. So a segment has seve
 lanes, which take the chunks in turn.
 """
 
-import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
@@ -39,11 +38,6 @@ _MOST_CHUNKS = 128
 _SAMPLES_PER_OUTPUT = 4
 
 
-class _BuiltPipeline(NamedTuple):
-    pipeline: Any
-    scratch: "tempfile.TemporaryDirectory[str]"  # held because letting go of it deletes its files
-
-
 class _Segment(NamedTuple):
     chunks: int
     lanes: list[Iterator[Block]]
@@ -65,6 +59,7 @@ class PlannedReader(Backend):
             self._lanes = min(workers, _GPU_LANES) if config.needs_gpu else workers
             self._threads = 1
             self._output_size = min(_SAMPLES_PER_OUTPUT, resources.chunk_samples)
+        self._scratch = scratch_folder()  # outlives the pipelines, which read ahead to their end
         self._epoch = 0  # of the chunks that are being read
         self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
         self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
@@ -88,22 +83,20 @@ class PlannedReader(Backend):
         by_lane = [taken[lane :: self._lanes] for lane in range(min(self._lanes, len(taken)))]
         return _Segment(len(taken), [self._read(ids, self._start_build(ids)) for ids in by_lane])
 
-    def _start_build(self, chunks: list[Ids]) -> "Future[_BuiltPipeline]":
+    def _start_build(self, chunks: list[Ids]) -> "Future[Any]":
         return self._builder.submit(self._build, chunks, self._epoch)
 
-    def _build(self, chunks: list[Ids], epoch: int) -> _BuiltPipeline:
-        scratch = scratch_folder()
+    def _build(self, chunks: list[Ids], epoch: int) -> Any:
         samples_ahead = self._resources.prefetch * self._resources.chunk_samples
-        pipeline = build_reader(
-            self._graphs.planned(chunks, Path(scratch.name), epoch=epoch),
+        return build_reader(
+            self._graphs.planned(chunks, Path(self._scratch.name), epoch=epoch),
             self._gpu,
             batch_size=self._output_size,
             num_threads=self._threads,
             prefetch_queue_depth=samples_ahead // self._output_size,
         )
-        return _BuiltPipeline(pipeline, scratch)
 
-    def _read(self, chunks: list[Ids], building: "Future[_BuiltPipeline]") -> Iterator[Block]:
+    def _read(self, chunks: list[Ids], building: "Future[Any]") -> Iterator[Block]:
         """Yield a block for each chunk of one lane, even if some of them can't be read.
 
         DALI neither names a bad file nor survives it. After an error, the workload reads the next
@@ -112,7 +105,7 @@ class PlannedReader(Backend):
         """
         while True:
             try:
-                for block in self._regroup(chunks, building.result().pipeline):
+                for block in self._regroup(chunks, building.result()):
                     yield block
                     chunks = chunks[1:]
                 return

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,8 +77,8 @@ def _risks(clips: ClipTable, fused: bool) -> list[str]:
         ),
         (
             pc.invert(videos["plain_layout"]),
-            "have hidden frames or several video streams, so DALI's reader may give other frames "
-            "than a player shows",
+            "have hidden frames, odd timestamps or several video streams, so DALI's reader may give "
+            "other frames than a player shows",
         ),
     ]
     if fused:
@@ -121,12 +123,12 @@ class VideoGraphs(DaliGraphs):
             for stretch in np.split(chunk, np.flatnonzero(is_apart) + 1):
                 file, frames = self._clips.locate(stretch, epoch)
                 link = scratch / str(file)  # the list can't hold a path with a space
-                if not link.is_symlink():
+                with suppress(FileExistsError):
                     link.symlink_to(str(self._clips.path(file)))
                 # A random start does not tell which of a file's clips this is.
                 label = stretch[0] if config.clips_per_video else file
                 lines.append(f"{link} {label} {frames[0, 0]} {frames[-1, 0] + config.span}\n")
-        listing = scratch / "clips.txt"
+        listing = scratch / f"clips-{threading.get_ident()}.txt"  # lanes are built side by side
         listing.write_text("".join(lines))
         source = {
             "file_list": str(listing),
@@ -142,7 +144,7 @@ class VideoGraphs(DaliGraphs):
         """Yield the corners, in the stored frames, of each of one file's clips."""
         info = self._clips.video_info(self._clips.file_of(ids[0]))
         is_sideways = Orientation.TRANSPOSE in Orientation(info.orientation)
-        whole = Box(0, 0, *(info.height, info.width)[:: -1 if is_sideways else 1])
+        whole = Box(0, 0, *(info.pixel_rows, info.pixel_columns)[:: -1 if is_sideways else 1])
         for row in self._clips.config.views(ids, self._clips.seed, epoch).tolist():
             view = View._make(row)
             flips = bool(view.flip) and is_sideways, bool(view.flip) and not is_sideways

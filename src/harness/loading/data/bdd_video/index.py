@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from harness.loading.data.label_list import file_key
 from harness.loading.data.parallel import in_parallel
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_probe import probe_video
@@ -22,13 +21,13 @@ from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest, load_or_build
-from harness.storage.listing import Listing, data_root, list_files
+from harness.storage.listing import Listing, data_root, file_key, list_files
 from harness.storage.location import Location
 from harness.storage.tables import read_table, save_table
 from harness.system.progress import tracked
 
 EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
-_VERSION = 2
+_VERSION = 3
 _SAVE_EVERY_S = 15
 
 # The columns that hold a VideoInfo.
@@ -36,6 +35,8 @@ INFO_FIELDS = {
     "frames": pa.int64(),
     "height": pa.int32(),
     "width": pa.int32(),
+    "pixel_rows": pa.int32(),
+    "pixel_columns": pa.int32(),
     "fps": pa.float64(),
     "stream": pa.int32(),
     "codec": pa.string(),
@@ -44,6 +45,7 @@ INFO_FIELDS = {
     "key_numbers": pa.list_(pa.int32()),
     "key_stamps": pa.list_(pa.int64()),
     "stamps": pa.string(),
+    "from_start": pa.bool_(),
     "variable_rate": pa.bool_(),
     "plain_colour": pa.bool_(),
     "plain_layout": pa.bool_(),

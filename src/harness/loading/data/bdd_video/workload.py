@@ -20,9 +20,10 @@ from harness.loading.data.bdd_video.samples import sample_videos
 from harness.loading.data.copies.copy import Copy, layout_notes
 from harness.loading.data.copies.originals import Originals
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
+from harness.loading.data.parallel import in_parallel
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import crop_multiple, read_frames
+from harness.loading.media.video_decode import crop_multiple, read_frames, seeks_exactly
 from harness.loading.media.video_scale import Scaler
 from harness.loading.media.view import View
 from harness.loading.plan import Chunk, Ids, Shape
@@ -223,7 +224,23 @@ class VideoClips(SampleWorkload):
             return Remark(what, [str(self._clips.root / os.fsdecode(name)) for name in names])
 
         frames, stated, codec = pc.field("frames"), pc.field("header_frames"), pc.field("codec")
+        clips = self._clips
+        files = range(len(clips.videos))
+        seeks = in_parallel(
+            lambda file: seeks_exactly(clips.path(file), clips.video_info(file)),
+            files,
+            lambda file: str(clips.path(file)),
+            near=clips.root,
+        )
         return {
+            "slow_seeking": Remark(
+                "are slow to read: a seek can't be trusted, so each chunk is decoded from the start",
+                [
+                    str(clips.path(file))
+                    for file, exact in zip(files, seeks, strict=True)
+                    if not exact
+                ],
+            ),
             "rotation": remark(
                 pc.field("orientation") != 0,
                 "have a rotation tag, which we apply and many loaders don't",

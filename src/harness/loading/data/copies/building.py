@@ -232,6 +232,7 @@ class Builder:
             "height": original.height,
             "width": original.width,
             "bytes": shard.bytes - bytes_before,
+            "warning": original.warning,
             "times": original.times,
         }
 

@@ -1,6 +1,7 @@
 """Opening a copy, and reading samples' frames from it."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from harness.loading.media.source import MediaError
 from harness.loading.media.view import Box, View
 from harness.loading.plan import Ids
 from harness.storage.cache import digest
+from harness.system import usage
 from harness.system.errors import HarnessError
 from harness.system.notes import Notes
 from harness.system.progress import Progress
@@ -43,6 +45,7 @@ class Copy:
         self.folder = cache_dir / config.name / f"{config.layout}-v{_VERSION}-{name}"
 
         files = originals.files
+        self._root, self._names = originals.root, files["name"]
         versions = (files[key].cast(pa.string()).cast(pa.binary()) for key in ("size", "mtime"))
         keys = pc.binary_join_element_wise(files["name"], *versions, b"\0").combine_chunks()
         self._shards, contents = read_contents(self.folder)
@@ -112,6 +115,11 @@ class Copy:
         for row, frames in enumerate(numbers.tolist()):
             for column, number in enumerate(frames):
                 slots.setdefault(number, []).append((row, column))
+        if (
+            warning := self._rows["warning"].null_count < len(self._rows)
+            and self._rows["warning"][file].as_py()
+        ):
+            usage.warn(self._root / os.fsdecode(self._names[file].as_py()), warning)
         if segments:
             size = self._resolution.stored_size(height, width)
             boxes = [

@@ -21,6 +21,7 @@ class Original(NamedTuple):
     # place of the frames that it costs.
     frames: Iterator[tuple[int, Pixels] | MediaError]
     times: list[float] | None = None  # of the frames, if they are not evenly spaced
+    warning: str | None = None
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ CONTENTS = pa.schema(
         "squared_error": pa.float64(),  # summed over `compared` values
         "compared": pa.int64(),
         "damage": pa.string(),  # why some frames are missing
+        "warning": pa.string(),
         "times": pa.list_(pa.float64()),  # of a video whose frame rate varies
     }
 )

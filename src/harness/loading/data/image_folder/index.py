@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
-from harness.loading.data.label_list import file_key
 from harness.loading.data.labels import top_folders
 from harness.loading.data.parallel import in_parallel
 from harness.loading.media.image import is_plain, probe_opened
@@ -17,7 +16,7 @@ from harness.loading.media.source import MediaError, open_source
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
-from harness.storage.listing import list_files
+from harness.storage.listing import file_key, list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table, table_version
 from harness.system.progress import tracked
@@ -36,7 +35,9 @@ _SCHEMA = pa.schema(
         "folders": pa.list_(pa.binary()),
     }
 )
-_HEADERS = pa.schema({"plain": pa.bool_(), "turned": pa.bool_(), "error": pa.string()})
+_HEADERS = pa.schema(
+    {"plain": pa.bool_(), "turned": pa.bool_(), "alpha": pa.bool_(), "error": pa.string()}
+)
 
 
 def index_images(
@@ -118,6 +119,10 @@ def _header(path: Location) -> dict[str, Any]:
         with open_source(path) as file:
             info = probe_opened(file)
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            return {"plain": is_plain(file.read(), info), "turned": bool(info.orientation)}
+            return {
+                "plain": is_plain(file.read(), info),
+                "turned": bool(info.orientation),
+                "alpha": info.has_alpha,
+            }
     except MediaError as error:
-        return {"plain": False, "turned": False, "error": str(error)}
+        return {"plain": False, "turned": False, "alpha": False, "error": str(error)}

@@ -1,7 +1,7 @@
 """Reading images in Python: fetch, decode at a reduced scale, and resize."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.storage.location import Location, fetch_all
 from harness.storage.s3_path import S3Path
+from harness.system import usage
 
 _ONLY_FRAME = np.zeros((1, 1), np.int64)
 
@@ -70,12 +71,12 @@ class ImageReader(Reader):
                     raise data
                 sample = {}
                 if images is None:
-                    sample = self._sample(data, view)
+                    sample = self._sample(id_, data, view)
                 elif self.copy:
                     out, shown = images[len(samples), None, None], [View._make(view.tolist())]
                     self.copy.read(id_, _ONLY_FRAME, shown, lambda height, width: 1, out)
                 else:
-                    images[len(samples)] = self._sample(data, view)["image"]
+                    images[len(samples)] = self._sample(id_, data, view)["image"]
                 samples[id_] = sample | {"facts": self.facts(id_)}
             except MediaError as error:
                 failures[id_] = str(error)
@@ -97,14 +98,20 @@ class ImageReader(Reader):
             except MediaError as error:
                 yield error
 
-    def _sample(self, data: bytes, view: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
+    def _sample(self, id_: int, data: bytes, view: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
         if not self.config.decode:
             return {"bytes": _array(data)}
         size = self.config.size
         info = probe_image(data)
         if self.leaves_to_dali and is_plain(data, info):
             return {"bytes": _array(data), "image": np.empty((0, size, 3), np.uint8), "view": view}
-        image = _decode_view(data, info, View._make(view.tolist()), size)
+        image = _decode_view(
+            data,
+            info,
+            View._make(view.tolist()),
+            size,
+            lambda text: usage.warn(self.path(id_), text),
+        )
         if self.leaves_to_dali:
             return {"image": image, "bytes": _array(b""), "view": view}
         return {"image": image}
@@ -113,20 +120,23 @@ class ImageReader(Reader):
 def open_original(file: int, source: Location, resolution: Resolution) -> Original:
     """Open an image in order to copy it."""
     data = read_bytes(source)
+    warnings: list[str] = []
     try:
         info = probe_image(data)
         size = resolution.stored_size(info.height, info.width)
-        image = resize_image(decode_image(data, info, min(size)), *size)
+        image = resize_image(decode_image(data, info, min(size), warnings.append), *size)
     except MediaError as error:
         return Original(0, 0, iter([error]))
-    return Original(info.height, info.width, iter([(0, image)]))
+    return Original(info.height, info.width, iter([(0, image)]), warning=" ".join(warnings) or None)
 
 
-def _decode_view(data: bytes, info: ImageInfo, view: View, size: int) -> NDArray[np.uint8]:
+def _decode_view(
+    data: bytes, info: ImageInfo, view: View, size: int, warn: Callable[[str], None]
+) -> NDArray[np.uint8]:
     """Decode at the smallest scale that leaves the crop `size` pixels a side, and resize it."""
     box = view.box(info.height, info.width)
     least_side = -(-size * min(info.height, info.width) // min(box.height, box.width))
-    pixels = decode_image(data, info, least_side)
+    pixels = decode_image(data, info, least_side, warn)
     if view.crops:
         scale = pixels.shape[0] / info.height
         top, left, side = (round(number * scale) for number in box[:3])

@@ -189,6 +189,9 @@ class ImageFolder(SampleWorkload):
         readable = self._headers["error"].is_null().to_numpy()
         return {
             "rotation": Remark("have an EXIF orientation, which we apply", sources(turned)),
+            "transparency": Remark(
+                "have an alpha channel, which we drop", sources(self._headers["alpha"].to_numpy())
+            ),
             "codec_dali": Remark(
                 "are no plain JPEG or PNG, so our reader takes them in DALI's place",
                 sources(readable & ~self._plain),

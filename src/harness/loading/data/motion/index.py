@@ -1,5 +1,6 @@
 """The cached index of motion records: the files that each names, and its number of frames."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -22,10 +23,10 @@ from harness.system.errors import InputError
 from harness.system.progress import tracked
 
 BLANK_FRAMES = 100  # for a test record with no motion
-_VERSION = 1
+_VERSION = 2
 _TEXTS = ("motion", "reference", "embedding", "caption", "global_id", "error")
 _SCHEMA = pa.schema(
-    dict.fromkeys(("file", "row", "frames", "records"), pa.int32())
+    dict.fromkeys(("file", "row", "frames", "width", "records"), pa.int32())
     | dict.fromkeys(_TEXTS, pa.string())
 )
 _CAPTION_KEYS = ("caption", "prompt", "text", "short_annot")
@@ -65,7 +66,7 @@ def index_motions(
             near=paths[0],
         )
         measured = tracked(rows, len(chosen()), "Indexing motions", context.progress)
-        yield pa.RecordBatch.from_pylist(list(measured), _SCHEMA)
+        yield pa.RecordBatch.from_pylist(_of_one_width(list(measured)), _SCHEMA)
 
     entry = context.cache_dir / "motion" / f"index-v{_VERSION}-{name}.arrow"
     return cached_table(entry, _SCHEMA, version, build, context)
@@ -111,6 +112,20 @@ def _with_frames(access: Access, record: dict[str, Any]) -> dict[str, Any]:
     if not record.get("motion"):
         return record | {"frames": BLANK_FRAMES}
     try:
-        return record | {"frames": len(load_matrix(locate(record["motion"], access), FEATURES))}
+        frames, width = load_matrix(locate(record["motion"], access), None).shape
+        return record | {"frames": frames, "width": width}
     except MediaError as error:
         return record | {"frames": 0, "error": f"{record['motion']} {error}"}
+
+
+def _of_one_width(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Turn the motions that lack the commonest width into bad records."""
+    counts = Counter(record["width"] for record in records if "width" in record)
+    usual = max(counts, key=lambda width: (counts[width], width == FEATURES), default=None)
+    for record in records:
+        if record.get("width", usual) != usual:
+            shape = [record["frames"], record.pop("width")]
+            record["error"] = (
+                f"{record['motion']} has the shape {shape}, where [n, {usual}] is needed"
+            )
+    return records

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from harness.loading.media.source import MediaError, read_bytes, require_file
 from harness.storage.location import Location
 
-FEATURES = 276
+FEATURES = 276  # the only width whose reference is a part of the columns
 REFERENCE_COLUMNS = np.r_[0:126, 258:270]
 EMBEDDING_WIDTH = 4096
 MAX_EMBEDDING_TOKENS = 226
 
 
-def load_matrix(path: Location, width: int) -> NDArray[Any]:
-    """Return the file's array as [rows, width], or raise a MediaError.
+def load_matrix(path: Location, width: int | None) -> NDArray[Any]:
+    """Return the file's array as [rows, width], or raise a MediaError. None takes any width.
 
     A local .npy file is memory-mapped, so that asking for its shape costs little.
     """
@@ -35,6 +35,7 @@ def load_matrix(path: Location, width: int) -> NDArray[Any]:
         raise MediaError("is damaged, or is not a plain .npy or .pt tensor") from None
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
         raise MediaError("holds no tensor of numbers")
+    width = width or max(array.shape[-1:] or (1,)) or 1
     if array.shape[-1:] != (width,) or array.size != np.prod(array.shape[-2:]):
         raise MediaError(f"has the shape {list(array.shape)}, where [n, {width}] is needed")
     return array.reshape(-1, width)

@@ -20,17 +20,17 @@ from harness.loading.data.motion.tensors import (
 )
 from harness.loading.data.stacking import column, stack_ragged
 from harness.loading.media.source import MediaError
-from harness.loading.plan import Catalog, Chunk, Shape
+from harness.loading.plan import PLAN_BYTES_PER_SAMPLE, Catalog, Chunk, Shape
 from harness.loading.workload import Block, Counters, IndexContext, SampleWorkload, Slots, Tensors
 from harness.storage.cache import digest
 from harness.storage.location import Location, fetched, locate
 from harness.system.errors import InputError
+from harness.system.memory import require_memory
 from harness.system.notes import Notes
 
 if TYPE_CHECKING:
     import torch
 
-_WIDTHS = {"motion": FEATURES, "ref_motion": len(REFERENCE_COLUMNS), "prompt_emb": EMBEDDING_WIDTH}
 _FILE_COLUMNS = ("motion", "reference", "embedding")
 _CHUNK_SIZE = 8
 _TYPICAL_BYTES = 2_000_000
@@ -40,22 +40,25 @@ class Motions(SampleWorkload):
     """A workload whose samples are motions, each with a reference and a prompt embedding."""
 
     decoder = "numpy"
-    fields: tuple[str, ...] = tuple(_WIDTHS)
+    fields: tuple[str, ...] = ("motion", "ref_motion", "prompt_emb")
     host_fields: tuple[str, ...] = ()
     growth = 2  # padding
 
     def __init__(self, config: MotionConfig, context: IndexContext) -> None:
         self._paths = config.locations() or [sample_motions(config.split, context)]
         self._access = config.access
-        self._mean = _statistic(config, "mean_path", default=0)
-        self._std = _statistic(config, "std_path", default=1)
-        self._std[self._std == 0] = 1  # a feature that never varies
         self._index = index = index_motions(self._paths, config, context)
+        self._width = width = pc.max(index["width"]).as_py() or FEATURES
+        self._reference_columns = REFERENCE_COLUMNS if width == FEATURES else np.arange(width)
+        self._mean = _statistic(config, "mean_path", width, default=0)
+        self._std = _statistic(config, "std_path", width, default=1)
+        self._std[self._std == 0] = 1  # a feature that never varies
         frames, files, rows = (index[key].to_numpy() for key in ("frames", "file", "row"))
         wanted = np.ones(len(index), bool)
         for file, path in enumerate(self._paths):
-            excluded_rows = list(config.excluded().rows_of(path))
-            wanted[(files == file) & np.isin(rows, excluded_rows)] = False
+            present = None if config.limit else rows[files == file]
+            is_excluded = np.isin(rows, list(config.excluded().parts_of(path, "row", present)))
+            wanted[(files == file) & (is_excluded | config.excluded().has_file(path))] = False
         bad = index.filter(index["error"].is_valid().to_numpy() & wanted).to_pylist()
         self.skipped = {f"{self._paths[row['file']]} row {row['row']}": row["error"] for row in bad}
         config.tolerate(self.skipped)
@@ -63,6 +66,12 @@ class Motions(SampleWorkload):
         usable = index["error"].is_null().to_numpy() & wanted
         in_range = (config.min_frames <= frames) & (frames <= config.max_frames)
         kept = usable & (in_range | (config.split == "test"))
+        samples = int(np.array(config.duplicate_meta)[files[kept]].sum())
+        require_memory(
+            samples * PLAN_BYTES_PER_SAMPLE,
+            f"An epoch of {samples:,} motions",
+            "Lower data.duplicate_meta.",
+        )
         # Each sample id's row of the index. `data.duplicate_meta` repeats a file's rows.
         self._index_rows = np.concatenate(
             [
@@ -128,12 +137,12 @@ class Motions(SampleWorkload):
                 raise MediaError(f"{record[key]} {error}") from None
 
         def standardised(key: str) -> NDArray[np.float32]:
-            return (load(key, FEATURES) - self._mean) / self._std
+            return (load(key, self._width) - self._mean) / self._std
 
         if record["motion"]:
             motion = standardised("motion")
         else:
-            motion = np.zeros((BLANK_FRAMES, FEATURES), np.float32)
+            motion = np.zeros((BLANK_FRAMES, self._width), np.float32)
         reference = standardised("reference") if record["reference"] else motion
         if record["embedding"]:
             prompt = load("embedding", EMBEDDING_WIDTH)
@@ -143,7 +152,7 @@ class Motions(SampleWorkload):
             raise MediaError(
                 f"{record['embedding']} has {len(prompt)} tokens, over {MAX_EMBEDDING_TOKENS}"
             )
-        columns = np.ascontiguousarray(reference[:, REFERENCE_COLUMNS])
+        columns = np.ascontiguousarray(reference[:, self._reference_columns])
         return {"motion": motion, "ref_motion": columns, "prompt_emb": prompt}
 
     def collate(
@@ -152,7 +161,8 @@ class Motions(SampleWorkload):
         import torch  # not at the top: indexing should not wait for it
 
         batch = {}
-        for name, width in _WIDTHS.items():
+        widths = self._width, len(self._reference_columns), EMBEDDING_WIDTH
+        for name, width in zip(self.fields, widths, strict=True):
             batch[name], lengths = stack_ragged(column(slots, name), (width,), device)
             positions = torch.arange(batch[name].shape[1], device=device)
             batch[f"{name}_mask"] = positions < lengths[:, None]
@@ -164,17 +174,15 @@ class Motions(SampleWorkload):
         return [*self._paths, *(locate(name, self._access) for names in columns for name in names)]
 
 
-def _statistic(config: MotionConfig, key: str, default: float) -> NDArray[np.float32]:
+def _statistic(config: MotionConfig, key: str, width: int, default: float) -> NDArray[np.float32]:
     """Return each feature's mean or deviation, from the file that the setting `key` names."""
     name = getattr(config, key)
     if name is None:
-        return np.full(FEATURES, default, np.float32)
+        return np.full(width, default, np.float32)
     try:
-        values = load_matrix(locate(name, config.access), FEATURES)
+        values = load_matrix(locate(name, config.access), width)
         if len(values) != 1 or not np.isfinite(values).all():
             raise MediaError("is not one row of finite numbers")
     except MediaError as error:
-        raise InputError(
-            f"data.{key}: {name} {error}. Give a file of {FEATURES} numbers."
-        ) from None
+        raise InputError(f"data.{key}: {name} {error}. Give a file of {width} numbers.") from None
     return np.array(values[0], np.float32)

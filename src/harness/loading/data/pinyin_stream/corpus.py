@@ -22,6 +22,7 @@ from harness.loading.data.pinyin_stream.pieces import DamageError, GzipPieces, P
 from harness.loading.data.saved_dataset import load_saved
 from harness.loading.plan import Ids
 from harness.storage.location import locate
+from harness.system.errors import InputError
 
 # These decide where pieces start, which every stored loader state depends on.
 _MIN_PIECE_BYTES = 1 << 11
@@ -107,6 +108,11 @@ class CorpusReader:
                     texts.append("")
                 else:
                     texts.append(document)
+        except EOFError:
+            raise InputError(
+                f"{path} has become shorter since it was indexed. Leave the data as it is while a "
+                "job reads it, and start the job again."
+            ) from None
         except DamageError as error:
             flaws[path] = str(error)
         except (OSError, pa.ArrowException) as error:
@@ -143,6 +149,7 @@ class _TextSource:
     def __init__(self, location: Any, info: dict[str, Any], stride: int, field: str | None) -> None:
         self._location = location
         self._is_gzip = info["kind"] == "gzip"
+        self._size = info["size"]
         self._is_json = info["is_json"]
         self._encoding = info["encoding"]
         self._stride = stride
@@ -157,7 +164,7 @@ class _TextSource:
         file = self._location.open("rb")
         if self._is_gzip:
             return GzipPieces(file, self._stride, len("\n".encode(self._encoding)))
-        return PlainPieces(file, self._stride)
+        return PlainPieces(file, self._stride, self._size)
 
     def documents(self, number: int) -> Iterator[str | LineError]:
         for line in lines_of_piece(self._gzip_pieces or self._open(), number, self._encoding):

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 from collections.abc import Iterator
 from functools import cache
 from pathlib import PurePosixPath
@@ -60,7 +61,7 @@ class _File(NamedTuple):
 
 
 def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
-    """Return the corpus's index, from the cache unless a file has changed or was bad.
+    """Return the corpus's index, from the cache unless a file has changed or been repaired.
 
     Its `files` column holds the number of files before `data.limit`.
     """
@@ -85,13 +86,19 @@ def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
         rows = itertools.chain(*tracked(probed, len(files), "Indexing text", context.progress))
         yield pa.RecordBatch.from_pylist([row | {"files": available} for row in rows], _SCHEMA)
 
+    def any_repaired(table: pa.Table) -> bool:
+        """Try only the bad files again, since a permission or a mount may have been fixed."""
+        bad = set(map(os.fsdecode, table.filter(table["error"].is_valid())["path"].to_pylist()))
+        files = (file for file in all_files() if str(file.location) in bad)
+        return any("error" not in _index_rows(file, config)[0] for file in files)
+
     return cached_table(
         context.cache_dir / "pinyin_stream" / f"index-v{_VERSION}-{name}.arrow",
         _SCHEMA,
         lambda: digest([(str(file.location), file.version) for file in all_files()]),
         build,
         context,
-        outdated=lambda table: table["error"].null_count < len(table),
+        any_repaired,
     )
 
 

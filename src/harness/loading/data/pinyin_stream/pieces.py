@@ -21,19 +21,26 @@ class Pieces(Protocol):
 
 
 class PlainPieces:
-    """The pieces of an uncompressed file."""
+    """The pieces of an uncompressed file, which had `size` bytes when it was indexed."""
 
-    def __init__(self, file: BinaryIO, piece_bytes: int) -> None:
+    def __init__(self, file: BinaryIO, piece_bytes: int, size: int = 0) -> None:
         self._file = file
         self._piece_bytes = piece_bytes
+        self._size = size
 
     def starting_at(self, number: int) -> Iterator[bytes]:
         size = self._piece_bytes
         self._file.seek(number * size)
-        data = self._file.read(size + _TAIL_BYTES)  # together, to make one request to a server
+        data = self._read(size + _TAIL_BYTES)  # together, to make one request to a server
         yield data[:size]
         yield data[size:]
-        yield from iter(lambda: self._file.read(size), b"")
+        yield from iter(lambda: self._read(size), b"")
+
+    def _read(self, count: int) -> bytes:
+        data = self._file.read(count)
+        if len(data) < count and self._file.tell() < self._size:
+            raise EOFError
+        return data
 
 
 class GzipPieces:

@@ -52,6 +52,10 @@ class PinyinStream(StreamWorkload):
         self._seed = context.seed
         index = index_corpus(config, context)
         included = config.excluded().drop_files(index)
+        for path in included["path"].to_pylist() if config.exclude else ():
+            config.excluded().parts_of(
+                os.fsdecode(path), "line", None
+            )  # these are no typing errors
         bad = included.filter(included["error"].is_valid()).to_pylist()
         self.skipped = config.tolerate({os.fsdecode(row["path"]): row["error"] for row in bad})
         self.corpus = Corpus(included.filter(included["error"].is_null()), config)
@@ -123,7 +127,7 @@ class PinyinStream(StreamWorkload):
 
     def _without_excluded(self, flaws: dict[str, str]) -> dict[str, str]:
         excluded = self.config.excluded()
-        return {name: why for name, why in flaws.items() if name not in excluded}
+        return {name: why for name, why in flaws.items() if not excluded.has_line(name)}
 
     def _spans(self, texts: list[str], epoch: int) -> Spans:
         return cut_spans(texts, self.config.odds, self._seed, epoch)

@@ -14,6 +14,7 @@ from harness.loading.data.zoe_mix.layout import AUDIO_SLOT, LABELLED, SHRUNK, TI
 from harness.loading.plan import Shape
 from harness.loading.workload import Counters, Slots, Tensors
 from harness.system.errors import InputError
+from harness.system.memory import require_memory
 
 IGNORED = -100  # the label that torch's cross-entropy ignores
 
@@ -138,6 +139,13 @@ def _token_count(row: Tensors | None) -> int:
 
 def _causal_mask(row_numbers: torch.Tensor, within_rows: bool) -> torch.Tensor:
     """Return a [B,L,L] mask that is true where the first position may attend to the second."""
+    sequences, length = row_numbers.shape
+    needed, what = sequences * length**2, f"data.causal_mask, for {sequences} × {length:,} tokens,"
+    remedy = "Lower data.max_length or batch_size, or use data.cu_seqlens=true in its place."
+    if not row_numbers.is_cuda:
+        require_memory(needed, what, remedy)
+    elif needed > torch.cuda.get_device_properties(row_numbers.device).total_memory:
+        raise InputError(f"{what} is larger than the GPU's memory. {remedy}")
     is_token = row_numbers > 0
     if within_rows:
         allowed = row_numbers[:, :, None] == row_numbers[:, None, :]

@@ -1,6 +1,6 @@
 """The settings of `data=zoe_mix`. docs/mixes.md explains each."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from harness.loading.data.config import DataConfig
@@ -53,6 +53,7 @@ class ZoeMixConfig(DataConfig):
     text_audio_interval_ratio: Any  # as typed; from __post_init__ on, None or a list of counts
     pack: str
     max_length: int
+    too_long: str | None
     variable_length: bool
     position_ids: bool
     reset_position_ids: bool
@@ -75,10 +76,16 @@ class ZoeMixConfig(DataConfig):
         require_one_of("data.process_type", self.process_type, ("anyres", "dynamic"))
         require_one_of("data.normalize_type", self.normalize_type, NORMALISATIONS)
         require_one_of("data.pack", self.pack, ("none", "source", "across"))
+        if self.too_long is not None:
+            require_one_of("data.too_long", self.too_long, ("fail", "skip", "truncate"))
         self.position_ids |= self.reset_position_ids
         self.causal_mask |= self.reset_attention_mask
         if self.text_audio_interval_ratio is not None:
             self.text_audio_interval_ratio = _parse_ratio(self.text_audio_interval_ratio)
+
+    def for_scanning(self) -> DataConfig:
+        too_long = None if self.too_long == "fail" else self.too_long
+        return replace(self, on_error="skip", too_long=too_long)
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed and self.pack != "none":
@@ -93,6 +100,7 @@ class ZoeMixConfig(DataConfig):
         """
         common = [field.name for field in fields(DataConfig) if field.name != "name"]
         irrelevant = (*_BATCH_SETTINGS, *common, "tokenizer", "media_root")
+        irrelevant += () if self.too_long == "truncate" else ("too_long",)
         keys = [field.name for field in fields(self) if field.name not in irrelevant]
         return {key: getattr(self, key) for key in keys}
 

@@ -7,16 +7,16 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, cycle
+from itertools import accumulate, chain, cycle, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
+from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS, is_url, split_placeholders
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.rows import MEDIA_KINDS, PLACEHOLDER
 from harness.loading.data.zoe_mix.tiling import Tiling, anyres, dynamic, sampled_frames
 from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
 from harness.loading.media.audio import audio_seconds
@@ -32,6 +32,13 @@ LABELLED = 1  # the model is trained to predict it
 TILE_START = 2  # it is the first token of a tile
 AUDIO_SLOT = 4
 SHRUNK = 8  # on a row's first token: its images got smaller grids, to fit data.max_length
+
+MAX_TEXT_BYTES = 8 * 10**6  # in a row. A tokenizer needs over 100 bytes of memory for each token
+
+
+class TooLongError(RowError):
+    def __init__(self, why: str) -> None:
+        super().__init__(why, "Pass data.too_long=skip or data.too_long=truncate.")
 
 
 @dataclass
@@ -84,6 +91,7 @@ class Layout(NamedTuple):
     tokens: NDArray[np.int32]  # [length, 2]: ids and flags
     visuals: list[Visual]
     audios: list[Audio]
+    is_cut: bool = False  # by `data.too_long=truncate`
 
 
 class _Span(NamedTuple):
@@ -113,40 +121,71 @@ class LayoutBuilder:
 
     def build(self, file: RowFile, row: dict[str, Any]) -> Layout:
         """Return the row's layout. Raise RowError if its media are bad or it is too long."""
-        encode = self.tokenizer.encode
+        config, encode = self.config, self.tokenizer.encode
+        truncates, is_huge = config.too_long == "truncate", row["text_bytes"] > MAX_TEXT_BYTES
+        if is_huge and not truncates:
+            raise TooLongError(f"the row is past the limit of {MAX_TEXT_BYTES // 10**6} MB of text")
         unplaced = {kind: iter(row[kind]) for kind in MEDIA_KINDS}
         spans: list[_Span] = []
         visuals, audios = [], []
-        for message in row["messages"]:
-            is_assistant = message["role"] == "assistant"
+        messages = _first_bytes(row["messages"]) if is_huge else row["messages"]
+        for message, is_trained in zip(messages, row["trained"], strict=False):
             body = []
-            # The split gives text, the kind of a placeholder, text, and so on.
-            for number, part in enumerate(PLACEHOLDER.split(message["content"])):
-                if number % 2 == 0:
-                    body.append(_Span(encode(part), labelled=is_assistant))
+            for piece in split_placeholders(message["content"], row["text_tags"]):
+                if isinstance(piece, str):
+                    body.append(_Span(encode(piece), labelled=is_trained))
                     continue
-                media = self._probe(part, file.source(next(unplaced[part])))
+                if is_url((item := next(unplaced[piece.kind]))["path"]):
+                    raise RowError(
+                        f"its {piece.kind} is a URL, which is never fetched",
+                        "Download it, and name the file.",
+                    )
+                media = self._probe(piece.kind, file.source(item))
                 if isinstance(media, Audio):
                     audios.append(media)
                     body.append(_Span(media.slots))
                 else:
                     visuals.append(media)
                     body.append(_Span(media))
-            if is_assistant and self.config.text_audio_interval_ratio:
-                body = _interleave(body, self.config.text_audio_interval_ratio)
+            if message["role"] == "assistant" and config.text_audio_interval_ratio:
+                body = _interleave(body, config.text_audio_interval_ratio, is_trained)
             spans += [
                 _Span([self.tokenizer.start, *encode(message["role"] + "\n")]),
                 *body,
-                _Span([self.tokenizer.end], labelled=is_assistant),
+                _Span([self.tokenizer.end], labelled=is_trained),
                 _Span(encode("\n")),
             ]
 
         images = [visual for visual in visuals if isinstance(visual, Image)]
         shrunk = self._choose_grids(spans, images)
-        tokens = self._tokens(spans)
+        length = sum(map(self._length, spans))
+        if length > config.max_length and not truncates:
+            even = " even with one tile for each image," if images else ""
+            raise TooLongError(
+                f"the row has {length:,} tokens,{even} over data.max_length={config.max_length}"
+            )
+        layout = Layout(self._tokens(spans), visuals, audios)
         if shrunk:
-            tokens[0, 1] |= SHRUNK
-        return Layout(tokens, visuals, audios)
+            layout.tokens[0, 1] |= SHRUNK
+        return self._cut(layout, spans) if length > config.max_length or is_huge else layout
+
+    def _cut(self, layout: Layout, spans: list[_Span]) -> Layout:
+        """Cut a row to `data.max_length`, or to before the media that would be cut in two."""
+        starts = pairwise(accumulate(map(self._length, spans), initial=0))
+        pairs = zip(spans, starts, strict=True)
+        visuals = [ends for span, ends in pairs if isinstance(span.content, Image | Video)]
+        slots = np.flatnonzero(layout.tokens[:, 1] & AUDIO_SLOT)
+        counts = pairwise(accumulate((audio.slots for audio in layout.audios), initial=0))
+        audios = [(slots[first], slots[last - 1] + 1) for first, last in counts]
+        cut = self.config.max_length
+        for start, end in sorted(visuals + audios, reverse=True):
+            cut = start if start < cut < end else cut
+        return Layout(
+            layout.tokens[:cut].copy(),
+            layout.visuals[: sum(end <= cut for _, end in visuals)],
+            layout.audios[: sum(end <= cut for _, end in audios)],
+            is_cut=True,
+        )
 
     def _probe(self, kind: str, source: Source) -> Visual | Audio:
         config = self.config
@@ -179,11 +218,9 @@ class LayoutBuilder:
             for image in images:
                 height, width = image.info.height, image.info.width
                 image.tiling = choose(height, width, config.image_size, min_grid, max_grid)
-            length = sum(map(self._length, spans))
-            if length <= config.max_length:
-                return max_grid < config.max_patch_grid
-        even = " even with one tile for each image," if images else ""
-        raise RowError(f"has {length:,} tokens,{even} over data.max_length={config.max_length}")
+            if sum(map(self._length, spans)) <= config.max_length:
+                break
+        return bool(images) and max_grid < config.max_patch_grid
 
     def _tokens(self, spans: list[_Span]) -> NDArray[np.int32]:
         lengths = [self._length(span) for span in spans]
@@ -205,7 +242,17 @@ class LayoutBuilder:
         return tokens
 
 
-def _interleave(body: list[_Span], ratio: list[int]) -> list[_Span]:
+def _first_bytes(messages: list[dict[str, str]]) -> Iterator[dict[str, str]]:
+    """Yield as much of these messages as may be tokenized."""
+    left = MAX_TEXT_BYTES
+    for message in messages:
+        content = message["content"][:left].encode()[:left]
+        yield message | {"content": content.decode(errors="ignore")}
+        if not (left := left - len(content)):
+            return
+
+
+def _interleave(body: list[_Span], ratio: list[int], labelled: bool) -> list[_Span]:
     """Rearrange a turn so that its text and its audio slots alternate, after any visuals.
 
     `ratio` gives the lengths of the stretches, text first. Its last pair repeats.
@@ -220,7 +267,7 @@ def _interleave(body: list[_Span], ratio: list[int]) -> list[_Span]:
     while start < len(text) or slots_left:
         end = start + next(counts)
         slots = min(slots_left, next(counts))
-        spans += [_Span(text[start:end], labelled=True), _Span(slots)]
+        spans += [_Span(text[start:end], labelled), _Span(slots)]
         start = end
         slots_left -= slots
     return spans

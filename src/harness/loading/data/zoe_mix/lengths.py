@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from harness.loading.data.parallel import in_parallel
-from harness.loading.data.zoe_mix.layout import LayoutBuilder
+from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder, TooLongError
 from harness.loading.data.zoe_mix.records import RowError
-from harness.loading.data.zoe_mix.row_file import RowFile, row_errors
+from harness.loading.data.zoe_mix.row_file import RowFile, row_errors, why_bad
 from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.plan import Ids, Integers
 from harness.loading.workload import IndexContext
@@ -17,11 +17,13 @@ from harness.storage.cache import digest
 from harness.storage.tables import cached_table
 from harness.system.progress import tracked
 
-_VERSION = 1
+_VERSION = 2
 _ROWS_PER_TASK = 500
 _EXTENT = ("frames", "height", "width")  # of a row's first visual
-_NUMBERS = ("length", *_EXTENT)
-_SCHEMA = pa.schema(dict.fromkeys(_NUMBERS, pa.int32()) | {"error": pa.string()})
+_NUMBERS = ("length", "trained", *_EXTENT)  # `trained` counts the labelled tokens
+_SCHEMA = pa.schema(
+    dict.fromkeys(_NUMBERS, pa.int32()) | {"too_long": pa.bool_(), "error": pa.string()}
+)
 
 
 class Measurements(NamedTuple):
@@ -34,6 +36,7 @@ class Measurements(NamedTuple):
     extents: Integers | None  # only when the sampler uses buckets
     files: Integers  # the number of the sample's file in the mix
     errors: dict[str, str]  # the reason for each bad row, by its name
+    too_long: list[str]  # the names of those that are bad for their length
 
 
 def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext) -> Measurements:
@@ -42,7 +45,7 @@ def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext)
     lengths = np.empty(size, np.int32)
     files = np.empty(size, np.int32)
     extents = np.empty((size, 3), np.int32) if context.bucketed else None
-    errors = {}
+    errors, too_long = {}, []
     file_tables = {}
     for number, ids, rows in selection.locate(np.arange(size)):
         file = selection.files[number]
@@ -51,15 +54,16 @@ def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext)
             table = pa.Table.from_batches(batches, _SCHEMA)
         else:
             if number not in file_tables:
-                file_tables[number] = _measure_file(file, builder, context)
+                file_tables[number] = measure_file(file, builder, context)
             table = file_tables[number].take(rows)
         lengths[ids] = table["length"].to_numpy()
         files[ids] = number
         if extents is not None:
             extents[ids] = np.column_stack([table[key].to_numpy() for key in _EXTENT])
         for position, why in row_errors(table).items():
-            errors[file.row_name(rows[position])] = why
-    return Measurements(lengths, extents, files, errors)
+            errors[name := file.row_name(rows[position])] = why
+            too_long += [name] * table["too_long"][position].as_py()
+    return Measurements(lengths, extents, files, errors, too_long)
 
 
 def find_bad_rows(
@@ -75,13 +79,13 @@ def find_bad_rows(
     errors = {}
     for file in dict.fromkeys(selection.files):
         left_out = set(file.left_out)
-        for row, why in row_errors(_measure_file(file, builder, context)).items():
+        for row, why in row_errors(measure_file(file, builder, context)).items():
             if row not in left_out:
                 errors[file.row_name(row)] = why
     return errors
 
 
-def _measure_file(file: RowFile, builder: LayoutBuilder, context: IndexContext) -> pa.Table:
+def measure_file(file: RowFile, builder: LayoutBuilder, context: IndexContext) -> pa.Table:
     """Return the cached measurements of all the file's rows, so that any ratio can use them."""
     settings = builder.config.layout_settings(), builder.tokenizer.fingerprint, builder.bucketed
     name = digest(file.entry.name, str(file.media_root), settings)
@@ -92,7 +96,9 @@ def _measure_file(file: RowFile, builder: LayoutBuilder, context: IndexContext) 
 
     def any_repaired(table: pa.Table) -> bool:
         """Measure the bad rows again, since the user may have put back missing media."""
-        bad_rows = np.array(list(row_errors(table)), np.int64)
+        bad_rows = np.flatnonzero(
+            table["error"].is_valid().to_numpy() & ~table["too_long"].to_numpy()
+        )
         batches = _measure_rows(file, bad_rows, builder, context)
         return any(batch["error"].null_count for batch in batches)
 
@@ -122,12 +128,13 @@ def _measure_rows(
 
 
 def _measure_row(file: RowFile, row: dict[str, Any], builder: LayoutBuilder) -> dict[str, Any]:
-    zeros = dict.fromkeys(_NUMBERS, 0)
+    zeros = dict.fromkeys(_NUMBERS, 0) | {"too_long": False}
     if row["error"]:  # it could not be parsed, so it is never selected
         return zeros
     try:
         layout = builder.build(file, row)
     except RowError as error:
-        return zeros | {"error": str(error).encode(errors="replace").decode()}
+        return zeros | {"error": why_bad(row, error), "too_long": isinstance(error, TooLongError)}
     extent = layout.visuals[0].extent if layout.visuals else (0, 0, 0)
-    return dict(zip(_NUMBERS, (len(layout.tokens), *extent), strict=True))
+    numbers = len(layout.tokens), np.count_nonzero(layout.tokens[:, 1] & LABELLED), *extent
+    return dict(zip(_NUMBERS, numbers, strict=True)) | {"too_long": layout.is_cut}

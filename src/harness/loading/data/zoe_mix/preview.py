@@ -9,8 +9,11 @@ import numpy as np
 import xlsxwriter
 from PIL import Image
 
+from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder
+from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
+from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.rows import MEDIA_KINDS
+from harness.loading.data.zoe_mix.rows import NO_LABELS
 from harness.loading.data.zoe_mix.workload import ZoeMix
 from harness.loading.media.image import decode_image, probe_image
 from harness.loading.media.source import MediaError, Source, read_bytes, require_file
@@ -24,10 +27,11 @@ _MAX_CELL_CHARACTERS = 32_767  # Excel's limit
 _MAX_SHEET_NAME = 31  # Excel's limit
 _FORBIDDEN_IN_SHEET_NAMES = re.compile(r"[][:*?/\\'\x00-\x1f]")
 _MAX_ROWS = 1000
+_MAX_LISTED = 100_000
 _MAX_THUMBNAILS = 8
 _THUMBNAIL_PIXELS = 160
 _THUMBNAIL_CELL_PIXELS = _THUMBNAIL_PIXELS + 8
-_THUMBNAIL_COLUMN = 3  # the first of them
+_THUMBNAIL_COLUMN = 5  # the first of them
 _TEXT_WIDTH = 80  # of the conversation's column, in characters
 _AS_TEXT = {"strings_to_formulas": False, "strings_to_urls": False}
 
@@ -49,12 +53,19 @@ def write_preview(workload: ZoeMix, path: Path) -> None:
             cells = [name, source, str(file_path), file.usable, float(ratio), num, used]
             _write_line(summary, line, cells)
             rows = _sample_rows(file, workload.mix.xlsx_sample_num)
-            _write_conversations(book.add_worksheet(name), file, rows, bold, wrapped)
+            _write_conversations(
+                book.add_worksheet(name), workload.layout_builder, file, rows, bold, wrapped
+            )
 
         available = sum(file.usable for file in selection.files)
         totals = ["total", None, None, available, None, None, sum(counts)]
         _write_line(summary, len(counts) + 1, totals, bold)
         summary.autofit()
+        if unlabelled := workload.findings.places(NO_LABELS):
+            sheet = book.add_worksheet("No labels")
+            _write_line(sheet, 0, [f"{len(unlabelled):,} of the rows {NO_LABELS}"], bold)
+            for line, place in enumerate(unlabelled[:_MAX_LISTED], 1):
+                _write_line(sheet, line, [place])
 
 
 def _sample_rows(file: RowFile, wanted: int) -> list[int]:
@@ -74,11 +85,15 @@ def _write_line(sheet: Any, line: int, cells: list[Any], style: Any = None) -> N
 
 
 def _write_conversations(
-    sheet: Any, file: RowFile, rows: list[int], bold: Any, wrapped: Any
+    sheet: Any, builder: LayoutBuilder, file: RowFile, rows: list[int], bold: Any, wrapped: Any
 ) -> None:
-    _write_line(sheet, 0, ["row", "conversation", "media", "thumbnails"], bold)
+    _write_line(
+        sheet, 0, ["row", "conversation", "media", "trained on", "tokens", "thumbnails"], bold
+    )
     sheet.set_column(1, 1, _TEXT_WIDTH)
     sheet.set_column(2, 2, 36)
+    sheet.set_column(3, 3, _TEXT_WIDTH)
+    sheet.set_column(4, 4, 24)
     last_column = _THUMBNAIL_COLUMN + _MAX_THUMBNAILS - 1
     sheet.set_column_pixels(_THUMBNAIL_COLUMN, last_column, _THUMBNAIL_CELL_PIXELS)
     for line, number in enumerate(rows, 1):
@@ -88,11 +103,25 @@ def _write_conversations(
             options = {"image_data": thumbnail, "y_offset": 4}
             sheet.insert_image(line, column, "thumbnail.png", options)
         text = "\n".join(f"{turn['role']}: {turn['content']}" for turn in row["messages"])
-        _write_line(sheet, line, [number, text, "\n".join(names)], wrapped)
+        cells = [number, text, "\n".join(names), *_trained_part(builder, file, row)]
+        _write_line(sheet, line, cells, wrapped)
 
         text_lines = sum(len(part) // _TEXT_WIDTH + 1 for part in text.splitlines())
         height = max(20 * text_lines, _THUMBNAIL_CELL_PIXELS if thumbnails else 0)
         sheet.set_row_pixels(line, min(height, 540))
+
+
+def _trained_part(builder: LayoutBuilder, file: RowFile, row: dict[str, Any]) -> tuple[str, str]:
+    """Return the text of the turns that have labels, and a count of the row's tokens."""
+    turns = zip(row["messages"], row["trained"], strict=True)
+    text = "\n".join(f"{turn['content']}<|im_end|>" for turn, is_trained in turns if is_trained)
+    try:
+        layout = builder.build(file, row)
+    except RowError as error:
+        return "", f"not loaded: {error}"
+    trained = np.count_nonzero(layout.tokens[:, 1] & LABELLED)
+    cut = ", since the rest of the row is cut off" * layout.is_cut
+    return text * bool(trained), f"{trained:,} of {len(layout.tokens):,} trained on{cut}"
 
 
 def _describe_media(file: RowFile, row: dict[str, Any]) -> tuple[list[str], list[io.BytesIO]]:

@@ -1,6 +1,7 @@
 """Read a mix's rows in a worker: their tokens, their tiles as uint8, and their waveforms."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import cv2
@@ -8,8 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.loading.data.zoe_mix.config import NORMALISATIONS
-from harness.loading.data.zoe_mix.layout import Layout, LayoutBuilder, Video, Visual, as_row_error
+from harness.loading.data.zoe_mix.layout import (
+    Image,
+    Layout,
+    LayoutBuilder,
+    Video,
+    Visual,
+    as_row_error,
+)
 from harness.loading.data.zoe_mix.records import RowError
+from harness.loading.data.zoe_mix.row_file import why_bad
 from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.data.zoe_mix.tiling import Tiling, fit
 from harness.loading.media.audio import decode_audio
@@ -63,7 +72,7 @@ class RowReader(Reader):
                 try:
                     samples[id_] = self._decode(self.layout_builder.build(file, row), chunk.shape)
                 except RowError as error:
-                    failures[id_] = str(error)
+                    failures[id_] = why_bad(row, error)
         return Block.ragged(samples, failures)
 
     def _decode(self, layout: Layout, shape: Shape | None) -> dict[str, NDArray[Any]]:
@@ -94,7 +103,7 @@ class RowReader(Reader):
             if isinstance(visual, Video):
                 numbers = np.arange(frames)
                 return read_frames(visual.source, visual.info, numbers, self._scaler, shape[1:])
-            image = decode_image(read_bytes(visual.source), visual.info)
+            image = _decoded(visual, read_bytes(visual.source))
             return resize_image(image, height, width)[None]
 
     def _tiles(self, visuals: list[Visual]) -> dict[str, NDArray[Any]]:
@@ -114,7 +123,7 @@ class RowReader(Reader):
                         encoded.append(data)
                         descriptions.append((len(data), visual.tiles, *visual.tiling))
                         continue
-                    _tile_image(decode_image(data, visual.info), visual.tiling, out)
+                    _tile_image(_decoded(visual, data), visual.tiling, out)
             descriptions.append((0, visual.tiles, 0, 0, 0, 0))
             filled += visual.tiles
         if not self.defers_images:
@@ -135,6 +144,11 @@ class RowReader(Reader):
         background = [int(255 * channel) for channel in mean]
         for number, frame in enumerate(frames):
             _cut(frame, tiling, background, out[number : number + 1])
+
+
+def _decoded(image: Image, data: bytes) -> Pixels:
+    name = "An embedded image" if isinstance(image.source, bytes) else image.source
+    return decode_image(data, image.info, warn=partial(usage.warn, name))
 
 
 def _tile_image(image: Pixels, tiling: Tiling, out: Pixels) -> None:

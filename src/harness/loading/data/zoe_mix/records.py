@@ -22,7 +22,27 @@ _ROWS_TO_COMPARE = 10_000
 
 
 class RowError(Exception):
-    """A row can't be used. The message says why, and is worded to follow the row's name."""
+    """A row can't be used. The message says why, and is worded to follow the row's name.
+
+    The wording of an error in parsing is part of stored states, as `rows.fingerprint_size` says.
+    To change it, pass the earlier wording as `as_released`.
+    """
+
+    def __init__(self, why: str, remedy: str = "", as_released: str | None = None) -> None:
+        super().__init__(f"{why}. {remedy}" if remedy else why)
+        self.as_released = as_released or why
+
+
+def as_text(value: Any) -> str:
+    """Return a string or number as text, refusing the lone surrogates that bad bytes become."""
+    if not isinstance(value, str | int | float):
+        found = "nothing" if value is None else "an object" if isinstance(value, dict) else "a list"
+        released = f"has a {type(value).__name__} where text should be"
+        raise RowError(f"has {found} where text should be", as_released=released)
+    try:
+        return str(value).encode().decode()
+    except UnicodeError:
+        raise RowError("is not valid UTF-8", "Save the file as UTF-8.") from None
 
 
 def read_records(path: Location, context: IndexContext) -> Iterator[tuple[Any, int | None]]:
@@ -73,9 +93,16 @@ def _parse_line(text: str) -> Any:
 def _table_records(path: Location, batches: Iterator[Any]) -> Iterator[tuple[Any, None]]:
     try:
         for batch in batches:
-            yield from ((record, None) for record in batch.to_pylist())
+            yield from ((_without_nulls(record), None) for record in batch.to_pylist())
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise InputError(f"{path} is damaged: {error}. Write it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the keys that a table gave an object only because another row's object has them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _parquet_batches(path: Location) -> Iterator[Any]:

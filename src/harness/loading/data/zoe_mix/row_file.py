@@ -1,6 +1,6 @@
 """One file of a mix, converted once into a memory-mapped Arrow table in the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,19 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
+from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
 from harness.loading.data.zoe_mix.records import read_records
-from harness.loading.data.zoe_mix.rows import MEDIA_KINDS, SCHEMA, to_row
+from harness.loading.data.zoe_mix.rows import SCHEMA, fingerprint_size, to_row
 from harness.loading.media.source import Source
 from harness.loading.plan import Ids
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
+from harness.storage.exclusions import Exclusions
 from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
 from harness.storage.tables import cached_table, map_table, table_version
 
-_VERSION = 1
-# The table's size in bytes is part of the fingerprint in stored loader states, so this number,
-# the schema and the stored error messages must all stay as they are.
+_VERSION = 2
+# This number is part of the fingerprint in stored loader states, through `fingerprint_size`.
 _BATCH_ROWS = 1000
 
 
@@ -50,11 +51,17 @@ class RowFile:
         self.version = table_version(table)
         self.rows = len(table)
         self.unused_media: int = pc.sum(table["unused_media"]).as_py() or 0
+        self.fingerprint_size = fingerprint_size(self._batches, self.version)
+        self.most_text_bytes: int = pc.max(table["text_bytes"]).as_py() or 0
 
         errors = row_errors(table)
-        excluded = {row for row in config.excluded().rows_of(path) if row < self.rows}
+        excluded = _excluded_rows(config.excluded(), path, table["line"])
         self.errors = {row: why for row, why in errors.items() if row not in excluded}
-        self.left_out = sorted(errors.keys() | excluded)
+        self.left_out: list[int] = []
+        self.leave_out(errors.keys() | excluded)
+
+    def leave_out(self, rows: Iterable[int]) -> None:
+        self.left_out = sorted({*self.left_out, *rows})
         self.usable = self.rows - len(self.left_out)
         # For each row that is left out, the number of usable rows before it.
         self._usable_before = np.array(self.left_out, np.int64) - np.arange(len(self.left_out))
@@ -80,8 +87,22 @@ class RowFile:
             context.progress.update(f"Reading {self.path.name}", done, None)
 
     def row_name(self, row: int) -> str:
-        """Return the name that messages and `data.exclude` give to a row."""
+        """Return the name that results and `data.exclude` give to a row."""
         return f"{self.path} row {row}"
+
+    def place(self, row: int) -> str:
+        """Return where a person finds a row: at its line, if the file has one for each row."""
+        number, offset = divmod(row, _BATCH_ROWS)
+        line = self._batches[number]["line"][offset].as_py()
+        return f"{self.path} line {line}" if line else self.row_name(row)
+
+    def notes(self) -> dict[str, Ids]:
+        """Return the rows that have each note."""
+        column = pa.Table.from_batches(self._batches, SCHEMA).select(["notes"])["notes"]
+        pairs = pa.table({"note": pc.list_flatten(column), "row": pc.list_parent_indices(column)})
+        grouped = pairs.group_by("note", use_threads=False).aggregate([("row", "list")])
+        rows = (each.values.to_numpy() for each in grouped["row_list"])
+        return dict(zip(grouped["note"].to_pylist(), rows, strict=True))
 
     def row_numbers(self, usable: Ids) -> Ids:
         """Turn positions among the usable rows into row numbers in the file."""
@@ -119,6 +140,17 @@ class RowFile:
         return locate(name, self._access, self.media_root)
 
 
+def _excluded_rows(exclusions: Exclusions, path: Location, lines: Any) -> set[int]:
+    rows = exclusions.parts_of(path, "row", range(len(lines)))
+    if exclusions.has_file(path):
+        return set(range(len(lines)))
+    if exclusions.entries:
+        numbers = lines.fill_null(-1).to_numpy()
+        excluded_lines = list(exclusions.parts_of(path, "line", numbers))
+        rows.update(np.flatnonzero(np.isin(numbers, excluded_lines)).tolist())
+    return rows
+
+
 def row_errors(table: pa.Table) -> dict[int, str]:
     """Return the non-null values of a table's `error` column, by row number."""
     errors = table["error"]
@@ -126,3 +158,9 @@ def row_errors(table: pa.Table) -> dict[int, str]:
         return {}
     rows = pc.indices_nonzero(errors.is_valid())
     return dict(zip(rows.to_pylist(), errors.drop_null().to_pylist(), strict=True))
+
+
+def why_bad(row: dict[str, Any], error: Exception) -> str:
+    """Return the reason to report for a row that was parsed, but can't be used."""
+    why = f"line {row['line']}: {error}" if row["line"] else str(error)
+    return why.encode(errors="replace").decode()

@@ -1,30 +1,42 @@
-"""Convert every record to one schema, so that files with clashing columns load together.
+"""Convert every record to one typed row, so that files of any form and columns load together."""
 
-A bad row's error message is stored in the cached table, whose size in bytes is part of the
-fingerprint. Rewording one here or in records.py invalidates the stored states of such a mix.
-"""
-
-import json
-import re
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
 
-from harness.loading.data.zoe_mix.records import RowError
+from harness.loading.data.zoe_mix.chatml import plain_turns
+from harness.loading.data.zoe_mix.conversation import read_conversation
+from harness.loading.data.zoe_mix.media_slots import (
+    MEDIA_KINDS,
+    Slot,
+    fill_slots,
+    split_placeholders,
+)
+from harness.loading.data.zoe_mix.records import RowError, as_text
 
-MEDIA_KINDS = ("image", "video", "audio")
-PLACEHOLDER = re.compile(r"<\|?(image|video|audio)\|?>")
+NO_LABELS = "have no token that is trained on"
 
 _MEDIA = pa.list_(pa.struct({"path": pa.string(), "bytes": pa.large_binary()}))
+_CONTENT = {
+    "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.large_string()})),
+    **dict.fromkeys(MEDIA_KINDS, _MEDIA),
+    "unused_media": pa.int32(),  # how many the record lists beyond its placeholders
+}
 SCHEMA = pa.schema(
     {
-        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.large_string()})),
-        **dict.fromkeys(MEDIA_KINDS, _MEDIA),
-        "unused_media": pa.int32(),  # how many the record lists beyond its placeholders
-        "error": pa.string(),  # a bad row keeps its place, and has only this column
+        **_CONTENT,
+        "trained": pa.list_(pa.bool_()),  # for each message
+        "text_tags": pa.list_(pa.string()),  # such as "<video>", where that is no placeholder
+        "text_bytes": pa.int64(),  # an upper bound on the tokens of its text
+        "notes": pa.list_(pa.string()),  # what the user should know, as in `Conversation`
+        "line": pa.int64(),  # in a JSON Lines file
+        "error": pa.string(),  # a bad row keeps its place, and has no content
+        "error_as_released": pa.string(),  # see `fingerprint_size`
     }
 )
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_TOKENS_AROUND_TURN = 4
 
 
 def to_row(record: Any, line: int | None) -> dict[str, Any]:
@@ -32,86 +44,52 @@ def to_row(record: Any, line: int | None) -> dict[str, Any]:
     try:
         if isinstance(record, RowError):
             raise record
-        return _row(_mapping(record, "is not a JSON object"))
+        try:
+            return _row(record) | {"line": line}
+        except RecursionError:
+            raise RowError("nests too deeply") from None
     except RowError as error:
-        why = f"line {line} {error}" if line else str(error)
-        return {"error": why.encode(errors="replace").decode()}
+        where = f"line {line} " if line else ""
+        texts = {"error": str(error), "error_as_released": error.as_released}
+        return {key: _storable(where + text) for key, text in texts.items()} | {"line": line}
 
 
-def _row(record: dict[str, Any]) -> dict[str, Any]:
-    turns = _parse_if_text(record.get("messages") or record.get("conversations"))
-    if not turns or not isinstance(turns, list):
-        raise RowError(f"has no `messages` or `conversations`, only: {', '.join(record)[:200]}")
-    messages = [_message(turn) for turn in turns]
-    system = record.get("system")
-    if isinstance(system, str) and system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(system)})
-
-    placeholders = [kind for turn in messages for kind in PLACEHOLDER.findall(turn["content"])]
-    row: dict[str, Any] = {"messages": messages, "unused_media": 0}
-    for kind in MEDIA_KINDS:
-        listed = record.get(f"{kind}s") or record.get(kind) or []
-        if not isinstance(listed, list):
-            listed = [listed]
-        media = [_media(item, kind) for item in listed if item]
-        count = placeholders.count(kind)
-        if count > len(media):
-            raise RowError(f"has {count} <{kind}> placeholders, but names only {len(media)}")
-        row[kind] = media[:count]
-        row["unused_media"] += len(media) - count
-    return row
+def _row(record: Any) -> dict[str, Any]:
+    conversation = read_conversation(record)
+    turns, notes = plain_turns(conversation), conversation.notes
+    for turn in turns:  # a schema, a call or reasoning may hold placeholders too
+        runs = groupby(list(turn.pieces), lambda piece: isinstance(piece, str))
+        turn.pieces = []
+        for is_text, run in runs:
+            turn.pieces += split_placeholders("".join(map(str, run))) if is_text else run
+    slots = [piece for turn in turns for piece in turn.pieces if isinstance(piece, Slot)]
+    row = fill_slots(slots, conversation.media, notes)
+    messages = [{"role": t.role, "content": as_text("".join(map(str, t.pieces)))} for t in turns]
+    if not any(turn.is_trained for turn in turns):
+        notes.append(NO_LABELS)
+    text_bytes = sum(len(text.encode()) for message in messages for text in message.values())
+    return row | {
+        "messages": messages,
+        "trained": [turn.is_trained for turn in turns],
+        "text_bytes": text_bytes + _TOKENS_AROUND_TURN * len(turns),
+        "notes": list(dict.fromkeys(map(_storable, notes))),
+    }
 
 
-def _parse_if_text(value: Any) -> Any:
-    """Parse a string as JSON, which is how a table stores a column of mixed types."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return None
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode()
 
 
-def _mapping(value: Any, complaint: str) -> dict[str, Any]:
-    """Return an object with its keys in lower case and without its nulls."""
-    if not isinstance(value, dict):
-        raise RowError(complaint)
-    return {key.strip().lower(): item for key, item in value.items() if item is not None}
+def fingerprint_size(batches: Iterable[pa.RecordBatch], version: str) -> int:
+    """Return the size that stands for a file's content in the fingerprint of stored states.
 
-
-def _message(turn: Any) -> dict[str, str]:
-    turn = _mapping(_parse_if_text(turn), "has a turn that is not an object")
-    role = turn.get("role", turn.get("from"))
-    content = turn.get("content", turn.get("value"))
-    if not isinstance(role, str) or content is None:
-        raise RowError("has a turn without `role` and `content`, or `from` and `value`")
-    if isinstance(content, list):
-        content = "".join(map(_part, content))
-    role = _text(role).strip().lower()
-    return {"role": _ROLES.get(role, role), "content": _text(content)}
-
-
-def _part(part: Any) -> str:
-    """Return the text of one part of a `content` list, or the placeholder for its media."""
-    part = _mapping(part, "has a `content` list with a part that is not an object")
-    return f"<{part['type']}>" if part.get("type") in MEDIA_KINDS else _text(part.get("text"))
-
-
-def _text(value: Any) -> str:
-    """Return a string or number as text, refusing the lone surrogates that bad bytes become."""
-    if not isinstance(value, str | int | float):
-        raise RowError(f"has a {type(value).__name__} where text should be")
-    try:
-        return str(value).encode().decode()
-    except UnicodeError:
-        raise RowError("is not valid UTF-8") from None
-
-
-def _media(item: Any, kind: str) -> dict[str, Any]:
-    if isinstance(item, dict):  # as `datasets` stores an Image or Audio column
-        if isinstance(item.get("bytes"), bytes):
-            if kind == "video":
-                raise RowError("embeds a video; videos must be files")
-            return {"bytes": item["bytes"]}
-        item = item.get("path")
-    if not isinstance(item, str) or "\0" in item:
-        raise RowError(f"has a {type(item).__name__} where the path of its {kind} should be")
-    return {"path": _text(item)}
+    It is that of an Arrow stream of the content and the errors. So the `_CONTENT` of a record that
+    loads correctly, and a bad record's `RowError.as_released`, must keep their lengths.
+    """
+    schema = pa.schema(_CONTENT | {"error": pa.string()}, {"version": version})
+    sink = pa.MockOutputStream()
+    with pa.ipc.new_stream(sink, schema) as writer:
+        for batch in batches:
+            columns = [batch[name] for name in (*_CONTENT, "error_as_released")]
+            writer.write_batch(pa.record_batch(columns, schema))
+    return int(sink.size())

@@ -7,9 +7,10 @@ import numpy as np
 
 from harness.loading.data.zoe_mix.mix_file import Ingredient
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.plan import Ids
+from harness.loading.plan import PLAN_BYTES_PER_SAMPLE, Ids
 from harness.loading.shuffle import permute
 from harness.system.errors import InputError
+from harness.system.memory import require_memory
 
 MAX_ROWS = 2**31 - 1
 _IDS_AT_ONCE = 1 << 20  # bounds the temporary arrays
@@ -43,6 +44,8 @@ class Selection:
                 f"that can be read; it must give 1 to {MAX_ROWS:,}. Check each ratio and num."
             )
         self.size = min(self.total, limit or self.total)
+        what, remedy = f"A mix of {self.size:,} rows", "Lower each ratio or num in the mix file."
+        require_memory(self.size * PLAN_BYTES_PER_SAMPLE, what, remedy)
         self._starts = np.cumsum([0, *self.quotas])
 
     @property

@@ -34,6 +34,16 @@ class ChatTokenizer:
         self.fingerprint = digest(tokenizer.to_str()) if name else _BYTE_TOKENIZER_FINGERPRINT
         self.start, self.end, self.image, self.audio = self._encoder.special_ids
 
+    def warnings(self) -> list[str]:
+        ids = dict(zip(_SPECIAL_TOKENS, self._encoder.special_ids, strict=True))
+        if not self.added:
+            return []
+        tokens = ", ".join(f"{token} (id {ids[token]})" for token in self.added)
+        return [
+            f"The tokenizer lacks {tokens}, which got new ids after its vocabulary. The model's "
+            f"embedding needs at least {max(ids.values()) + 1} rows."
+        ]
+
     def encode(self, text: str) -> list[int]:
         return self._encoder.encode(text) if text else []
 

@@ -1,8 +1,8 @@
 """The zoe_mix workload, which joins the other modules of this package.
 
-`mix_file` lists the files. `records`, `rows` and `row_file` convert each into a cached table, and
-`selection` maps sample ids to its rows. `layout` works out a row's tokens, `reading` decodes its
-media in a worker, and `batch` collates the results.
+`mix_file` lists the files. `records` reads each, `conversation`, `chatml` and `media_slots` turn a
+record into a row of `rows`, and `row_file` caches those. `selection` maps sample ids to them. `layout`
+works out a row's tokens, `reading` decodes its media in a worker, and `batch` collates the results.
 """
 
 from __future__ import annotations
@@ -11,10 +11,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
+from harness.loading.data.config import BadFilesError
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
+from harness.loading.data.zoe_mix.findings import Findings, marked_turns
 from harness.loading.data.zoe_mix.layout import LayoutBuilder
-from harness.loading.data.zoe_mix.lengths import find_bad_rows, measure
+from harness.loading.data.zoe_mix.lengths import find_bad_rows, measure, measure_file
 from harness.loading.data.zoe_mix.mix_file import read_mix
 from harness.loading.data.zoe_mix.reading import RowReader
 from harness.loading.data.zoe_mix.records import clashing_columns
@@ -64,29 +67,72 @@ class ZoeMix(SampleWorkload):
             file.row_name(row): why for file in files.values() for row, why in file.errors.items()
         }
         config.tolerate(self.skipped)
+        tokenizer = ChatTokenizer(config.tokenizer, context)
+        self.layout_builder = LayoutBuilder(config, tokenizer, context.bucketed)
+        self.notes = Notes()
+        measures_all = config.too_long in ("skip", "truncate") or (
+            context.scanning and not config.limit
+        )
+        lengths = {
+            file: measure_file(file, self.layout_builder, context)
+            for file in (files.values() if measures_all else ())
+        }
+        if config.too_long == "skip":
+            self._skip_long_rows(lengths)
+        self.findings = Findings(files.values())
+        for file, table in lengths.items():
+            self.findings.add_measured(file, table, config.max_length)
 
         ingredient_files = [files[ingredient.path] for ingredient in self.mix.ingredients]
         self.selection = Selection(
             self.mix.ingredients, ingredient_files, context.seed, config.limit
         )
-        tokenizer = ChatTokenizer(config.tokenizer, context)
-        self._layout_builder = LayoutBuilder(config, tokenizer, context.bucketed)
-        self._reader = RowReader(self.selection, self._layout_builder)
+        self._reader = RowReader(self.selection, self.layout_builder)
         self.decoder = self._reader.decoder
         self.fields = self._reader.fields
         self.host_fields = self._reader.host_fields
         self.growth = 1 if context.bucketed else 4  # tiles go from uint8 to float32
         self.catalog = self._catalog(context)
-        self.notes = self._notes(list(files.values()))
+        self.notes |= self._notes(list(files.values()))
         self._suspects = {}
         self._remarks = {}
         if context.scanning:
-            self._suspects = find_bad_rows(self.selection, self._layout_builder, context)
+            self._suspects = find_bad_rows(self.selection, self.layout_builder, context)
             self._remarks = {"clashing_columns": clashing_columns(list(files), context)}
+            self._remarks |= self.findings.remarks()
+            self.notes |= self._trained_tokens(lengths)
+
+    def _skip_long_rows(self, lengths: dict[RowFile, pa.Table]) -> None:
+        """Leave these rows out before any are selected, so that no slot is planned for them."""
+        count = 0
+        for file, table in lengths.items():
+            rows = np.setdiff1d(
+                np.flatnonzero(table["too_long"].to_numpy()), file.left_out
+            ).tolist()
+            file.leave_out(rows)
+            self.skipped |= {
+                file.row_name(row): table["error"][row].as_py().partition(". ")[0] for row in rows
+            }
+            count += len(rows)
+        if count:
+            self.notes.warnings.append(
+                f"{count:,} of the rows are longer than data.max_length={self.config.max_length}, "
+                "and are left out."
+            )
+
+    def _trained_tokens(self, lengths: dict[RowFile, pa.Table]) -> Notes:
+        """Return how many of each file's tokens are trained on, with an example."""
+        files = {}
+        for file in dict.fromkeys(file for file in self.selection.files if file.usable):
+            (row,) = file.read(int(file.row_numbers(np.zeros(1, np.int64))[0]))
+            files[str(file.path)] = figures = {"example": marked_turns(row)}
+            for key, name in (("tokens", "length"), ("trained", "trained")) if lengths else ():
+                figures[key] = np.delete(lengths[file][name].to_numpy(), file.left_out).sum().item()
+        return Notes({"trained_tokens": files})
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the catalog, which grows with the rows and which no worker needs."""
-        return vars(self) | {"catalog": None}
+        return vars(self) | {"catalog": None, "findings": None}
 
     def _catalog(self, context: IndexContext) -> Catalog:
         """Return the catalog, measuring the rows only if the sampler needs their lengths."""
@@ -94,11 +140,19 @@ class ZoeMix(SampleWorkload):
         catalog = Catalog(
             selection.size, self._typical_bytes(), self._fingerprint(), chunk_size=_CHUNK_SIZE
         )
-        if config.pack == "none" and not context.balanced and not context.bucketed:
+        plan_needs_lengths = config.pack != "none" or context.balanced or context.bucketed
+        # A long row that would end the run is better found now than in the middle of an epoch.
+        has_long_text = any(file.most_text_bytes > config.max_length for file in selection.files)
+        may_fail = config.too_long is None and config.on_error == "fail" and has_long_text
+        if not (plan_needs_lengths or may_fail or config.too_long == "fail"):
             return catalog
 
-        measured = measure(selection, self._layout_builder, context)
+        measured = measure(selection, self.layout_builder, context)
         config.tolerate(measured.errors)
+        if config.too_long == "fail" and measured.too_long:
+            raise BadFilesError({name: measured.errors[name] for name in measured.too_long})
+        if not plan_needs_lengths:
+            return catalog
         if measured.extents is not None and not measured.extents.any():
             raise UnsupportedError(
                 "sampler.buckets needs images or videos, and this mix has only text and audio. "
@@ -111,8 +165,8 @@ class ZoeMix(SampleWorkload):
     def _fingerprint(self) -> str:
         config, selection = self.config, self.selection
         names = [(ingredient.source, ingredient.path.name) for ingredient in selection.ingredients]
-        sizes = [(file.rows, file.left_out, file.entry.stat().st_size) for file in selection.files]
-        settings = config.layout_settings(), config.pack, self._layout_builder.tokenizer.fingerprint
+        sizes = [(file.rows, file.left_out, file.fingerprint_size) for file in selection.files]
+        settings = config.layout_settings(), config.pack, self.layout_builder.tokenizer.fingerprint
         return digest((names, selection.quotas), sizes, selection.size, settings)
 
     def _typical_bytes(self) -> int:
@@ -137,16 +191,13 @@ class ZoeMix(SampleWorkload):
         notes = Notes(details)
         if unused := sum(file.unused_media for file in files):
             notes.warnings.append(f"{unused:,} media files have no placeholder, and are left out.")
-        if added := self._layout_builder.tokenizer.added:
-            notes.warnings.append(
-                f"The tokenizer lacks {', '.join(added)}, which got new ids after its vocabulary."
-            )
+        notes.warnings += self.findings.warnings() + self.layout_builder.tokenizer.warnings()
         if config.causal_mask and config.max_length >= 8192:
             notes.warnings.append(
                 f"data.causal_mask takes {config.max_length**2 / 2**30:.2g} GiB for each sequence "
                 "at full length. data.cu_seqlens=true gives the same boundaries in a few bytes."
             )
-        if self._layout_builder.bucketed:
+        if self.layout_builder.bucketed:
             notes.warnings.append(
                 "Under sampler.buckets only a row's first image or video is read."
             )
@@ -191,4 +242,4 @@ class ZoeMix(SampleWorkload):
     def dali_stage(self, device: str) -> DaliStage | None:
         from harness.loading.data.zoe_mix.dali_stage import ImageStage
 
-        return None if self._layout_builder.bucketed else ImageStage(self._reader, device)
+        return None if self.layout_builder.bucketed else ImageStage(self._reader, device)
