@@ -81,7 +81,7 @@ class Exclusions:
         return bool(self.files_among([path.name, file_key(str(path))]))
 
     def files_among(self, names: Iterable[str], root: Location | None = None) -> set[str]:
-        """Return those of these names under `root` that an entry names, or whose folder one does."""
+        """Return those of these names under `root` that are excluded, or whose folder is."""
         if not self.entries:
             return set()
         ordered, found = sorted(names), set()
@@ -197,7 +197,9 @@ def _readings(line: str) -> tuple[str, ...]:
             readings.append(name)
             if comment:
                 break
-    return tuple(dict.fromkeys(filter(None, readings))) or (line,)
+    readings = list(dict.fromkeys(filter(None, readings))) or [line]
+    # "a.jsonl, line 4" must not be taken for the whole of a.jsonl.
+    return tuple(filter(_PART.fullmatch, readings)) or tuple(readings)
 
 
 def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Exclusions) -> None:

@@ -103,11 +103,12 @@ def test_lost_transparency_is_warned_of(tmp_path, backend, layout):
     ("name", "codec", "muxer"), [("a.aac", "aac", {}), ("a.mp3", "libmp3lame", {"write_xing": "0"})]
 )
 def test_a_sound_is_as_long_as_it_plays(tmp_path, name, codec, muxer):
-    """Silence takes few bytes, so a length that is estimated from the first ones is far too long."""
+    """Silence takes few bytes, so a length that is estimated from the first is too long."""
     sound = np.random.default_rng(0).uniform(-0.5, 0.5, (1, 6 * 44100)).astype("f4")
     sound[:, : 3 * 44100] = 0
     with av.open(str(tmp_path / name), "w", container_options=muxer) as container:
-        stream = container.add_stream(codec, 44100, layout="mono", options={"abr": "1"})
+        stream = container.add_stream(codec, 44100, layout="mono")
+        stream.codec_context.options = {"flags": "+qscale", "global_quality": "236"}
         frame = av.AudioFrame.from_ndarray(sound, "fltp", "mono")
         frame.sample_rate = 44100
         container.mux([*stream.encode(frame), *stream.encode()])

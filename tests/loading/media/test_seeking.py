@@ -45,14 +45,13 @@ def assert_exact(path, choices):
     return info
 
 
-def copied(source, path, stamp=None):
-    """Copy a video's packets into another file, as `ffmpeg -c copy` does, perhaps with new times."""
+def copied(source, path):
+    """Copy a video's packets into another file, as `ffmpeg -c copy` does, with new times."""
     with av.open(str(source)) as old, av.open(str(path), "w") as new:
         stream = new.add_stream_from_template(old.streams.video[0])
         for number, packet in enumerate(p for p in old.demux(video=0) if p.size):
-            if stamp:
-                packet.time_base, packet.duration = Fraction(1, 30), 1
-                packet.pts = packet.dts = stamp(number)
+            packet.time_base, packet.duration = Fraction(1, 30), 1
+            packet.pts = packet.dts = number
             packet.stream = stream
             new.mux(packet)
     return path
@@ -82,7 +81,7 @@ def test_over_codecs_containers_and_gops(tmp_path_factory, encoding, restamps, n
     (container, options), folder = encoding, tmp_path_factory.mktemp("video")
     path = write_video(folder / f"a.{container}", FRAMES, **options)
     if restamps and container in ("mp4", "mkv"):  # in the order of decoding, as out of an AVI
-        path = copied(path, folder / f"b.{container}", stamp=int)
+        path = copied(path, folder / f"b.{container}")
     assert_exact(path, [numbers, *([number] for number in numbers), [-1]])
 
 
@@ -93,7 +92,7 @@ def test_slow_videos_are_known_as_such(tmp_path):
     refresh = {"x264-params": "intra-refresh=1:keyint=12:scenecut=0"}
     slow = [
         joined,
-        copied(plain, tmp_path / "decoding order.mp4", stamp=int),
+        copied(plain, tmp_path / "decoding order.mp4"),
         write_video(tmp_path / "refresh.mp4", FRAMES, options=refresh),
         write_video(tmp_path / "b.avi", FRAMES, codec="mpeg4", options={"bf": "2"}),
     ]
@@ -112,15 +111,11 @@ def test_pixels_that_are_not_square(tmp_path, rotation):
     assert read_marks(np.hstack([crop, crop * (np.arange(32) >= 16)[:, None, None]]))[1] == 1
 
 
-@pytest.mark.parametrize("tags", ["colormatrix=YCgCo", "colormatrix=3", "transfer=3:colorprim=3"])
+@pytest.mark.parametrize("colorspace", [3, 8, 14])  # reserved, YCgCo and ICtCp
 @pytest.mark.parametrize("pixels", ["yuv420p", "yuv422p"])
-def test_odd_colour_tags_cost_no_video(tmp_path, tags, pixels):
-    options = dict(pair.split("=") for pair in tags.replace("YCgCo", "8").split(":"))
-    names = {"colormatrix": "colorspace", "transfer": "color_trc", "colorprim": "color_primaries"}
+def test_odd_colour_tags_cost_no_video(tmp_path, colorspace, pixels):
     with av.open(str(write_video(tmp_path / "a.mp4", 2, pixels=pixels))) as container:
         frame = next(container.decode(video=0))
-    for key, value in options.items():
-        if hasattr(frame, names[key]):
-            setattr(frame, names[key], int(value))
+    frame.colorspace = colorspace
     Scaler().scale(frame, Orientation.UPRIGHT, out := np.empty((*SIZE, 3), np.uint8))
     assert out[4, 2].max() < 128 < out[20, 16].max()

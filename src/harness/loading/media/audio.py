@@ -35,7 +35,7 @@ def _opened(source: Source) -> Iterator[InputContainer]:
 
 
 def audio_seconds(source: Source) -> float:
-    """Return the duration: the header's if the packets bear it out, and else the decoded sound's."""
+    """Return the header's duration if the packets bear it out, and else the decoded sound's."""
     with _opened(source) as container:
         stream, stated = container.streams.audio[0], (container.duration or 0) / av.time_base
         ticks = sum(packet.duration or 0 for packet in container.demux(stream))

@@ -161,7 +161,7 @@ def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
     """Scale a deep grey image, which Pillow's own conversion would clip."""
     values = np.asarray(image)
     if image.mode.startswith("I;16") or image.format == "PNG":
-        return (values >> 8).astype(np.uint8)
+        return np.asarray(values >> 8).astype(np.uint8)
     least, greatest = values.min(), values.max()
     if not 0 <= least <= greatest <= 255:
         raise MediaError(

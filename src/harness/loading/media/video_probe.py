@@ -99,11 +99,11 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
     gaps = np.diff(np.sort(packets["stamp"][stamped & (shown | (stamps == "dts"))]))
     matrix = first.side_data.get("DISPLAYMATRIX")
     orientation = from_display_matrix(bytes(matrix)) if matrix else Orientation.UPRIGHT
-    upright = slice(None, None, -1 if Orientation.TRANSPOSE in orientation else 1)
+    step = -1 if Orientation.TRANSPOSE in orientation else 1
     aspect = float(stream.sample_aspect_ratio or decoder.sample_aspect_ratio or 1)
     aspect = aspect if _SQUARE_WITHIN < abs(math.log(aspect)) < _MOST_STRETCH else 1
-    shown_size = (first.height, max(1, round(first.width * aspect)))[upright]
-    stored_size = (first.height, first.width)[upright]
+    shown_size = [first.height, max(1, int(first.width * aspect))][::step]
+    stored_size = [first.height, first.width][::step]
     frame_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
     return VideoInfo(
         frames=frames,

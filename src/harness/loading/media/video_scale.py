@@ -18,6 +18,7 @@ from harness.system import usage
 # Red's and blue's share in luma, by FFmpeg's colour space number. Untagged video is BT.601.
 _BT601 = (0.299, 0.114)
 _LUMA_SHARES = {1: (0.2126, 0.0722), 2: _BT601, 5: _BT601, 6: _BT601}
+_CONVERTIBLE, _UNTAGGED = {0, 1, 2, 4, 5, 6, 7, 9}, 2  # by swscale
 
 
 class Scaler:
@@ -45,6 +46,8 @@ class Scaler:
         """Write the frame, upright, into `out`. `box` is the part to keep, of the stored frame."""
         rows, columns = out.shape[:2]
         size = (rows, columns) if Orientation.TRANSPOSE in orientation else (columns, rows)
+        if frame.colorspace not in _CONVERTIBLE:  # FFmpeg's own command ignores such a tag too
+            frame.colorspace = _UNTAGGED
         is_usual = frame.format.name in ("yuv420p", "yuvj420p") and frame.colorspace in _LUMA_SHARES
         if box is not None and (not is_usual or any(number % 2 for number in box)):
             whole = resize_frame(self._reformatter, frame, (frame.width, frame.height), to_rgb=True)

@@ -77,8 +77,8 @@ def _risks(clips: ClipTable, fused: bool) -> list[str]:
         ),
         (
             pc.invert(videos["plain_layout"]),
-            "have hidden frames, odd timestamps or several video streams, so DALI's reader may give "
-            "other frames than a player shows",
+            "have hidden frames, odd timestamps or several video streams, so DALI's reader may "
+            "give other frames than a player shows",
         ),
     ]
     if fused:

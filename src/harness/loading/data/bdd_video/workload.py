@@ -234,7 +234,7 @@ class VideoClips(SampleWorkload):
         )
         return {
             "slow_seeking": Remark(
-                "are slow to read: a seek can't be trusted, so each chunk is decoded from the start",
+                "are slow: a seek can't be trusted, so each chunk is decoded from the start",
                 [
                     str(clips.path(file))
                     for file, exact in zip(files, seeks, strict=True)

@@ -1,8 +1,9 @@
 """The zoe_mix workload, which joins the other modules of this package.
 
-`mix_file` lists the files. `records` reads each, `conversation`, `chatml` and `media_slots` turn a
-record into a row of `rows`, and `row_file` caches those. `selection` maps sample ids to them. `layout`
-works out a row's tokens, `reading` decodes its media in a worker, and `batch` collates the results.
+`mix_file` lists the files, and `records` reads each. `conversation`, `chatml` and `media_slots`
+turn a record into a row of `rows`, which `row_file` caches, and `selection` maps sample ids to
+those. `layout` works out a row's tokens, `reading` decodes its media in a worker, and `batch`
+collates the results.
 """
 
 from __future__ import annotations
