@@ -5,7 +5,7 @@ import pytest
 
 from harness.config.compose import compose
 from harness.storage.cache import CacheContext, cached_folder, load_or_build
-from harness.storage.exclusions import Exclusions
+from harness.storage.exclusions import read_exclusions
 from harness.storage.tables import cached_table
 from harness.system.progress import Progress
 
@@ -48,18 +48,19 @@ def test_a_table_is_rebuilt_only_if_its_version_differs_or_it_is_outdated(tmp_pa
 
 
 def test_a_file_or_row_is_excluded_by_its_name_or_its_full_path(tmp_path):
-    exclusions = Exclusions(["a", f"{tmp_path}/b", "c row 1", f"{tmp_path}/c row 4", "d row 2"])
+    (tmp_path / "list").write_text(f"a\n{tmp_path}/b\nc row 1\n{tmp_path}/c row 4\nd row 2")
+    exclusions = read_exclusions(tmp_path / "list")
     index = pa.table({"name": [b"a", b"b", b"c"]})
     assert exclusions.drop_files(index, tmp_path)["name"].to_pylist() == [b"c"]
     with_paths = index.append_column("path", [[f"{tmp_path}/{name}" for name in "abc"]])
     assert exclusions.drop_files(with_paths)["name"].to_pylist() == [b"c"]
-    assert exclusions.rows_of(tmp_path / "c") == {1, 4}
+    assert exclusions.parts_of(tmp_path / "c", "row", None) == {1, 4}
 
 
 def test_the_exclusion_list_is_read_once(tmp_path):
     path = tmp_path / "exclude.txt"
     path.write_text("a.mov\n")
     config = compose([f"data.exclude={path}"]).data
-    assert config.excluded() == {"a.mov"}
+    assert config.excluded().files_among(["a.mov", "b.mov"]) == {"a.mov"}
     path.unlink()
-    assert config.excluded() == {"a.mov"}
+    assert config.excluded().files_among(["a.mov", "b.mov"]) == {"a.mov"}

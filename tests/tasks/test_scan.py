@@ -91,7 +91,7 @@ def test_lines_and_files_of_a_corpus_can_be_excluded(tmp_path):
     (tmp_path / "bad.txt").write_text(
         f"# note\r\n\r\n b.parquet \r\n{tmp_path}/data/a.jsonl line 2", "utf-16"
     )
-    assert len(read_exclusions(tmp_path / "bad.txt")) == 2
+    assert len(read_exclusions(tmp_path / "bad.txt").entries) == 2
     with open_loader(
         "data=pinyin_stream",
         f"data.path={tmp_path / 'data'}",

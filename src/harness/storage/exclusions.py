@@ -202,9 +202,9 @@ def _readings(line: str) -> tuple[str, ...]:
     return tuple(filter(_PART.fullmatch, readings)) or tuple(readings)
 
 
-def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Exclusions) -> None:
+def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Iterable[Entry]) -> None:
     """Write the `earlier` entries and the new ones, each under a comment that gives its reason."""
-    texts = sorted(entry.text for entry in earlier.entries)
+    texts = sorted(entry.text for entry in earlier)
     entries = dict.fromkeys(texts, "was excluded already") | dict(reasons)
     lines = (f"# {' '.join(why.split())}\n{_quote(entry)}\n" for entry, why in entries.items())
     with replacing(path) as draft:

@@ -20,7 +20,7 @@ index.probe_video = logged(index.probe_video, "probed")
 video = Path(sys.argv[2]).read_bytes()
 samples.write_drive = logged(lambda path, *_: path.write_bytes(video), "made")
 samples.usable_cores = lambda: 1
-index.in_parallel = lambda work, items, name, near: map(work, items)
+index.in_parallel = lambda work, items, name, **options: map(work, items)
 print("ready", flush=True)
 sys.stdin.read()
 context = IndexContext(Path(sys.argv[1]), Progress(), refresh=True, seed=0)

@@ -35,7 +35,7 @@ def scan(task: ComponentConfig, job: Job) -> None:
         return
 
     remarks = _remarks(workload)
-    write_exclusions(exclude_file, bad_files, config.data.excluded())
+    write_exclusions(exclude_file, bad_files, config.data.excluded().entries)
     details = job.result.details
     details.scan = ScanDetails(
         decoded=config.scan.decode, bad=len(bad_files), exclude=str(exclude_file), remarks=remarks

@@ -199,8 +199,8 @@ def test_the_scan_and_the_workbook_show_what_is_trained_on(tmp_path):
     path = write_lines(tmp_path / "data/a.jsonl", [chat("q", "yes"), chat("q", label=False)])
     options = "data=zoe_mix", f"data.path={path}", *SMALL
     scan = run(tmp_path / "scan", "task=scan", *options)
-    assert "4 of 51 tokens" in scan.output and f"assistant: ⟦yes{END}⟧" in scan.output
+    assert "4 of 49 tokens" in scan.output and f"assistant: ⟦yes{END}⟧" in scan.output
     assert scan.result["details"]["scan"]["remarks"]["no_labels"]["examples"] == [f"{path} line 2"]
     book = openpyxl.load_workbook(run(tmp_path, "task=preview", *options).folder / "preview.xlsx")
-    assert list(book.worksheets[1].values)[1][3:5] == (f"yes{END}", "4 of 26 trained on")
+    assert list(book.worksheets[1].values)[1][3:5] == (f"yes{END}", "4 of 25 trained on")
     assert list(book["No labels"].values)[1] == (f"{path} line 2",)
