@@ -1,6 +1,7 @@
 PYTHON ?= python3
 EXTRAS ?= dali,dev
 BIN := .venv/bin
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 LIBRARIES := .venv/libraries
 
@@ -8,13 +9,18 @@ LIBRARIES := .venv/libraries
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(READY): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
 	touch $@
 
-demo: $(READY)
-	$(BIN)/python -m harness --multirun backend=torch_loader,dali_cpu measure.epochs=1
+demo: $(INSTALLED)
+	$(BIN)/python -m harness --multirun data.layout=source,h264,raw \
+	  measure.epochs=1 measure.repeats=2 wandb.mode=disabled
 
 lint: $(READY)
 	$(BIN)/ruff check .

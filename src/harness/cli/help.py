@@ -14,17 +14,17 @@ from harness.config.secrets import redact, secret_values
 from harness.system.shipped import shipped_folder
 
 _TEMPLATE = """\
-Says how fast a data loader is, whether it delivers the right samples, and what to change.
+The commonest commands:
 
-  python -m harness task=watch -- python train.py         how long does my job wait for data?
-  python -m harness                                       on generated videos
-  python -m harness data.path=/videos backend=dali_cpu    on your own
-  python -m harness data=custom data.target=train.py:fn   on your own loader
-  python -m harness data.path=/videos measure.step_ms=80  can it feed an 80 ms step?
-  python -m harness data.path=/videos task=audit          is every sample delivered once?
-  python -m harness data.path=/videos task=tune           which settings are best?
-  python -m harness --multirun backend.workers=2,4,8      compare settings
-  python -m harness task=report report.runs=outputs       compare earlier runs
+  harness task=watch -- python train.py               How long does my job wait for data?
+  harness task=tune -- python train.py                Which loader settings end the wait?
+  harness task=audit ranks=2 -- python train.py       Does every sample arrive exactly once?
+  harness data.path=/videos                           How fast is the built-in loader, and why?
+  harness --multirun data.path=/videos data.layout=source,h264     Which of these is faster?
+
+The harness says how fast a data loader is, whether it delivers the right samples, why it is slow,
+and what to change. To measure a loader that you can import, pass data=custom data.target=a.py:fn.
+The manual is in the project's docs folder.
 
 Choose with group=option:
 
