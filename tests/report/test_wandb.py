@@ -1,6 +1,7 @@
 """Through W&B's real client, offline or against loopback."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from harness.config.settings import WandbConfig
-from harness.report.wandb import content, publish, server
+from harness.report.wandb import child, content, publish, server
+from harness.report.wandb.agent import with_agent_overrides
 from harness.results.reading import read_result
 from tests.support.command import ONE_EPOCH, run
 from tests.support.results import write_result
@@ -24,7 +26,9 @@ SECRET = "hunter2-0123456789"
 def _a_user_without_a_key(tmp_path, monkeypatch):
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "NETRC"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)  # `wandb offline` writes to the working directory
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_DIR"):
         monkeypatch.delenv(name, raising=False)
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
@@ -46,9 +50,8 @@ def records_of(result):
 def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path, h264):
     sweep = "--multirun", f"data.path={h264}", *ONE_EPOCH, "batch_size=4,0,8"
     secret = "+wandb.api_key=${oc.env:MY_VALUE}", "+note=sent-${wandb.api_key}"
-    command = run(
-        tmp_path, *sweep, *secret, env={"MY_VALUE": SECRET, "WANDB_RUN_ID": "a"}, expect=2
-    )
+    env = {"MY_VALUE": SECRET, "WANDB_RUN_ID": "a", "WANDB_SWEEP_ID": "b"}
+    command = run(tmp_path, *sweep, *secret, env=env, expect=2)
     runs = [records_of(result) for result in command.results]
     headers = [records["run"][0] for records in runs]
     assert [records["exit"][0]["exit_code"] for records in runs] == [0, 2, 0]
@@ -98,19 +101,109 @@ def test_a_dead_server_costs_a_warning_and_the_run_is_kept_offline(tmp_path, h26
 
 def test_a_client_that_hangs_is_ended(tmp_path, monkeypatch):
     write_result(tmp_path)
-    monkeypatch.setattr(publish, "_DEADLINE_S", 0.05)
+    monkeypatch.setattr(child, "_DEADLINE_S", 0.05)
     notes = publish.publish_result(WandbConfig("offline", "project", None, None), tmp_path)
     assert notes.details["wandb"].mode == "failed"
     assert "did not finish" in notes.warnings[0]
 
 
-def test_a_key_is_found_in_netrc_for_the_right_host_only(tmp_path):
-    for host, expected in (
-        ("example.invalid", False),
-        (server.base_url().partition("//")[2], True),
-    ):
-        (tmp_path / "NETRC").write_text(f"machine {host}\n  login user\n  password {KEY}\n")
-        assert server.has_key() is expected
+@pytest.fixture
+def listening(monkeypatch):
+    """Point W&B at a port that accepts connections, and return its host and port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host = f"127.0.0.1:{listener.getsockname()[1]}"
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://{host}")
+        yield host
+
+
+def save_key(host):
+    """Save a key as `wandb login` does. Older clients leave out the port."""
+    names = {host, host.partition(":")[0]}
+    entries = (f"machine {name}\n  login user\n  password {KEY}\n" for name in names)
+    Path(os.environ["NETRC"]).write_text("".join(entries))
+
+
+@pytest.mark.slow
+def test_a_key_is_found_in_netrc_for_the_right_host_only(listening):
+    save_key("example.invalid")
+    assert server.choose_mode("auto") == ("offline", None)
+    save_key(listening)
+    assert server.choose_mode("auto") == ("online", None)
+
+
+@pytest.mark.slow
+def test_a_key_is_found_for_the_clients_default_host(monkeypatch):
+    import wandb
+
+    # Only the settings are asked for. Any request would end at the dead port.
+    monkeypatch.setenv("https_proxy", os.environ["WANDB_BASE_URL"])
+    monkeypatch.delenv("WANDB_BASE_URL")
+    default = wandb.Settings().base_url
+    save_key(default.partition("//")[2])
+    assert server.client_settings() == ("online", default, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_wandbs_own_command_stops_uploads_unless_our_key_says_online(tmp_path, listening, mode):
+    subprocess.run([sys.executable, "-m", "wandb", mode], check=True, timeout=60)
+    save_key(listening)
+    assert server.choose_mode("auto") == (mode, None)
+    assert server.choose_mode("online") == ("online", None)
+
+
+@pytest.mark.parametrize(
+    ("variable", "key", "expected"),
+    [
+        ("dryrun", "auto", "offline"),
+        ("offline", "auto", "offline"),
+        ("disabled", "auto", "disabled"),
+        ("online", "offline", "offline"),
+        ("online", "disabled", "disabled"),
+        pytest.param("online", "auto", "online", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.usefixtures("listening")
+def test_the_mode_from_the_environment_and_our_key(monkeypatch, variable, key, expected):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setenv("WANDB_MODE", variable)
+    assert server.choose_mode(key) == (expected, None)
+
+
+@pytest.mark.slow
+def test_a_mistyped_mode_uploads_nothing(listening, monkeypatch):
+    save_key(listening)
+    monkeypatch.setenv("WANDB_MODE", "ofline")
+    mode, obstacle = server.choose_mode("auto")
+    assert mode == "offline"
+    assert "settings can't be read" in obstacle
+
+
+def test_only_an_agents_parameters_become_overrides(monkeypatch):
+    arguments = ["--backend.workers=2", "--data.limit=None", "--cfg=job", "--config-dir=a", "b=1"]
+    assert with_agent_overrides(arguments) == arguments
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    expected = ["backend.workers=2", "data.limit=null", *arguments[2:]]
+    assert with_agent_overrides(arguments) == expected
+
+
+@pytest.mark.slow
+def test_under_an_agent_the_result_is_the_agents_run(tmp_path, h264):
+    (tmp_path / "point.yaml").write_text("wandb_version: 1\nseed:\n  value: 7\n")
+    env = {
+        "WANDB_SWEEP_ID": "sweep1",
+        "WANDB_RUN_ID": "point1",
+        "WANDB_PROJECT": "tuning",
+        "WANDB_SWEEP_PARAM_PATH": str(tmp_path / "point.yaml"),
+    }
+    result = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, "--seed=7", env=env).result
+    header = records_of(result)["run"][0]
+    assert result["config"]["seed"] == 7
+    assert [header[key] for key in ("run_id", "sweep_id", "project")] == [
+        "point1",
+        "sweep1",
+        "tuning",
+    ]
 
 
 def test_the_workspace_names_only_metrics_that_we_log(tmp_path):

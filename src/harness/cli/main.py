@@ -21,6 +21,7 @@ from harness.config.schema import register_schemas
 from harness.config.secrets import refuse_literal_secrets
 from harness.config.settings import SHOWING_TASKS
 from harness.report.terminal import print_error
+from harness.report.wandb.agent import with_agent_overrides
 from harness.system import script
 from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError, InputError
 from harness.system.placement import launcher_placement
@@ -36,6 +37,7 @@ def main() -> int:
     if "--" in arguments:
         at = arguments.index("--")
         arguments, command = arguments[:at], arguments[at + 1 :]
+    arguments = with_agent_overrides(arguments)
     if "--version" in arguments:  # Hydra would answer with its own
         print(f"harness {version('loader-harness')}")
         return 0

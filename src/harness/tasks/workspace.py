@@ -5,13 +5,14 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.terminal import console, plain
-from harness.report.wandb import server
 from harness.report.wandb.publish import publish_workspace
+from harness.report.wandb.server import choose_mode
 from harness.system.errors import HarnessError, InputError
 
 
 def workspace(task: ComponentConfig, config: Config, folder: Path) -> None:
-    if obstacle := server.why_offline():
+    _, obstacle = choose_mode("online")
+    if obstacle:
         raise InputError(f"A workspace is saved on W&B's server, but {obstacle}.")
     try:
         url = publish_workspace(config.wandb)
