@@ -10,6 +10,7 @@ on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
+requester_pays: false  # accept the charges of a requester-pays bucket
 sequence_length: ${harness_if:${oc.select:sampler.buckets,null},49,4}
 stride: 1          # frames between the frames of a clip
 step: null         # frames between the starts of clips; null: sequence_length × stride

@@ -19,3 +19,4 @@ path: null        # these are for the built-in workloads
 exclude: null
 concurrency: 32
 anonymous: false
+requester_pays: false

@@ -10,6 +10,7 @@ on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
+requester_pays: false  # accept the charges of a requester-pays bucket
 size: 224          # images are resized to this height and width
 layout: source     # or jpeg, raw: read from a copy in cache_dir, made once at this size
 labels: null       # null or folders; or a list file of paths and labels, which chooses the files

@@ -14,6 +14,7 @@ data:
   exclude: null      # a list of files or rows to leave out, as task=scan writes it
   concurrency: 32    # requests to S3 that a worker has in flight
   anonymous: false   # read S3 without keys
+  requester_pays: false  # accept the charges of a requester-pays bucket
   hub_config: null   # of a hub dataset that has several
   text_field: null   # null: content, else text
   encoding: null     # null: detect UTF-8, UTF-16 or GB18030 in each file

@@ -14,6 +14,7 @@ data:
   exclude: null     # a list of files or rows to leave out, as task=scan writes it
   concurrency: 32   # requests to S3 that a worker has in flight
   anonymous: false  # read S3 without keys
+  requester_pays: false  # accept the charges of a requester-pays bucket
   media_root: null  # null: paths start at the file that names them
   tokenizer: null   # a hub name or a tokenizer.json; null: one token for each byte
 

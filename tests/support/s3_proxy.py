@@ -18,7 +18,12 @@ def _refusal(status, code):
     return f"HTTP/1.1 {status} No\r\nContent-Length: {len(body)}\r\n\r\n".encode(), body
 
 
-_REFUSALS = {"503": _refusal(503, "SlowDown"), "keys": _refusal(403, "InvalidAccessKeyId")}
+_REFUSALS = {
+    "503": _refusal(503, "SlowDown"),
+    "keys": _refusal(403, "InvalidAccessKeyId"),
+    "expired": _refusal(400, "ExpiredToken"),
+    "forbidden": _refusal(403, "AccessDenied"),
+}
 
 
 class Proxy(subprocess.Popen):
@@ -31,6 +36,9 @@ class Proxy(subprocess.Popen):
 
     def plant(self, faults=()):
         """Queue faults, one for each request: "503", "keys", "drop", "cut", "silent" or "none".
+
+        "forbidden:TEXT" and "expired:TEXT" instead refuse every request whose head holds TEXT, and
+        "forbidden:!TEXT" every request whose head does not.
 
         They replace the earlier ones. Return how many of those were left.
         """
@@ -45,6 +53,7 @@ class Proxy(subprocess.Popen):
 class _Server:
     def __init__(self, upstream, delay_s=0):
         self.faults = deque()
+        self.rules = []
         self._upstream = urlparse(upstream).netloc
         self._delay_s = delay_s
         self._answers = {}
@@ -66,6 +75,9 @@ class _Server:
     async def _answer(self, request, reader, writer):
         """Answer one request, and return whether to keep the connection open."""
         fault = self.faults.popleft() if self.faults else None
+        for refusal, text in self.rules:
+            if (text.lstrip("!") in request.decode()) != text.startswith("!"):
+                fault = refusal
         if fault == "silent":
             await reader.read()
         if fault in ("silent", "drop"):
@@ -101,5 +113,7 @@ if __name__ == "__main__":
     proxy = _Server(sys.argv[1], float(sys.argv[2]))
     print(proxy.url, flush=True)
     for line in sys.stdin:
-        left, proxy.faults = len(proxy.faults), deque(line.split())
+        words = line.split()
+        proxy.rules = [word.split(":", 1) for word in words if ":" in word]
+        left, proxy.faults = len(proxy.faults), deque(word for word in words if ":" not in word)
         print(left, flush=True)

@@ -32,6 +32,7 @@ _HOW_IT_IS_READ = (
     "data.on_error",
     "data.concurrency",
     "data.anonymous",
+    "data.requester_pays",
     "data.exclude",
     "data.id_key",
     "data.rebuild",

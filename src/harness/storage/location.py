@@ -3,13 +3,11 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from harness.storage.s3_client import Access
+from harness.storage.s3_client import Access, request_pool
 from harness.storage.s3_path import SCHEME, S3Path, prefetched
 from harness.system.errors import InputError
 
@@ -66,7 +64,7 @@ def fetch_all(paths: Sequence[S3Path]) -> Iterator[bytes | OSError]:
 
     if not paths:
         return iter(())
-    return _pool(os.getpid(), paths[0].access.concurrency).map(fetch, paths)
+    return request_pool(paths[0].access).map(fetch, paths)
 
 
 @contextmanager
@@ -80,9 +78,3 @@ def fetched(sources: Iterable[object]) -> Iterator[None]:
     finally:
         for path in paths:
             prefetched.pop(path, None)
-
-
-@cache
-def _pool(pid: int, threads: int) -> ThreadPoolExecutor:
-    """Return this process's thread pool. `pid` is in the key because a fork loses the threads."""
-    return ThreadPoolExecutor(threads, "harness-fetch")

@@ -17,9 +17,13 @@ class RangedFile(io.RawIOBase):
     """A file that fetches little after a seek, and ever more while reading is sequential.
 
     `fetch` takes an offset and a length, and returns those bytes and the whole object's size.
+    At least `first_bytes` are fetched after a seek.
     """
 
-    def __init__(self, fetch: Callable[[int, int], tuple[bytes, int]]) -> None:
+    def __init__(
+        self, fetch: Callable[[int, int], tuple[bytes, int]], first_bytes: int = _FIRST_BYTES
+    ) -> None:
+        self._first_bytes = first_bytes
         self._fetch = fetch
         self._position = 0
         self._size: int | None = None
@@ -57,16 +61,18 @@ class RangedFile(io.RawIOBase):
 
     def _range_at(self, position: int, wanted: int) -> tuple[int, bytes]:
         """Return the start and bytes of a range that holds `position`, fetching one if needed."""
-        ahead = _FIRST_BYTES
+        ahead = self._first_bytes
         for start, data in self._ranges:
             if start <= position < start + len(data):
                 return start, data
             if position == start + len(data):
-                ahead = min(max(_NEXT_BYTES, 2 * len(data)), _MAX_BYTES)
+                ahead = min(max(_NEXT_BYTES, self._first_bytes, 2 * len(data)), _MAX_BYTES)
+        length = max(wanted, ahead)
+        if self._size is not None:
+            length = min(length, self._size - position)
         try:
-            data, self._size = self._fetch(position, max(wanted, ahead))
+            data, self._size = self._fetch(position, length)
         except EOFError:
             return position, b""
-        usage.count("bytes_fetched", len(data))
         self._ranges.append((position, data))
         return position, data

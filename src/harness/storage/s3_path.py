@@ -5,16 +5,22 @@ from __future__ import annotations
 import io
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
 from harness.storage.ranged import RangedFile
-from harness.storage.s3_client import Access, request
+from harness.storage.s3_client import Access, request_pool
+from harness.storage.s3_listing import list_objects
+from harness.storage.s3_request import refusal, request
 from harness.system import usage
 
 SCHEME = "s3://"
+_PART_BYTES = 1 << 20  # a longer range is fetched in parts, since one connection is slow
+_NEIGHBOURS_TRIED = 8
 
+_last_read: dict[str, S3Path] = {}  # by bucket
 prefetched: dict[S3Path, bytes | OSError] = {}  # filled by `location.fetched`
 
 
@@ -73,15 +79,10 @@ class S3Path:
 
     def walk(self) -> Iterator[tuple[str, Status]]:
         """Yield each object below this prefix, with its relative name. Skip folder markers."""
-        continuation: dict[str, str] = {}
-        while True:
-            page = self._list_page(**continuation)
-            for entry in page.get("Contents", ()):
-                if not entry["Key"].endswith("/"):
-                    yield entry["Key"][len(self._prefix) :], _status(entry["Size"], entry)
-            if not page.get("IsTruncated"):
-                return
-            continuation = {"ContinuationToken": page["NextContinuationToken"]}
+        is_sorted = not self.bucket.endswith("--x-s3")  # AWS's directory buckets are not
+        for entry in list_objects(self._list_page, self.access, is_sorted):
+            if not entry["Key"].endswith("/"):
+                yield entry["Key"][len(self._prefix) :], _status(entry["Size"], entry)
 
     def open(self, mode: str = "rb") -> BinaryIO:
         if self in prefetched:
@@ -94,32 +95,93 @@ class S3Path:
             raise data
         if data is None:
             data = self._get()[0]
-            usage.count("bytes_fetched", len(data))
             usage.count("bytes_used", len(data))
         return data
 
     @property
     def _address(self) -> dict[str, str]:
-        return {"Bucket": self.bucket, "Key": self.key}
+        return self._bucket_options | {"Key": self.key}
+
+    @property
+    def _bucket_options(self) -> dict[str, str]:
+        payer = {"RequestPayer": "requester"} if self.access.requester_pays else {}
+        return {"Bucket": self.bucket} | payer
 
     @property
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
     def _list_page(self, **options: Any) -> Any:
-        options |= {"Bucket": self.bucket, "Prefix": self._prefix}
+        options = self._bucket_options | {"Prefix": self._prefix} | options
         return request(str(self), self.access, lambda s3: s3.list_objects_v2(**options))
 
     def _get_range(self, offset: int, length: int) -> tuple[bytes, int]:
         """Return these bytes of the object, and its whole size."""
+        part_bytes = max(_PART_BYTES, -(-length // self.access.concurrency))
+        if length <= part_bytes:
+            return self._get_part(offset, length)
+        end = offset + length
+        pool = request_pool(self.access)
+        first, *others = (
+            pool.submit(self._get_part, start, min(part_bytes, end - start))
+            for start in range(offset, end, part_bytes)
+        )
+        data, size = first.result()
+        if offset + len(data) >= size:  # the object ends here, or the server sent all of it
+            return data, size
+        within = others[: (size - offset - 1) // part_bytes]
+        return b"".join([data, *(part.result()[0] for part in within)]), size
+
+    def _get_part(self, offset: int, length: int) -> tuple[bytes, int]:
         data, content_range = self._get(Range=f"bytes={offset}-{offset + length - 1}")
         if content_range is None:  # a server may ignore the range
             return data[offset:], len(data)
         return data, int(content_range.rpartition("/")[2])
 
     def _get(self, **options: str) -> tuple[bytes, str | None]:
-        """Return the body and the Content-Range header of a GET request."""
+        """Return the body and the Content-Range header of a GET request.
 
+        A forbidden object counts as one bad file only if others near it can be read. Otherwise
+        `data.on_error=skip` would skip a whole bucket.
+        """
+        try:
+            answer = self._send_get(**options)
+        except PermissionError as error:
+            if any(neighbour._is_readable() for neighbour in self._neighbours()):
+                raise
+            raise refusal(
+                str(self),
+                f"{error.strerror}. No object near it could be read either, so it is not skipped "
+                "as a bad file.",
+            ) from None
+        _last_read[self.bucket] = self
+        usage.count("bytes_fetched", len(answer[0]))
+        return answer
+
+    def _neighbours(self) -> list[S3Path]:
+        """Return a few other objects from the nearest folder that has any.
+
+        Without the right to list, the object that this process read last has to serve.
+        """
+        folder = self
+        with suppress(PermissionError):
+            while folder.key:
+                folder = folder.parent
+                entries = folder._list_page().get("Contents", ())
+                keys = [row["Key"] for row in entries if row["Size"] and row["Key"] != self.key]
+                if keys:
+                    spread = keys[:: len(keys) // _NEIGHBOURS_TRIED + 1]
+                    return [replace(self, key=key) for key in spread]
+        return [_last_read[self.bucket]] if self.bucket in _last_read else []
+
+    def _is_readable(self) -> bool:
+        try:
+            self._send_get(Range="bytes=0-0")
+        except (OSError, EOFError):
+            return False
+        return True
+
+    def _send_get(self, **options: str) -> tuple[bytes, str | None]:
         def get(s3: Any) -> tuple[bytes, str | None]:
             answer = s3.get_object(**self._address, **options)
             return answer["Body"].read(), answer.get("ContentRange")

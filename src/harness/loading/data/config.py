@@ -1,6 +1,6 @@
 """The `data.*` settings that every workload has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -27,12 +27,18 @@ class DataConfig(ComponentConfig):
     exclude: str | None
     concurrency: int
     anonymous: bool
+    # With a default, so that the config file of a user's workload need not name it.
+    requester_pays: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_at_least("data.limit", self.limit, 1)
         if not 1 <= self.concurrency <= _MOST_REQUESTS:
             raise InputError(
                 f"data.concurrency={self.concurrency} is out of range: use 1 to {_MOST_REQUESTS}."
+            )
+        if self.anonymous and self.requester_pays:
+            raise InputError(
+                "data.requester_pays=true needs keys that say who pays. Leave out data.anonymous."
             )
         require_one_of("data.on_error", self.on_error, ("fail", "skip"))
         if isinstance(self.path, dict | list) and not self.takes_several_paths:
@@ -42,7 +48,7 @@ class DataConfig(ComponentConfig):
 
     @property
     def access(self) -> Access:
-        return Access(self.anonymous, self.concurrency)
+        return Access(self.anonymous, self.concurrency, self.requester_pays)
 
     def locations(self) -> list[Location]:
         """Return the checked locations in `data.path`. No path means generated samples."""

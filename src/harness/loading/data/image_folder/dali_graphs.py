@@ -63,6 +63,8 @@ def _why_not_this_endpoint(access: Access) -> str | None:
     host = urlparse(endpoint).hostname or ""
     if access.anonymous:
         return "DALI's reader can't be told to read S3 without keys"
+    if access.requester_pays:
+        return "DALI's reader can't be told to pay for its requests"
     if variable != _first_environment.setdefault("AWS_ENDPOINT_URL", variable):
         return "DALI's reader keeps the first AWS_ENDPOINT_URL that this process had"
     if not variable and host.endswith((".amazonaws.com", ".amazonaws.com.cn")):
