@@ -1,6 +1,8 @@
 """Chinese corpora in each format, and what a loader should make of them."""
 
+import csv
 import gzip
+import io
 import json
 import random
 from collections import Counter
@@ -26,7 +28,15 @@ def write_corpus(path, texts, encoding="utf-8", newline="\n", field="content"):
         return path
     if "json" in path.name.lower():
         texts = [json.dumps({field: text}, ensure_ascii=False) for text in texts]
-    data = "".join(text + newline for text in texts).encode(encoding)
+    content = "".join(text + newline for text in texts)
+    if {".csv", ".tsv"} & set(path.suffixes):
+        table = io.StringIO()
+        writer = csv.writer(table, delimiter="," if ".csv" in path.suffixes else "\t")
+        writer.writerows([("title", field), *(("标题", text) for text in texts)])
+        content = table.getvalue()
+    data = content.encode(encoding)
+    if path.suffix == ".zst":
+        data = pa.compress(data, "zstd", asbytes=True)
     path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
     return path
 

@@ -12,8 +12,11 @@ _COMMIT = "1" * 40
 
 
 @contextmanager
-def serving_dataset(name, folder, home):
-    """Serve a folder as a dataset, and yield the environment that makes a process use it."""
+def serving_dataset(name, folder, home, sent=None):
+    """Serve a folder as a dataset, and yield the environment that makes a process use it.
+
+    The list `sent` gets the name of a file for each request that reads from it.
+    """
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     tree = [{"type": "file", "path": n, "size": len(d), "oid": _COMMIT} for n, d in files.items()]
 
@@ -33,6 +36,8 @@ def serving_dataset(name, folder, home):
                 body = json.dumps({"id": name, "sha": _COMMIT, "siblings": siblings}).encode()
             elif file in files:
                 body = files[file]
+                if sent is not None and self.command == "GET":
+                    sent.append(file)
                 if span := re.match(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                     status, body = 206, body[int(span[1]) : int(span[2]) + 1]
             else:

@@ -2,14 +2,17 @@
 
 import gzip
 import json
+import shutil
 import subprocess
 import sys
+import zipfile
 
 import datasets
 import pytest
 
 from harness import HarnessError
 from harness.loading.data.pinyin_stream import lines
+from tests.support.command import run
 from tests.support.corpora import documents, readable, stream, targets, write_corpus
 from tests.support.hub import serving_dataset
 
@@ -104,6 +107,55 @@ def test_a_corpus_with_no_chinese(tmp_path, texts):
         read(write_corpus(tmp_path / "a.jsonl", texts), "data.on_error=skip")
 
 
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("a.jsonl.zst", "utf-8"),
+        ("a.txt.zst", "utf-16"),
+        ("a.csv", "utf-8-sig"),
+        ("a.csv.zst", "gb18030"),
+        ("a.tsv.gz", "utf-16"),
+    ],
+)
+def test_zstd_and_csv_files(tmp_path, name, encoding):
+    texts = [*TEXTS, '一行,"两行"\n三行']
+    write_corpus(tmp_path / name, texts, encoding)
+    assert read(tmp_path) == (readable(texts), {})
+
+
+def test_a_csv_file_beside_a_corpus_is_not_part_of_it(tmp_path):
+    write_corpus(tmp_path / "a.jsonl", TEXTS)
+    write_corpus(tmp_path / "labels.csv", ["标签"])
+    assert read(tmp_path) == (readable(TEXTS), {})
+
+
+def test_an_unpacked_copy_follows_its_file_and_is_made_again_if_deleted(tmp_path):
+    path, cache = tmp_path / "a.csv", f"cache_dir={tmp_path / 'cache'}"
+    for texts in (TEXTS, TEXTS[:9]):
+        assert read(write_corpus(path, texts), cache)[0] == readable(texts)
+    shutil.rmtree(tmp_path / "cache/pinyin_stream/unpacked")
+    assert read(path, cache)[0] == readable(TEXTS[:9])
+
+
+def test_bad_zstd_and_csv_files_are_named(tmp_path):
+    cut = write_corpus(tmp_path / "cut.jsonl.zst", TEXTS)
+    cut.write_bytes(cut.read_bytes()[:-50])
+    write_corpus(tmp_path / "column.csv", TEXTS, field="body")
+    (tmp_path / "quote.csv").write_text('text\n"银行\n', "utf-8")
+    (tmp_path / "short.csv").write_text("id,text\n1,银行\n2\n", "utf-8")
+    counts, skipped = read(tmp_path, "data.on_error=skip")
+    assert counts == readable(["银行"])
+    names = ["column.csv", "cut.jsonl.zst", "quote.csv", "short.csv line 3"]
+    assert sorted(skipped) == [f"{tmp_path}/{name}" for name in names]
+
+
+def test_an_archive_is_not_taken_for_text(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.txt", "\n".join(TEXTS))
+    with pytest.raises(HarnessError, match="is a zip file"):
+        read(tmp_path / "a.zip", "data.encoding=utf-8")
+
+
 def test_a_saved_dataset(tmp_path):
     rows = datasets.Dataset.from_dict({"text": TEXTS})
     datasets.DatasetDict(train=rows).save_to_disk(tmp_path, num_shards={"train": 2})
@@ -114,14 +166,36 @@ def test_a_saved_dataset(tmp_path):
 def test_a_hub_dataset(tmp_path):
     for number, name in enumerate(["train-0.jsonl", "train-1.jsonl", "test.jsonl"]):
         write_corpus(tmp_path / "repo" / name, TEXTS[number::3])
+    sent = []
     code = """
 from tests.support.corpora import stream, targets
 print(targets(stream("team/corpus", "backend.workers=1")).total())
 stream("hf://team/absent")
 """
-    with serving_dataset("team/corpus", tmp_path / "repo", tmp_path / "home") as env:
+    with serving_dataset("team/corpus", tmp_path / "repo", tmp_path / "home", sent) as env:
         ended = subprocess.run(
             [sys.executable, "-c", code], env=env, capture_output=True, text=True
         )
     assert ended.stdout.strip() == str(readable(TEXTS[::3] + TEXTS[1::3]).total()), ended.stderr
     assert "is no local path, and no hub dataset" in ended.stderr
+    # One request finds the format, and one brings the block that holds all of the file's pieces.
+    assert sorted(sent) == ["train-0.jsonl"] * 2 + ["train-1.jsonl"] * 2
+
+
+@pytest.mark.slow
+def test_a_scan_downloads_only_the_hub_files_that_the_limit_takes(tmp_path):
+    for number in range(3):
+        write_corpus(tmp_path / "repo" / f"train-{number}.jsonl.zst", TEXTS[number::3])
+    options = "data=pinyin_stream", "data.path=hf://team/corpus", "data.limit=1"
+    options += (f"cache_dir={tmp_path / 'cache'}",)
+    sent = []
+    with serving_dataset("team/corpus", tmp_path / "repo", tmp_path / "home", sent) as env:
+        refused = run(tmp_path, *options, env=env, expect=2).output
+        assert "task=scan" in refused
+        sent.clear()
+        output = run(tmp_path, "task=scan", *options, env=env).output
+        assert "Downloading 1 of the 3 files" in output
+        (name,) = sent
+        code = f"import harness; print(len(list(harness.open_loader(*{options}))))"
+        subprocess.run([sys.executable, "-c", code], env=env, check=True, timeout=120)
+    assert sent == [name]

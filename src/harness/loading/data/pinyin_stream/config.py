@@ -13,6 +13,11 @@ from harness.system.errors import InputError, UnsupportedError, require_at_least
 _HUB_NAME = re.compile(r"(hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _TEXT_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".txt", ".text")
 EXTENSIONS = (*_TEXT_EXTENSIONS, *(f"{name}.gz" for name in _TEXT_EXTENSIONS), ".parquet")
+# These are read only from a folder that has none of the above, where a CSV file is no metadata.
+UNPACKED_EXTENSIONS = (
+    *(f"{name}.zst" for name in _TEXT_EXTENSIONS),
+    *(f"{name}{packing}" for name in (".csv", ".tsv") for packing in ("", ".gz", ".zst")),
+)
 
 
 @dataclass
@@ -54,7 +59,9 @@ class PinyinConfig(DataConfig):
         if not match:
             return None
         scheme, name = match.groups()
-        is_path = os.path.exists(name.partition("/")[0]) or name.endswith(EXTENSIONS)
+        is_path = os.path.exists(name.partition("/")[0]) or name.endswith(
+            EXTENSIONS + UNPACKED_EXTENSIONS
+        )
         return name if scheme or not is_path else None
 
     def locations(self) -> list[Location]:

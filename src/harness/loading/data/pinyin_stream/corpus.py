@@ -3,6 +3,7 @@
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ class Corpus:
     rows of a table, or stored bytes of a text file.
     """
 
-    def __init__(self, sources: pa.Table, config: PinyinConfig) -> None:
+    def __init__(self, sources: pa.Table, config: PinyinConfig, cache_dir: Path) -> None:
+        self._cache_dir = cache_dir
         self.sources = sources
         self.config = config
         kinds = sources["kind"].to_numpy()
@@ -77,10 +79,15 @@ class Corpus:
         return os.fsdecode(self.sources["path"][source].as_py())
 
     def location(self, source: int) -> Any:
-        """Return the source's local path, S3 path or HubFile."""
+        """Return where the source is read from: a local path, an S3 path or a HubFile."""
+        if copy := self.sources["copy"][source].as_py():
+            return Path(os.fsdecode(copy))
         path = self.path(source)
         if path.startswith(hub.SCHEME):
-            return hub.HubFile(path, self.sources["size"][source].as_py())
+            size = self.sources["size"][source].as_py()
+            if self.forward_only[source]:
+                return hub.HubFile(path, size, first_bytes=hub.STREAMED_BYTES)
+            return hub.HubFile(path, size, cache_dir=self._cache_dir)
         return locate(path, self.config.access)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from harness.loading.data.pinyin_stream.pieces import Pieces
+from harness.storage.text import detect_encoding
 
 MAX_LINE_BYTES = 16 * 10**6
 _TOO_LONG = f"is longer than the limit of {MAX_LINE_BYTES // 10**6} MB for a document"
@@ -24,6 +25,16 @@ class LineError(Exception):
 
 class NoFieldError(LineError):
     """A record or table lacks the field that should hold its text."""
+
+
+def require_encoding(head: bytes, configured: str | None) -> str:
+    """Return the encoding of a file that starts with these bytes, or raise LineError."""
+    encoding = detect_encoding(head, configured)
+    if encoding is None:
+        raise LineError(
+            "is not detected as UTF-8, UTF-16 or GB18030 (set data.encoding to its encoding)"
+        )
+    return encoding
 
 
 def line_breaks(data: bytes, encoding: str) -> list[int]:

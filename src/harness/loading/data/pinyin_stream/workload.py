@@ -58,7 +58,9 @@ class PinyinStream(StreamWorkload):
             )  # these are no typing errors
         bad = included.filter(included["error"].is_valid()).to_pylist()
         self.skipped = config.tolerate({os.fsdecode(row["path"]): row["error"] for row in bad})
-        self.corpus = Corpus(included.filter(included["error"].is_null()), config)
+        self.corpus = Corpus(
+            included.filter(included["error"].is_null()), config, context.cache_dir
+        )
         self._vocabulary = load_vocabulary(config.vocabulary, context)
         # By process id, since forked workers must not share a file's position.
         self._readers: dict[int, CorpusReader] = {}
