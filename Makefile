@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 LIBRARIES := .venv/libraries
 
-.PHONY: setup demo test test-libraries lint bench compat resolve
+.PHONY: setup demo test test-libraries lint bench gpu-check compat resolve
 
 setup: $(READY)
 
@@ -35,6 +35,9 @@ test-libraries: $(READY) $(LIBRARIES)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu-check: $(READY)
+	$(BIN)/python tools/gpu_check.py
 
 resolve: $(READY)
 	$(BIN)/python tools/compat.py resolve

@@ -8,6 +8,7 @@ from importlib import import_module
 
 NAMES = (
     "video_speed",
+    "dali_reader",
     "layouts",
     "meter_accuracy",
     "ranks",

@@ -160,12 +160,13 @@ def s3_claims(path, names):
     contenders = {
         "boto3 on threads": (ordinary, by_boto, urls * EPOCHS, LoadTogether),
         "torch_loader": torch_loader,
-        "dali_cpu": (built_in, path, 1, raw, "backend=dali_cpu"),
+        "dali_cpu": (*torch_loader, "backend=dali_cpu"),
     }
     rates = alternate(contenders | dali, "objects/s")
     best = max(dali, key=lambda name: np.median(rates[name]))
     for rival in ("boto3 on threads", best):
         yield Claim(f"torch_loader / {rival}", ratio(rates, "torch_loader", rival), 1)
+    yield Claim("dali_cpu / torch_loader", ratio(rates, "dali_cpu", "torch_loader"), 0.5)
 
 
 def remote_claims():

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from harness.loading.media.pyav_versions import CAN_USE_HEADER
-from harness.system.gpus import gpu_names
 from tests.support.videos import write_video
 
 os.environ.update(
@@ -19,6 +18,9 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile the package anew
+# The other tests must give the same results on any machine, and CUDA reads this only once.
+if "HARNESS_TEST_GPU" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_runtest_setup(item):
@@ -30,8 +32,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the packages that `make test-libraries` installs")
     if item.get_closest_marker("mp4_header") and not CAN_USE_HEADER:
         pytest.skip("needs PyAV 17, which can index an MP4 from its header")
-    if item.get_closest_marker("gpu") and not gpu_names():
-        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("gpu") and "HARNESS_TEST_GPU" not in os.environ:
+        pytest.skip("needs an NVIDIA GPU, and `make gpu-check` runs it")
     if item.get_closest_marker("dali") and not (
         sys.platform == "linux" and find_spec("nvidia.dali")
     ):
@@ -43,12 +45,14 @@ def _private_cache(tmp_path_factory):
     os.environ["HARNESS_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
-def _drives(folder, codec, extension):
+def _drives(folder, codec, extension, size=(128, 64)):
     """Four videos, one for each rotation, with 12 + 17 + 23 + 10 = 62 clips."""
     names = ["a", "b 街道", "deep/c", "deep/er/D"]
     for tag, (name, frames) in enumerate(zip(names, (50, 70, 95, 41), strict=True)):
         suffix = extension.upper() if tag == 3 else extension
-        write_video(folder / f"{name}{suffix}", frames, tag=tag, codec=codec, rotation=90 * tag)
+        write_video(
+            folder / f"{name}{suffix}", frames, tag=tag, codec=codec, rotation=90 * tag, size=size
+        )
     for clutter in (".DS_Store", "._a.mov", "README"):
         (folder / clutter).write_text("not a video")
     return folder
@@ -61,7 +65,8 @@ def h264(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vp9(tmp_path_factory):
-    return _drives(tmp_path_factory.mktemp("vp9") / "with space", "libvpx-vp9", ".mp4")
+    size = 192, 128  # NVDEC decodes no VP9 with a side under 128
+    return _drives(tmp_path_factory.mktemp("vp9") / "with space", "libvpx-vp9", ".mp4", size)
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ data:
   size: 224
   dtype: float32
   dali_reader: video_resize
+backend:
+  prefetch: 2
 sampler:
   stick_to_shard: true
 measure:

@@ -12,6 +12,11 @@ from tests.compatibility.samples import changed_values, ids_of, read_sample
 from tests.support.command import run
 
 DEFAULTS = read_sample("defaults-v1.json")
+# The defaults that were changed on purpose. The earlier values can still be set.
+CHANGED = {
+    "data=image_folder": "data.dali_reader was 'file', and is now 'auto'",  # which differs on S3
+    "experiment=bdd_reference": "backend.prefetch was 3, and is now 2",  # as in the classic script
+}
 FLAGS = """
     --help -h --hydra-help --version --cfg -c --resolve --package -p --run -r --multirun -m
     --shell-completion -sc --config-path -cp --config-name -cn --config-dir -cd
@@ -36,7 +41,8 @@ def config_of(folder, *arguments):
 
 @pytest.mark.parametrize("overrides", DEFAULTS, ids=lambda overrides: overrides or "no overrides")
 def test_every_option_and_key_keeps_its_default(tmp_path, overrides):
-    assert not changed_values(DEFAULTS[overrides], config_of(tmp_path, *overrides.split()))
+    expected = [CHANGED[word] for word in overrides.split() if word in CHANGED]
+    assert changed_values(DEFAULTS[overrides], config_of(tmp_path, *overrides.split())) == expected
 
 
 @pytest.mark.slow

@@ -184,7 +184,7 @@ def test_the_command_on_two_ranks(tmp_path, server, backend):
     assert (result["audit"]["verdict"], result["details"]["cache"]["verified"]) == ("pass", False)
     assert metrics["mb_per_s"] == pytest.approx(rate * sum(map(len, photos().values())) / 21e6)
     figures = [metrics[key] for key in ("requests_per_sample", "retries", "fetched_over_used")]
-    assert figures == ([1, 0, 1] if backend == "torch_loader" else [None] * 3)
+    assert figures == [1, 0, 1]
     assert not [warning for warning in result["warnings"] if "DALI" in warning]
 
 

@@ -8,6 +8,7 @@ from harness.adapters.base import LoaderAdapter
 from harness.adapters.iterable import END, IterableAdapter
 from harness.adapters.target import Target
 from harness.loading.backends.dali.internals import needs_reset, pipeline_and_reader
+from harness.system.trace import trace_reading
 from harness.system.user_code import user_code
 
 
@@ -50,7 +51,13 @@ def _default_iterator(pipeline: Any) -> Any:
     """Return an iterator that fills the last batch, and gives dicts keyed 0, 1 and so on."""
     from nvidia.dali.plugin.pytorch import DALIRaggedIterator
 
-    pipeline.build()
+    trace_reading(
+        "the files of your DALI pipeline"
+    )  # so that a long build is not taken for a stall
+    try:
+        pipeline.build()
+    finally:
+        trace_reading("")
     names = [str(number) for number in range(pipeline.num_outputs)]
     kinds = [DALIRaggedIterator.SPARSE_LIST_TAG] * len(names)
     reader = next(iter(pipeline.reader_meta()), None)

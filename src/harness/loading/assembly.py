@@ -19,6 +19,8 @@ from harness.loading.samplers.choose import build_sampler, plan_pieces
 from harness.loading.samplers.config import NativeConfig
 from harness.loading.workload import Workload
 from harness.system.errors import InputError, UnsupportedError
+from harness.system.gpu_faults import explaining_gpu_faults
+from harness.system.gpus import why_gpu_is_unusable
 from harness.system.notes import Notes
 from harness.system.placement import Placement
 
@@ -30,11 +32,21 @@ def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         return torch.device("cuda", chosen or placement.local_rank % torch.cuda.device_count())
     if config.backend.needs_gpu or config.device == "cuda":
+        cause = why_gpu_is_unusable(torch.version.cuda) or (
+            "torch sees no GPU: check CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
+        )
         raise UnsupportedError(
-            "torch sees no GPU: check CUDA_VISIBLE_DEVICES, and that torch is a CUDA build. "
-            "To run on the CPU, use backend=dali_cpu or backend=torch_loader with device=auto."
+            f"{cause} To run on the CPU, use backend=dali_cpu or backend=torch_loader with "
+            "device=cpu."
         )
     return torch.device("cpu")
+
+
+def device_notes(config: LoaderConfig, device: torch.device) -> Notes:
+    """Warn if `device=auto` chose the CPU only because the machine's GPU does not work."""
+    fell_back = config.device == "auto" and device.type == "cpu"
+    cause = why_gpu_is_unusable(torch.version.cuda) if fell_back else None
+    return Notes(warnings=[f"Batches stay on the CPU, because {cause}"] if cause else [])
 
 
 def workers_of(config: LoaderConfig, placement: Placement) -> int:
@@ -45,6 +57,7 @@ def sharding_of(config: LoaderConfig, rank: int, world_size: int) -> Sharding:
     return Sharding(config.batch_size, config.drop_last, config.seed, rank, world_size)
 
 
+@explaining_gpu_faults()
 def assemble(
     config: LoaderConfig, workload: Workload, placement: Placement, group: Any = None
 ) -> Loader:
@@ -108,6 +121,7 @@ def assemble(
     ahead = footprint.window // 2 + readers * prefetch * footprint.chunk
     depth = -(-ahead // footprint.batch) + READY_BATCHES
     notes |= backend.notes | Notes({"workers": workers, "device": device.type})
+    notes |= device_notes(config, device)
     return Loader(
         workload,
         batcher,

@@ -6,16 +6,24 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext, suppress
+from functools import cache
 
 import torch
 
 from harness.loading.backends.workers import is_worker_death, worker_died
 from harness.loading.record import BatchRecord
+from harness.system.gpu_faults import raise_if_gpu_fault
 from harness.system.torch_internals import tree_leaves
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
 _POLL_S = 0.1
 _CHECK_S = 1
+
+
+@cache
+def _loading_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the stream for all epochs: torch reuses freed memory only on the same stream."""
+    return torch.cuda.Stream(device)
 
 
 class BackgroundThread:
@@ -43,9 +51,10 @@ class BackgroundThread:
             item = self._wait_for_item()
             if isinstance(item, BaseException):
                 raise item
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if is_worker_death(error):
                 raise worker_died(error) from error
+            raise_if_gpu_fault(error)
             raise
         if item is not None:
             for tensor in tree_leaves(item.batch) if self._device.type == "cuda" else ():
@@ -77,7 +86,7 @@ class BackgroundThread:
             stream = None
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
-                stream = torch.cuda.Stream(self._device)
+                stream = _loading_stream(self._device)
             with closing(records), torch.cuda.stream(stream) if stream else nullcontext():
                 for record in records:
                     if stream:

@@ -14,6 +14,7 @@ from harness.loading.backends.workers import is_worker_death
 from harness.loading.config import LoaderConfig
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.fake_process_group import fake_process_group
+from harness.system.gpu_faults import explaining_gpu_faults
 from harness.trials.protocol import RankContext
 
 FOREVER = timedelta(days=7)  # deadlines are the supervisor's job
@@ -27,25 +28,36 @@ class RankGroup:
     """The process group of a trial's ranks.
 
     `group_when_alone` makes a group even for one rank, since a user's code may ask torch for it.
+    `may_share_gpu` lets several ranks use one GPU, with a warning.
     """
 
-    def __init__(self, context: RankContext, device: torch.device, group_when_alone: bool) -> None:
+    def __init__(
+        self,
+        context: RankContext,
+        device: torch.device,
+        group_when_alone: bool,
+        may_share_gpu: bool = False,
+    ) -> None:
         placement, heartbeat, store = context.placement, context.heartbeat, context.store
         self._leaving = ExitStack()
         self._size, self._rank, self._heartbeat = placement.world_size, placement.rank, heartbeat
         self.transport: str | None = None
         self.group: Any = None
+        self.warnings: list[str] = []
         if self._size == 1:
             if group_when_alone:
                 self._leaving.enter_context(fake_process_group(0, 1, placement.cores))
             return
         on_gpu = device.type == "cuda"
-        self.transport = "nccl" if on_gpu else "gloo"
         with self._meeting():
-            shared = None
+            shared: dist.Store | None = None
             if store:
                 client = dist.TCPStore(store.host, store.port, timeout=FOREVER)
                 shared = dist.PrefixStore(store.prefix, client)
+            if on_gpu:
+                shared = shared or self._launchers_store()
+                on_gpu = self._have_separate_gpus(shared, gpu_uuid(device), may_share_gpu)
+            self.transport = "nccl" if on_gpu else "gloo"  # NCCL refuses ranks on the same GPU
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
                 rank=self._rank,
@@ -55,9 +67,26 @@ class RankGroup:
             )
         self.group = dist.group.WORLD
         self._leaving.callback(dist.destroy_process_group)
-        if on_gpu:
-            require_separate_gpus(self.gather(str(torch.cuda.get_device_properties(device).uuid)))
-        self._vote = torch.zeros(1, dtype=torch.int32, device=device)
+        self._vote = torch.zeros(1, dtype=torch.int32, device=device if on_gpu else "cpu")
+
+    def _launchers_store(self) -> dist.Store:
+        """Return the store at MASTER_ADDR, which `init_process_group` would otherwise open."""
+        store, _, _ = next(dist.rendezvous("env://", self._rank, self._size, timeout=FOREVER))
+        return dist.PrefixStore("harness", store)
+
+    def _have_separate_gpus(self, store: dist.Store, gpu: str, may_share: bool) -> bool:
+        """Say whether each rank has a GPU to itself. If not, warn or refuse."""
+        store.set(f"gpu/{self._rank}", gpu)
+        gpus = [store.get(f"gpu/{rank}").decode() for rank in range(self._size)]
+        if not may_share:
+            require_separate_gpus(gpus)
+        if len(set(gpus)) == len(gpus):
+            return True
+        self.warnings.append(
+            "Several ranks share a GPU, so their copies to it compete, and the rate may be too "
+            "low. Run one rank for each GPU, or pass device=cpu."
+        )
+        return False
 
     def meet(self, vote: bool) -> bool:
         """Wait for every rank, as gradients would, and tell whether any voted yes."""
@@ -98,13 +127,34 @@ def join_ranks(context: RankContext, config: LoaderConfig, has_step: bool = Fals
 
     `has_step` says that a training step of the user's will run, and may use the process group.
     """
+    # DALI refuses to fork a pipeline's Python workers once CUDA has started, so a user's code goes
+    # first. Several ranks can't wait: each must choose its GPU before that code takes the default.
+    starts_later = config.runs_user_code and context.placement.world_size == 1
+    if starts_later:  # otherwise, even asking whether there is a GPU starts CUDA
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     device = choose_device(config, context.placement)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.zeros(1, device=device)
-    else:  # without this, accelerate would take each rank for a job of its own
+    if device.type != "cuda":  # without this, accelerate would take each rank for a job of its own
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-    return RankGroup(context, device, group_when_alone=config.runs_user_code or has_step)
+    elif not starts_later:
+        start_cuda(device)
+    only_receives_batches = not (config.device == "cuda" or config.backend.needs_gpu or has_step)
+    return RankGroup(
+        context,
+        device,
+        group_when_alone=config.runs_user_code or has_step,
+        may_share_gpu=only_receives_batches,
+    )
+
+
+@explaining_gpu_faults()
+def start_cuda(device: torch.device) -> None:
+    """Make this GPU the current one, and create its context now, so that no batch waits for it."""
+    torch.cuda.set_device(device)
+    torch.zeros(1, device=device)
+
+
+def gpu_uuid(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def require_separate_gpus(gpu_by_rank: list[str]) -> None:

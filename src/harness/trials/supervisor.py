@@ -16,6 +16,7 @@ from harness.system.gpus import gpu_memory_bytes
 from harness.system.processes import ProcessGroup, memory_bytes, process_tree
 from harness.system.progress import Progress
 from harness.trials.blame import STALL_S, RankOutcome, blame
+from harness.trials.long_reads import LongReads
 from harness.trials.protocol import (
     EXITS_FILE,
     REPORT_FILE,
@@ -117,6 +118,7 @@ def _watch(
     """
     began = moved = sample_at = time.monotonic()
     longest_pause_s = 0.0
+    long_reads = LongReads()
     while True:
         exit_code = group.wait(_POLL_S)
         now = time.monotonic()
@@ -129,6 +131,8 @@ def _watch(
             outcome.status = status
         if exit_code is not None or supervisors.trial_aborted():
             return exit_code, False
+        if now > moved + STALL_S / 2 and long_reads.have_progressed(outcomes):
+            moved = now
         timeout_s = spec.timeout_s
         if now > (began + timeout_s if timeout_s else moved + STALL_S):
             return None, True

@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from harness.loading.component import ComponentConfig
 from harness.system.errors import UnsupportedError, require_at_least, require_one_of
-from harness.system.gpus import gpu_names
+from harness.system.gpus import gpu_names, gpus_are_hidden
 
 
 @dataclass
@@ -65,10 +65,11 @@ class DaliConfig(BackendConfig):
     def check_machine(self) -> None:
         if sys.platform != "linux":
             raise UnsupportedError("DALI runs only on Linux. Use backend=torch_loader.")
-        if self.needs_gpu and not gpu_names():
+        if self.needs_gpu and (not gpu_names() or gpus_are_hidden()):
             raise UnsupportedError(
                 f"backend={self.name} needs an NVIDIA GPU, and this machine has none with a "
-                "working driver. Use backend=dali_cpu to run DALI on the CPU."
+                "working driver, or CUDA_VISIBLE_DEVICES hides it. Check that with nvidia-smi, or "
+                "use backend=dali_cpu to run DALI on the CPU."
             )
         if dali_version() is None:
             raise UnsupportedError(

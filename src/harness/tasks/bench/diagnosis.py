@@ -10,13 +10,14 @@ from harness.results.details import Details, Diagnosis, Straggler
 from harness.results.result import Result, Trial
 from harness.results.settings import flatten
 from harness.system.notes import Notes
+from harness.tasks.bench.decoder_use import decoders_busy
 from harness.tasks.bench.shared_cores import cores_lost
 
 _STAGES = ("read", "decode", "transform", "collate", "transfer")
 _RANK_STAGES = ("transform", "collate", "transfer")  # those that may also run in the rank's process
 
 _FED_UTILIZATION = 0.95
-_SATURATED_SHARE = 0.85  # of the cores
+_SATURATED_SHARE = 0.85  # of the cores, or of the GPU's decoders
 _CLEAR_LEAD = 1.25  # of the slowest stage's delay over the next
 _IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
 _STRAGGLER_SLOWDOWN = 1.5  # of its samples, against the other ranks'
@@ -97,6 +98,8 @@ def diagnose(result: Result, runs_user_code: bool) -> Notes:
     )
     if bottleneck is None and is_opaque:
         bottleneck = _guess_from_cpu_use(times, details)
+    elif bottleneck is None and details.decoder == "nvdec":
+        bottleneck = _gpu_decoding(decoders_busy(trials), details.dali_pipelines)
     elif bottleneck is None:
         bottleneck = _slowest_stage(times, result, runs_user_code)
     evidence = bottleneck.evidence
@@ -226,6 +229,32 @@ def _guess_from_cpu_use(times: _TimeBreakdown, details: Details) -> _Bottleneck:
         return _Bottleneck("read", evidence, "Keep more reads in flight, or use faster storage.")
     advice = "Name its DataLoader or dataset as data.target instead."
     return _Bottleneck("unknown", evidence, advice)
+
+
+def _gpu_decoding(busy: float | None, pipelines: int | None) -> _Bottleneck:
+    """Judge a loader that decodes video on the GPU, by how busy the GPU's decoders are.
+
+    CPU time would mislead, since a thread that waits for the GPU may spin. `pipelines` is None
+    under sampler=native, which always has one.
+    """
+    if busy is None:
+        evidence = "the GPU decodes, and NVML did not say how busy its decoders are"
+        return _Bottleneck("unknown", evidence, "Watch the dec column of nvidia-smi dmon.")
+    evidence = f"the GPU's video decoders are busy {busy:.0%} of the time"
+    if busy >= _SATURATED_SHARE:
+        advice = "Use more GPUs, or store the videos smaller: more cores won't help."
+        return _Bottleneck("decode", evidence, advice)
+    if pipelines is None:
+        advice = (
+            "One pipeline keeps only one decoder busy. To run several, use sampler=chunked with "
+            "data.dali_reader=experimental."
+        )
+        return _Bottleneck("decode", evidence, advice)
+    advice = (
+        f"Raise backend.workers above {pipelines}, since each pipeline keeps at most one decoder "
+        "busy. If that does not help, use faster storage."
+    )
+    return _Bottleneck("decode", evidence, advice, more_workers=True)
 
 
 def _slowest_stage(times: _TimeBreakdown, result: Result, runs_user_code: bool) -> _Bottleneck:

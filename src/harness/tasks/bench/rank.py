@@ -15,7 +15,7 @@ import torch
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.batch_contents import field_shapes
 from harness.adapters.opening import open_adapter
-from harness.loading.assembly import choose_device
+from harness.loading.assembly import choose_device, device_notes
 from harness.loading.record import BatchRecord
 from harness.loading.workload import Counters
 from harness.results.result import RankFigures, Trial
@@ -29,6 +29,7 @@ from harness.system.torch_internals import tree_leaves
 from harness.system.user_code import find, user_code
 from harness.tasks.audit.epoch_log import EpochLog
 from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
+from harness.tasks.bench.decoder_use import DecoderSampler
 from harness.tasks.bench.figures import combine_ranks, rank_figures
 from harness.tasks.bench.meter import Measurement, Meter
 from harness.tasks.bench.shared_cores import note_lost_cpu
@@ -40,7 +41,7 @@ from harness.tasks.bench.step_alone import (
 )
 from harness.tasks.bench.timing import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
-from harness.trials.rank_group import join_ranks
+from harness.trials.rank_group import gpu_uuid, join_ranks, start_cuda
 
 _LIKE_SIZE = 0.05  # a step's time is compared only between batches whose bytes differ by less
 
@@ -72,13 +73,16 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     began = time.perf_counter()
     with closing(open_adapter(config, placement, progress, ranks.group)) as adapter:
         init_s = time.perf_counter() - began
+        device = choose_device(config, placement)
+        if device.type == "cuda":  # `join_ranks` may have left this until a user's loader was open
+            start_cuda(device)
         if spec.measure.epochs and adapter.traits.is_endless:
             raise InputError("A batch function has no epochs. Leave measure.epochs out.")
         start = adapter.start_at(spec.repeat, spec.start_share)
         ranks.meet(False)  # waiting is harmless here: nothing is read ahead until it is iterated
         usage.drain()  # opening is no part of any batch
         loop = _StepLoop(adapter, start.epoch, train_step)
-        measurement = Meter(
+        meter = Meter(
             loop,
             spec.measure,
             lambda: adapter.queue_depth,
@@ -87,7 +91,12 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
             meet=ranks.meet,
             show_progress=lambda done: heartbeat.enter("timing" if done else "warming up", done),
             train=loop.train if train_step else None,
-        ).run()
+        )
+        uses_nvdec = adapter.notes.details.get("decoder") == "nvdec"
+        with DecoderSampler(gpu_uuid(device) if uses_nvdec else None) as decoders:
+            measurement = meter.run()
+        window_s = measurement.column("end")[-1]
+        loop.counters_by_step[measurement.warmup_steps].update(decoders.counters(window_s))
 
         heartbeat.enter("finishing", 1)
         context.sample_memory()
@@ -112,7 +121,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         _total(counters_by_step),
         rank=placement.rank,
         host=os.environ.get("SLURMD_NODENAME", platform.node()),
-        device=str(choose_device(config, placement)),
+        device=str(device),
         cores=placement.cores,
         init_s=init_s,
         step_slowdown=step_slowdown(loop.comparable_steps_s(measurement), alone_s),
@@ -133,7 +142,8 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         "skipped_files": {path: why for rank in outcomes for path, why in rank.skipped.items()},
     }
     delivered = delivered_ids([rank.epoch_log for rank in outcomes])
-    return trial, adapter.notes | Notes(details) | adapter.summarise(delivered)
+    notes = Notes(details, ranks.warnings) | device_notes(config, device)
+    return trial, adapter.notes | notes | adapter.summarise(delivered)
 
 
 def _trial_of(outcomes: Sequence[_RankOutcome], adapter: LoaderAdapter, repeat: int) -> Trial:

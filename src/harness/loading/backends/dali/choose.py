@@ -12,7 +12,7 @@ def open_dali(config: DaliConfig, workload: Workload, resources: Resources) -> B
     """Return the backend that leaves the most of this workload's work to DALI."""
     graphs_or_reason = workload.dali_graphs(config.device, sharded=False)
     if not isinstance(graphs_or_reason, str):
-        return PlannedReader(config, graphs_or_reason, resources)
+        return PlannedReader(config, graphs_or_reason, workload, resources)
     if stage := workload.dali_stage(config.device):
         return StagedSource(config, stage, resources, reason=graphs_or_reason)
     return ExternalSource(config, workload, resources, reason=graphs_or_reason)

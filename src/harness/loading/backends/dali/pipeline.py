@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from nvidia.dali import Pipeline
 
 from harness.loading.workload import READER, DaliGraph
 from harness.system import usage
+from harness.system.gpu_faults import raise_if_gpu_fault
 
 
 class MiscountError(RuntimeError):
@@ -32,10 +33,15 @@ def build_reader(graph: DaliGraph, gpu: int | None, **options: Any) -> Any:
     """Build a graph's pipeline, and check that its reader has passed over no samples."""
     pipeline = define_pipeline(graph.define, device_id=gpu, **options)
     pipeline.build()
+    check_count(pipeline, graph)
+    return pipeline
+
+
+def check_count(pipeline: Any, graph: DaliGraph) -> None:
+    """Raise if a pipeline's reader has passed over some of its graph's samples."""
     count = pipeline.reader_meta(READER)["epoch_size"]
     if count != graph.samples:
         raise MiscountError(f"its reader finds {count:,} samples where there are {graph.samples:,}")
-    return pipeline
 
 
 def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
@@ -44,8 +50,8 @@ def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="harness-dali-", dir=parent)
 
 
-def next_tensors(pipeline: Any, device: torch.device, ragged: bool = False) -> list[Any]:
-    """Run the pipeline once, and return a copy of each output as a tensor on the device.
+def tensors_of(outputs: Sequence[Any], device: torch.device, ragged: bool) -> list[Any]:
+    """Return a copy of each of a pipeline's outputs, as a tensor on the device.
 
     With `ragged`, the first output's samples differ in shape, and it is a list of tensors.
     """
@@ -53,7 +59,7 @@ def next_tensors(pipeline: Any, device: torch.device, ragged: bool = False) -> l
     def copied(output: Any) -> torch.Tensor:
         return torch.from_dlpack(output).to(device, copy=True)
 
-    first, *others = pipeline.run()
+    first, *others = outputs
     with usage.stage("main_transfer"):
         tensors = [list(map(copied, first)) if ragged else copied(first.as_tensor())]
         tensors += [copied(output.as_tensor()) for output in others]
@@ -71,7 +77,8 @@ def wait_for_copies(device: torch.device) -> None:
 
 
 def cause_of(error: Exception) -> str:
-    """Return DALI's message without its stack traces."""
+    """Return DALI's message without its stack traces, or raise if the GPU is to blame."""
+    raise_if_gpu_fault(error)
     message = str(error).rpartition("encountered:")[2]
     message = re.split(r"Stacktrace|C\+\+ context|Current pipeline", message)[0]
     return " ".join(message.split())[:300]

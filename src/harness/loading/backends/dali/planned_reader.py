@@ -6,6 +6,9 @@ the segment before it is read.
 
 A video reader decodes on one thread, or one NVDEC engine. So a segment has several pipelines, its
 lanes, which take the chunks in turn.
+
+DALI reads a video whole to index it, the first time that it meets its path. It keeps that index
+until the process ends, so all of a backend's pipelines name a file by the same path.
 """
 
 from collections.abc import Generator, Iterator, Sequence
@@ -18,20 +21,18 @@ import numpy as np
 import torch
 
 from harness.loading.backends.config import DaliConfig
-from harness.loading.backends.dali.pipeline import (
-    build_reader,
-    cause_of,
-    next_tensors,
-    scratch_folder,
-)
+from harness.loading.backends.dali.lane import Lane
+from harness.loading.backends.dali.pipeline import cause_of, scratch_folder
 from harness.loading.backends.dali.stage_times import time_graphs
 from harness.loading.backends.interface import Backend, Resources
 from harness.loading.plan import Chunk, Ids
-from harness.loading.workload import Block, DaliGraphs
+from harness.loading.workload import Block, DaliGraphs, Reader
 from harness.system import usage
+from harness.system.errors import UnsupportedError
 from harness.system.notes import Notes
 
-_GPU_LANES = 4  # each holds a decoder's surfaces in GPU memory
+# Unless backend.workers says otherwise. An H100 has 7 decoders, and each lane takes GPU memory.
+_GPU_LANES = 7
 # The chunks for one pipeline. They are few at first, so that the first batch comes soon.
 _FIRST_CHUNKS = 16
 _MOST_CHUNKS = 128
@@ -46,7 +47,10 @@ class _Segment(NamedTuple):
 class PlannedReader(Backend):
     """A backend in which DALI's own reader reads the plan's chunks."""
 
-    def __init__(self, config: DaliConfig, graphs: DaliGraphs, resources: Resources) -> None:
+    def __init__(
+        self, config: DaliConfig, graphs: DaliGraphs, reader: Reader, resources: Resources
+    ) -> None:
+        self._reader = reader
         self._graphs = graphs
         self._resources = resources
         self._gpu = resources.device.index if config.needs_gpu else None
@@ -56,12 +60,14 @@ class PlannedReader(Backend):
             self._threads = max(workers, graphs.least_threads)
             self._output_size = resources.chunk_samples
         else:
-            self._lanes = min(workers, _GPU_LANES) if config.needs_gpu else workers
+            is_capped = config.needs_gpu and config.workers is None
+            self._lanes = min(workers, _GPU_LANES) if is_capped else workers
             self._threads = 1
             self._output_size = min(_SAMPLES_PER_OUTPUT, resources.chunk_samples)
         self._scratch = scratch_folder()  # outlives the pipelines, which read ahead to their end
         self._epoch = 0  # of the chunks that are being read
-        self._builder = ThreadPoolExecutor(self._lanes, "harness-dali-build")
+        self._builder = ThreadPoolExecutor(1, "harness-dali-build")  # it also destroys them
+        self._finished: list[Future[Lane]] = []  # lanes that have given their last sample
         self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
 
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
@@ -72,8 +78,18 @@ class PlannedReader(Backend):
             lane_chunks = min(2 * lane_chunks, _MOST_CHUNKS)
             for number in range(segment.chunks):
                 yield next(segment.lanes[number % len(segment.lanes)])
-                if number == segment.chunks // 2:
+                if number == segment.chunks // 4:
+                    self._destroy_finished()
                     upcoming = self._start_segment(chunks, lane_chunks)
+
+    def _destroy_finished(self) -> None:
+        """Destroy the lanes of the segment before this one.
+
+        A destructor holds the GIL while it waits for what its reader has read ahead. By now those
+        readers are idle, so it does not wait.
+        """
+        finished, self._finished = self._finished, []
+        self._builder.submit(finished.clear)
 
     def _start_segment(self, chunks: Iterator[Chunk], lane_chunks: int) -> _Segment:
         """Take up to so many chunks for each lane, and start to build their pipelines."""
@@ -83,20 +99,15 @@ class PlannedReader(Backend):
         by_lane = [taken[lane :: self._lanes] for lane in range(min(self._lanes, len(taken)))]
         return _Segment(len(taken), [self._read(ids, self._start_build(ids)) for ids in by_lane])
 
-    def _start_build(self, chunks: list[Ids]) -> "Future[Any]":
+    def _start_build(self, chunks: list[Ids]) -> Future[Lane]:
         return self._builder.submit(self._build, chunks, self._epoch)
 
-    def _build(self, chunks: list[Ids], epoch: int) -> Any:
-        samples_ahead = self._resources.prefetch * self._resources.chunk_samples
-        return build_reader(
-            self._graphs.planned(chunks, Path(self._scratch.name), epoch=epoch),
-            self._gpu,
-            batch_size=self._output_size,
-            num_threads=self._threads,
-            prefetch_queue_depth=samples_ahead // self._output_size,
-        )
+    def _build(self, chunks: list[Ids], epoch: int) -> Lane:
+        graph = self._graphs.planned(chunks, Path(self._scratch.name), epoch=epoch)
+        ahead = self._resources.prefetch * self._resources.chunk_samples // self._output_size
+        return Lane(graph, self._gpu, self._output_size, self._threads, ahead)
 
-    def _read(self, chunks: list[Ids], building: "Future[Any]") -> Iterator[Block]:
+    def _read(self, chunks: list[Ids], building: Future[Lane]) -> Iterator[Block]:
         """Yield a block for each chunk of one lane, even if some of them can't be read.
 
         DALI neither names a bad file nor survives it. After an error, the workload reads the next
@@ -106,8 +117,10 @@ class PlannedReader(Backend):
         while True:
             try:
                 for block in self._regroup(chunks, building.result()):
-                    yield block
                     chunks = chunks[1:]
+                    if not chunks:
+                        self._finished.append(building)
+                    yield block
                 return
             except RuntimeError as error:
                 cause = cause_of(error)
@@ -121,18 +134,31 @@ class PlannedReader(Backend):
                 return
             building = self._start_build(chunks)
         if len(chunks) == 1:
-            yield Block.failed(chunks[0], f"DALI can't read it: {cause}")
+            yield self._failure(chunks[0], cause)
             return
         for ids in chunks:
             yield from self._read([ids], self._start_build([ids]))
 
-    def _regroup(self, chunks: list[Ids], pipeline: Any) -> Iterator[Block]:
+    def _failure(self, ids: Ids, cause: str) -> Block:
+        """Return the block of a chunk that DALI can't read, or raise if its file is sound.
+
+        GPUs differ in the codecs and sizes that they decode, and DALI's errors seldom say so.
+        """
+        if self._gpu is not None and not self._reader.read(Chunk(ids, None, self._epoch)).failures:
+            raise UnsupportedError(
+                f"This GPU can't decode {self._reader.source(int(ids[0]))}, though the CPU can. "
+                "Its decoder may not support that codec, profile or frame size. Use "
+                f"backend=torch_loader, or list such files in data.exclude. DALI's error: {cause}"
+            )
+        return Block.failed(ids, f"DALI can't read it: {cause}")
+
+    def _regroup(self, chunks: list[Ids], lane: Lane) -> Iterator[Block]:
         """Cut a pipeline's outputs, which all have the same size, into a block for each chunk."""
         pending: list[list[Any]] = []  # outputs whose samples are in no block yet
         for ids in chunks:
             size = len(ids)
             while sum(len(outputs[0]) for outputs in pending) < size:
-                pending.append(next_tensors(pipeline, self._resources.device, self._graphs.ragged))
+                pending.append(lane.next_tensors(self._resources.device, self._graphs.ragged))
             joined = [_concatenate(parts) for parts in zip(*pending, strict=True)]
             pending = [[output[size:] for output in joined]] if len(joined[0]) > size else []
             block = self._graphs.block([output[:size] for output in joined], self._epoch)
@@ -145,6 +171,7 @@ class PlannedReader(Backend):
 
     def close(self) -> None:
         self._builder.shutdown(cancel_futures=True)
+        self._finished.clear()
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:

@@ -9,13 +9,14 @@ from harness.loading.backends.dali.pipeline import (
     MiscountError,
     build_reader,
     cause_of,
-    next_tensors,
+    tensors_of,
 )
 from harness.loading.backends.dali.stage_times import time_graphs
 from harness.loading.backends.interface import NativeReader, Resources
 from harness.loading.plan import PADDING, Chunk, Sharding
 from harness.loading.workload import Block, DaliGraph, Workload
 from harness.system.errors import InputError, UnsupportedError
+from harness.system.trace import trace_reading
 
 _REMEDY = "Use sampler=chunked, which names a bad file and can skip it."
 
@@ -87,6 +88,7 @@ class ShardedReader(NativeReader):
         """Replace the pipeline with one that starts at `first_epoch`, or at a checkpoint."""
         self._pipeline = None  # frees the old one's memory first
         self._position = None
+        trace_reading("every file of data.path")  # so that a long build is not taken for a stall
         try:
             self._pipeline = build_reader(
                 self._graph(first_epoch),
@@ -99,6 +101,8 @@ class ShardedReader(NativeReader):
             )
         except MiscountError as error:
             raise InputError(f"DALI passed over some data: {error}. {_REMEDY}") from None
+        finally:
+            trace_reading("")
         self._first_epoch = first_epoch
         if not checkpoint:
             self._position = first_epoch, 0
@@ -126,7 +130,7 @@ class ShardedReader(NativeReader):
         shard_samples = self._samples * (shard + 1) // shards - self._samples * shard // shards
         padded_steps = -(-self._samples // self._sharding.slots)
         for step in range(start, self.steps):
-            outputs = next_tensors(self._pipeline, self._resources.device, self._graphs.ragged)
+            outputs = tensors_of(self._pipeline.run(), self._resources.device, self._graphs.ragged)
             block = self._graphs.block(outputs)
             # DALI pads a shard by repeating its last sample.
             block.ids[max(0, shard_samples - step * size) :] = PADDING

@@ -91,10 +91,11 @@ class StagedSource(Backend):
         try:
             outputs = self._pipeline.run(**inputs)
         except RuntimeError as error:
+            cause = cause_of(error)
             # DALI neither names a bad item nor survives it, so try the items one at a time.
             self._pipeline = self._build()
             if len(items) == 1:
-                return [f"DALI can't decode one of its images: {cause_of(error)}"]
+                return [f"DALI can't decode one of its images: {cause}"]
             return [result for item in items for result in self._process([item])]
         # These are views of DALI's buffers: `finish` copies what it keeps.
         return [[torch.from_dlpack(output[n]) for output in outputs] for n in range(len(items))]

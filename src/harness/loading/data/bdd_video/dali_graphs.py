@@ -25,8 +25,13 @@ from harness.system.notes import Notes
 if TYPE_CHECKING:
     import torch
 
-_CPU_CODECS = ["vp8", "vp9", "mjpeg"]
-CODECS = {"cpu": _CPU_CODECS, "gpu": [*_CPU_CODECS, "h264", "hevc", "av1", "mpeg4"]}
+# These follow DALI's source. Its manual also lists MJPEG for the GPU, which the reader refuses.
+_EVERY_GPU_READER = ["vp8", "vp9", "h264", "hevc", "mpeg4"]
+CODECS = {
+    "cpu": ["vp8", "vp9", "mjpeg"],
+    "gpu": [*_EVERY_GPU_READER, "av1"],
+    "video_resize": [*_EVERY_GPU_READER, "mjpeg"],
+}
 
 
 def video_graphs(
@@ -36,8 +41,10 @@ def video_graphs(
     fused = clips.config.dali_reader == "video_resize"
     if fused and not (device == "gpu" and sharded):
         raise UnsupportedError(
-            "data.dali_reader=video_resize needs backend=dali_gpu and sampler=native: that reader "
-            "runs only on a GPU and follows no plan. Use data.dali_reader=experimental."
+            "data.dali_reader=video_resize, which experiment=bdd_reference sets, runs only with "
+            "backend=dali_gpu and sampler=native. Leave out whichever of the first two you passed. "
+            "For that experiment's batches on any backend, pass batch_size=256 data.dtype=float32 "
+            "measure.epochs=1 instead."
         )
     if not isinstance(clips.root, Path):
         return "DALI's video reader can't read from S3"
@@ -51,11 +58,12 @@ def video_graphs(
         return "DALI's video reader can't repeat the last frame of a short video"
 
     codecs = clips.videos["codec"]
-    unsupported = pc.invert(pc.is_in(codecs, pa.array(CODECS[device])))
+    unsupported = pc.invert(pc.is_in(codecs, pa.array(CODECS["video_resize" if fused else device])))
     if pc.any(unsupported).as_py():
         names = ", ".join(sorted(pc.unique(codecs.filter(unsupported)).to_pylist()))
         affected = _count(clips, unsupported)
-        why = f"{affected} are {names}, which DALI can't decode on the {device.upper()}"
+        decoder = "DALI's readers.video_resize" if fused else "DALI"
+        why = f"{affected} are {names}, which {decoder} can't decode on the {device.upper()}"
         if device == "gpu":
             raise UnsupportedError(f"{why}. Use backend=dali_cpu or backend=torch_loader.")
         return why
@@ -134,6 +142,7 @@ class VideoGraphs(DaliGraphs):
             "file_list": str(listing),
             "file_list_format": "frames",
             "file_list_include_end": False,
+            "lazy_init": True,  # DALI's threads open the files, and not `build`, which has the GIL
         }
         regions = None
         if config.changes_view:
@@ -164,7 +173,7 @@ class VideoGraphs(DaliGraphs):
         self, source: dict[str, Any], upto: str | None = None, regions: Any = None
     ) -> tuple[Any, ...]:
         """Call DALI's operators. `source` holds the reader's arguments that name the files."""
-        from nvidia.dali import fn
+        from nvidia.dali import fn, types
 
         config = self._clips.config
         reading = source | {
@@ -177,6 +186,7 @@ class VideoGraphs(DaliGraphs):
         }
         resizing = {"resize_x": config.size, "resize_y": config.size, "antialias": True}
         if self._fused:
+            reading["dtype"] = types.FLOAT if config.dtype == "float32" else types.UINT8
             # We have warned of variable rates by name; DALI's check would stop the run.
             return tuple(fn.readers.video_resize(**reading, **resizing, skip_vfr_check=True))
         video, file, frame = fn.experimental.readers.video(**reading)

@@ -21,7 +21,7 @@ class ImageFolderConfig(VisualConfig):
         if self.needs_plan and not self.decode:
             raise InputError(f"{self.needs_plan[0]} needs pixels. Leave data.decode=false out.")
         require_at_least("data.prefetch_queue_depth", self.prefetch_queue_depth, 1)
-        require_one_of("data.dali_reader", self.dali_reader, ("file", "external"))
+        require_one_of("data.dali_reader", self.dali_reader, ("auto", "file", "external"))
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed:

@@ -35,7 +35,7 @@ _first_environment: dict[str, str | None] = {}  # the variables that DALI reads 
 
 
 def why_not_dali(reader: ImageReader) -> str | None:
-    """Return the reason why DALI's reader can't fetch these files, or None if it can."""
+    """Return the reason why DALI's reader is not to fetch these files, or None if it is."""
     names = reader.index["name"]
     root = reader.root
     if reader.config.reads_copy:
@@ -53,7 +53,11 @@ def why_not_dali(reader: ImageReader) -> str | None:
         return None
     if set(root.key) & set("#?") or pc.any(pc.match_substring_regex(names, "[#?]")).as_py():
         return "DALI's reader can't fetch keys with # or ?"
-    return _why_not_this_endpoint(root.access)
+    if reason := _why_not_this_endpoint(root.access):
+        return reason
+    if reader.config.dali_reader == "auto":
+        return "DALI's reader is slow on S3, since it asks for each listed file's size in turn"
+    return None
 
 
 def _why_not_this_endpoint(access: Access) -> str | None:
@@ -134,7 +138,9 @@ class ImageGraphs(DaliGraphs):
     def planned(
         self, chunks: Sequence[Ids], scratch: Path, upto: str | None = None, epoch: int = 0
     ) -> DaliGraph:
-        return self._graph(np.concatenate(chunks), {}, upto or self.stages[-1], epoch)
+        # DALI's threads then look at the files, and not `build`, which holds the GIL.
+        options = {"lazy_init": True}
+        return self._graph(np.concatenate(chunks), options, upto or self.stages[-1], epoch)
 
     def sharded(self, reader_options: dict[str, Any]) -> DaliGraph:
         return self._graph(np.arange(len(self._plain)), reader_options, self.stages[-1])
