@@ -4,7 +4,6 @@ import os
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,14 +14,15 @@ from tests.support.videos import write_long_video
 
 STEP_S = 0.02  # slower than the loader, so that any wait is the fault of changing pipelines
 MANY = 3000
+FRAME_BYTES = 15_000  # 3.6 Mbit/s, as in dashcam footage
 
 
-def videos(count, size):
+def videos(count, frame_bytes):
     """Return a folder of so many 40 s videos. They are links to one file, to spare the disk."""
     folder = DATA / f"vp9-{count}"
     first = folder / "0.mp4"
     if not first.exists():
-        write_long_video(first, 40, size)
+        write_long_video(first, 40, frame_bytes)
     for number in range(1, count):
         if not (folder / f"{number}.mp4").exists():
             os.link(first, folder / f"{number}.mp4")
@@ -63,7 +63,7 @@ def longest_pauses_ms(folder):
             pauses.append(time.perf_counter() - began)
 
     waits = []
-    with dali_loader(folder, "batch_size=8") as loader:
+    with dali_loader(folder, "batch_size=16") as loader:
         batches = iter(loader)
         for _ in range(2 * loader.queue_depth):
             next(batches)
@@ -85,7 +85,7 @@ def memory_mb(folder):
     sizes = []
     with (
         tempfile.TemporaryDirectory() as cache,
-        dali_loader(folder, "data.clips_per_video=1", f"cache_dir={Path(cache)}") as loader,
+        dali_loader(folder, "data.clips_per_video=1", f"cache_dir={cache}") as loader,
     ):
         for _ in range(3):
             for _ in loader:
@@ -95,20 +95,20 @@ def memory_mb(folder):
 
 
 def byte_claims():
-    first, second = in_fresh_process(times_read, videos(24, (320, 180)))
+    first, second = in_fresh_process(times_read, videos(24, FRAME_BYTES))
     yield Claim("bytes read in the first epoch / the data's", first, at_most=3)
     yield Claim("bytes read in the second epoch / the data's", second, at_most=2)
 
 
 def pause_claims():
-    wait_ms, pause_ms = in_fresh_process(longest_pauses_ms, videos(24, (320, 180)))
+    wait_ms, pause_ms = in_fresh_process(longest_pauses_ms, videos(24, FRAME_BYTES))
     step_ms = 1000 * STEP_S
     yield Claim("longest wait for a batch within an epoch, in ms", wait_ms, at_most=step_ms)
     yield Claim("longest pause of another Python thread, in ms", pause_ms, at_most=step_ms)
 
 
 def memory_claims():
-    start, first, _, third = in_fresh_process(memory_mb, videos(MANY, (64, 64)))
+    start, first, _, third = in_fresh_process(memory_mb, videos(MANY, 0))
     # DALI keeps an index of 24 bytes for each frame of every file that it has met.
     yield Claim(f"growth in a first epoch of {MANY:,} files, in MB", first - start, at_most=150)
     yield Claim("growth in the next two epochs, in MB", third - first, at_most=20)

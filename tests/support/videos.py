@@ -83,22 +83,23 @@ def write_video(
     return path
 
 
-def write_long_video(path, seconds, size):
-    """Write a VP9 video of noise. One second is encoded, and stored again and again."""
+def write_long_video(path, seconds, frame_bytes):
+    """Write a VP9 video that is large on disk, but quick to make and to decode.
+
+    One second of small frames is stored again and again, with zeros after each frame's data.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    random = np.random.default_rng(0)
-    options = {"g": "30", "cpu-used": "8", "deadline": "realtime", "b": str(30 * size[0] * size[1])}
+    size, options = (64, 64), {"g": "30", "cpu-used": "8", "deadline": "realtime"}
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libvpx-vp9", 30, options=options)
         stream.width, stream.height = size
         packets = []
-        for _ in range(30):
-            noise = random.integers(0, 256, (*size[::-1], 3), np.uint8)
-            packets += stream.encode(av.VideoFrame.from_ndarray(noise, "rgb24"))
+        for number in range(30):
+            packets += stream.encode(av.VideoFrame.from_ndarray(picture(number, 0, *size), "rgb24"))
         packets += stream.encode()
         for second in range(seconds):
             for packet in packets:
-                copy = av.Packet(bytes(packet))
+                copy = av.Packet(bytes(packet).ljust(frame_bytes, b"\0"))
                 copy.stream, copy.time_base = stream, packet.time_base
                 copy.pts = copy.dts = packet.pts + 30 * second
                 copy.duration, copy.is_keyframe = 1, packet.is_keyframe

@@ -82,6 +82,24 @@ def test_the_fused_reader_follows_no_plan(h264):
         graphs_for(h264, "data.dali_reader=video_resize", sharded=False)
 
 
+@pytest.mark.parametrize(("dtype", "expected"), [("float32", "FLOAT"), ("uint8", "UINT8")])
+def test_the_fused_reader_gives_the_batchs_type(h264, monkeypatch, dtype, expected):
+    from nvidia.dali import fn
+
+    asked = []
+    monkeypatch.setattr(fn.readers, "video_resize", lambda **given: asked.append(given) or ())
+    graphs = graphs_for(h264, "experiment=bdd_reference", f"data.dtype={dtype}", sharded=True)
+    graphs.sharded(SHARDING).define()
+    assert asked[0]["dtype"].name == expected
+
+
+def test_only_the_fused_reader_takes_mjpeg_on_a_gpu(tmp_path):
+    write_video(tmp_path / "a.mp4", 8, codec="mjpeg")
+    assert graphs_for(tmp_path, "experiment=bdd_reference", sharded=True).notes
+    with pytest.raises(UnsupportedError, match=r"a\.mp4, are mjpeg.*torch_loader"):
+        graphs_for(tmp_path, sharded=False)
+
+
 def test_the_image_graph(tmp_path):
     config = compose(["data=zoe_mix", f"data.path={write_lines(tmp_path / 'a', [chat('a')])}"])
     stage = config.open_workload(Progress(), refresh=True).dali_stage("gpu")

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from harness.system.gpus import gpu_names
 from tests.support.command import ONE_EPOCH, QUICK, run, with_startup_code
 from tests.support.videos import damage_frames, write_video
 
@@ -132,13 +131,18 @@ def test_a_folder_without_videos(tmp_path, name, cause):
     assert cause in command.output
 
 
-@pytest.mark.skipif(bool(gpu_names()), reason="this machine has a GPU")
 @pytest.mark.parametrize(
     "override",
     ["backend=dali_gpu", pytest.param("experiment=bdd_reference", marks=pytest.mark.slow)],
 )
 def test_dali_gpu_without_a_gpu(tmp_path, override):
-    command = run(tmp_path, override, f"cache_dir={tmp_path / 'cache'}", expect=2)
+    command = run(
+        tmp_path,
+        override,
+        f"cache_dir={tmp_path / 'cache'}",
+        expect=2,
+        env={"CUDA_VISIBLE_DEVICES": ""},
+    )
     assert command.result["status"] == "unsupported"
     if sys.platform == "linux":
         assert "backend=dali_cpu" in command.output

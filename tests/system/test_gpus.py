@@ -1,0 +1,157 @@
+"""What the harness does about a machine's GPUs. Stand-ins play NVML and torch.cuda."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from harness import HarnessError, open_loader
+from harness.config.compose import compose
+from harness.loading import background
+from harness.system import gpus
+from harness.system.notes import Notes
+from harness.system.placement import Placement
+from harness.tasks.bench import decoder_use
+from harness.trials import rank_group
+from harness.trials.protocol import Heartbeat, RankContext
+from tests.support.ranks import custom
+from tests.support.s3 import free_port
+from tests.tasks.bench.fixed_figures import fixed_trial
+from tests.tasks.bench.test_diagnosis import details_of
+from tools import gpu_check
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def old_driver(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpus, "_handles", lambda: ["a handle"])
+    monkeypatch.setattr(gpus.pynvml, "nvmlDeviceGetName", lambda handle: "A100")
+    monkeypatch.setattr(gpus.pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 12020)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_too_old_a_driver_is_named(old_driver, h264, monkeypatch):
+    def warnings(*overrides):
+        with open_loader(f"data.path={h264}", "backend.workers=0", *overrides) as loader:
+            return " ".join(loader.warnings)
+
+    cause = "built for CUDA 13.0, and the driver supports only CUDA 12.2"
+    assert cause in warnings()
+    assert not warnings("device=cpu")
+    with pytest.raises(HarnessError, match=cause):
+        warnings("device=cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not warnings()
+
+
+@pytest.mark.parametrize(
+    ("percent", "pipelines", "advice"),
+    [
+        (95, 7, "more cores won't help"),
+        (40, 3, "Raise backend.workers above 3"),
+        (14, None, "sampler=chunked"),
+        (None, 3, "nvidia-smi"),
+    ],
+)
+def test_gpu_decoding_is_judged_by_the_decoders(percent, pipelines, advice):
+    trial = fixed_trial(ms={"decode": 10}, cores_used=2)
+    if percent:
+        trial.amounts |= {"nvdec_percent": 5 * percent, "nvdec_readings": 5}
+    notes = Notes({"workers": 2, "device": "cuda", "decoder": "nvdec", "dali_pipelines": pipelines})
+    diagnosis = details_of(trial, notes, runs_user_code=False).diagnosis
+    assert advice in diagnosis.advice
+    assert diagnosis.more_workers == (percent == 40)
+
+
+def test_this_ranks_decoders_are_sampled(monkeypatch):
+    asked = threading.Semaphore(0)
+
+    def utilization(handle):
+        asked.release()
+        return [{"a": 10, "b": 70}[handle], 167_000]
+
+    monkeypatch.setattr(gpus, "_handles", lambda: ["a", "b"])
+    monkeypatch.setattr(gpus.pynvml, "nvmlDeviceGetUUID", lambda handle: f"GPU-{handle}")
+    monkeypatch.setattr(gpus.pynvml, "nvmlDeviceGetDecoderUtilization", utilization)
+    with decoder_use.DecoderSampler("b") as sampler:
+        assert asked.acquire(timeout=60) and asked.acquire(timeout=60)
+    counters = sampler.counters(600)
+    assert counters["nvdec_percent"] == 70 * counters["nvdec_readings"]
+    assert sampler.counters(-1) == {}
+
+
+def test_cuda_starts_after_a_users_loader_is_open(tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(rank_group, "choose_device", lambda *_: GPU)
+    monkeypatch.setattr(rank_group, "start_cuda", started.append)
+    context = RankContext(Placement(0, 1, 0, 1, 2), Heartbeat(tmp_path))
+    rank_group.join_ranks(context, compose(list(custom("distributed")))).leave()
+    assert (started, os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]) == ([], "1")
+    rank_group.join_ranks(context, compose([])).leave()
+    assert started == [GPU]
+
+
+def on_the_same_gpu(rank, port, folder, device):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    rank_group.choose_device = lambda *_: GPU
+    rank_group.start_cuda = lambda device: None
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(uuid="the only one")
+    folder.mkdir()
+    context = RankContext(Placement(rank, 2, rank, 2, 1), Heartbeat(folder))
+    try:
+        group = rank_group.join_ranks(context, compose([f"device={device}"]))
+    except HarnessError as error:
+        return str(error)
+    voted = group.meet(rank == 1)
+    group.leave()
+    return f"{group.transport} {voted} {group.warnings}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "outcome"),
+    [("auto", "gloo True ['Several ranks share a GPU"), ("cuda", "would share one GPU")],
+)
+def test_two_ranks_on_one_gpu(tmp_path, device, outcome):
+    port = free_port()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.ranks"])
+    with context.Pool(2) as pool:
+        ranks = [(rank, port, tmp_path / str(rank), device) for rank in range(2)]
+        assert outcome in pool.starmap_async(on_the_same_gpu, ranks, 1).get(120)[0]
+
+
+@pytest.mark.gpu
+def test_every_epoch_uses_the_same_stream():
+    def streams():
+        yield SimpleNamespace(batch=[], stream=torch.cuda.current_stream())
+
+    first, second = (background.BackgroundThread(streams(), GPU, bool).take() for _ in range(2))
+    assert first.stream == second.stream != torch.cuda.current_stream()
+
+
+@pytest.mark.slow
+def test_gpu_check_without_a_gpu():
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command = sys.executable, Path(gpu_check.__file__)
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 2
+    assert "There is no GPU to check." in ended.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.dali
+def test_gpu_check_compares_frames(vp9):
+    overrides = f"data.path={vp9}", "data.size=32", "backend.workers=1"
+    passed, remarks = gpu_check.compare_frames("dali_cpu", *overrides)
+    assert passed and "differs by 0.00" not in remarks, remarks
