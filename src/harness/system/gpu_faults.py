@@ -19,7 +19,8 @@ _FAULTS: tuple[tuple[str, type[HarnessError], str], ...] = (
     ),
     (
         r"libcuda\.so|(load|initialize) CUDA driver|[Ii]nsufficient ?[Dd]river|cudaErrorNoDevice"
-        r"|CUDA_ERROR_NO_DEVICE|DriverMismatch|DRIVER_MISMATCH|NVIDIA driver on your system",
+        r"|CUDA_ERROR_NO_DEVICE|DriverMismatch|DRIVER_MISMATCH|NVIDIA driver on your system"
+        r"|pipeline while CUDA is not available",
         UnsupportedError,
         "This machine's NVIDIA driver is missing, or is too old for the installed torch or DALI. "
         "Check it with nvidia-smi, and install or update it. Start a container with --gpus. To run "

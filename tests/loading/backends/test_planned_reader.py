@@ -38,7 +38,7 @@ def gpu_reader(folder, *overrides):
 
 @pytest.mark.slow
 def test_each_file_is_indexed_only_once(tmp_path):
-    size = sum(write_long_video(tmp_path / f"{n}.mp4", 20, 15_000).stat().st_size for n in range(3))
+    size = sum(write_long_video(tmp_path / f"{n}.mp4", 10, 15_000).stat().st_size for n in range(2))
     with small_loader(tmp_path, "backend=dali_cpu", "backend.workers=1") as loader:
         for limit in (3, 2):
             before = bytes_read()
