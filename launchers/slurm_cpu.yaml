@@ -12,6 +12,7 @@ slurm:
   gpus_per_node: null
   memory_gb: null  # for each node
   minutes: 60
+  wait: true  # false queues all jobs and the report, and returns at once
 
 hydra:
   mode: MULTIRUN  # without this, Hydra would silently run the job here

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness.adapters.base import LoaderAdapter
 from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.map_dataset import is_map_style
 from harness.adapters.opening import open_adapter, open_dataset
 from harness.config.compose import compose
 from harness.loading.loader import Loader
 from harness.system.errors import InputError
-from harness.system.placement import Placement, launcher_placement
+from harness.system.placement import Placement, is_local_size_unknown, launcher_placement
 from harness.system.progress import Progress
 
 
@@ -42,11 +43,17 @@ def open_loader(
     config.check()
     placement, group = _placement(rank, world_size, group)
     if dataset is not None:
-        return open_dataset(config, placement, dataset).loader
-    adapter = open_adapter(config, placement, Progress(), group, refresh=True)
+        adapter: LoaderAdapter = open_dataset(config, placement, dataset)
+    else:
+        adapter = open_adapter(config, placement, Progress(), group, refresh=True)
     if not isinstance(adapter, BuiltinAdapter):
         adapter.close()
         raise InputError("data.target needs nothing of open_loader: iterate it yourself.")
+    if config.backend.workers is None and is_local_size_unknown():
+        adapter.loader.notes.warnings.append(
+            "LOCAL_WORLD_SIZE is not set, so this rank takes all the cores of its node. If ranks "
+            "share a node, set that variable or backend.workers."
+        )
     return adapter.loader
 
 

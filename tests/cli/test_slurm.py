@@ -1,15 +1,19 @@
 """On a real two-node Slurm, which .ci/run starts."""
 
+import json
 import os
+import pty
 import re
+import shlex
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import ENDLESS, ONE_EPOCH, Command, run, wait_for
+from tests.support.command import ENDLESS, HARNESS, ONE_EPOCH, Command, run, wait_for
 from tests.support.faults import FAULTS, assert_blames_rank_1, planted
 from tests.support.ranks import LOADERS, custom
 
@@ -25,6 +29,10 @@ def queue():
 def _leaves_no_job():
     yield
     assert wait_for(lambda: not queue(), timeout=30)
+
+
+def states():
+    return subprocess.check_output(["squeue", "-h", "-o", "%T"], text=True).split()
 
 
 def hosts(result):
@@ -98,7 +106,7 @@ def test_a_requeued_job_starts_clean(tmp_path, h264):
             ["scontrol", "update", f"JobId={job}", "StartTime=now"]
         ).returncode
 
-    wait_for(lambda: b"PENDING" in subprocess.check_output(["squeue", "-h", "-o", "%T"]))
+    wait_for(lambda: "PENDING" in states())
     wait_for(release)
     assert command.finish().code == 0, command.output
     (result,) = command.results
@@ -121,3 +129,96 @@ def test_a_users_loader_is_audited_and_tuned_on_two_nodes(tmp_path):
     details = run(tmp_path / "b", *TWO_NODES, *target, *options).results[0]["details"]
     crashed, following = details["tune"]["trials"][1:3]
     assert ("worker died" in crashed["outcome"], following["outcome"]) == (True, "ok")
+
+
+def test_a_shell_in_a_step_of_several_tasks_is_one_rank(tmp_path, h264):
+    measure = *HARNESS, f"data.path={h264}", *ONE_EPOCH, "hydra.run.dir=out"
+    ask = "import harness.system.placement as p; print(p.launcher_placement().world_size)"
+    typed = (
+        f"{shlex.join(measure)} > log 2>&1; "
+        f"srun --overlap --ntasks=4 {shlex.join([sys.executable, '-c', ask])} > sizes; exit\n"
+    )
+    (tmp_path / "typed").write_text(typed)
+    keyboard, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    srun = subprocess.Popen(
+        ["srun", "--ntasks=4", "--pty", "bash", "--norc"],
+        cwd=tmp_path,
+        env=os.environ | {"PS1": "ready>", "HISTFILE": ""},
+        **streams,
+    )
+    try:
+        os.set_blocking(keyboard, False)
+        screen = bytearray()
+
+        def shows_prompt():
+            with suppress(BlockingIOError):
+                screen.extend(os.read(keyboard, 4096))
+            return b"ready>" in screen
+
+        wait_for(shows_prompt)
+        os.write(keyboard, b". ./typed\n")
+        assert srun.wait(120) == 0
+    finally:
+        srun.kill()
+        os.close(keyboard)
+        os.close(terminal)
+    result = json.loads((tmp_path / "out/result.json").read_text())
+    assert (result["env"]["world_size"], result["audit"]["delivered"]) == (1, 62)
+    assert (tmp_path / "sizes").read_text().split() == ["4"] * 4  # srun from that shell still works
+
+
+def test_a_suspended_job_is_waited_for_and_its_result_says_so(tmp_path, h264):
+    paced = *ONE_EPOCH, "measure.step_ms=500"
+    command = Command(tmp_path, "launcher=slurm_cpu", f"data.path={h264}", *paced)
+    wait_for(lambda: (command.folder / "0/logs/trial-0.log").exists())
+    (job,) = queue()
+    subprocess.run(["scontrol", "suspend", job], check=True)
+    wait_for(lambda: f"job {job} is suspended" in command.output)
+    wait_for(lambda: any(process.status() == "stopped" for process in command.processes()))
+    subprocess.run(["scontrol", "resume", job], check=True)
+    assert command.finish().code == 0, command.output
+    assert "was suspended" in " ".join(command.results[0]["warnings"])
+
+
+def test_jobs_that_are_cancelled_from_outside_do_not_stop_the_sweep(tmp_path, h264):
+    blocker = "sbatch", "--parsable", "--nodes=2", "--exclusive", "--wrap=sleep 120"
+    blocking = subprocess.check_output(blocker, text=True, cwd=tmp_path).strip()
+    command = Command(tmp_path, "launcher=slurm_cpu", f"data.path={h264}", *ENDLESS, "seed=1,2")
+    pending = wait_for(lambda: re.search(r"job (\d+) is pending \(Resources\)", command.output))[1]
+    subprocess.run(["scancel", pending, blocking], check=True)
+    wait_for(lambda: (command.folder / "1/logs/trial-0.log").exists())
+    subprocess.run(["scancel", *queue()], check=True)
+    assert command.finish().code == 1, command.output
+    assert ["cancelled in Slurm" in result["error"] for result in command.results] == [True, True]
+
+
+def test_a_queued_sweep_goes_on_when_its_command_has_gone(tmp_path, h264):
+    gate = tmp_path / "gate"  # holds the first job, so that nothing can end before we have looked
+    setup = f"hydra.launcher.setup=['until [ -e {gate} ]; do sleep 0.2; done']"
+    sweep = "launcher=slurm_cpu", f"data.path={h264}", *ONE_EPOCH, "slurm.cpus_per_rank=1", setup
+    # As if from inside another job, whose variables would make the new jobs' srun fail.
+    env = {"SLURM_JOB_ID": "999999", "SLURM_MEM_PER_NODE": "900000", "SLURM_GPUS": "8"}
+    impossible = run(tmp_path / "impossible", *sweep, "slurm.wait=false", "nodes=3", expect=2)
+    assert "would never start" in impossible.results[0]["error"]
+
+    queued = "slurm.wait=false", "seed=1,2,3", "wandb.mode=offline"
+    command = Command(tmp_path, *sweep, *queued, env=env)
+    assert command.process.wait(120) == 0, command.output
+    _, second, _ = re.search(r"Cancel it: scancel (.*)", command.output)[1].split()
+    assert f"Report: {command.folder / 'report.html'}" in command.output
+    subprocess.run(["scancel", second], check=True)
+    again = run(tmp_path, *sweep, "seed=1", "resume=true", expect=2)
+    assert "still in Slurm's queue" in again.output
+    assert sorted(states()) == ["PENDING", "PENDING", "RUNNING"]  # though there is room for all
+
+    gate.touch()
+    wait_for(lambda: not queue(), timeout=180)
+    command.finish()
+    assert [result["status"] for result in command.results] == ["ok", "failed", "ok"]
+    assert "cancelled in Slurm" in command.results[1]["error"]
+    assert [result["details"]["wandb"]["mode"] for result in command.results] == ["offline"] * 3
+    assert (command.folder / "report.html").exists()
+    assert list(command.folder.glob("wandb/offline-run-*"))  # the ranking
+    resumed = run(tmp_path, *sweep, "seed=1,3", "resume=true")
+    assert "2 of 2 jobs are already finished" in resumed.output

@@ -72,6 +72,9 @@ def test_a_launcher_never_falls_back_to_running_here(tmp_path, launcher):
     [
         ("data.path=/no/such/folder", "/no/such/folder"),
         pytest.param("slurm.minutes=5,0", "slurm.minutes=0", marks=pytest.mark.slow),
+        pytest.param("slurm.partition='a\ntouch b'", "line break", marks=pytest.mark.slow),
+        pytest.param("hydra.launcher.comment='a\ntouch b'", "line break", marks=pytest.mark.slow),
+        pytest.param("slurm.wait=true,false", "Give it one value", marks=pytest.mark.slow),
     ],
 )
 def test_mistakes_are_caught_before_anything_is_queued(tmp_path, mistake, message):

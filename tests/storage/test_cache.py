@@ -1,5 +1,7 @@
 """Building cache entries once, and applying an exclusion list."""
 
+import errno
+
 import pyarrow as pa
 import pytest
 
@@ -7,6 +9,7 @@ from harness.config.compose import compose
 from harness.storage.cache import CacheContext, cached_folder, load_or_build
 from harness.storage.exclusions import Exclusions
 from harness.storage.tables import cached_table
+from harness.system.errors import InputError
 from harness.system.progress import Progress
 
 
@@ -63,3 +66,12 @@ def test_the_exclusion_list_is_read_once(tmp_path):
     assert config.excluded() == {"a.mov"}
     path.unlink()
     assert config.excluded() == {"a.mov"}
+
+
+def test_a_file_system_without_locks_is_named_as_the_cause(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    with pytest.raises(InputError, match="has no file locks"):
+        load_or_build(tmp_path / "entry", lambda: None, lambda: "built", Progress())

@@ -30,7 +30,7 @@ from harness.results.details import SweepJob
 from harness.results.environment import describe_environment
 from harness.results.result import RESULT_FILE, Result
 from harness.system.errors import DeadlineError, InputError
-from harness.system.placement import Placement, launcher_placement
+from harness.system.placement import is_local_size_unknown, launcher_placement
 from harness.tasks.job import Job
 from harness.trials.supervisor_group import SupervisorGroup
 
@@ -46,7 +46,7 @@ def run_job(composed: DictConfig) -> int:
     run = JobRun(composed)
     # A watched script's standard output stays its own, so that it can be piped.
     output = sys.stderr if composed.task.name == "watch" else sys.stdout
-    with interruptible(), redirect_stdout(output):
+    with interruptible(), _noting_suspension(run.result), redirect_stdout(output):
         run.attempt(lambda job: job.config.task.build(job))
         exit_code = run.finish()
     if run.may_be_requeued:
@@ -111,7 +111,7 @@ class JobRun:
             result.warnings.append(f"{key} is not a setting of the harness, which ignores it.")
         if self._is_leader and not self._keeps_logs:
             _clear_earlier_attempt(self._folder)
-        self._supervisors = _supervisor_group(config, launcher_placement())
+        self._supervisors = _supervisor_group(config)
         result.env = describe_environment(self._supervisors.world_size)
         return Job(config, self._folder, self._supervisors, self._progress, result)
 
@@ -134,10 +134,15 @@ def _clear_earlier_attempt(folder: Path) -> None:
         (folder / RESULT_FILE).unlink(missing_ok=True)
 
 
-def _supervisor_group(config: Config, placement: Placement) -> SupervisorGroup:
+def _supervisor_group(config: Config) -> SupervisorGroup:
     """Return a group that starts the ranks here, or one that joins those of srun or torchrun."""
     if config.task.name == "watch":  # its ranks are the script's, and must not depend on ours
         return SupervisorGroup(1)
+    if is_local_size_unknown():
+        from harness.trials.store import count_ranks_on_this_node  # brings in torch
+
+        count_ranks_on_this_node()
+    placement = launcher_placement()
     if placement.world_size == 1:
         if config.nodes > 1:
             raise InputError(
@@ -184,6 +189,28 @@ def send_to_wandb(result: Result, folder: Path) -> None:
     result.write(folder)
     print_warnings(notes.warnings)
     print_wandb(result.details.wandb)
+
+
+@contextmanager
+def _noting_suspension(result: Result) -> Iterator[None]:
+    """Add a warning to the result if Slurm suspends the job and then resumes it."""
+    # Slurm announces a suspension with SIGTSTP. On a terminal it is Ctrl-Z, which must work.
+    if "SLURM_JOB_ID" not in os.environ or "SLURM_PTY_PORT" in os.environ or os.isatty(0):
+        yield
+        return
+    warning = (
+        "The job was suspended while it ran, and its timings may include that pause. Run it again."
+    )
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if warning not in result.warnings:
+            result.warnings.append(warning)
+
+    previous = signal.signal(signal.SIGTSTP, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, previous)
 
 
 class Terminated(KeyboardInterrupt):

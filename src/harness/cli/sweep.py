@@ -13,35 +13,16 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from harness.cli import slurm
-from harness.cli.job import (
-    interruptible,
-    run_job,
-    save_and_show,
-    send_to_wandb,
-    sweep_details,
-    wandb_settings,
-)
-from harness.cli.sweep_jobs import PlannedJob, compare_jobs, launch, plan_jobs
+from harness.cli.job import interruptible, run_job
+from harness.cli.sweep_jobs import PlannedJob, launch, plan_jobs, submit
+from harness.cli.sweep_queue import queue_sweep, require_none_queued
+from harness.cli.sweep_results import collect_result, conclude, say, show_ranking
 from harness.cli.turns import can_take_turns, run_in_turns
 from harness.config.compose import to_settings, without_hydra
-from harness.config.secrets import redact, secret_values
 from harness.config.settings import SHOWING_TASKS
-from harness.report.comparison import Comparison
-from harness.report.spreadsheet import ranking_rows
-from harness.report.summary import print_summary, print_wandb, print_warnings
-from harness.report.terminal import console, plain
-from harness.report.wandb.publish import publish_ranking
-from harness.results.reading import read_results
-from harness.results.result import RESULT_FILE, Result
-from harness.system.errors import (
-    EXIT_BAD_INPUT,
-    EXIT_FAILED,
-    EXIT_INTERRUPTED,
-    InputError,
-    require_at_least,
-)
+from harness.results.result import RESULT_FILE
+from harness.system.errors import EXIT_INTERRUPTED, InputError, require_at_least
 from harness.system.placement import launcher_placement
-from harness.tasks.report import PAGE_FILE, show_comparison
 
 
 def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[str]) -> int:
@@ -50,6 +31,8 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
     jobs = plan_jobs(context, sweep_config, arguments, folder)
     resume, parallel = jobs[0].composed.resume, jobs[0].composed.parallel
     _check_jobs(jobs, parallel)
+    if slurm.is_slurm(jobs[0].composed):
+        require_none_queued(slurm.cluster_of(jobs[0].composed), folder)
     pending = [job for job in jobs if not job.is_finished]
 
     placement = launcher_placement()
@@ -59,9 +42,11 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
             return _follow_leader(context, pending)
 
     if resume:
-        _say(f"{len(jobs) - len(pending)} of {len(jobs)} jobs are already finished.")
+        say(f"{len(jobs) - len(pending)} of {len(jobs)} jobs are already finished.")
     try:
         with interruptible():
+            if not _waits(jobs[0]):
+                return queue_sweep(context, jobs, pending, folder, parallel)
             if parallel > 1:
                 _run_in_parallel(context, pending, parallel)
             else:
@@ -73,15 +58,11 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
                 if in_turns:
                     run_in_turns(context, in_turns, jobs)
     except KeyboardInterrupt:
-        _show_ranking(jobs, folder)
-        _say(f"Interrupted. To go on, run it again with: resume=true hydra.sweep.dir={folder}")
+        show_ranking(jobs, folder)
+        say(f"Interrupted. To go on, run it again with: resume=true hydra.sweep.dir={folder}")
         return EXIT_INTERRUPTED
 
-    comparison = _show_ranking(jobs, folder)
-    if pending and len(jobs) > 1 and comparison.groups:
-        _send_ranking_to_wandb(comparison, folder)
-    job_folders = {job.folder for job in jobs}
-    return _exit_code([run.result for run in comparison.runs if run.folder in job_folders])
+    return conclude(jobs, folder, has_news=bool(pending))
 
 
 def _check_jobs(jobs: Sequence[PlannedJob], parallel: int) -> None:
@@ -90,6 +71,13 @@ def _check_jobs(jobs: Sequence[PlannedJob], parallel: int) -> None:
     can_fork = "fork" in multiprocessing.get_all_start_methods()
     if parallel > 1 and (launcher_placement().world_size > 1 or not can_fork):
         raise InputError(f"parallel={parallel} can't work under torchrun, srun or Windows.")
+    if len({_waits(job) for job in jobs}) > 1:
+        raise InputError("slurm.wait is for the sweep as a whole. Give it one value.")
+    if slurm.is_slurm(jobs[0].composed) and launcher_placement().world_size > 1:
+        raise InputError(
+            "Under srun or torchrun, every task would submit the same jobs. Run the command once, "
+            "or leave the launcher out to measure on these tasks."
+        )
     for job in jobs:
         if job.composed.task.name in SHOWING_TASKS:
             raise InputError(
@@ -98,6 +86,12 @@ def _check_jobs(jobs: Sequence[PlannedJob], parallel: int) -> None:
         if slurm.is_submitted(job.composed):
             to_settings(without_hydra(job.composed)).check_inputs()
             slurm.prepare_launcher(job.composed, job.folder)
+
+
+def _waits(job: PlannedJob) -> bool:
+    """Say whether the command stays until this job has ended."""
+    settings = job.composed.slurm
+    return not (slurm.is_slurm(job.composed) and settings and not settings.wait)
 
 
 def _agree_on_pending(jobs: list[PlannedJob], pending: list[PlannedJob]) -> list[PlannedJob]:
@@ -121,29 +115,32 @@ def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
     submitted = slurm.is_submitted(job.composed)
     heading = job.heading
     if submitted:
-        heading += f" (submitted; logs in {job.folder / '.submitit'})"
-    _say(f"\n{heading}")
+        heading += f" (submitted; logs in {job.folder / slurm.LOGS})"
+    say(f"\n{heading}")
 
-    launch_error = None
+    launch_error = slurm_state = None
     try:
-        with slurm.watching_job(job.composed):
+        if slurm.is_slurm(job.composed):
+            slurm_state = _run_on_slurm(context, job)
+        else:
             (job.folder / RESULT_FILE).unlink(missing_ok=True)
             if launch(context, job, run_job) == EXIT_INTERRUPTED and not submitted:
                 raise KeyboardInterrupt
     except Exception as error:
         launch_error = error
+    collect_result(job, launch_error, slurm_state)
 
-    result = read_results([job.folder])[0].get(job.folder / RESULT_FILE)
-    if result is None:
-        result = Result(overrides=job.task_overrides, config=job.config)
-        result.details.sweep = sweep_details(Path(job.composed.hydra.sweep.dir), job.label)
-        result.fail(slurm.explain_lost_job(launch_error, job.folder))
-        job.folder.mkdir(parents=True, exist_ok=True)
-        result = save_and_show(result, job.folder)
-    elif submitted:  # its own summary went to its log
-        print_summary(result, job.folder)
-    if result.details.wandb is None:  # the job was ended before it got that far
-        send_to_wandb(result, job.folder)
+
+def _run_on_slurm(context: HydraContext, job: PlannedJob) -> str:
+    """Submit a job, wait for it, and return the state that it ended in."""
+    slurm.cancel_by_name(job.composed)  # a sweep that was killed may have left it running
+    (job.folder / RESULT_FILE).unlink(missing_ok=True)
+    try:
+        job_id = submit(context, job, run_job, slurm.launcher_settings(job.composed))
+        return slurm.cluster_of(job.composed).wait(job_id, say)
+    except BaseException:
+        slurm.cancel_by_name(job.composed)  # Ctrl-C may come before we know the job's id
+        raise
 
 
 def _run_in_parallel(context: HydraContext, jobs: Sequence[PlannedJob], limit: int) -> None:
@@ -167,38 +164,3 @@ def _run_in_parallel(context: HydraContext, jobs: Sequence[PlannedJob], limit: i
         for started in running.values():
             started.terminate()
             started.join()
-
-
-def _show_ranking(jobs: Sequence[PlannedJob], folder: Path) -> Comparison:
-    comparison = compare_jobs(jobs)
-    if comparison.runs:
-        show_comparison(comparison, folder / PAGE_FILE)
-    return comparison
-
-
-def _send_ranking_to_wandb(comparison: Comparison, folder: Path) -> None:
-    """Log the ranking as one more W&B run, in the group of the sweep's jobs."""
-    with suppress(KeyboardInterrupt):  # the user won't wait
-        settings = wandb_settings(comparison.groups[0].runs[0].result)
-        name = sweep_details(folder, "").name
-        rows = ranking_rows(comparison)
-        notes = publish_ranking(settings, folder, name, comparison.answers, rows)
-        print_warnings(redact(notes.warnings, secret_values({})))
-        print_wandb(notes.details["wandb"])
-
-
-def _exit_code(results: Sequence[Result]) -> int:
-    """Return the status that the failed jobs share, or the general one if they differ.
-
-    A job that this machine can't run is no failure, unless none could run.
-    """
-    codes = {result.exit_code for result in results if result.status != "unsupported"}
-    if not codes:
-        return EXIT_BAD_INPUT
-    if len(codes - {0}) > 1 or EXIT_INTERRUPTED in codes:
-        return EXIT_FAILED
-    return max(codes)
-
-
-def _say(text: str) -> None:
-    console().print(plain(text, "bold"))

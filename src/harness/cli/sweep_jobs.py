@@ -13,8 +13,9 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli.rounds import RepeatLimits
+from harness.cli.slurm import outside_this_job
 from harness.config.compose import compose_node, resolved, without_hydra
-from harness.config.hydra_private import expand_sweep
+from harness.config.hydra_private import expand_sweep, submit_through
 from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.report.comparison import Comparison, compare
@@ -138,6 +139,18 @@ def launch(context: HydraContext, job: PlannedJob, function: Callable[[DictConfi
     """
     launcher = Plugins.instance().instantiate_launcher(context, function, job.composed)
     return launcher.launch([job.overrides], initial_job_idx=job.number)[0].return_value
+
+
+def submit(
+    context: HydraContext,
+    job: PlannedJob,
+    function: Callable[[DictConfig], Any],
+    settings: dict[str, Any],
+) -> str:
+    """Queue a function as this job in Slurm, with these launcher settings. Return the job's id."""
+    launcher = Plugins.instance().instantiate_launcher(context, function, job.composed)
+    with outside_this_job():
+        return submit_through(launcher, settings, job.overrides, job.number)
 
 
 def compare_jobs(jobs: Sequence[PlannedJob]) -> Comparison:

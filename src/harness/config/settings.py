@@ -3,6 +3,7 @@
 The YAML files hold the defaults and explain each key. These classes check the values.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -150,7 +151,19 @@ class SlurmConfig:
     gpus_per_node: int | None
     memory_gb: int | None
     minutes: int
+    wait: bool = True
 
     def __post_init__(self) -> None:
         for key in ("cpus_per_rank", "gpus_per_node", "memory_gb", "minutes"):
             require_at_least(f"slurm.{key}", getattr(self, key), 1)
+        for key, value in vars(self).items():
+            require_one_line(f"slurm.{key}", value)
+
+
+def require_one_line(key: str, value: object) -> None:
+    """Refuse text with a control character. In a batch script, a new line would be a command."""
+    if isinstance(value, str) and re.search(r"[\x00-\x1f\x7f]", value):
+        raise InputError(
+            f"{key} holds a line break or another control character, which can't go into a batch "
+            f"script. Remove it from {value!r}."
+        )

@@ -72,7 +72,8 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return the flattened settings that can change what a run measures."""
     settings = flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
-    settings.pop("measure.max_repeats", None)
+    for key in ("measure.max_repeats", "slurm.wait"):
+        settings.pop(key, None)
     return settings
 
 

@@ -1,5 +1,6 @@
 """The cache folder, and building each entry in it once, however many processes want it."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -19,6 +20,7 @@ from harness.system.progress import Progress
 T = TypeVar("T")
 
 _COMPLETE_MARKER = ".whole"
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,15 @@ def locked(entry: Path, progress: Progress) -> Iterator[None]:
             progress.note(f"Waiting for another process to finish {entry}")
             lock.acquire()
     except (OSError, NotImplementedError) as error:
+        if not isinstance(error, OSError) or error.errno in _NO_LOCKS:
+            raise InputError(
+                f"cache_dir: the file system of {entry.parent} has no file locks, which keep jobs "
+                "from building the same entry. Set cache_dir or HARNESS_CACHE_DIR to a folder on "
+                "another one, or have it mounted with locks (on Lustre, the flock option)."
+            ) from None
         raise InputError(
             f"cache_dir: can't write to {entry.parent}: {error}. "
-            "Set cache_dir or HARNESS_CACHE_DIR to a writable folder that supports file locks."
+            "Set cache_dir or HARNESS_CACHE_DIR to a writable folder."
         ) from None
     try:
         yield

@@ -1,6 +1,9 @@
 """What every task that measures is given, and the indexing that comes before its trials."""
 
+import os
 import time
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,7 @@ from harness.loading.config import LoaderConfig
 from harness.loading.workload import Workload
 from harness.results.result import Result
 from harness.storage.cache import cache_folder
+from harness.system.errors import InputError
 from harness.system.notes import Notes
 from harness.system.progress import Progress
 from harness.trials.protocol import TrialSpec
@@ -63,20 +67,57 @@ def prepare(
         if data.limit is not None:
             job.result.warnings.append(f"This is a subset: data.limit={data.limit}.")
         return None
-    # One supervisor checks the index against the files. Other nodes then take its word.
+    # The leader checks the index against the files. Nodes that share its cache take its word.
     checked = supervisors.run_together(
         lambda: _index(job, config, True, scanning) if supervisors.is_leader else None
     )
+    has_own_cache = not _shares_leaders_cache(supervisors, cache_folder(config.cache_dir))
 
     def open_here() -> Workload | None:
         if not checked and not supervisors.is_node_leader:
             return None
-        workload = checked or _index(job, config, False, False)
+        workload = checked or _index(job, config, has_own_cache, False)
         workload.open_copy(cache_folder(config.cache_dir), job.progress)
         job.result.add(workload.notes)
         return workload
 
-    return supervisors.run_together(open_here)
+    workload = supervisors.run_together(open_here)
+    if data.path is not None and not scanning:  # a scan's leader also lists the bad files
+        _require_same_data(supervisors, workload)
+    return workload
+
+
+def _shares_leaders_cache(supervisors: SupervisorGroup, cache: Path) -> bool:
+    """Say whether this supervisor sees a file that the leader puts in its cache.
+
+    The path can't tell, since the same one may be on each node's own disk.
+    """
+    if len(supervisors.ranks) == supervisors.world_size:
+        return True
+    marker = cache / supervisors.all_gather(f".shared-{uuid.uuid4().hex}")[0]
+    try:
+        if supervisors.is_leader:
+            with suppress(OSError):  # with a read-only cache, each node checks for itself
+                marker.touch()
+        supervisors.all_gather(None)
+        is_seen = os.path.exists(marker)
+        supervisors.all_gather(None)
+        return is_seen
+    finally:
+        if supervisors.is_leader:
+            with suppress(OSError):
+                marker.unlink()
+
+
+def _require_same_data(supervisors: SupervisorGroup, workload: Workload | None) -> None:
+    """Refuse nodes whose indexes differ. Their ranks would not split one dataset between them."""
+    fingerprints = supervisors.all_gather(workload.catalog.fingerprint if workload else None)
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint not in (None, fingerprints[0]):
+            raise InputError(
+                f"Ranks 0 and {rank} find different files under data.path. Give every node the "
+                "same copy of the data, and don't change it while a job starts."
+            )
 
 
 def _index(job: Job, config: LoaderConfig, refresh: bool, scanning: bool) -> Workload:

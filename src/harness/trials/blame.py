@@ -22,7 +22,7 @@ class RankOutcome:
     report: RankReport | None = None
     exit_code: int | None = None  # None if we had to end it
     exit_order: int = 0  # torch's launcher ends the other ranks after the first
-    moved: float = 0  # when its status last changed, by `time.monotonic()`
+    moved: float = 0  # when its status last changed, by the supervisor's clock
     is_late: bool = False
     is_blocked: bool = False  # silent past its budget, which is why the trial was ended
     files: list[str] = field(default_factory=list)

@@ -2,6 +2,9 @@
 
 Followers talk only to the leader, rank 0. No one blocks on the store: each wait also watches for
 a farewell or a stopped heartbeat, so that a lost supervisor is named and hangs nobody.
+
+The heartbeat is a thread, so a long call into native code can stop it. During a trial a supervisor
+makes no such call, and a short silence means that it is lost. At other times it is given longer.
 """
 
 import itertools
@@ -19,7 +22,8 @@ import torch.distributed as dist
 
 from harness.results.result import Result
 from harness.system.errors import HarnessError
-from harness.system.placement import Placement
+from harness.system.placement import Placement, is_in_interactive_step
+from harness.trials.clock import AwakeClock
 from harness.trials.protocol import StoreAddress
 from harness.trials.store import JOIN_S, job_store, store_address
 from harness.trials.supervisor_group import SupervisorGroup
@@ -27,7 +31,8 @@ from harness.trials.supervisor_group import SupervisorGroup
 T = TypeVar("T")
 
 _BEAT_S = 0.5
-_SILENT_S = 12
+_SILENT_S = 12  # at the end of a trial
+_BUSY_S = 300  # at other times, such as while the data is indexed
 _LEAVING_S = 3  # a launcher that has begun to end the job leaves us little time
 _jobs = itertools.count()
 
@@ -42,6 +47,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
         self._followers = range(1, self.world_size)
         self._store = dist.PrefixStore(self._job, job_store())
         self._round = self._trial = 0
+        self._is_in_trial = False
         self._lost: set[int] = set()
         self._left = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
@@ -49,11 +55,13 @@ class DistributedSupervisorGroup(SupervisorGroup):
     def all_gather(self, value: Any) -> list[Any]:
         self._round += 1
         name = f"round-{self._round}"
+        silent_s = _SILENT_S if self._is_in_trial else _BUSY_S
+        self._is_in_trial = False
         try:
             if not self.is_leader:
                 self._put(f"{name}/{self._rank}", value)
-                return list(self._collect(name, [0])[0])
-            values = [value, *self._collect(name, self._followers)]
+                return list(self._collect(name, [0], silent_s)[0])
+            values = [value, *self._collect(name, self._followers, silent_s)]
             self._put(f"{name}/0", values)
             return values
         except dist.DistError as error:
@@ -66,6 +74,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
 
     def next_store(self) -> StoreAddress:
         self._trial += 1
+        self._is_in_trial = True
         address = store_address()
         return address._replace(prefix=f"{address.prefix}/{self._job}/trial-{self._trial}")
 
@@ -100,7 +109,7 @@ class DistributedSupervisorGroup(SupervisorGroup):
             else:
                 # A launcher ends all tasks when one fails, so wait until the result is written.
                 if not self._lost:
-                    exit_code = self._collect("farewell", [0])[0][1]
+                    exit_code = self._collect("farewell", [0], _BUSY_S)[0][1]
                 self._store.set(f"gone/{self._rank}", "1")
         self._left.set()
         if self.is_leader and self._lost:
@@ -119,9 +128,10 @@ class DistributedSupervisorGroup(SupervisorGroup):
     def _get(self, key: str) -> Any:
         return pickle.loads(zlib.decompress(self._store.get(key)))
 
-    def _collect(self, name: str, ranks: Iterable[int]) -> list[Any]:
+    def _collect(self, name: str, ranks: Iterable[int], silent_s: float) -> list[Any]:
         """Return one value from each of these ranks, or raise if one has left or gone silent."""
-        heard = dict.fromkeys(ranks, (0, time.monotonic()))
+        clock = AwakeClock()
+        heard = dict.fromkeys(ranks, (0, clock.now()))
         values = {}
         while waiting := [rank for rank in heard if rank not in values]:
             for rank in waiting:
@@ -131,8 +141,8 @@ class DistributedSupervisorGroup(SupervisorGroup):
                 elif has_left:
                     raise _farewell_error(rank, *self._get(f"farewell/{rank}"))
                 elif (beats := self._store.add(f"beats/{rank}", 0)) != heard[rank][0]:
-                    heard[rank] = beats, time.monotonic()
-                elif time.monotonic() - heard[rank][1] > (_SILENT_S if beats else JOIN_S):
+                    heard[rank] = beats, clock.now()
+                elif clock.now() - heard[rank][1] > (silent_s if beats else JOIN_S):
                     self._lost.add(rank)
                     raise _lost_error(rank)
             time.sleep(0.02)
@@ -163,8 +173,11 @@ def _lost_error(rank: int) -> HarnessError:
 
 
 def _end_slurm_step() -> None:
-    """Cancel the Slurm step. A frozen task would otherwise hold the allocation to its limit."""
-    if "SLURM_STEP_ID" in os.environ:
+    """Cancel the Slurm step. A frozen task would otherwise hold the allocation to its limit.
+
+    An interactive step is the user's shell, and is left alone.
+    """
+    if "SLURM_STEP_ID" in os.environ and not is_in_interactive_step():
         step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
         with suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(["scancel", "--signal=KILL", step], timeout=30)

@@ -89,7 +89,13 @@ class RankGroup:
         except RuntimeError as error:
             if is_worker_death(error):
                 raise
-            raise LostPeerError(f"It lost touch with the other ranks: {error}") from error
+            message = f"It lost touch with the other ranks: {error}"
+            if self.group is None:  # they never met
+                message += (
+                    "\nIf the nodes have several networks, name the interface that they share in "
+                    "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, such as ib0 or eth0."
+                )
+            raise LostPeerError(message) from error
         self._heartbeat.beat()
 
 

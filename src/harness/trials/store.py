@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from datetime import timedelta
 from functools import cache
 
@@ -59,3 +60,25 @@ def job_store() -> dist.Store:
 def agreed(key: str, proposal: str) -> str:
     """Return, on every rank, the proposal of whichever rank asked first."""
     return job_store().compare_set(key, "", proposal).decode()
+
+
+def count_ranks_on_this_node() -> None:
+    """Set LOCAL_WORLD_SIZE and LOCAL_RANK, for a launcher that did not. Every rank must call this.
+
+    They go into the environment, where the ranks of each trial look for them.
+    """
+    store, placement, node = job_store(), launcher_placement(), f"node/{socket.gethostname()}"
+    try:
+        if placement.rank != 0:  # rank 0 goes first, so that it leads its node
+            store.wait(["leader-counted"])
+        os.environ.setdefault("LOCAL_RANK", str(store.add(node, 1) - 1))
+        store.set("leader-counted", "1")
+        if store.add("counted", 1) == placement.world_size:
+            store.set("all-counted", "1")
+        store.wait(["all-counted"])
+        os.environ["LOCAL_WORLD_SIZE"] = str(store.add(node, 0))
+    except RuntimeError:
+        raise HarnessError(
+            f"WORLD_SIZE is {placement.world_size}, but not all ranks came within {JOIN_S} s. "
+            "Start the command on every rank, or unset RANK and WORLD_SIZE."
+        ) from None

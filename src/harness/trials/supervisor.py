@@ -16,6 +16,7 @@ from harness.system.gpus import gpu_memory_bytes
 from harness.system.processes import ProcessGroup, memory_bytes, process_tree
 from harness.system.progress import Progress
 from harness.trials.blame import STALL_S, RankOutcome, blame
+from harness.trials.clock import AwakeClock
 from harness.trials.protocol import (
     EXITS_FILE,
     REPORT_FILE,
@@ -115,11 +116,12 @@ def _watch(
 
     Return their exit code, or None if they must be ended, and whether time ran out.
     """
-    began = moved = sample_at = time.monotonic()
+    clock = AwakeClock()
+    began = moved = sample_at = clock.now()
     longest_pause_s = 0.0
     while True:
         exit_code = group.wait(_POLL_S)
-        now = time.monotonic()
+        now = clock.now()
         for folder, outcome in outcomes.items():
             status = Heartbeat.read(folder)
             if status != outcome.status:
@@ -132,7 +134,8 @@ def _watch(
         timeout_s = spec.timeout_s
         if now > (began + timeout_s if timeout_s else moved + STALL_S):
             return None, True
-        if spec.budget_key and _mark_blocked(outcomes.values(), _GRACE_S + 2 * longest_pause_s):
+        silent_since = now - _GRACE_S - 2 * longest_pause_s
+        if spec.budget_key and _mark_blocked(outcomes.values(), silent_since):
             return None, True
         status = min(
             (outcome.status for outcome in outcomes.values()),
@@ -142,16 +145,16 @@ def _watch(
         if now >= sample_at and status.stage_number:
             for outcome in outcomes.values():
                 _sample_memory(outcome)
-            sample_at = now + (time.monotonic() - now) / _SAMPLING_SHARE
+            sample_at = now + (clock.now() - now) / _SAMPLING_SHARE
             if _is_over_memory(spec, outcomes):
                 return None, False
 
 
-def _mark_blocked(outcomes: Iterable[RankOutcome], grace_s: float) -> bool:
+def _mark_blocked(outcomes: Iterable[RankOutcome], silent_since: float) -> bool:
     """Mark the ranks that are overdue and have long been silent, and say whether there are any."""
     found = False
     for outcome in outcomes:
-        is_silent = time.monotonic() > outcome.moved + grace_s and not outcome.status.is_waiting
+        is_silent = outcome.moved < silent_since and not outcome.status.is_waiting
         outcome.is_blocked = is_silent and time.time() > outcome.status.due
         found |= outcome.is_blocked
     return found

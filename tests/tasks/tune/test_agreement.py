@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -42,10 +41,7 @@ def on_every_supervisor(work):
 
 
 def test_clocks_memory_and_libraries_are_the_same_for_all(monkeypatch):
-    def memory():
-        return SimpleNamespace(available=(8e9, 4e9)[here.node])
-
-    monkeypatch.setattr(agreement.psutil, "virtual_memory", memory)
+    monkeypatch.setattr(agreement, "free_memory", lambda: (8e9, 4e9)[here.node])
     monkeypatch.setattr(agreement, "dali_version", lambda: ("2.0", None)[here.node])
 
     def ask(group):

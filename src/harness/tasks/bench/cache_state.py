@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from harness.loading.data.parallel import in_parallel
 from harness.loading.workload import Workload
 from harness.results.details import CacheDetails
@@ -15,6 +13,7 @@ from harness.storage import page_cache
 from harness.storage.listing import file_version
 from harness.storage.location import Location
 from harness.system.errors import UnsupportedError
+from harness.system.memory import free_memory
 from harness.system.notes import Notes
 from harness.system.progress import Progress
 
@@ -33,7 +32,7 @@ class CacheState:
         self._mode = mode
         self._local_files = [file for file in files if isinstance(file, Path)]
         self._is_on_server = len(self._local_files) < len(files) or not files  # S3 or a hub
-        room = min(_MOST_PRELOADED_BYTES, psutil.virtual_memory().available // 4)
+        room = min(_MOST_PRELOADED_BYTES, free_memory() // 4)
         self._data_bytes: int = workload.notes.details.get("data_bytes") or _estimate_bytes(files)
         self.fits_in_memory = self._data_bytes <= room and not self._is_on_server
 

@@ -9,11 +9,10 @@ import shutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import psutil
-
 from harness.loading.backends.config import dali_version
 from harness.loading.backends.workers import SHARED_MEMORY
 from harness.system.errors import HarnessError
+from harness.system.memory import free_memory
 from harness.trials.supervisor_group import SupervisorGroup
 
 T = TypeVar("T")
@@ -51,7 +50,7 @@ class Agreement(SupervisorGroup):
 
     def free_memory_mb(self) -> float:
         """Return one supervisor's share of the free memory, on the node that has least."""
-        free_mb: float = min(self.all_gather(psutil.virtual_memory().available / 1e6))
+        free_mb: float = min(self.all_gather(free_memory() / 1e6))
         return free_mb * len(self.ranks) / self.ranks_per_node
 
     def free_shared_bytes(self) -> float:
