@@ -54,5 +54,9 @@ def submit_through(
 
     The launcher's public `launch` can only submit a job and wait for it.
     """
+    sweep = launcher.config.hydra.sweep
+    Path(sweep.dir).mkdir(parents=True, exist_ok=True)
+    if "mode" in sweep:  # the folder's permissions, in octal
+        Path(sweep.dir).chmod(int(str(sweep.mode), 8))
     arguments = overrides, "hydra.sweep.dir", number, str(number), Singleton.get_state()
     return str(slurm_executor(settings).submit(launcher, *arguments).job_id)
