@@ -11,14 +11,14 @@ import pytest
 
 from harness.config.compose import compose, register_launchers
 from tests.support import workloads
-from tests.support.command import Command
+from tests.support.command import Command, run
 from tests.support.install import install
 from tests.support.results import write_result
 from tests.support.s3 import point_at, serving, upload
 
 ROOT = Path(__file__).parents[1]
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
-PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 TEXT = "\n".join(text for _, text in sorted(PAGES.items()))
 COMMAND = re.compile(r"(?m)(?:^|\| `)((?:srun )?(?:python|torchrun) [^`\n]*=[^`\n]*)")
 BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=30"]
@@ -81,14 +81,32 @@ def test_a_pages_commands_run_in_order(page, places, tmp_path):
         )
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
+    def headings(page):
+        titles = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
     links = [
-        path.parent / link
+        (path.parent / (file or path.name), heading)
         for path, text in (PAGES | {CONTRIBUTING: CONTRIBUTING.read_text("utf-8")}).items()
-        for link in re.findall(r"\]\((?!https:)([\w./-]+)", text)
+        for file, heading in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", text)
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [(file, name) for file, name in links if name and name not in headings(file)] == []
+
+
+@pytest.mark.slow
+def test_the_tutorials_repairs_remove_its_faults(tmp_path):
+    scripts = [ROOT / "examples/tutorial" / name for name in ("train.py", "train_fixed.py")]
+    for diff in re.findall(r"(?s)```diff\n(.*?)\n```", PAGES[ROOT / "docs/tutorial.md"]):
+        for line in diff.splitlines():
+            assert line[1:] in scripts[line[0] == "+"].read_text().splitlines()
+    found = []
+    for script in scripts:
+        audit = run(tmp_path, "task=watch", "--", sys.executable, script).result["audit"]
+        found.append({finding["kind"] for finding in audit["findings"]})
+    assert found == [{"same_order_every_epoch", "same_random_across_workers"}, set()]
 
 
 def test_the_guides_to_the_code_name_real_files():

@@ -13,7 +13,7 @@ class Pictures(Dataset):
         self.random = np.random.default_rng(0)
 
     def __len__(self):
-        return 1024
+        return 4096
 
     def __getitem__(self, index):
         time.sleep(0.003)  # stands in for reading a file over the network
@@ -31,7 +31,7 @@ loader = DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=2)
 if __name__ == "__main__":
     model = torch.nn.Linear(64, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for epoch in range(3):
+    for epoch in range(2):
         for pictures, labels in loader:
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(model(pictures), labels)

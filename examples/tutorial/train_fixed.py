@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 class Pictures(Dataset):
     def __len__(self):
-        return 1024
+        return 4096
 
     def __getitem__(self, index):
         time.sleep(0.003)  # stands in for reading a file over the network
@@ -27,7 +27,7 @@ loader = DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=8, pers
 if __name__ == "__main__":
     model = torch.nn.Linear(64, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for epoch in range(3):
+    for epoch in range(2):
         sampler.set_epoch(epoch)
         for pictures, labels in loader:
             optimizer.zero_grad()

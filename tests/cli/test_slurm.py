@@ -67,7 +67,7 @@ def test_hydras_own_launcher_and_gpus_are_checked_inside_the_job(tmp_path, h264)
 
 
 def test_the_site_launcher_in_the_docs(tmp_path, h264):
-    page = (Path(__file__).parents[2] / "docs/clusters.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/clusters.md").read_text()
     (tmp_path / "site/launcher").mkdir(parents=True)
     (tmp_path / "site/launcher/my_site.yaml").write_text(
         re.search(r"(?s)```yaml\n(.*?)```", page)[1]

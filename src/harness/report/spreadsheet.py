@@ -1,4 +1,4 @@
-"""The ranking as rows of plain values, and as a CSV file. docs/report.md lists the columns."""
+"""The ranking as rows of plain values, and as a CSV file. docs/reference/report.md describes it."""
 
 import csv
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Whether one setting is slower than another. docs/comparing.md explains the method.
+"""Whether one setting is slower than another. docs/guides/comparing.md explains the method.
 
 Sweeps, reports, baselines, the tuner and the benchmarks all decide through `compare_rates`.
 """

@@ -1,4 +1,4 @@
-"""Says why a loader is no faster, and what to change. docs/tuning.md lists the rules."""
+"""Says why a loader is no faster, and what to change. docs/guides/tuning.md lists the rules."""
 
 import statistics
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Times any iterable of batches, on one rank. docs/measuring.md describes the method for users.
+"""Times any iterable of batches, on one rank. docs/reference/measuring.md describes the method.
 
 A loader reads ahead. A clock that starts on a full queue therefore overstates the rate, and so
 does one that stops after the queue has run down at the end of an epoch. To avoid both, the meter

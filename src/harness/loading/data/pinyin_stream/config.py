@@ -1,4 +1,4 @@
-"""The settings of `data=pinyin_stream`. docs/pinyin.md explains each."""
+"""The settings of `data=pinyin_stream`. docs/reference/pinyin.md explains each."""
 
 import codecs
 import os

@@ -14,7 +14,7 @@ from harness.storage.text import open_text
 from harness.system.errors import InputError
 
 _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
-# The built-in vocabulary's code points, which docs/pinyin.md lists too. They must never change,
+# The built-in vocabulary's code points, which the manual lists too. They must never change,
 # or a trained model's token ids would lose their meaning.
 _RANGES = (
     (0x20, 0x7E),

@@ -1,4 +1,4 @@
-"""The settings of `data=zoe_mix`. docs/mixes.md explains each."""
+"""The settings of `data=zoe_mix`. docs/reference/mixes.md explains each."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any
