@@ -19,8 +19,7 @@ $(READY): $(INSTALLED)
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/python -m harness --multirun data.layout=source,h264,raw \
-	  measure.epochs=1 measure.repeats=2 wandb.mode=disabled
+	$(BIN)/python -m harness --multirun data.layout=source,h264 measure.epochs=1 wandb.mode=disabled
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -21,9 +21,8 @@ flip: 0            # the probability of mirroring a sample
 transform: null    # file.py:fn, which takes and returns a sample's dict in the workers
 decode: true       # false delivers the files' bytes, to test storage alone
 
-# file is DALI's readers.file, and external is our storage layer. auto is external on S3, and file
-# elsewhere. The default is auto, except under sampler=native (which alone has stick_to_shard): file.
-dali_reader: ${harness_if:'${oc.select:sampler.stick_to_shard,""}',file,auto}
+# file is DALI's readers.file, and external is our storage layer, which is the default from S3.
+dali_reader: ${harness_image_reader:${data.path},${sampler.name},${backend.name}}
 read_ahead: false  # these three are options of readers.file
 dont_use_mmap: false
 prefetch_queue_depth: 1

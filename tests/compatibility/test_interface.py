@@ -14,7 +14,6 @@ from tests.support.command import run
 DEFAULTS = read_sample("defaults-v1.json")
 # The defaults that were changed on purpose. The earlier values can still be set.
 CHANGED = {
-    "data=image_folder": "data.dali_reader was 'file', and is now 'auto'",  # which differs on S3
     "experiment=bdd_reference": "backend.prefetch was 3, and is now 2",  # as in the classic script
 }
 FLAGS = """

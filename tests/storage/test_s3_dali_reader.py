@@ -23,6 +23,6 @@ def test_dalis_own_reader_is_used_on_s3_only_if_asked_for(tmp_path, monkeypatch)
             workload = compose([*data, *overrides]).open_workload(Progress(), refresh=True)
             return workload.dali_graphs("cpu", sharded=False)
 
-        assert "slow on S3" in graphs()
+        assert "the default on S3" in graphs()
         for override in ("data.dali_reader=file", "sampler=native"):
             assert graphs(override).notes.details["dali_reader"] == "readers.file"

@@ -52,7 +52,7 @@ if "harness.trials.rank" in sys.orig_argv:
     from harness.loading.media import video_decode
     def spin_in_decoder(*arguments):
         sum(itertools.repeat(0))
-    video_decode._decode_wanted = spin_in_decoder
+    video_decode.decode_wanted = spin_in_decoder
 """
     overrides = *QUICK, "sampler=sequential", "measure.timeout_s=20"
     env = with_startup_code(tmp_path, code)

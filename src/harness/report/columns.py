@@ -56,7 +56,7 @@ def _layout_column(key: str, title: str, show: Callable[[Any], str]) -> Column:
     return Column(
         f"layout_{key}",
         title,
-        lambda run: getattr(run.result.details.layout, key, None),
+        lambda run: getattr(run.result.details.layout, key, None) or None,
         show,
         True,
     )

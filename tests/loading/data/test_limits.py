@@ -47,7 +47,7 @@ def test_only_a_bad_text_file_is_looked_at_again(tmp_path, monkeypatch):
     (tmp_path / "bad.parquet").write_text("no table")
     corpus(tmp_path, "data.on_error=skip").close()
     probed, probe = [], index._probe
-    monkeypatch.setattr(index, "_probe", lambda f, c: probed.append(f.name) or probe(f, c))
+    monkeypatch.setattr(index, "_probe", lambda f, *a: probed.append(f.name) or probe(f, *a))
     corpus(tmp_path, "data.on_error=skip").close()
     assert probed == ["bad.parquet"]
 

@@ -20,7 +20,7 @@ from harness.loading.media.pyav_versions import (
     reorder_depth,
 )
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import VideoInfo, is_shown, numbered_frames, open_video
+from harness.loading.media.video_file import VideoInfo, is_shown, numbered_frames, open_video
 from harness.storage.location import Location
 
 _TRUNCATED = "is cut short: part of its data is missing"

@@ -14,7 +14,8 @@ from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.index import INFO_FIELDS
 from harness.loading.data.copies.copy import Copy
 from harness.loading.data.copies.originals import Original, Resolution
-from harness.loading.media.video_decode import VideoInfo, all_frames, frame_times
+from harness.loading.media.video_decode import all_frames
+from harness.loading.media.video_file import VideoInfo, frame_times
 from harness.loading.plan import Catalog, Ids, Locality
 from harness.loading.shuffle import uniform
 from harness.storage.location import Location

@@ -23,8 +23,9 @@ from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folde
 from harness.loading.data.parallel import in_parallel
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import crop_multiple, read_frames, seeks_exactly
+from harness.loading.media.video_decode import crop_multiple, read_frames
 from harness.loading.media.video_scale import Scaler
+from harness.loading.media.video_seek import seeks_exactly
 from harness.loading.media.view import View
 from harness.loading.plan import Chunk, Ids, Shape
 from harness.loading.workload import (

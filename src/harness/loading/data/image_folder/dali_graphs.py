@@ -43,7 +43,7 @@ def why_not_dali(reader: ImageReader) -> str | None:
     if reader.config.transform:
         return "data.transform runs in the workers, after they have decoded"
     if reader.config.dali_reader == "external":
-        return "data.dali_reader=external asks for our storage layer"
+        return "data.dali_reader=external, the default on S3, asks for our storage layer"
     try:
         names = names.cast(pa.string())
         str(root).encode()
@@ -53,11 +53,7 @@ def why_not_dali(reader: ImageReader) -> str | None:
         return None
     if set(root.key) & set("#?") or pc.any(pc.match_substring_regex(names, "[#?]")).as_py():
         return "DALI's reader can't fetch keys with # or ?"
-    if reason := _why_not_this_endpoint(root.access):
-        return reason
-    if reader.config.dali_reader == "auto":
-        return "DALI's reader is slow on S3, since it asks for each listed file's size in turn"
-    return None
+    return _why_not_this_endpoint(root.access)
 
 
 def _why_not_this_endpoint(access: Access) -> str | None:

@@ -22,7 +22,7 @@ from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
 from harness.loading.media.audio import audio_seconds
 from harness.loading.media.image import ImageInfo, probe_image
 from harness.loading.media.source import MediaError, Source, require_file
-from harness.loading.media.video_decode import VideoInfo
+from harness.loading.media.video_file import VideoInfo
 from harness.loading.media.video_probe import probe_video
 from harness.loading.plan import Shape
 from harness.storage.location import Location
