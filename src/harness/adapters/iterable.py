@@ -236,7 +236,8 @@ class IterableAdapter(LoaderAdapter):
             record.samples = len(record.user_ids)
         elif record.collated is not None:
             record.samples = record.collated
-            self._compare_with_batch(record)
+            if len(origins) == 1:  # a batch that joins several has no one number of rows
+                self._compare_with_batch(record)
             if self._target.data.per_batch:
                 record.samples, record.collated = count_samples(record.batch), None
             elif not self._sum_is_certain and origins[0].loader is not origins[-1].loader:
