@@ -59,6 +59,7 @@ class WithOpenCV(Observant):
 @pytest.mark.parametrize(
     ("target", "task"), [("Observant", "bench"), ("loader", "audit"), ("WithOpenCV", "bench")]
 )
+@pytest.mark.slow
 def test_a_users_processes_keep_their_libraries_and_threads(tmp_path, monkeypatch, target, task):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

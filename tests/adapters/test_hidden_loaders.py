@@ -125,6 +125,7 @@ def test_indexed_items_that_look_like_batches_are_marked():
     assert notes.details["counted_by"] and "data.per_batch=true" in notes.warnings[-1]
 
 
+@pytest.mark.slow
 def test_a_batch_function_is_called_for_each_batch_and_its_count_is_marked(tmp_path):
     options = "data.per_batch=true", "measure.seconds=0.2", "measure.repeats=1"
     command = run(tmp_path, *hidden("get_batch", *options))
@@ -135,6 +136,7 @@ def test_a_batch_function_is_called_for_each_batch_and_its_count_is_marked(tmp_p
 
 
 @pytest.mark.parametrize(("fixed", "verdict"), [(False, "fail"), (True, "partial")])
+@pytest.mark.slow
 def test_ranks_that_draw_the_same_random_offsets_are_found(fixed, verdict):
     report = audit(*hidden("seeded_get_batch", "data.per_batch=true", fixed=fixed), ranks=2)
     assert report.audit.verdict == verdict

@@ -16,14 +16,20 @@ FEW = "batch_size=5", "backend.workers=2"
     [
         (custom("Rows", *FEW), 3, 64, True),
         (custom("Rows", *FEW, "backend.persistent=false", "backend.threads=2", size=3), 4, 3, True),
-        pytest.param(custom("Rows", *FEW, "backend=dali_cpu"), 2, 64, True, marks=pytest.mark.dali),
+        pytest.param(
+            custom("Rows", *FEW, "backend=dali_cpu"),
+            2,
+            64,
+            True,
+            marks=[pytest.mark.dali, pytest.mark.slow],
+        ),
         (custom("Rows", *FEW, f"data.collate={LOADERS}:as_lists", "data.limit=20"), 1, 20, True),
         (custom("hub_rows", *FEW, "data.id_key=id"), 2, 64, True),
         (custom("hub_rows", "backend.workers=0", streaming=True), 1, 64, True),
         (custom("stateful"), 1, 64, True),
         (custom("stateful", "data.rebuild=true", "backend.workers=0"), 1, 64, True),
         (custom("nodes"), 2, 64, True),
-        (custom("data_module"), 2, 64, False),
+        pytest.param(custom("data_module"), 2, 64, False, marks=pytest.mark.slow),
         (custom("ragged"), 1, 20, False),
         (custom("spent"), 1, 64, False),
         (

@@ -75,6 +75,7 @@ def scripted(tmp_path):
     return ("--multirun", "data=custom", "data.target=a.py:v1", "seed=1,2,3"), env
 
 
+@pytest.mark.slow
 def test_undecided_jobs_get_more_rounds_and_the_printed_command_adds_to_them(tmp_path, scripted):
     sweep, env = scripted
     first = run(tmp_path, *sweep, "measure.max_repeats=4", env=env)

@@ -38,6 +38,7 @@ def test_a_half_finished_sweep_runs_only_its_other_job(sweep):
     assert (sweep / "report.html").is_file() and (sweep / "report.csv").is_file()
 
 
+@pytest.mark.slow
 def test_a_job_is_kept_after_keys_are_added_and_modules_move(sweep):
     make_older(sweep / "0/result.json")
     assert len(resume(sweep, "seed=1")) == 1

@@ -84,6 +84,7 @@ def test_a_loaded_position_is_kept_until_a_batch_is_taken():
         assert values(loader) == first + rest  # after a break, the epoch starts again
 
 
+@pytest.mark.slow
 def test_videos_are_resized_twice_and_keep_their_pixels(h264):
     def take(world_size, batch_size, state, steps):
         for rank in range(world_size):
@@ -108,6 +109,7 @@ def test_videos_are_resized_twice_and_keep_their_pixels(h264):
     assert (state["epoch"], state["position"], state["bookmark"]) == (1, 0, None)
 
 
+@pytest.mark.slow
 def test_a_stream_is_resized_twice_from_the_states_of_all_ranks(tmp_path):
     for number in range(6):
         write_corpus(tmp_path / f"{number}.txt", documents(10 + number))

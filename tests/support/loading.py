@@ -4,7 +4,10 @@ import pytest
 
 from harness import open_loader
 
-CPU_BACKENDS = ["torch_loader", pytest.param("dali_cpu", marks=pytest.mark.dali)]
+CPU_BACKENDS = [
+    "torch_loader",
+    pytest.param("dali_cpu", marks=[pytest.mark.dali, pytest.mark.slow]),
+]
 
 
 def small_loader(path, *overrides, **ranks):

@@ -19,6 +19,7 @@ def torchrun(ranks):
     return sys.executable, "-m", "torch.distributed.run", *options, "-m", "harness"
 
 
+@pytest.mark.slow
 def test_ranks_meet_at_every_step_and_the_straggler_is_named(tmp_path, h264):
     code = """
 import os, sys, time

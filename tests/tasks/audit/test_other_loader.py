@@ -46,6 +46,7 @@ def test_a_field_that_no_seed_fixes_is_not_held_against_a_loader():
     assert any("not compared: x." in warning for warning in report.notes.warnings)
 
 
+@pytest.mark.slow
 def test_wrong_labels_through_the_command(tmp_path):
     command = run(tmp_path, "task=audit", *versions("v1", "wrong_labels"), expect=3)
     assert command.result["details"]["against_loader"]["fields"] == ["1"]

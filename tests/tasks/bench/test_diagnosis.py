@@ -186,6 +186,7 @@ def test_a_slow_start_of_the_workers_is_counted_as_starting():
     assert (details.persistent, details.workers) == (False, 2)
 
 
+@pytest.mark.slow
 def test_a_users_step_is_timed():
     trial, _ = measured(*custom(f"{SLOW}:loader", f"measure.step={SLOW}:step", workers=0, size=8))
     assert trial.ranks[0].step_s >= 2 * 0.4
