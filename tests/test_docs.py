@@ -56,9 +56,15 @@ def places(tmp_path_factory):
         yield real_paths, {"PYTHONPATH": str(install(folder)), "PATH": path}
 
 
-@pytest.mark.slurm
+def where_it_runs(page):
+    """Only a page that needs the cluster waits for it, since its tests run one at a time."""
+    commands = " ".join(COMMAND.findall(PAGES[page]))
+    mark = pytest.mark.slurm if re.search("srun |launcher=", commands) else pytest.mark.slow
+    return pytest.param(page, marks=mark, id=page.name)
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in sorted(PAGES) if COMMAND.search(PAGES[p])], ids=lambda p: p.name
+    "page", [where_it_runs(p) for p in sorted(PAGES) if COMMAND.search(PAGES[p])]
 )
 def test_a_pages_commands_run_in_order(page, places, tmp_path):
     """As written, but briefly. One that needs a GPU or W&B's server must say so, and exit 2."""
