@@ -130,8 +130,8 @@ def test_each_difference_between_backends_is_named(other, places):
 def test_a_backend_that_delivers_black_video_fails(h264, tmp_path):
     blacken = """
 from harness.loading.backends.torch_loader import TorchLoader
-copy_out = TorchLoader._deliver
-TorchLoader._deliver = lambda self, name, array: copy_out(self, name, array) * 0
+deliver = TorchLoader._deliver
+TorchLoader._deliver = lambda self, name, array: deliver(self, name, array) * 0
 """
     env = with_startup_code(tmp_path, blacken)
     options = f"data.path={h264}", "data.size=32", "batch_size=8", "backend.workers=0"
