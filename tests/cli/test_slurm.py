@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -107,6 +108,7 @@ def test_a_requeued_job_starts_clean(tmp_path, h264):
         ).returncode
 
     wait_for(lambda: "PENDING" in states())
+    time.sleep(2)  # Slurm refuses a job that starts again in the second in which it was requeued
     wait_for(release)
     assert command.finish().code == 0, command.output
     (result,) = command.results
