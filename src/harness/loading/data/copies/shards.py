@@ -51,7 +51,9 @@ class ShardWriter:
         return int(self._sink.tell())
 
     def add(self, segment: Segment) -> None:
-        self._writer.write_batch(pa.record_batch([[*segment], [*segment.values()]], _SEGMENT))
+        self._writer.write_batch(
+            pa.record_batch([[*segment], [*segment.values()]], schema=_SEGMENT)
+        )
         self.segments += 1
 
     def finish(self) -> None:
@@ -69,7 +71,8 @@ def writing_shard(draft: Path, path: Path) -> Iterator[ShardWriter]:
         with pa.OSFile(str(draft), "wb") as sink:
             yield (writer := ShardWriter(sink))
             writer.finish()
-            os.fsync(sink.fileno())
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
         if writer.contents:
             draft.replace(path)
     finally:

@@ -91,5 +91,5 @@ def fingerprint_size(batches: Iterable[pa.RecordBatch], version: str) -> int:
     with pa.ipc.new_stream(sink, schema) as writer:
         for batch in batches:
             columns = [batch[name] for name in (*_CONTENT, "error_as_released")]
-            writer.write_batch(pa.record_batch(columns, schema))
+            writer.write_batch(pa.record_batch(columns, schema=schema))
     return int(sink.size())
