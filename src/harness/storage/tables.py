@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from harness.storage.atomic import replacing
 from harness.storage.cache import CacheContext, load_or_build
@@ -53,6 +54,14 @@ def cached_table(
     if outdated(existing):
         return load_or_build(entry, lambda: None, write, context.progress)
     return existing
+
+
+def values_by_row(column: pa.ChunkedArray) -> dict[int, str]:
+    """Return the values of a column that is mostly null, by row number."""
+    if column.null_count == len(column):
+        return {}
+    rows = pc.indices_nonzero(column.is_valid())
+    return dict(zip(rows.to_pylist(), column.drop_null().to_pylist(), strict=True))
 
 
 def table_version(table: pa.Table) -> str:

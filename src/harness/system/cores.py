@@ -1,11 +1,20 @@
 """How many cores this process may really use."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 # Without these, each library starts a thread for every core of the machine, in every worker.
 SINGLE_THREADED = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+def limit_threads(threads: int, limits_opencv: bool = True) -> None:
+    """Limit the thread pools of torch and OpenCV, if they are loaded."""
+    if "cv2" in sys.modules and limits_opencv:
+        sys.modules["cv2"].setNumThreads(threads if threads > 1 else 0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(threads)
 
 
 def usable_cores() -> int:

@@ -8,6 +8,7 @@ from harness.loading.backends.interface import Resources
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.system import usage
+from harness.system.cores import limit_threads
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.trace import in_trial, trace_reading
 
@@ -19,10 +20,7 @@ def prepare_worker(reader: Reader, threads: int = 1, worker_id: int = 0) -> None
 
     A user's dataset gets what torch's DataLoader would give it, so its OpenCV is left alone.
     """
-    if "cv2" in sys.modules and not reader.runs_user_code:
-        sys.modules["cv2"].setNumThreads(threads if threads > 1 else 0)
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(threads)
+    limit_threads(threads, limits_opencv=not reader.runs_user_code)
 
 
 def read_chunk(reader: Reader, chunk: Chunk) -> Block:

@@ -10,7 +10,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from harness.storage.s3_path import S3Path
-from harness.system.cores import SINGLE_THREADED, usable_cores
+from harness.system.cores import SINGLE_THREADED, limit_threads, usable_cores
 from harness.system.errors import InputError
 
 T = TypeVar("T")
@@ -64,10 +64,7 @@ def _start_worker(work: Any) -> None:
     _work = work
     # The workers fill the cores, and a thread pool that was used before a fork may hang after it.
     os.environ.update(SINGLE_THREADED)
-    if "cv2" in sys.modules:
-        sys.modules["cv2"].setNumThreads(0)
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
+    limit_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -158,9 +158,9 @@ class Builder:
         """Make a shard of the group's missing files, unless another job is at it."""
         with suppress(filelock.Timeout), self._lock(group.name).acquire(-1 if waits else 0):
             files = group.files[self._missing(group.files)].tolist()
-            path = (
-                self.folder / f"{digest(self.keys.take(files).to_pylist() if files else 0)}.arrow"
-            )
+            if not files:  # another job has stored them meanwhile
+                return _Outcome(0, {})
+            path = self.folder / f"{digest(self.keys.take(files).to_pylist())}.arrow"
             unreadable = {}
             with writing_shard(self.folder / f"{group.name}.part", path) as shard:
                 began = time.perf_counter()

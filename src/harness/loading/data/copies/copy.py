@@ -23,6 +23,7 @@ from harness.loading.media.source import MediaError
 from harness.loading.media.view import Box, View
 from harness.loading.plan import Ids
 from harness.storage.cache import digest
+from harness.storage.tables import values_by_row
 from harness.system import usage
 from harness.system.errors import HarnessError
 from harness.system.notes import Notes
@@ -58,6 +59,7 @@ class Copy:
         rows = pc.index_in(keys, contents["key"].combine_chunks())
         self._rows = contents.drop_columns(["name", "key"]).take(rows)  # null where unreadable
         self._places = np.column_stack([self._rows[key].fill_null(0).to_numpy() for key in _PLACE])
+        self._warnings = values_by_row(self._rows["warning"])
         self._reader = ShardReader()
 
     def _remove_outdated(self, contents: pa.Table, names: pa.Array, keys: pa.Array) -> None:
@@ -84,9 +86,7 @@ class Copy:
 
     def damage(self) -> dict[int, str]:
         """Return the files of which some frames or all are missing, and why."""
-        damage = self._rows["damage"]
-        files = np.flatnonzero(damage.is_valid().to_numpy()).tolist()
-        return {file: damage[file].as_py() for file in files} | self._unreadable
+        return values_by_row(self._rows["damage"]) | self._unreadable
 
     def figures(self) -> dict[str, Any]:
         """Return the copy's part of `details.layout`."""
@@ -115,10 +115,7 @@ class Copy:
         for row, frames in enumerate(numbers.tolist()):
             for column, number in enumerate(frames):
                 slots.setdefault(number, []).append((row, column))
-        if (
-            warning := self._rows["warning"].null_count < len(self._rows)
-            and self._rows["warning"][file].as_py()
-        ):
+        if warning := self._warnings.get(file):
             usage.warn(self._root / os.fsdecode(self._names[file].as_py()), warning)
         if segments:
             size = self._resolution.stored_size(height, width)

@@ -19,7 +19,7 @@ from harness.storage.cache import digest
 from harness.storage.exclusions import Exclusions
 from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
-from harness.storage.tables import cached_table, map_table, table_version
+from harness.storage.tables import cached_table, map_table, table_version, values_by_row
 
 _VERSION = 2
 # This number is part of the fingerprint in stored loader states, through `fingerprint_size`.
@@ -153,11 +153,7 @@ def _excluded_rows(exclusions: Exclusions, path: Location, lines: Any) -> set[in
 
 def row_errors(table: pa.Table) -> dict[int, str]:
     """Return the non-null values of a table's `error` column, by row number."""
-    errors = table["error"]
-    if errors.null_count == len(errors):
-        return {}
-    rows = pc.indices_nonzero(errors.is_valid())
-    return dict(zip(rows.to_pylist(), errors.drop_null().to_pylist(), strict=True))
+    return values_by_row(table["error"])
 
 
 def why_bad(row: dict[str, Any], error: Exception) -> str:
