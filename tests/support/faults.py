@@ -22,8 +22,8 @@ FAULTS = {
     "is killed": ("os.kill(os.getpid(), signal.SIGKILL)", "failed", "killed by SIGKILL"),
     "hangs": ("time.sleep(3600)", "timeout", "passed its deadline"),
     "loses its task": ("os.kill(os.getppid(), signal.SIGKILL)", "failed", "stopped answering"),
-    "has its task frozen": (
-        "os.kill(os.getppid(), signal.SIGSTOP); os._exit(1)",
+    "freezes with its task": (  # like a lost node, it closes no connection
+        "os.kill(os.getppid(), signal.SIGSTOP); time.sleep(3600)",
         "failed",
         "stopped answering",
     ),
@@ -33,7 +33,7 @@ FAULTS = {
 def planted(folder, fault):
     """The environment that plants it, and the deadline to run under."""
     env = with_startup_code(folder, _AT_ITS_THIRD_STEP.format(action=FAULTS[fault][0]))
-    return env, f"measure.timeout_s={35 if fault == 'hangs' else 200}"
+    return env, f"measure.timeout_s={35 if fault == 'hangs' else 900}"
 
 
 def assert_blames_rank_1(result, fault):

@@ -14,7 +14,7 @@ import subprocess
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -31,7 +31,7 @@ from harness.trials.supervisor_group import SupervisorGroup
 T = TypeVar("T")
 
 _BEAT_S = 0.5
-_SILENT_S = 12  # at the end of a trial
+_SILENT_S = 12  # during a trial, and at its end
 _BUSY_S = 300  # at other times, such as while the data is indexed
 _LEAVING_S = 3  # a launcher that has begun to end the job leaves us little time
 _jobs = itertools.count()
@@ -49,6 +49,8 @@ class DistributedSupervisorGroup(SupervisorGroup):
         self._round = self._trial = 0
         self._is_in_trial = False
         self._lost: set[int] = set()
+        self._clock = AwakeClock()
+        self._last_heard: dict[int, tuple[int, float]] = {}  # each rank's count of beats, and when
         self._left = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -57,6 +59,8 @@ class DistributedSupervisorGroup(SupervisorGroup):
         name = f"round-{self._round}"
         silent_s = _SILENT_S if self._is_in_trial else _BUSY_S
         self._is_in_trial = False
+        if self._lost:
+            raise _lost_error(min(self._lost))
         try:
             if not self.is_leader:
                 self._put(f"{name}/{self._rank}", value)
@@ -75,6 +79,8 @@ class DistributedSupervisorGroup(SupervisorGroup):
     def next_store(self) -> StoreAddress:
         self._trial += 1
         self._is_in_trial = True
+        with suppress(dist.DistError):  # the trial then counts as aborted
+            self._store.set(f"began-{self._trial}/{self._rank}", "1")
         address = store_address()
         return address._replace(prefix=f"{address.prefix}/{self._job}/trial-{self._trial}")
 
@@ -87,6 +93,14 @@ class DistributedSupervisorGroup(SupervisorGroup):
             return any(self._store.check([key]) for key in ("aborted", f"aborted-{self._trial}"))
         except dist.DistError:
             return True
+
+    def has_lost_follower(self) -> bool:
+        with suppress(dist.DistError):
+            for rank in self._followers if self.is_leader else ():
+                began = f"began-{self._trial}/{rank}"
+                if self._is_silent(rank, _SILENT_S) and self._store.check([began]):
+                    self._lost.add(rank)
+        return bool(self._lost)
 
     def explain_interruption(self) -> HarnessError | None:
         # torchrun ends every task when one dies, so the signal may only follow from that.
@@ -128,25 +142,28 @@ class DistributedSupervisorGroup(SupervisorGroup):
     def _get(self, key: str) -> Any:
         return pickle.loads(zlib.decompress(self._store.get(key)))
 
-    def _collect(self, name: str, ranks: Iterable[int], silent_s: float) -> list[Any]:
+    def _collect(self, name: str, ranks: Sequence[int], silent_s: float) -> list[Any]:
         """Return one value from each of these ranks, or raise if one has left or gone silent."""
-        clock = AwakeClock()
-        heard = dict.fromkeys(ranks, (0, clock.now()))
         values = {}
-        while waiting := [rank for rank in heard if rank not in values]:
+        while waiting := [rank for rank in ranks if rank not in values]:
             for rank in waiting:
                 has_left = self._store.check([f"farewell/{rank}"])
                 if self._store.check([f"{name}/{rank}"]):
                     values[rank] = self._get(f"{name}/{rank}")
                 elif has_left:
                     raise _farewell_error(rank, *self._get(f"farewell/{rank}"))
-                elif (beats := self._store.add(f"beats/{rank}", 0)) != heard[rank][0]:
-                    heard[rank] = beats, clock.now()
-                elif clock.now() - heard[rank][1] > (silent_s if beats else JOIN_S):
+                elif self._is_silent(rank, silent_s):
                     self._lost.add(rank)
                     raise _lost_error(rank)
             time.sleep(0.02)
-        return [values[rank] for rank in heard]
+        return [values[rank] for rank in ranks]
+
+    def _is_silent(self, rank: int, seconds: float) -> bool:
+        """Say whether a rank's heartbeat has stood still for this long, or has never started."""
+        beats, now = self._store.add(f"beats/{rank}", 0), self._clock.now()
+        if rank not in self._last_heard or beats != self._last_heard[rank][0]:
+            self._last_heard[rank] = beats, now
+        return now - self._last_heard[rank][1] > (seconds if beats else JOIN_S)
 
     def _await_farewells(self, ranks: Iterable[int], seconds: float, key: str = "farewell") -> None:
         """Wait for these ranks to leave. One that does not answer in time is counted as lost."""
@@ -179,5 +196,7 @@ def _end_slurm_step() -> None:
     """
     if "SLURM_STEP_ID" in os.environ and not is_in_interactive_step():
         step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        # Without --signal, Slurm's controller kills the tasks. With it, scancel goes to the nodes
+        # itself, and may be killed with this task before it has reached them all.
         with suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(["scancel", "--signal=KILL", step], timeout=30)
+            subprocess.run(["scancel", step], timeout=30)

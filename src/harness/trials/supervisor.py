@@ -31,6 +31,7 @@ from harness.trials.protocol import (
 from harness.trials.supervisor_group import SupervisorGroup
 
 _POLL_S = 0.25
+_STILL_S = 2  # the other supervisors are not looked at until the ranks have stood still this long
 _GRACE_S = 10  # for a step that is in progress when its budget ends, beyond the usual pauses
 _SAMPLING_SHARE = 0.005  # of one core, at most, goes to sampling memory
 
@@ -133,6 +134,9 @@ def _watch(
             outcome.status = status
         if exit_code is not None or supervisors.trial_aborted():
             return exit_code, False
+        # A lost node closes no connection, so the ranks here would wait for it until the deadline.
+        if now > moved + _STILL_S and supervisors.has_lost_follower():
+            return None, False
         if now > moved + STALL_S / 2 and long_reads.have_progressed(outcomes):
             moved = now
         timeout_s = spec.timeout_s

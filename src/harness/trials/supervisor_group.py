@@ -41,6 +41,10 @@ class SupervisorGroup:
     def trial_aborted(self) -> bool:
         return False
 
+    def has_lost_follower(self) -> bool:
+        """Say whether another supervisor has gone silent during the current trial."""
+        return False
+
     def explain_interruption(self) -> HarnessError | None:
         """Return the failure of another supervisor, if that is why this one got a signal."""
         return None
