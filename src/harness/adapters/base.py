@@ -114,6 +114,10 @@ class LoaderAdapter(ABC):
         """Return the files and rows that were left out so far, and why."""
         return {}
 
+    def reading_warnings(self) -> dict[str, str]:
+        """Return the warnings that reading has given so far, with the first file for each."""
+        return {}
+
     def failed_ids(self) -> set[int]:
         """Return the planned ids that could not be read, and so became padding."""
         return set()

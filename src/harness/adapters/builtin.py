@@ -115,6 +115,9 @@ class BuiltinAdapter(LoaderAdapter):
     def skipped(self) -> dict[str, str]:
         return self.loader.skipped
 
+    def reading_warnings(self) -> dict[str, str]:
+        return self.loader.batcher.warnings
+
     def failed_ids(self) -> set[int]:
         return self.loader.batcher.failed
 
@@ -122,7 +125,7 @@ class BuiltinAdapter(LoaderAdapter):
         return self.loader.batcher.epoch_counts(epoch)
 
     def summarise(self, delivered: Ids) -> Notes:
-        return self.loader.workload.summarise(delivered) | Notes(warnings=self.loader.warnings)
+        return self.loader.workload.summarise(delivered)
 
     def untimed_stage_ms(self) -> dict[str, float]:
         if self._catalog.stream:

@@ -22,6 +22,7 @@ from harness.loading.state import (
 from harness.loading.workload import Tensors, Workload
 from harness.system.errors import InputError, require_at_least
 from harness.system.notes import Notes
+from harness.system.usage import worded_warnings
 
 _CLOSE_S = 5
 
@@ -72,7 +73,7 @@ class Loader:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.notes.warnings, *self.batcher.reading_warnings()]
+        return [*self.notes.warnings, *worded_warnings(self.batcher.warnings)]
 
     @property
     def skipped(self) -> dict[str, str]:

@@ -37,6 +37,16 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
+def require_room(folder: Path, size: float, purpose: str, other_remedy: str) -> None:
+    """Refuse to start on `size` more bytes in the cache if its disk has no room for them."""
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise InputError(
+            f"{purpose} needs about {size / 1e6:,.0f} MB more in {folder}, whose disk has "
+            f"{free / 1e6:,.0f} MB free. Set cache_dir to a larger disk, or {other_remedy}."
+        )
+
+
 def cache_folder(configured: str | None) -> Path:
     """Return `cache_dir` if it is set, else $HARNESS_CACHE_DIR, else the user's cache folder."""
     chosen = configured or os.environ.get("HARNESS_CACHE_DIR")

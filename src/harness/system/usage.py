@@ -7,7 +7,7 @@ while a task measures.
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import wraps
 from multiprocessing import parent_process
@@ -54,6 +54,11 @@ def count(name: str, amount: int = 1) -> None:
 def warn(place: object, warning: str) -> None:
     """Warn of something in the data. It reaches the loader among the counters."""
     count(f"{WARNING}{warning}{WARNING}{place}")
+
+
+def worded_warnings(places: Mapping[str, str]) -> list[str]:
+    """Return warnings as the user reads them, given the first place that each applied to."""
+    return [f"{place}, and perhaps others: {warning}" for warning, place in places.items()]
 
 
 def drain() -> dict[str, int]:

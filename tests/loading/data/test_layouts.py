@@ -140,7 +140,7 @@ def test_only_a_changed_source_or_a_damaged_shard_is_made_again(videos, tmp_path
 
 def test_a_small_disk_is_refused_before_any_work(videos, tmp_path, monkeypatch):
     usage = namedtuple("Usage", "free")(2 * 10**6)
-    monkeypatch.setattr(building.shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
     with pytest.raises(HarnessError, match=r"needs about 45 MB more in .* has 2 MB free"):
         epoch(videos, tmp_path / "cache", "data.layout=raw", "data.size=224")
     assert not shards_in(tmp_path / "cache")

@@ -14,6 +14,7 @@ from PIL import Image
 from harness.loading.media.audio import RATE, audio_seconds, decode_audio
 from harness.loading.media.image import decode_image, probe_image
 from harness.loading.media.source import MediaError
+from tests.support.command import ONE_EPOCH, run
 from tests.support.images import by_path, encoded, images, picture, write_files
 from tests.support.loading import CPU_BACKENDS
 from tests.support.mixes import write_tone
@@ -99,6 +100,16 @@ def test_lost_transparency_is_warned_of(tmp_path, backend, layout):
     assert warning.startswith(f"{tmp_path}/clear.png")
 
 
+@pytest.mark.slow
+def test_a_benchmark_warns_of_what_any_rank_read(tmp_path):
+    files = {"a.jpg": encoded(picture(0)), "b.png": saved(Image.new("RGBA", (9, 9)), "PNG")}
+    data = "data=image_folder", f"data.path={write_files(tmp_path / 'images', files)}"
+    one_each = "ranks=2", "sampler=sequential", "device=cpu", "batch_size=1"
+    warnings = run(tmp_path, *data, *ONE_EPOCH, *one_each).result["warnings"]
+    (warning,) = (warning for warning in warnings if "Transparency is dropped" in warning)
+    assert "b.png" in warning
+
+
 @pytest.mark.parametrize(
     ("name", "codec", "muxer"), [("a.aac", "aac", {}), ("a.mp3", "libmp3lame", {"write_xing": "0"})]
 )
@@ -117,9 +128,19 @@ def test_a_sound_is_as_long_as_it_plays(tmp_path, name, codec, muxer):
     assert audio_seconds(tmp_path / name) == pytest.approx(6, abs=0.1)
 
 
+def test_a_damaged_moment_of_sound_is_warned_of(tmp_path):
+    data = bytearray(write_tone(tmp_path / "a.mp3", 2).read_bytes())
+    with av.open(str(tmp_path / "a.mp3")) as container:
+        start = list(container.demux())[30].pos
+    data[start + 4 : start + 36] = b"\xff" * 32
+    warnings = []
+    assert 1.9 < len(decode_audio(bytes(data), warnings.append)) / RATE < 2
+    assert warnings == ["A moment of the sound is damaged, and is left out."]
+
+
 def test_joined_sounds_of_two_rates(tmp_path):
     parts = [write_tone(tmp_path / "a.mp3", 1, rate).read_bytes() for rate in (44100, 22050)]
-    assert len(decode_audio(b"".join(parts))) / RATE == pytest.approx(2, abs=0.2)
+    assert len(decode_audio(b"".join(parts), pytest.fail)) / RATE == pytest.approx(2, abs=0.2)
     assert audio_seconds(b"".join(parts)) == pytest.approx(2, abs=0.2)
 
 

@@ -150,7 +150,8 @@ def test_the_evidence_gives_the_figures():
     figures = {"ms": {"decode": 6, "blocked": 2}, "cores_used": 1.2, "utilization": 0.4}
     diagnosis = diagnosed(BUILT_IN, **figures).diagnosis
     assert diagnosis.evidence == (
-        "decode takes 6 of a sample's 8 ms; workers are busy 80% of the time, on 1.2 of 2 cores"
+        "decoding takes 6 of a sample's 8 ms; the workers are busy 80% of the time; the loader "
+        "uses 1.2 of 2 cores"
     )
     assert diagnosis.stage_ms == {"read": 2, "decode": 6}
     assert diagnosis.cores_per_gpu == pytest.approx(3)

@@ -43,10 +43,6 @@ class Batcher(ABC):
     def steps(self) -> int | None:
         """The number of batches in an epoch, if it is known."""
 
-    def reading_warnings(self) -> list[str]:
-        """Return the warnings that reading has given so far."""
-        return [f"{place}, and perhaps others: {text}" for text, place in self.warnings.items()]
-
     def steps_from(self, start: Position) -> int | None:
         """Return the number of batches in the epoch that this position is in, if it is known."""
         return self.steps

@@ -1,6 +1,6 @@
 """Decoding audio to mono waveforms at 16 kHz."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, groupby
 
@@ -17,6 +17,8 @@ MAX_SECONDS = 4 * 3600
 _TOO_LONG = f"is longer than the limit of {MAX_SECONDS // 3600} hours"
 _PADDING_S = 0.12  # that an encoder may add, and a header leave out
 _MOST_BAD_PACKETS = 4
+_TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX")
+_SOUND_LOST = "A moment of the sound is damaged, and is left out."
 
 
 @contextmanager
@@ -47,12 +49,14 @@ def audio_seconds(source: Source) -> float:
     return len(decode_audio(source)) / RATE
 
 
-def decode_audio(source: Source) -> NDArray[np.float32]:
+def decode_audio(
+    source: Source, warn: Callable[[str], None] = lambda warning: None
+) -> NDArray[np.float32]:
     """Return the mean of the channels. FFmpeg's own downmix would be louder than its input."""
     parts, samples = [], 0
     with _opened(source) as container:
         # Files that were joined may change their rate or channels on the way.
-        for _, frames in groupby(_frames(container), _format_of):
+        for _, frames in groupby(_frames(container, warn), _format_of):
             resampler = av.AudioResampler("fltp", rate=RATE)
             for frame in chain(frames, [None]):  # None flushes the resampler
                 for out in resampler.resample(frame):
@@ -69,8 +73,8 @@ def _format_of(frame: av.AudioFrame) -> tuple[int, str, str]:
     return frame.sample_rate, frame.layout.name, frame.format.name
 
 
-def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
-    """Decode the sound. A few packets that hold none are passed over, since tags end up in such."""
+def _frames(container: InputContainer, warn: Callable[[str], None]) -> Iterator[av.AudioFrame]:
+    """Decode the sound, and pass over a few bad packets. Joined files have tags in such packets."""
     failures = 0
     for packet in container.demux(container.streams.audio[0]):
         try:
@@ -78,6 +82,8 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
         except av.InvalidDataError:
             if (failures := failures + 1) > _MOST_BAD_PACKETS:
                 raise
+            if not bytes(packet).startswith(_TAG_STARTS):
+                warn(_SOUND_LOST)
             continue
         for frame in frames:
             frame.pts = None  # the sound is taken as it comes, whatever its timestamps say

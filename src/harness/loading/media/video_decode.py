@@ -1,6 +1,7 @@
 """Reading a video's frames by number, as upright RGB. `read_frames` is the entry point."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import av
 import numpy as np
@@ -32,9 +33,7 @@ def read_frames(
     view, however often it is asked for. `out` is the array to fill, in the place of a new one.
     """
     pixels = np.empty((*numbers.shape, *size, 3), np.uint8) if out is None else out
-    slots: dict[int, list[tuple[int, ...]]] = {}  # where each frame goes in `pixels`
-    for slot in np.ndindex(numbers.shape):
-        slots.setdefault(int(numbers[slot]), []).append(slot)
+    slots = slots_by_frame(numbers)
     scalings = [stored_view(info, view) for view in views or [View()]]
     try:
         for number, frame in decode_wanted(path, info, sorted(slots)):
@@ -53,6 +52,15 @@ def read_frames(
     except (av.FFmpegError, OSError) as error:
         raise MediaError(f"can't be decoded ({error.strerror})") from None
     return pixels
+
+
+def slots_by_frame(numbers: NDArray[np.int64]) -> dict[int, list[tuple[int, ...]]]:
+    """Return, for each frame number, the indices at which it stands in `numbers`."""
+    slots: dict[int, list[tuple[int, ...]]] = {}
+    places = product(*map(range, numbers.shape))
+    for slot, number in zip(places, numbers.ravel().tolist(), strict=True):
+        slots.setdefault(number, []).append(slot)
+    return slots
 
 
 def stored_view(info: VideoInfo, view: View) -> tuple[Orientation, Box | None]:

@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
@@ -54,6 +54,7 @@ class _RankOutcome(NamedTuple):
     counters_by_step: list[Counters]  # of the window
     epoch_log: EpochLog  # of the first epoch, for the audit
     skipped: dict[str, str]
+    reading_warnings: dict[str, str]
 
 
 def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | None:
@@ -127,7 +128,14 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         step_slowdown=step_slowdown(loop.comparable_steps_s(measurement), alone_s),
     )
     outcomes: list[_RankOutcome] = ranks.gather(
-        _RankOutcome(measurement, figures, counters_by_step, epoch_log, adapter.skipped())
+        _RankOutcome(
+            measurement,
+            figures,
+            counters_by_step,
+            epoch_log,
+            adapter.skipped(),
+            adapter.reading_warnings(),
+        )
     )
     if placement.rank != 0:
         return None
@@ -142,7 +150,9 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         "skipped_files": {path: why for rank in outcomes for path, why in rank.skipped.items()},
     }
     delivered = delivered_ids([rank.epoch_log for rank in outcomes])
-    notes = Notes(details, ranks.warnings) | device_notes(config, device)
+    warned_of = ChainMap(*(rank.reading_warnings for rank in outcomes))
+    warnings = ranks.warnings + usage.worded_warnings(warned_of)
+    notes = Notes(details, warnings) | device_notes(config, device)
     return trial, adapter.notes | notes | adapter.summarise(delivered)
 
 

@@ -5,7 +5,6 @@ a kill loses only the groups in hand, and jobs on other nodes take the groups th
 """
 
 import os
-import shutil
 import socket
 import sys
 import time
@@ -30,7 +29,7 @@ from harness.loading.data.parallel import STALL_S, in_parallel
 from harness.loading.media.source import MediaError, open_source
 from harness.loading.media.view import Box
 from harness.loading.plan import Ids
-from harness.storage.cache import digest, download, locked
+from harness.storage.cache import digest, download, locked, require_room
 from harness.storage.location import Location, fetched
 from harness.system.cores import usable_cores
 from harness.system.errors import InputError
@@ -134,13 +133,8 @@ class Builder:
         return [_Group(digest(self.keys.take(files).to_pylist()), files) for files in parts]
 
     def _require_room(self, needed: float) -> None:
-        free = shutil.disk_usage(self.folder).free
-        if needed > free:
-            raise InputError(
-                f"data.layout={self.layout} needs about {needed / 1e6:,.0f} MB more in "
-                f"{self.folder}, whose disk has {free / 1e6:,.0f} MB free. Set cache_dir to a "
-                "larger disk, choose a smaller layout, or try a subset with data.limit=200."
-            )
+        remedy = "choose a smaller layout, or try a subset with data.limit=200"
+        require_room(self.folder, needed, f"data.layout={self.layout}", remedy)
 
     def _lock(self, group_name: str) -> filelock.BaseFileLock:
         return filelock.FileLock(self.folder / "locks" / f"{group_name}.lock")

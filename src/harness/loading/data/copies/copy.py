@@ -20,6 +20,7 @@ from harness.loading.data.copies.shards import ShardReader, read_contents
 from harness.loading.data.visual_config import VisualConfig
 from harness.loading.media.image import resize_image
 from harness.loading.media.source import MediaError
+from harness.loading.media.video_decode import slots_by_frame
 from harness.loading.media.view import Box, View
 from harness.loading.plan import Ids
 from harness.storage.cache import digest
@@ -111,10 +112,7 @@ class Copy:
         are rounded in a source of some height and width, so that a copy shows the same part.
         """
         shard, first, segments, height, width = self._places[file].tolist()
-        slots: dict[int, list[tuple[int, int]]] = {}  # where each frame goes in `out`
-        for row, frames in enumerate(numbers.tolist()):
-            for column, number in enumerate(frames):
-                slots.setdefault(number, []).append((row, column))
+        slots = slots_by_frame(numbers)
         if warning := self._warnings.get(file):
             usage.warn(self._root / os.fsdecode(self._names[file].as_py()), warning)
         if segments:

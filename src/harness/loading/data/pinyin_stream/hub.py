@@ -1,7 +1,6 @@
 """Find the files of a Hugging Face hub dataset with `datasets`, and read them in ranges."""
 
 import posixpath
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from harness.loading.data.saved_dataset import quiet_datasets
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.atomic import replacing
-from harness.storage.cache import cached_folder, digest, is_complete, load_or_build
+from harness.storage.cache import cached_folder, digest, is_complete, load_or_build, require_room
 from harness.storage.ranged import RangedFile
 from harness.system import usage
 from harness.system.errors import HarnessError, InputError, StorageError
@@ -111,12 +110,7 @@ def download_files(name: str, config: PinyinConfig, context: IndexContext) -> Pa
         missing = [n for n in chosen if not _has_size(paths[n], files[n].size)]
         size = sum(files[n].size for n in missing)
         amount = f"{len(missing):,} of the {len(files):,} files of {name} ({size / 1e6:,.1f} MB)"
-        free = shutil.disk_usage(folder).free
-        if size > free:
-            raise InputError(
-                f"Downloading {amount} needs more than the {free / 1e6:,.1f} MB that are free in "
-                f"{folder}. Take fewer files with data.limit, or set cache_dir to a larger disk."
-            )
+        require_room(folder, size, f"Downloading {amount}", "take fewer files with data.limit")
         context.progress.note(f"Downloading {amount} to {folder}. data.limit takes fewer files.")
         for done, n in enumerate(missing):
             context.progress.update(f"Downloading {name}", done, len(missing))

@@ -66,20 +66,15 @@ def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext)
     return Measurements(lengths, extents, files, errors, too_long)
 
 
-def find_bad_rows(
-    selection: Selection, builder: LayoutBuilder, context: IndexContext
-) -> dict[str, str]:
-    """Return the reason for each row that can't be laid out, by the row's name.
+def bad_rows(lengths: dict[RowFile, pa.Table]) -> dict[str, str]:
+    """Return the reason for each row of these measured files that can't be laid out, by its name.
 
-    Unless `data.limit` is set, this covers rows that the mix does not select too, because
-    excluding one row draws another in.
+    This covers rows that the mix does not select too, because excluding one row draws another in.
     """
-    if selection.is_limited:
-        return measure(selection, builder, context).errors
     errors = {}
-    for file in dict.fromkeys(selection.files):
+    for file, table in lengths.items():
         left_out = set(file.left_out)
-        for row, why in row_errors(measure_file(file, builder, context)).items():
+        for row, why in row_errors(table).items():
             if row not in left_out:
                 errors[file.row_name(row)] = why
     return errors
@@ -96,10 +91,10 @@ def measure_file(file: RowFile, builder: LayoutBuilder, context: IndexContext) -
 
     def any_repaired(table: pa.Table) -> bool:
         """Measure the bad rows again, since the user may have put back missing media."""
-        bad_rows = np.flatnonzero(
+        failed = np.flatnonzero(
             table["error"].is_valid().to_numpy() & ~table["too_long"].to_numpy()
         )
-        batches = _measure_rows(file, bad_rows, builder, context)
+        batches = _measure_rows(file, failed, builder, context)
         return any(batch["error"].null_count for batch in batches)
 
     return cached_table(entry, _SCHEMA, lambda: file.version, build, context, any_repaired)

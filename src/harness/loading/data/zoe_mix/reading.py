@@ -1,5 +1,6 @@
 """Read a mix's rows in a worker: their tokens, their tiles as uint8, and their waveforms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.data.zoe_mix.tiling import Tiling, fit
 from harness.loading.media.audio import decode_audio
 from harness.loading.media.image import decode_image, is_plain, resize_image
-from harness.loading.media.source import read_bytes
+from harness.loading.media.source import Source, read_bytes
 from harness.loading.media.video_decode import read_frames
 from harness.loading.media.video_scale import Scaler
 from harness.loading.plan import Chunk, Shape
@@ -80,7 +81,7 @@ class RowReader(Reader):
         waveforms, audio_sizes = [], []
         for audio in layout.audios:
             with as_row_error(audio.source):
-                waveform = decode_audio(audio.source)
+                waveform = decode_audio(audio.source, _warner(audio.source, "sound"))
             waveforms.append(waveform)
             audio_sizes.append((len(waveform), audio.slots))
         if shape:
@@ -147,8 +148,12 @@ class RowReader(Reader):
 
 
 def _decoded(image: Image, data: bytes) -> Pixels:
-    name = "An embedded image" if isinstance(image.source, bytes) else image.source
-    return decode_image(data, image.info, warn=partial(usage.warn, name))
+    return decode_image(data, image.info, warn=_warner(image.source, "image"))
+
+
+def _warner(source: Source, kind: str) -> Callable[[str], None]:
+    """Return a function that gives warnings about this piece of media."""
+    return partial(usage.warn, f"An embedded {kind}" if isinstance(source, bytes) else source)
 
 
 def _tile_image(image: Pixels, tiling: Tiling, out: Pixels) -> None:

@@ -18,7 +18,7 @@ from harness.loading.data.config import BadFilesError
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.data.zoe_mix.findings import Findings, marked_turns
 from harness.loading.data.zoe_mix.layout import LayoutBuilder
-from harness.loading.data.zoe_mix.lengths import find_bad_rows, measure, measure_file
+from harness.loading.data.zoe_mix.lengths import bad_rows, measure, measure_file
 from harness.loading.data.zoe_mix.mix_file import read_mix
 from harness.loading.data.zoe_mix.reading import RowReader
 from harness.loading.data.zoe_mix.records import clashing_columns
@@ -74,10 +74,12 @@ class ZoeMix(SampleWorkload):
         measures_all = config.too_long in ("skip", "truncate") or (
             context.scanning and not config.limit
         )
-        lengths = {
-            file: measure_file(file, self.layout_builder, context)
-            for file in (files.values() if measures_all else ())
-        }
+
+        def measure_files() -> dict[RowFile, pa.Table]:
+            builder = self.layout_builder
+            return {file: measure_file(file, builder, context) for file in files.values()}
+
+        lengths = measure_files() if measures_all else {}
         if config.too_long == "skip":
             self._skip_long_rows(lengths)
         self.findings = Findings(files.values())
@@ -98,7 +100,10 @@ class ZoeMix(SampleWorkload):
         self._suspects = {}
         self._remarks = {}
         if context.scanning:
-            self._suspects = find_bad_rows(self.selection, self.layout_builder, context)
+            if self.selection.is_limited:
+                self._suspects = measure(self.selection, self.layout_builder, context).errors
+            else:
+                self._suspects = bad_rows(lengths or measure_files())
             self._remarks = {"clashing_columns": clashing_columns(list(files), context)}
             self._remarks |= self.findings.remarks()
             self.notes |= self._trained_tokens(lengths)
