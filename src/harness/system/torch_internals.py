@@ -1,5 +1,6 @@
 """Every use of a private part of torch, so that a change in torch is mended in one place."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -59,10 +60,10 @@ class IteratorHooks(NamedTuple):
 def hook_iterators(hooks: IteratorHooks) -> None:
     """Hook every DataLoader and its iterators, those of present and future subclasses included."""
     _hook_starting(DataLoader, hooks.start)
-    init_subclass = DataLoader.__init_subclass__.__func__  # type: ignore[attr-defined]
+    init_subclass = inspect.getattr_static(DataLoader, "__init_subclass__")  # not yet bound
 
     def hook_subclass(cls: type, **options: Any) -> None:
-        init_subclass(cls, **options)
+        init_subclass.__get__(None, cls)(**options)
         _hook_starting(cls, hooks.start)
 
     DataLoader.__init_subclass__ = classmethod(hook_subclass)  # type: ignore[assignment, arg-type, method-assign]
