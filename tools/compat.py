@@ -115,17 +115,19 @@ def installed_versions(python):
 def run_main_jobs(folder):
     samples = os.environ.get("HARNESS_SAMPLES")
     footage = [f"data.path={Path(samples, 'video').absolute()}"] if samples else []
+    script = ROOT / "examples/train_script.py", "--epochs=1"
     jobs = {
         "torch_loader": [*footage, "backend=torch_loader"],
         "dali_cpu": [*footage, "backend=dali_cpu"],
         "data=custom": ["data=custom", f"data.target={ROOT}/examples/pytorch_loader.py:loader"],
+        "task=watch": ["task=watch", "--", folder / "venv/bin/python", *script],
     }
     # Keep W&B's files, and our cache, inside the temporary folder.
     names = "HARNESS_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"
     env = os.environ | {name: str(folder / name.lower()) for name in names}
     env["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # in case some version ignores offline mode
     for job, overrides in jobs.items():
-        command = folder / "venv/bin/harness", *overrides, *BRIEFLY, "hydra.run.dir=out"
+        command = folder / "venv/bin/harness", *BRIEFLY, "hydra.run.dir=out", *overrides
         call(*command, cwd=folder, env=env)
         result = json.loads((folder / "out/result.json").read_text("utf-8"))
         rate, verdict = result["metrics"]["samples_per_s"]["mean"], result["audit"]["verdict"]

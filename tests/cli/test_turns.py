@@ -107,8 +107,10 @@ def test_an_interrupted_sweep_keeps_its_repeats(tmp_path, scripted, hang_at, sto
     wait_for(lambda: order.exists() and order.read_text() == before)
     os.killpg(stopped.process.pid, stop)
     assert {result["status"] for result in stopped.finish().results} == {"failed"}
+    assert stop == signal.SIGKILL or ", unfinished: The sweep stopped" in stopped.output
 
     resumed = run(tmp_path, *sweep, "resume=true", env=env)
+    assert f"The others keep the {len(before) - 1} repeat" in resumed.output
     assert len(order.read_text()) == 9 + 1  # only the trial that was cut short ran twice
     for result in resumed.results:
         assert (result["status"], len(result["trials"])) == ("ok", 3)

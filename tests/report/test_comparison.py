@@ -168,3 +168,19 @@ def test_a_copy_pays_for_itself_once_it_has_saved_its_build_time(tmp_path):
         "data.layout=jpeg: 3.00 GB (1.50× the source), built in 4.00 min, PSNR 41.0 dB; it pays "
         "for itself after 3.00 epochs."
     )
+
+
+@pytest.mark.parametrize(
+    ("available", "is_subset"), [("12 files", False), ("200 rows", False), ("1,000 files", True)]
+)
+def test_a_limit_that_leaves_nothing_out_is_no_subset(tmp_path, available, is_subset):
+    comparison = compared(tmp_path, {"details__limit": 200, "details__available": available})
+    assert any("subset" in caveat for caveat in comparison.caveats) == is_subset
+
+
+@pytest.mark.parametrize(("rounds", "is_explained"), [([0, 1, 2], False), ([0, 1, 3], True)])
+def test_a_ratio_that_the_rates_beside_it_do_not_give_is_explained(tmp_path, rounds, is_explained):
+    (group,) = compared(
+        tmp_path, IN_TURNS, IN_TURNS | {"rates": [50, 52, 20], "rounds": rounds}
+    ).groups
+    assert any("round by round" in caution for caution in group.cautions) == is_explained

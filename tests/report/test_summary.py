@@ -6,7 +6,7 @@ import pytest
 
 from harness.report.summary import summary_rows
 from harness.results.reading import read_result
-from harness.results.result import Result
+from harness.results.result import Audit, Result
 from tests.support.results import SAMPLE, write_result
 
 STORED = SAMPLE.with_name("results-v1")
@@ -65,3 +65,24 @@ def test_a_result_that_lacks_any_one_part_still_has_a_summary(name):
         variants.append(stored | {"details": details})
     for variant in variants:
         assert labels(Result.model_validate(variant))
+
+
+@pytest.mark.parametrize(
+    ("task", "faults", "line"),
+    [
+        ("audit", 0, "pass: 480 of 480 samples, each once"),
+        (
+            "watch",
+            0,
+            "pass: 480 of 480 samples, each once, going by their indices; "
+            "task=audit also checks their content",
+        ),
+        ("audit", 7, "FAIL: 480 samples, at least 7 missing, at least 7 repeated"),
+    ],
+)
+def test_the_audits_line_claims_no_more_than_was_checked(task, faults, line):
+    result = Result(config={"task": {"name": task}, "data": {"name": "custom"}})
+    counts = {"expected": 480, "delivered": 480, "missing": faults, "duplicated": faults}
+    result.audit = Audit(verdict="fail" if faults else "pass", **counts)
+    result.details.may_be_more_swaps = bool(faults)
+    assert dict(summary_rows(result))["Audit"] == line

@@ -79,7 +79,9 @@ def test_a_failed_audit_is_red_and_last_and_only_the_best_is_green(tmp_path, pri
 
 def test_cautions_then_the_command_on_one_line_then_the_answer(tmp_path, printed):
     sweep = tmp_path / "a folder with a long name" / "sweep"
-    write_job(sweep / "0", [100, 120, 90], workers=1, details__limit=5)
+    write_job(
+        sweep / "0", [100, 120, 90], workers=1, details__limit=5, details__available="6 files"
+    )
     write_job(sweep / "1", [110, 100, 95], workers=2)
     *_, caution, _, command, answer = printed(sweep, terminal_width=80)
     assert "subset of the data" in caution

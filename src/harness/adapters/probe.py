@@ -4,6 +4,7 @@ It takes the place of an iterator's collate function. The dataset is not wrapped
 the object that the user's `worker_init_fn` expects.
 """
 
+import gc
 import multiprocessing
 import operator
 import threading
@@ -172,6 +173,10 @@ class Probe:
         is_power_of_two = not self._batches & (self._batches - 1)
         if is_power_of_two or time.monotonic() > self._memory_checked_at + _MEMORY_EVERY_S:
             self._memory_checked_at = time.monotonic()
+            if self._first_memory is None:
+                # A full collection would copy every imported library, which is not the dataset's
+                # doing. Reading its records still copies them.
+                gc.freeze()
             shared, private = _dirty_bytes()
             self._first_memory = self._first_memory or (shared, private)
             first_shared, first_private = self._first_memory

@@ -20,6 +20,7 @@ from harness.cli.sweep_results import collect_result, conclude, say, show_rankin
 from harness.cli.turns import can_take_turns, run_in_turns
 from harness.config.compose import to_settings, without_hydra
 from harness.config.settings import SHOWING_TASKS
+from harness.report.formatting import counted
 from harness.results.result import RESULT_FILE
 from harness.system.errors import EXIT_INTERRUPTED, InputError, require_at_least
 from harness.system.placement import launcher_placement
@@ -42,7 +43,9 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
             return _follow_leader(context, pending)
 
     if resume:
-        say(f"{len(jobs) - len(pending)} of {len(jobs)} jobs are already finished.")
+        kept = sum(len(job.earlier.trials) for job in pending if job.earlier and job.continues)
+        others = f" The others keep the {counted(kept, 'repeat')} that they have." if kept else ""
+        say(f"{len(jobs) - len(pending)} of {len(jobs)} jobs are already finished.{others}")
     try:
         with interruptible():
             if not _waits(jobs[0]):

@@ -19,7 +19,7 @@ def step_fed(result: Result) -> list[str]:
     step, step_ms = settings.get("measure.step"), settings.get("measure.step_ms")
     if not step:
         step = f"a step of {step_ms:g} ms" if isinstance(step_ms, int | float) else "the step"
-    line = f"{step} {utilization:.1%} of the time"
+    line = f"{step}, which has data {utilization:.1%} of the time"
     diagnosis = result.details.diagnosis
     if diagnosis and diagnosis.cores_per_gpu:
         cores = figure(diagnosis.cores_per_gpu)
@@ -86,13 +86,19 @@ def _tuning_verdict(tune: TuneDetails) -> list[str]:
     judged = {"slower": " It is slower.", "same": " The two rates are the same."}
     verdict = judged.get(tune.verdict or "", "")
     if reason is None and tune.verdict == "undecided":
-        return [f"Undecided, so keep your settings. The best rival had {rate}."]
+        return [f"Undecided, so keep your settings. The best rival had {rate}.", *_rival(tune)]
     if reason is None:
-        return [f"{no_gain} The best rival had {rate}.{verdict}"]
+        return [f"{no_gain} The best rival had {rate}.{verdict}", *_rival(tune)]
     subject = "A cheaper setting" if reason == "cheaper" else "Unlike the start, this setting"
     if tune.verdict == "undecided":
         verdict = " It is as fast, or faster." if tune.gain else " Which is faster is undecided."
     return [f"{subject} feeds the step, at {rate}.{verdict}"]
+
+
+def _rival(tune: TuneDetails) -> list[str]:
+    """Name the setting that was tested against the start, and lost."""
+    tested = (trial.setting for trial in tune.trials if trial.role == "confirmation")
+    return [f"It was {each}" for each in tested if each not in ("as given", tune.overrides)]
 
 
 def tuned_setting(result: Result) -> list[str]:
@@ -108,7 +114,12 @@ def tuned_setting(result: Result) -> list[str]:
     if threads != 1:
         lines.append(f"and torch.set_num_threads({threads}) in its worker_init_fn")
     settings = flatten(result.config)
-    if script := settings.get("data.command"):
+    keeps_given = tune.reason is None and all(
+        trial.setting == "as given" and trial.outcome == "ok"
+        for trial in tune.trials
+        if trial.role == "start"
+    )
+    if (script := settings.get("data.command")) and not keeps_given:
         words = ["harness", "task=watch", *tune.overrides.split()]
         words += [f"data.pick={pick}"] if (pick := settings.get("data.pick")) is not None else []
         words = [word for word in words if word != "backend=torch_loader"]  # the default
@@ -128,4 +139,4 @@ def tuning_trials(result: Result) -> list[str]:
             changes = [override for override in trial.setting.split() if override not in chosen]
             changes_by_reason[trial.outcome.splitlines()[0]] = " ".join(changes)
     rejected = [f"not {changes}: {reason}" for reason, changes in changes_by_reason.items()]
-    return [f"{len(tune.trials)}, in {tune.report}", *rejected]
+    return [f"{counted(len(tune.trials), 'result')}, in {tune.report}", *rejected]

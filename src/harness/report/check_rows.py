@@ -13,7 +13,8 @@ from harness.system.errors import bad_place
 def audit_verdict(result: Result) -> list[str]:
     """Give the verdict with the counts behind it, and then each finding."""
     audit = result.audit
-    task = flatten(result.config).get("task")
+    settings = flatten(result.config)
+    task = settings.get("task")
     findings = [
         f"{finding.kind} ({finding.severity}): {finding.message}" for finding in audit.findings
     ]
@@ -21,10 +22,18 @@ def audit_verdict(result: Result) -> list[str]:
         return [] if task == "scan" else [audit.verdict, *findings]
 
     goes_round = audit.verdict == "partial" and audit.delivered > (audit.expected or math.inf)
-    of_expected = "" if audit.expected is None or goes_round else f" of {audit.expected:,}"
+    # "480 of 480" would hide that repeats took the places of what is missing.
+    is_total_misleading = goes_round or (audit.missing and audit.delivered == audit.expected)
+    of_expected = "" if audit.expected is None or is_total_misleading else f" of {audit.expected:,}"
     counts = f"{audit.delivered:,}{of_expected} {unit_of(result)}"
-    faults = {"skipped": audit.skipped, "missing": audit.missing, "repeated": audit.duplicated}
-    counts += "".join(f", {count:,} {fault}" for fault, count in faults.items() if count)
+    counts += f", {audit.skipped:,} skipped" if audit.skipped else ""
+    at_least = "at least " if result.details.may_be_more_swaps else ""
+    for fault, count in {"missing": audit.missing, "repeated": audit.duplicated}.items():
+        counts += f", {at_least}{count:,} {fault}" if count else ""
+    # Only task=audit would notice a dataset that answers one index with another's sample.
+    is_by_index = (
+        task != "audit" and settings.get("data") == "custom" and not settings.get("data.id_key")
+    )
 
     warnings = sum(finding.severity == "warning" for finding in audit.findings)
     verdict: str = "FAIL" if audit.verdict == "fail" else audit.verdict
@@ -32,6 +41,7 @@ def audit_verdict(result: Result) -> list[str]:
         verdict += f" with {counted(warnings, 'warning')}"
     if audit.verdict == "pass":
         line = f"{verdict}: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
+        line += ", going by their indices; task=audit also checks their content" * is_by_index
     elif audit.verdict == "partial" and result.details.is_endless:
         line = f"{verdict}: no fault in the first {counts}; the loader has no end"
     elif goes_round:
@@ -39,6 +49,7 @@ def audit_verdict(result: Result) -> list[str]:
     elif audit.verdict == "partial":
         remedy = "raise audit.budget_s to check" if task == "audit" else "task=audit checks"
         line = f"{verdict}: no fault in {counts}; {remedy} the rest"
+        line += ", and the samples' content" * is_by_index
     elif audit.verdict == "fail" or task == "audit":
         line = f"{verdict}: {counts}"
     else:

@@ -13,7 +13,7 @@ from harness.report.answers import advice_in_sweep, answer, more_repeats_command
 from harness.report.formatting import unit_of
 from harness.report.layouts import compare_layouts
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
-from harness.results.ratios import Ratio, Repeats, compare_rates, repeats_of
+from harness.results.ratios import SAME_WITHIN, Ratio, Repeats, compare_rates, repeats_of
 from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import HARDWARE, shape_change, work_of
 
@@ -68,7 +68,7 @@ class Comparison:
         caveats = []
         if any(result.details.sample_data for result in measured):
             caveats.append("Runs without a data.path measured generated sample data.")
-        if any(result.details.limit for result in measured):
+        if any(result.details.is_subset for result in measured):
             caveats.append("Runs with a data.limit measured a subset of the data.")
         if len({repr([r.env.get(key) for key in HARDWARE]) for r in measured}) > 1:
             caveats.append("These runs did not all have the same CPU, usable cores and GPUs.")
@@ -223,4 +223,15 @@ def _cautions(ranked: Sequence[Run]) -> list[str]:
         if work_of(run.result) != best_work:
             change = shape_change(ranked[0].result, run.result, ranked[0].label, run.label)
             cautions += [change] if change else []
+    if any(_ratio_departs_from_rates(run, ranked[0]) for run in ranked[1:]):
+        cautions.append(
+            "A ratio compares repeats round by round. These runs did not share all their rounds, "
+            "so it differs from the quotient of their rates."
+        )
     return cautions
+
+
+def _ratio_departs_from_rates(run: Run, best: Run) -> bool:
+    if not (run.ratio and run.ratio.paired and run.rate.mean and best.rate.mean):
+        return False
+    return abs(run.ratio.value * best.rate.mean / run.rate.mean - 1) > SAME_WITHIN

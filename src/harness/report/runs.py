@@ -10,6 +10,7 @@ from harness.report.formatting import setting_text
 from harness.results.ratios import Ratio
 from harness.results.result import Interval, Result
 from harness.results.settings import launched_ranks, measured_settings
+from harness.system.errors import EXIT_INTERRUPTED
 
 _LABELLED_SETTINGS = 4
 _PATH_KEYS = ("data.target", "data.path", "data.collate", "sampler.target", "measure.step")
@@ -51,7 +52,9 @@ class Run:
     def outcome(self) -> str:
         """Why it is not ranked, or else "best", "tie" or "ok"."""
         if self.result.status != "ok":
-            return self.result.status
+            sweep = self.result.details.sweep
+            was_stopped = sweep and sweep.unfinished and self.result.exit_code == EXIT_INTERRUPTED
+            return "unfinished" if was_stopped else self.result.status
         if self.place is None:
             return "failed its audit" if self.failed_audit else "not timed"
         return {"best": "best", "same": "tie"}.get(str(self.verdict), "ok")

@@ -268,5 +268,6 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Use": advice_rows.tuned_setting,
     "Trials": advice_rows.tuning_trials,
     "Others": watch_rows.other_loaders,
+    "Next": watch_rows.next_step,
     "Files": watch_rows.files,
 }

@@ -1,6 +1,6 @@
 """The summary's rows on a job that `task=watch` observed."""
 
-from harness.report.formatting import counted, figure, times
+from harness.report.formatting import command_line, counted, figure, times
 from harness.results.details import SlowSample, WatchedLoader
 from harness.results.result import Result
 
@@ -16,6 +16,22 @@ def waiting(result: Result) -> list[str]:
     main = next(loader for loader in watch.loaders if loader.number == watch.main)
     ending = "; the job was ended early" if watch.was_stopped else ""
     return [_wait_share(main), f"{_name(main)}{ending}"]
+
+
+def next_step(result: Result) -> list[str]:
+    """Give the command that tunes the main loader for the job's own step, if the job waits."""
+    watch, details = result.details.watch, result.details
+    if not (watch and result.metrics.utilization and details.bottleneck not in (None, "none")):
+        return []
+    trial = result.trials[0]
+    step_ms = 1000 * trial.seconds * result.metrics.utilization / trial.steps
+    words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
+    if len(watch.loaders) > 1:
+        words.append(f"data.pick={watch.main}")
+    return [
+        f"A step takes {figure(step_ms)} ms. To find the settings that keep up with it:",
+        command_line(result, words),
+    ]
 
 
 def slow_samples(result: Result) -> list[str]:

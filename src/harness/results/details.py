@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic_core import PydanticSerializationUnexpectedValue
 
 Number = int | float  # a plain `float` would write a stored 1 back as 1.0
 Switch = bool | int  # DataLoader takes any true or false value, and we record the user's
@@ -20,6 +21,8 @@ class _Section(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        if not isinstance(self, _Section):  # pydantic 2.7 tries each member of a union this way
+            raise PydanticSerializationUnexpectedValue("not a section")
         unset = type(self).model_fields.keys() - self.model_fields_set
         return {key: value for key, value in serialize(self).items() if key not in unset}
 
@@ -302,6 +305,7 @@ class Details(_Section):
     profile: list[ProfiledFunction] | None = None  # the hottest first
 
     # task=audit
+    may_be_more_swaps: bool | None = None  # so the audit's counts are lower bounds
     told_apart_by: str | None = None  # what identifies a sample, as in "their ids"
     steps: list[int] | None = None  # of each rank, in the first epoch
     epochs_seen: int | None = None  # that every rank finished
@@ -330,6 +334,12 @@ class Details(_Section):
     failed_rank: int | None = None
     traceback: str | None = None
     stacks: str | None = None  # of the processes of a rank that hung
+
+    @property
+    def is_subset(self) -> bool:
+        """Whether `data.limit` left some of the data out, or may have."""
+        count = (self.available or "").partition(" ")[0].replace(",", "")
+        return self.limit is not None and not (count.isdigit() and int(count) <= self.limit)
 
     def merged(self, changes: Mapping[str, Any]) -> "Details":
         """Return a validated copy with these keys replaced. A section may be given as a dict."""

@@ -4,6 +4,8 @@ import errno
 import hashlib
 import os
 import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,6 +71,15 @@ def load_or_build(
         return build() if value is None else value
 
 
+def _require_locks(folder: Path) -> None:
+    """Raise an OSError if no file there can be locked. filelock before 3.21 would wait for good."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with tempfile.TemporaryFile(dir=folder) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 @contextmanager
 def locked(entry: Path, progress: Progress) -> Iterator[None]:
     """Hold the entry's lock. The system releases it if this process dies."""
@@ -78,6 +89,7 @@ def locked(entry: Path, progress: Progress) -> Iterator[None]:
         try:
             lock.acquire(timeout=1)
         except filelock.Timeout:
+            _require_locks(entry.parent)
             progress.note(f"Waiting for another process to finish {entry}")
             lock.acquire()
     except (OSError, NotImplementedError) as error:

@@ -94,6 +94,14 @@ class CpuUse(NamedTuple):
     queued_s: float  # that its threads waited for a core
     busy_s_by_core: dict[int, float]  # with any program; empty if the system doesn't say
 
+    def scaled(self, factor: float) -> "CpuUse":
+        busy_s = {core: factor * seconds for core, seconds in self.busy_s_by_core.items()}
+        return CpuUse(factor * self.cpu_s, factor * self.queued_s, busy_s)
+
+    def with_waits_of_workers(self, queued_ns: int) -> "CpuUse":
+        """Count the waits of workers that have ended, which left them only in their counters."""
+        return self._replace(queued_s=max(self.queued_s, queued_ns / 1e9))
+
 
 class CpuCounters(NamedTuple):
     """One reading of the counters that `CpuUse` comes from. Only Linux has more than `cpu_s`."""

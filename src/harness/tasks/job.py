@@ -134,8 +134,8 @@ def _index(job: Job, config: LoaderConfig, refresh: bool, scanning: bool) -> Wor
     )
     if data.path is None:
         notes.warnings.append("This is generated sample data. Measure yours with data.path=PATH.")
-    if data.limit is not None:
-        available = workload.notes.details["available"]
-        notes.warnings.append(f"This is a subset: data.limit={data.limit} of {available}.")
     job.result.add(notes | workload.notes)
+    if (details := job.result.details).is_subset:
+        warning = f"This is a subset: data.limit={data.limit} of {details.available}."
+        job.result.add(Notes(warnings=[warning]))
     return workload

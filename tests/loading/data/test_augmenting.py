@@ -155,7 +155,11 @@ def test_a_transforms_fields_are_padded(tmp_path):
         (["data.fit=center_crop", "data.short_side=8"], "no room"),
         (["data.short_side=64"], "needs data.fit"),
         (["data.clips_per_video=2", "data.step=1"], "Leave data.step out"),
-        (["data.flip=1", "sampler=native", "backend=dali_cpu"], "needs a sampler with a plan"),
+        pytest.param(
+            ["data.flip=1", "sampler=native", "backend=dali_cpu"],
+            "needs a sampler with a plan",
+            marks=pytest.mark.dali,
+        ),
         ([f"data.transform={TRAINING}:forgets_to_return"], "must return the sample's dict"),
     ],
 )

@@ -1,5 +1,7 @@
 """Each known fault is found, by its name, and its corrected twin passes with no finding."""
 
+import re
+
 import pytest
 
 from tests.support.ranks import audit, custom
@@ -140,3 +142,10 @@ def test_a_simulation_of_many_ranks(name, expected):
     assert kinds(report) == expected
     assert report.notes.details["simulation"]["ranks"] == 4
     assert any("simulation" in warning for warning in report.notes.warnings)
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+def test_a_swap_names_the_exception_that_was_caught(noisy):
+    repeated, missing = audit(*custom("swapping", noisy=noisy)).audit.findings
+    for finding in (repeated, missing):
+        assert re.search(r"catches OSError at user_loaders.py:\d+, for index 7\.", finding.fix)

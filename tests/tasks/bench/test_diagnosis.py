@@ -82,6 +82,7 @@ def diagnosed(loader, **figures):
         ),
         (DATA_LOADER, {"ms": {"blocked": 1}, "starting_s": 0.5}, "startup", "persistent_workers"),
         (BUILT_IN, {"ms": {"blocked": 1}, "starting_s": 0.5}, "startup", "longer epochs"),
+        (BUILT_IN, {"ms": {"blocked": 1}, "starting_s": 0.6}, "startup", "with more data"),
         (DATA_LOADER, {"ms": {"blocked": 10}, "starting_s": 0.45}, "read", "Raise"),
         (BUILT_IN, {"ms": {"transform": 9}, "starting_s": 0.93}, "startup", "longer epochs"),
         (BUILT_IN, {"starting_s": 0.93, "utilization": 0.99}, "startup", "longer epochs"),

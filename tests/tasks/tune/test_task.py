@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.config.compose import compose
+from harness.report.advice_rows import tuning_gain
 from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.notes import Notes
@@ -34,7 +35,7 @@ class ModelledLoader:
         self.details |= {"persistent": True, "pin_memory": False, "is_stream": is_stream}
         self.details |= {"batch_bytes": 1, "skipped_files": {}} | details
         self.timed_workers = []
-        self.now = 0
+        self.now = self.lost_cpu_s = 0
 
     def workers(self, config):
         return config.backend.workers if config.data.rebuild else self.given_workers
@@ -45,6 +46,7 @@ class ModelledLoader:
         rate = self.rate(workers, self.timed_workers.count(workers))
         self.timed_workers.append(workers)
         trial = fixed_trial(rate, ms={"blocked": 1000 * max(1, workers) / rate}, cores_used=0.1)
+        trial.ranks[0].lost_cpu_s = self.lost_cpu_s if workers else 0
         notes = Notes({"workers": workers} if self.details["loader"] == "DataLoader" else {})
         memory_bytes = (100 + 100 * workers) * 10**6
         return [RankResult((trial, notes | Notes(self.details)), memory_bytes, 0)]
@@ -158,3 +160,12 @@ def test_a_short_budget_leaves_time_to_confirm(tuned):
     assert loader.now <= 100
     assert (result.details.tune.gain, result.details.tune.finished) == (True, False)
     assert "Time ran out before tuning was over. Raise tune.budget_s." in result.warnings
+
+
+def test_other_programs_are_warned_of_even_if_they_spared_the_chosen_setting(tuned):
+    loader = ModelledLoader(lambda workers, runs: (150, 80)[runs > 0] if workers else 100)
+    loader.lost_cpu_s = 1
+    result = tuned(loader)
+    assert result.details.best["backend.workers"] == 0
+    assert any("Other programs took cores during" in warning for warning in result.warnings)
+    assert tuning_gain(result)[1].startswith("It was backend=torch_loader backend.workers=")

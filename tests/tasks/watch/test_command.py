@@ -138,7 +138,8 @@ def test_all_ranks_are_ended_at_one_step(tmp_path, limit):
     steps = [line.split()[3] for line in command.output.splitlines() if " took " in line[:12]]
     assert len(steps) == 2 and steps[0] == steps[1]
     assert limit != "watch.steps=20" or steps[0] == "19"  # and one batch that it only looked at
-    assert command.result["details"]["watch"]["was_stopped"] and not command.result["warnings"]
+    assert command.result["details"]["watch"]["was_stopped"]
+    assert all("machine was shared" in warning for warning in command.result["warnings"])
 
 
 PREFETCHING_A_STREAM = """

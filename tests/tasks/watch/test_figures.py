@@ -2,13 +2,16 @@
 
 import time
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from harness.adapters.observing import observe_new_loaders
+from harness.report.watch_rows import next_step
 from harness.results.result import Result
+from harness.system.processes import CpuCounters, CpuUse
 from harness.tasks.watch import files
 from harness.tasks.watch.task import _add_figures
 from harness.tasks.watch.watcher import Watcher
@@ -83,3 +86,24 @@ def test_a_long_job_keeps_figures_of_bounded_size(clock, finish, tmp_path):
     (loader,) = finish().details.watch.loaders
     assert (loader.epochs, loader.batches, loader.verdict) == (150, 7500, "pass")
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 110_000
+
+
+def test_the_summary_gives_the_command_that_tunes_for_the_jobs_step(clock, finish):
+    for _ in loader_of(clock, 20, wait_ms=10):
+        clock.pass_ms(30)
+    result = finish()
+    result.config = {"data": {"command": "python train.py"}}
+    assert (
+        next_step(result)[1] == "python -m harness task=tune measure.step_ms=30 -- python train.py"
+    )
+
+
+@pytest.mark.parametrize(("busy_s", "is_shared"), [(1, True), (0.25, False)])
+def test_a_job_that_lost_its_cores_says_so(clock, finish, monkeypatch, busy_s, is_shared):
+    each_second = CpuUse(cpu_s=0.5, queued_s=1, busy_s_by_core={0: busy_s, 1: busy_s})
+    monkeypatch.setattr(
+        CpuCounters, "since", lambda *_: SimpleNamespace(scaled=lambda _: each_second)
+    )
+    for _ in loader_of(clock, 100, wait_ms=10):
+        clock.pass_ms(30)
+    assert any("machine was shared" in warning for warning in finish().warnings) == is_shared

@@ -45,6 +45,7 @@ class Swaps(NamedTuple):
 
     indices: Sequence[int] = ()
     may_be_more: bool = False  # not every suspect was examined
+    caught: str | None = None  # an exception that the dataset caught for one of them, and where
     doubt: str | None = None  # why an audit without findings is not yet a pass
     warning: str | None = None  # why swaps could not be looked for
 

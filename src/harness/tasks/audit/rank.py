@@ -53,6 +53,8 @@ def _report(evidence: Evidence, notes: Notes, strict: bool) -> AuditReport:
     audit = judge(evidence, strict=strict)
     notes.details["told_apart_by"] = _TOLD_APART_BY.get(key_kind_of(evidence.logs))
     notes.details["epochs_seen"] = sum(all_ended(logs) for logs in evidence.epochs)
+    if evidence.swaps.may_be_more:
+        notes.details["may_be_more_swaps"] = True
     if not evidence.traits.shows_workers:
         notes.details["unchecked"] = list(_NEED_TO_SEE_WORKERS)
     if not evidence.is_complete and not evidence.traits.is_endless:

@@ -68,11 +68,11 @@ def worker_stage_advice(
             f"The loader slows the step from inside its process: raise {loader.workers_key}.",
             True,
         )
+    if loader.takes_turns_with_step and not times.workers:
+        return f"Raise {loader.workers_key}: with 0, loading and the step take turns.", True
     waits_for_storage = stage == "read" and times.blocked_ms > times.worker_ms["read"] / 2
     if times.cores_lost and not waits_for_storage:
         return QUIET_MACHINE, False
-    if loader.takes_turns_with_step and not times.workers:
-        return f"Raise {loader.workers_key}: with 0, loading and the step take turns.", True
     if times.is_saturated:
         return f"Add cores, or {less_work}.", False
     if times.workers and times.workers_busy_below(IDLE_SHARE):

@@ -21,15 +21,20 @@ def caveats(trials: Sequence[Trial]) -> Notes:
     return notes
 
 
-def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
-    """Yield the reasons why the rate may not be that of a long run."""
-    first = trials[0]
+def shared_machine(trials: Sequence[Trial]) -> Iterator[str]:
+    """Yield a warning if other programs took cores that these trials needed."""
     if lost := cores_lost(trials):
         yield (
             f"The machine was shared: other programs took {lost:.1f} of a rank's "
-            f"{counted(first.ranks[0].cores, 'core')} while it waited for them, so the rate may be "
-            "too low. Stop them, or measure on another machine."
+            f"{counted(trials[0].ranks[0].cores, 'core')} when the rank needed them, so the rate "
+            "may be too low. Stop those programs, or measure on another machine."
         )
+
+
+def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
+    """Yield the reasons why the rate may not be that of a long run."""
+    first = trials[0]
+    yield from shared_machine(trials)
     if any(_has_untimed_step(trial) for trial in trials):
         yield (
             "The step could not be timed alone on a batch like those of the window. If the loader "

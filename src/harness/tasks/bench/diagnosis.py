@@ -55,7 +55,7 @@ def diagnose(result: Result, runs_user_code: bool) -> Notes:
     bottleneck = (
         (_step_is_fed(result.metrics.utilization) if starting <= _MOST_OF_WINDOW else None)
         or _slow_rank(trials, details.straggler)
-        or _slow_startup(starting, times, details)
+        or _slow_startup(starting, times, details, runs_user_code)
     )
     if bottleneck is None and is_opaque:
         bottleneck = _guess_from_cpu_use(times, details)
@@ -113,7 +113,9 @@ def _slow_rank(trials: Sequence[Trial], slowest: Straggler | None) -> _Bottlenec
     return _Bottleneck("straggler", evidence, advice)
 
 
-def _slow_startup(share: float, times: TimeBreakdown, details: Details) -> _Bottleneck | None:
+def _slow_startup(
+    share: float, times: TimeBreakdown, details: Details, runs_user_code: bool
+) -> _Bottleneck | None:
     """Blame the starts of epochs, if they take most of the window, or much while workers idle.
 
     Slow workers also make an epoch's first batch late, but they are busy meanwhile.
@@ -125,10 +127,13 @@ def _slow_startup(share: float, times: TimeBreakdown, details: Details) -> _Bott
     if share <= _MOST_OF_WINDOW and not (is_idle and share >= _STARTUP_SHARE):
         return None
     evidence = f"{share:.0%} of the time goes to waiting for an epoch's first batch"
-    if not is_idle:
-        advice = "Use longer epochs: these end soon after the loader has filled its buffers."
-    elif details.persistent is False and times.workers:
-        advice = "Keep the workers between epochs, with persistent_workers=True."
+    if not is_idle and (stage_ms := times.stage_ms):
+        evidence += f"; {_stage_evidence(max(stage_ms, key=stage_ms.__getitem__), times)}"
+    if is_idle and details.persistent is False and times.workers:
+        key = "persistent_workers=True" if details.as_is else "backend.persistent=true"
+        advice = f"Keep the workers between epochs, with {key}."
+    elif not is_idle or not runs_user_code:
+        advice = "Use longer epochs, with more data: these end before the loader is up to speed."
     else:
         advice = "Use longer epochs, and move set-up out of __iter__ and worker_init_fn."
     return _Bottleneck("startup", evidence, advice)

@@ -175,10 +175,7 @@ def _trial_of(outcomes: Sequence[_RankOutcome], adapter: LoaderAdapter, repeat: 
 
 
 def _cpu_use(rank: _RankOutcome) -> CpuUse:
-    """Return a rank's use of its cores. Workers that ended left their waits only in counters."""
-    cpu = rank.measurement.cpu
-    counted_s = _total(rank.counters_by_step)["queued_ns"] / 1e9
-    return cpu._replace(queued_s=max(cpu.queued_s, counted_s))
+    return rank.measurement.cpu.with_waits_of_workers(_total(rank.counters_by_step)["queued_ns"])
 
 
 def _bytes_of(batch: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
+from harness.report.formatting import counted
 from harness.report.page import write_page
 from harness.results.details import Details, TuneDetails
 from harness.results.reading import read_results
@@ -57,6 +58,11 @@ def tune(task: ComponentConfig, job: Job) -> None:
     finished = not tuner.ran_out_of_time and not confirmation.lacked_time
     if not finished:
         job.result.warnings.append("Time ran out before tuning was over. Raise tune.budget_s.")
+    if disturbed := runner.count_disturbed():
+        job.result.warnings.append(
+            f"Other programs took cores during {counted(disturbed, 'trial')}, which counts against "
+            "settings with more workers. Stop those programs, and tune again."
+        )
 
     decision, ratio = confirmation.decision, confirmation.ratio
     chosen = winner if decision.reason else start.setting

@@ -14,6 +14,7 @@ from harness.results.details import TuneTrial
 from harness.results.result import Audit, Result
 from harness.system.errors import HarnessError
 from harness.tasks.audit.task import audit_in_trial
+from harness.tasks.bench.shared_cores import cores_lost
 from harness.tasks.bench.timing import Benchmark, TimedTrial
 from harness.tasks.job import Job, prepare
 from harness.tasks.tune.agreement import Agreement
@@ -186,6 +187,11 @@ class TrialRunner:
                 folder = self.results_folder / str(number)
                 folder.mkdir(parents=True, exist_ok=True)
                 without_secrets(result).write(folder)
+
+    def count_disturbed(self) -> int:
+        """Return how many of the timed trials lost cores to other programs."""
+        trials = (trial for _, result in self._results for trial in result.trials)
+        return sum(bool(cores_lost([trial])) for trial in trials)
 
     def table(self) -> list[TuneTrial]:
         """Return a row for each result, once `write_results` has concluded them."""

@@ -8,9 +8,11 @@ from harness.results.details import SlowSample, WatchedLoader
 from harness.results.result import Audit, RankFigures, Result, Timeline, Trial
 from harness.results.statistics import summarise
 from harness.system.notes import Notes
+from harness.system.processes import CpuUse
 from harness.system.profile import hottest
 from harness.tasks.bench.caveats import straggler
 from harness.tasks.bench.diagnosis import diagnose
+from harness.tasks.bench.shared_cores import note_lost_cpu
 from harness.tasks.watch.files import LoaderFigures
 from harness.tasks.watch.loader_log import CPU_COUNTERS, wait_of_bucket
 from harness.tasks.watch.loaders import JobLoader, RankLoader
@@ -32,6 +34,8 @@ def loader_result(ranks: JobLoader, audit: Audit) -> Result:
         result.metrics.first_batch_s = first.first_batch_s
         return result
     trial = _trial_of(timed, audit)
+    if all(process.cpu_rates for process, _ in timed):
+        note_lost_cpu(trial.ranks, list(map(_cpu_use, timed)))
     result.trials, result.metrics = [trial], summarise([trial])
     result.metrics.init_s = None  # the script built the loader, out of our sight
     result.add(Notes({"profile": hottest(trial.amounts)}))
@@ -102,6 +106,13 @@ def _trial_of(ranks: JobLoader, audit: Audit) -> Trial:
         timeline=_timeline(slowest, samples / slowest.samples),
         ranks=list(map(_rank_figures, ranks)),
     )
+
+
+def _cpu_use(rank: RankLoader) -> CpuUse:
+    """Return a rank's use of its cores during one loader's loop, at the whole job's average."""
+    process, loader = rank
+    cpu = CpuUse._make(process.cpu_rates or ()).scaled(loader.seconds)
+    return cpu.with_waits_of_workers(loader.counters.get("queued_ns", 0))
 
 
 def _rank_figures(rank: RankLoader) -> RankFigures:

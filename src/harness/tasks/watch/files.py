@@ -91,6 +91,8 @@ class ProcessFigures:
     cores: int
     has_gpu: bool = False
     has_lost_indices: bool = False  # a write failed, so its files of indices have gaps
+    # Its CpuUse, for each second from its first loader to its end. None until it has ended.
+    cpu_rates: list[Any] | None = None
     loaders: list[LoaderFigures] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

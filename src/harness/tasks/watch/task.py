@@ -21,6 +21,7 @@ from harness.system.errors import EXIT_FAILED, InputError
 from harness.system.notes import Notes
 from harness.system.placement import Placement, launcher_placement
 from harness.system.script import require_command
+from harness.tasks.bench.caveats import shared_machine
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
 from harness.tasks.watch.checks import audit_loader
@@ -183,6 +184,7 @@ def _add_figures(result: Result, processes: list[ProcessFigures], folder: Path) 
     result.metrics, result.trials = main.metrics, main.trials
     result.audit = main.audit.model_copy(deep=True)
     result.add(Notes(main.details.model_dump(), [w for each in results for w in each.warnings]))
+    result.add(Notes(warnings=list(shared_machine(main.trials)) if main.trials else []))
     for summary, other in zip(summaries, results, strict=True):
         for finding in other.audit.findings if other is not main else ():
             finding.message = f"In loader {summary.number}: {finding.message}"

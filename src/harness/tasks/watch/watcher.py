@@ -31,6 +31,7 @@ from harness.loading.record import BatchRecord
 from harness.system import profile, usage
 from harness.system.cores import usable_cores
 from harness.system.placement import launcher_placement
+from harness.system.processes import CpuCounters
 from harness.tasks.watch import files
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import Appends, LoaderLog
@@ -144,6 +145,7 @@ class _Recording:
         self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
             self.stopping = Stopping(instructions, self._process.world_size)
+        self._first_cpu, self._began = CpuCounters.read(), time.monotonic()
         self._trace = array("q")
         self._wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         self._has_news, self._writing = True, threading.Lock()
@@ -281,7 +283,9 @@ class _Recording:
 
     def _finish(self) -> None:
         self._catch_up_safely()
+        cpu, seconds = CpuCounters.read().since(self._first_cpu), time.monotonic() - self._began
         with self.lock:
+            self._process.cpu_rates = list(cpu.scaled(1 / seconds))
             for log in self._logs.values():
                 log.finish()
             self._has_news = True

@@ -21,11 +21,16 @@ def check(evidence: Evidence) -> list[Finding]:
         "missing": f"{how_many} samples were never delivered, since others were swapped in",
     }
     ranks = [log.rank for log in evidence.logs if is_in(log.keys.load(), np.array(indices)).any()]
+    fix = "Let __getitem__ raise on a bad sample"
+    if caught := evidence.swaps.caught:
+        fix = f"The dataset catches {caught}. Let that raise, and remove or repair the bad samples"
+    elif len(evidence.logs) > 1:
+        fix += ", and build the same dataset on every rank"
     return [
         make_finding(
             kind,
             what,
-            "Let __getitem__ raise on a bad sample, and build the same dataset on every rank.",
+            f"{fix}.",
             fails=True,
             count=len(indices),
             examples=[f"index {index}" for index in indices],

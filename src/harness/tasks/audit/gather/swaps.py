@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from numbers import Integral
 from operator import attrgetter
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -41,12 +42,12 @@ class _Reread(NamedTuple):
     """What happened when a sample was read again."""
 
     hash: int | None  # None if reading failed
-    caught: bool = False  # the user's code caught an exception
+    caught: str | None = None  # the first exception that the user's code caught, and where
     moved: bool = False  # it went on to another index: by calling itself, or in a loop
 
     @property
     def took_fallback(self) -> bool:
-        return self.caught or self.moved
+        return bool(self.caught) or self.moved
 
 
 def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter, budget: TimeBudget) -> Swaps:
@@ -71,14 +72,14 @@ def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter, budget: TimeBud
     fallback_is_usual = bool(controls) and all(
         _reread(adapter, index, hashing).took_fallback for index in controls
     )
-    swapped = []
+    swapped = {}
     for index, logged_hash in zip(suspects.tolist(), hashes.tolist(), strict=True):
         budget.report(None)
         reread = _reread(adapter, index, hashing)
         if (reread.took_fallback and not fallback_is_usual) or reread.hash != logged_hash:
-            swapped.append(index)
+            swapped[index] = reread
     if swapped:
-        return Swaps(swapped, may_be_more=len(suspects) == _MAX_SUSPECTS)
+        return _swaps_of(swapped, may_be_more=len(suspects) == _MAX_SUSPECTS)
     if not by_content:
         return _watch_for_fallbacks(logs, adapter, budget, warn=False)
     first, second = suspects[hashes == hashes[0]][:2]
@@ -86,6 +87,11 @@ def find_swaps(logs: Sequence[EpochLog], adapter: LoaderAdapter, budget: TimeBud
         doubt=f"Indices {first} and {second} give equal content, which may be the data's own or a "
         f"swapped sample. {_SET_ID_KEY}"
     )
+
+
+def _swaps_of(swapped: dict[int, _Reread], may_be_more: bool) -> Swaps:
+    caught = (f"{each.caught}, for index {i}" for i, each in sorted(swapped.items()) if each.caught)
+    return Swaps(list(swapped), may_be_more, next(caught, None))
 
 
 def _watch_for_fallbacks(
@@ -102,9 +108,9 @@ def _watch_for_fallbacks(
         for index in takewhile(lambda _: not budget.is_spent(), indices)
     }
     # What the code does for every index is no fallback.
-    moved = [index for index, each in rereads.items() if each.moved]
+    moved = {index: each for index, each in rereads.items() if each.moved}
     if 0 < len(moved) < len(rereads):
-        return Swaps(moved, may_be_more=len(rereads) < len(delivered))
+        return _swaps_of(moved, may_be_more=len(rereads) < len(delivered))
     caught = [index for index, each in rereads.items() if each.caught]
     if 0 < len(caught) < len(rereads):
         return Swaps(
@@ -150,7 +156,8 @@ def _indices_with_equal_hashes(logs: Sequence[EpochLog], hashing: _Hash) -> tupl
 
 def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
     """Read a sample in this process, while tracing the user's code."""
-    caught = moved = False
+    caught: str | None = None
+    moved = False
     calls: list[tuple[object, Any]] = []  # of each __getitem__ in progress: whose, and its index
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
@@ -160,7 +167,8 @@ def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
             return None
         frame.f_trace_lines = False
         if event == "exception":
-            caught |= not issubclass(argument[0], StopIteration | GeneratorExit)
+            if not caught and not issubclass(argument[0], StopIteration | GeneratorExit):
+                caught = f"{argument[0].__name__} at {Path(code.co_filename).name}:{frame.f_lineno}"
         elif code.co_name == "__getitem__" and code.co_argcount > 1:
             dataset, asked = (frame.f_locals.get(name) for name in code.co_varnames[:2])
             if event == "call":
@@ -168,7 +176,7 @@ def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
                 calls.append(((code, id(dataset)), asked))
             elif event == "return" and calls:
                 # Without an exception, a new index may just be the data's own mapping.
-                moved |= caught and isinstance(asked, Integral) and asked != calls[-1][1]
+                moved |= bool(caught) and isinstance(asked, Integral) and asked != calls[-1][1]
                 calls.pop()
         return trace
 
