@@ -6,6 +6,7 @@ from harness.results.result import Result
 
 _SLOW_SHOWN = 5
 _HOTTEST_SHOWN = 3
+_NOT_TUNABLE = (None, "none", "transfer")  # bottlenecks that no setting of the workers removes
 
 
 def waiting(result: Result) -> list[str]:
@@ -21,7 +22,7 @@ def waiting(result: Result) -> list[str]:
 def next_step(result: Result) -> list[str]:
     """Give the command that tunes the main loader for the job's own step, if the job waits."""
     watch, details = result.details.watch, result.details
-    if not (watch and result.metrics.utilization and details.bottleneck not in (None, "none")):
+    if not (watch and result.metrics.utilization and details.bottleneck not in _NOT_TUNABLE):
         return []
     trial = result.trials[0]
     step_ms = 1000 * trial.seconds * result.metrics.utilization / trial.steps

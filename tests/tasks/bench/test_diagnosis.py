@@ -86,6 +86,13 @@ def diagnosed(loader, **figures):
         (DATA_LOADER, {"ms": {"blocked": 10}, "starting_s": 0.45}, "read", "Raise"),
         (BUILT_IN, {"ms": {"transform": 9}, "starting_s": 0.93}, "startup", "longer epochs"),
         (BUILT_IN, {"starting_s": 0.93, "utilization": 0.99}, "startup", "longer epochs"),
+        (
+            DATA_LOADER,
+            {"ms": {"blocked": 5, "handover": 0.8}, "utilization": 0.8},
+            "transfer",
+            "More workers won't help",
+        ),
+        (DATA_LOADER, {"ms": {"blocked": 9, "handover": 0.2}, "utilization": 0.8}, "read", "Raise"),
         (DATA_LOADER, {"ms": {"blocked": 10}, "utilization": 0.96}, "none", "Nothing"),
         (DATA_LOADER, {"ms": {"blocked": 10}, "utilization": 0.94}, "read", "Raise"),
         (OPAQUE, {"cores_used": 0.1}, "read", "more reads in flight"),

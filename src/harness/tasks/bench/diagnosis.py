@@ -56,6 +56,7 @@ def diagnose(result: Result, runs_user_code: bool) -> Notes:
         (_step_is_fed(result.metrics.utilization) if starting <= _MOST_OF_WINDOW else None)
         or _slow_rank(trials, details.straggler)
         or _slow_startup(starting, times, details, runs_user_code)
+        or _slow_handover(trials, details)
     )
     if bottleneck is None and is_opaque:
         bottleneck = _guess_from_cpu_use(times, details)
@@ -137,6 +138,23 @@ def _slow_startup(
     else:
         advice = "Use longer epochs, and move set-up out of __iter__ and worker_init_fn."
     return _Bottleneck("startup", evidence, advice)
+
+
+def _slow_handover(trials: Sequence[Trial], details: Details) -> _Bottleneck | None:
+    """Blame receiving, if most of the wait is for batches that are ready. Only a watch can tell."""
+    ranks = [rank for trial in trials for rank in trial.ranks]
+    handover_s = sum(trial.amounts.get("handover_ns", 0) for trial in trials) / 1e9
+    wait_s = sum(rank.wait_s for rank in ranks)
+    if handover_s <= wait_s / 2:
+        return None
+    evidence = (
+        f"the workers keep up, and {min(1, handover_s / wait_s):.0%} of the wait goes to receiving "
+        "batches that they had already made"
+    )
+    advice = "More workers won't help. Send fewer tensors, in larger batches"
+    if details.device == "cuda" and not details.pin_memory:
+        advice += ", or set pin_memory=True, which receives them on another thread"
+    return _Bottleneck("transfer", evidence, f"{advice}.")
 
 
 def _guess_from_cpu_use(times: TimeBreakdown, details: Details) -> _Bottleneck:

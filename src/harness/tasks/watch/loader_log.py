@@ -132,6 +132,11 @@ class LoaderLog:
                 self._add_extras(epoch, record.worker, extras)
         self.last_event = now
 
+    def add_handover(self, wait_ns: int) -> None:
+        """Count the part of the wait for the last batch that came after a worker had made it."""
+        if self.figures.timed_batches:
+            _add(self.figures.counters, "handover_ns", max(0, wait_ns))
+
     def end_epoch(self, asked: int, now: int) -> None:
         """Note that the loader said that it had no more, which takes time if workers must end."""
         if self._epoch is not None:

@@ -248,6 +248,8 @@ class _Recording:
         figures = log.figures
         figures.is_on_thread |= thread != threading.main_thread().ident
         began, finished, extras = record.watched if record else (0, 0, None)
+        if finished and figures.settings["workers"]:
+            log.add_handover(arrived - max(asked, finished - self._wall_offset_ns))
         for fault in extras.faults if extras else ():
             self.warn(f"The audit saw less than usual, since {fault}.")
         if figures.batches <= _MOST_TRACED:
