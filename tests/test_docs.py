@@ -21,7 +21,7 @@ CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 TEXT = "\n".join(text for _, text in sorted(PAGES.items()))
 COMMAND = re.compile(r"(?m)(?:^|\| `)((?:srun )?(?:python|torchrun) [^`\n]*=[^`\n]*)")
-BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=30"]
+BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=20", "watch.steps=20"]
 
 
 @pytest.mark.parametrize("arguments", re.findall(r"-m harness ([^`\n]*=[^`\n]*)", TEXT))
