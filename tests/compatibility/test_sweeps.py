@@ -29,6 +29,7 @@ def resume(sweep, *overrides):
     return command.results
 
 
+@pytest.mark.slow
 def test_a_half_finished_sweep_runs_only_its_other_job(sweep):
     # The same command checks a stored baseline. Its interval starts at 0, so no run is slower.
     results = resume(sweep, "seed=1,2", f"baseline={FORMATS / 'results-v1/bench'}")

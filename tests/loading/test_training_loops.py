@@ -208,10 +208,11 @@ def test_a_users_sampler_is_split_reshuffled_and_leaves_the_generators_alone(nam
     ("name", "verdict", "kinds"),
     [
         ("skips_one", "fail", {"missing"}),
-        pytest.param("Shuffled", "pass", set(), marks=pytest.mark.slow),
-        pytest.param("balanced", "pass", {"missing", "duplicated"}, marks=pytest.mark.slow),
+        ("Shuffled", "pass", set()),
+        ("balanced", "pass", {"missing", "duplicated"}),
     ],
 )
+@pytest.mark.slow
 def test_a_users_sampler_is_audited(tmp_path, name, verdict, kinds):
     data = "data=image_folder", f"data.path={write_files(tmp_path, photos())}", "data.size=8"
     sampler = "sampler=custom", f"sampler.target={TRAINING}:{name}"

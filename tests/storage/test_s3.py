@@ -93,6 +93,7 @@ def test_a_long_listing_with_folder_markers(server):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("names", [("a b", "猫", "a+b", "a%20b", "x/y/z"), ("a#b", "a?b=c")])
+@pytest.mark.slow
 def test_awkward_keys(server, backend, names):
     path = upload(
         server, {f"{name}.png": encoded(picture(n), "PNG") for n, name in enumerate(names)}
@@ -117,6 +118,7 @@ def test_a_video_is_read_in_ranges(tmp_path, server):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_transient_faults_lose_nothing(server, proxy, backend):
     with images(upload(server, photos()), f"backend={backend}") as loader:
         proxy.plant(["503", "none", "drop", "none", "cut", "none"] * 3)
@@ -155,7 +157,8 @@ def test_each_failure_names_its_cause(server, proxy, monkeypatch):
 
 
 @pytest.mark.usefixtures("_impatient")
-@pytest.mark.parametrize("write", [videos, pytest.param(pictures, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("write", [videos, pictures])
+@pytest.mark.slow
 def test_an_outage_is_no_bad_file(tmp_path, server, proxy, write):
     _, *options = write(tmp_path / "data")
     path = upload(server, tmp_path / "data")
@@ -325,6 +328,7 @@ def test_a_long_range_is_fetched_in_concurrent_parts(server, concurrency, reques
         assert file.read(9_000_000) == data
 
 
+@pytest.mark.slow
 def test_reading_without_keys(server, monkeypatch):
     path = upload(server, photos(2)) + "dog/a+b 01.JPG"
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
@@ -357,6 +361,7 @@ def test_the_command_on_two_ranks(tmp_path, server, backend):
 
 
 @pytest.mark.parametrize("seconds", [1, 10])  # a small object is fetched, and a large downloaded
+@pytest.mark.slow
 def test_a_copy_reads_each_object_once_and_then_needs_no_network(tmp_path, server, proxy, seconds):
     (tmp_path / "data").mkdir()
     write_drive(tmp_path / "data/a.mov", 0, seconds)

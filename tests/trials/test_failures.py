@@ -19,6 +19,7 @@ def test_a_killed_worker(tmp_path, h264, backend):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.slow
 def test_ctrl_c(tmp_path, h264):
     command = Command(tmp_path, f"data.path={h264}", *ENDLESS)
     command.rank()
