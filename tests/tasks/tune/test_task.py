@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.config.compose import compose
-from harness.report.advice_rows import tuning_gain
+from harness.report.advice_rows import tuned_setting, tuning_gain
 from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.notes import Notes
@@ -103,6 +103,18 @@ def test_a_lucky_trial_is_not_confirmed(tuned):
     result = tuned(ModelledLoader(lambda workers, runs: 150 if (workers, runs) == (2, 0) else 100))
     tune = result.details.tune
     assert (result.details.best["backend.workers"], tune.gain, tune.verdict) == (0, False, "same")
+
+
+def test_a_script_gets_a_command_to_train_with_only_if_a_setting_changes(tuned):
+    def last_line(rate):
+        result = tuned(ModelledLoader(rate))
+        result.config["data"]["command"] = "python train.py"
+        return tuned_setting(result)[-1]
+
+    command = last_line(scaling_up_to(2))
+    assert "harness task=watch backend.workers=2 " in command
+    assert command.endswith(" data.rebuild=true -- python train.py")
+    assert last_line(lambda workers, runs: 100).startswith("DataLoader(..., num_workers=0")
 
 
 def test_a_large_gain_that_stays_undecided_is_offered_as_such(tuned):

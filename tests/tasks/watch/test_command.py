@@ -193,9 +193,8 @@ def test_a_job_without_a_data_loader_is_told_where_to_go(tmp_path):
 @slow
 def test_the_loop_of_watching_tuning_and_watching_again(tmp_path):
     example = sys.executable, SCRIPT.parents[2] / "examples/train_script.py"
-    tuned = run(
-        tmp_path / "tune", "task=tune", "tune.budget_s=30", "tune.seconds=0.3", "--", *example
-    )
+    # The default budget lets even a slow machine confirm the gain, and so print the command.
+    tuned = run(tmp_path / "tune", "task=tune", "tune.seconds=0.3", "--", *example)
     (line,) = (line for line in tuned.output.splitlines() if "unedited: harness " in line)
     overrides = line.partition("unedited: harness ")[2].partition(" -- ")[0].split()
     result = run(tmp_path / "again", *overrides, "watch.steps=20", "--", *example).result
