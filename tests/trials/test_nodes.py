@@ -42,7 +42,7 @@ def nodes(monkeypatch):
         groups.append(DistributedSupervisorGroup(Placement(rank, 2, 0, 1, 1)))
     yield groups
     for group in groups:
-        group._left.set()
+        group._heartbeat.stopping.set()
 
 
 def prepare_on(nodes, folder, paths, caches):
@@ -93,7 +93,7 @@ def test_a_silent_supervisor_is_lost_at_once_only_after_a_trial(nodes, monkeypat
     monkeypatch.setattr(distributed_group, "_SILENT_S", 0.01)
     leader, follower = nodes
     follower._store.add("beats/1", 1)
-    follower._left.set()  # its heartbeat stops, as it does while native code holds the GIL
+    follower._heartbeat.stopping.set()  # as happens while native code holds the GIL
     with ThreadPoolExecutor(1) as pool:
         gathered = pool.submit(leader.all_gather, "a")
         time.sleep(0.3)

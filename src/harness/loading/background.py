@@ -2,17 +2,18 @@
 
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from harness.loading.backends.workers import is_worker_death, worker_died
 from harness.loading.record import BatchRecord
+from harness.system.errors import InputError
 from harness.system.gpu_faults import raise_if_gpu_fault
+from harness.system.threads import StoppableThread
 from harness.system.torch_internals import tree_leaves
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
@@ -39,10 +40,8 @@ class BackgroundThread:
         self._ready: queue.Queue[BatchRecord | BaseException | None] = queue.Queue(
             READY_BATCHES - 1
         )
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(
-            target=self._produce, args=(records,), name="harness-batches", daemon=True
-        )
+        self._thread = StoppableThread("harness-batches", partial(self._produce, records))
+        self._stopping = self._thread.stopping
         self._thread.start()
 
     def take(self) -> BatchRecord | None:
@@ -65,6 +64,8 @@ class BackgroundThread:
 
     def stop(self, timeout_s: float | None = None) -> None:
         """Let the batch in hand finish, and end the thread."""
+        if not self._thread.is_alive():
+            return
         self._stopping.set()
         with suppress(queue.Empty):
             self._ready.get_nowait()
@@ -79,6 +80,10 @@ class BackgroundThread:
             try:
                 return self._ready.get(timeout=_CHECK_S)
             except queue.Empty:
+                if self._stopping.is_set():
+                    raise InputError(
+                        "This iteration is over: the loader was stopped, or Python is exiting."
+                    ) from None
                 self._check_workers()
 
     def _produce(self, records: Generator[BatchRecord, None, None]) -> None:

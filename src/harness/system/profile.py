@@ -7,7 +7,10 @@ import time
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
+
+from harness.system.threads import StoppableThread
 
 _VARIABLE = "HARNESS_PROFILE"
 _PREFIX = "in:"
@@ -45,18 +48,21 @@ def end() -> None:
 def _start_sampler(pid: int, count: Callable[[str, int], None]) -> None:
     def sample() -> None:
         last = time.perf_counter_ns()
-        while True:
-            time.sleep(_every_s)
+        while not sampler.stopping.wait(_every_s):
             # A call that holds the GIL delays the sample, and so is charged its whole time.
             elapsed, last = time.perf_counter_ns() - last, time.perf_counter_ns()
-            for thread, frame in sys._current_frames().items():
-                if thread in _watched:
-                    code = frame.f_code
-                    file = "/".join(PurePath(code.co_filename).parts[-2:])
-                    count(f"{_PREFIX}{code.co_name} ({file}:{code.co_firstlineno})", elapsed)
+            for code in _running_code():
+                file = "/".join(PurePath(code.co_filename).parts[-2:])
+                count(f"{_PREFIX}{code.co_name} ({file}:{code.co_firstlineno})", elapsed)
 
     _watched.clear()
-    threading.Thread(target=sample, name="harness-profile", daemon=True).start()
+    sampler = StoppableThread("harness-profile", sample)
+    sampler.start()
+
+
+def _running_code() -> list[CodeType]:
+    """Return the code that each watched thread is in. Its frame would keep its tensors alive."""
+    return [frame.f_code for thread, frame in sys._current_frames().items() if thread in _watched]
 
 
 def hottest(amounts: Mapping[str, int]) -> list[dict[str, Any]]:

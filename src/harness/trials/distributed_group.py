@@ -11,7 +11,6 @@ import itertools
 import os
 import pickle
 import subprocess
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -23,6 +22,7 @@ import torch.distributed as dist
 from harness.results.result import Result
 from harness.system.errors import HarnessError
 from harness.system.placement import Placement, is_in_interactive_step
+from harness.system.threads import StoppableThread
 from harness.trials.clock import AwakeClock
 from harness.trials.protocol import StoreAddress
 from harness.trials.store import JOIN_S, job_store, store_address
@@ -51,8 +51,8 @@ class DistributedSupervisorGroup(SupervisorGroup):
         self._lost: set[int] = set()
         self._clock = AwakeClock()
         self._last_heard: dict[int, tuple[int, float]] = {}  # each rank's count of beats, and when
-        self._left = threading.Event()
-        threading.Thread(target=self._beat, daemon=True).start()
+        self._heartbeat = StoppableThread("harness-heartbeat", self._beat)
+        self._heartbeat.start()
 
     def all_gather(self, value: Any) -> list[Any]:
         self._round += 1
@@ -125,16 +125,16 @@ class DistributedSupervisorGroup(SupervisorGroup):
                 if not self._lost:
                     exit_code = self._collect("farewell", [0], _BUSY_S)[0][1]
                 self._store.set(f"gone/{self._rank}", "1")
-        self._left.set()
+        self._heartbeat.stopping.set()
         if self.is_leader and self._lost:
             _end_slurm_step()
         return exit_code
 
     def _beat(self) -> None:
         with suppress(dist.DistError):
-            while not self._left.is_set():
+            while not self._heartbeat.stopping.is_set():
                 self._store.add(f"beats/{self._rank}", 1)
-                self._left.wait(_BEAT_S)
+                self._heartbeat.stopping.wait(_BEAT_S)
 
     def _put(self, key: str, value: Any) -> None:
         self._store.set(key, zlib.compress(pickle.dumps(value)))  # type: ignore[arg-type]

@@ -1,12 +1,12 @@
 """Measures how busy the GPU's video decoders are. No CPU timer can see their work."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
 
 from harness.results.result import Trial
 from harness.system.gpus import decoder_percent
+from harness.system.threads import StoppableThread
 
 _INTERVAL_S = 0.2
 
@@ -20,19 +20,19 @@ class DecoderSampler:
     def __init__(self, gpu: str | None) -> None:
         self._gpu = gpu
         self._readings: list[tuple[float, int]] = []  # when, and what percentage
-        self._stopping = threading.Event()
+        self._thread = StoppableThread("harness-nvdec", self._sample)
 
     def __enter__(self) -> "DecoderSampler":
         if self._gpu:
-            threading.Thread(target=self._sample, args=(self._gpu,), daemon=True).start()
+            self._thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stopping.set()
+        self._thread.stopping.set()
 
-    def _sample(self, gpu: str) -> None:
-        while not self._stopping.wait(_INTERVAL_S):
-            if (percent := decoder_percent(gpu)) is not None:
+    def _sample(self) -> None:
+        while self._gpu and not self._thread.stopping.wait(_INTERVAL_S):
+            if (percent := decoder_percent(self._gpu)) is not None:
                 self._readings.append((time.monotonic(), percent))
 
     def counters(self, last_s: float) -> dict[str, int]:

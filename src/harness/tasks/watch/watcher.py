@@ -32,6 +32,7 @@ from harness.system import profile, usage
 from harness.system.cores import usable_cores
 from harness.system.placement import launcher_placement
 from harness.system.processes import CpuCounters
+from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import Appends, LoaderLog
@@ -149,7 +150,8 @@ class _Recording:
         self._trace = array("q")
         self._wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         self._has_news, self._writing = True, threading.Lock()
-        threading.Thread(target=self._keep_writing, name="harness-watch", daemon=True).start()
+        self._writer = StoppableThread("harness-watch", self._keep_writing)
+        self._writer.start()
         # Unlike atexit's handlers, this also runs in a process that multiprocessing forked.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
 
@@ -272,7 +274,8 @@ class _Recording:
                 began = time.thread_time()
                 self._write()
                 write_at = time.monotonic() + (time.thread_time() - began) / _WRITING_SHARE
-            time.sleep(_WRITE_EVERY_S)
+            if self._writer.stopping.wait(_WRITE_EVERY_S):
+                return
             if self.stopping:
                 self.stopping.listen()
 

@@ -1,0 +1,101 @@
+"""Our threads must not abort a process that is exiting, nor hold on to its tensors."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.images import photos, write_files
+
+UNCLOSED_LOADER = """
+import sys, torch
+from harness import open_loader
+
+class Products:
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return sum(torch.ones(128, 128) @ torch.ones(128, 128) for _ in range(30))
+
+options = sys.argv[1:]
+dataset = None if "data=image_folder" in options else Products()
+loader = open_loader("device=cpu", "batch_size=4", *options, dataset=dataset)
+batches = iter(loader)
+next(batches)
+"""
+
+PROFILED_WORKER = """
+import time, torch, weakref
+from harness.system import profile
+
+def load():
+    tiles = [torch.zeros(2) for _ in range(300)]
+    while not counted:
+        time.sleep(0.001)
+    return weakref.ref(tiles[0])
+
+counted = []
+profile.start_profiling(every_s=0.2)
+profile.begin(lambda name, nanoseconds: counted.append(name))
+tile = load()
+profile.end()
+print(counted[0].split()[0], tile())
+"""
+
+STUCK_THREAD = """
+import time
+from harness.system import threads
+
+threads._EXIT_WAIT_S = 0.5
+threads.StoppableThread("stuck", lambda: time.sleep(600)).start()
+tidy = threads.StoppableThread("tidy", lambda: print("stopped", tidy.stopping.wait()))
+tidy.start()
+"""
+
+LATE_EXIT_HANDLER = """
+import atexit
+
+@atexit.register
+def read_the_rest():
+    print(loader.state_dict()["position"])
+    try:
+        list(batches)
+    except Exception as error:
+        print(error)
+"""
+
+
+def output_of_clean_exit(script, *arguments):
+    command = sys.executable, "-c", script, *arguments
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_script_may_end_in_mid_epoch_without_closing_its_loader(workers):
+    assert output_of_clean_exit(UNCLOSED_LOADER, f"backend.workers={workers}") == ""
+
+
+@pytest.mark.slow
+@pytest.mark.dali
+@pytest.mark.parametrize("options", [[], ["data.dali_reader=external"]])
+def test_a_script_may_end_while_dali_reads_ahead(tmp_path, options):
+    data = "data=image_folder", f"data.path={write_files(tmp_path, photos())}"
+    assert output_of_clean_exit(UNCLOSED_LOADER, *data, "backend=dali_cpu", *options) == ""
+
+
+@pytest.mark.slow
+def test_an_exit_handler_gets_the_state_and_does_not_wait_for_a_stopped_thread():
+    output = output_of_clean_exit(LATE_EXIT_HANDLER + UNCLOSED_LOADER, "backend.workers=0")
+    assert output.startswith("1\nThis iteration is over")
+
+
+@pytest.mark.slow
+def test_the_profiler_keeps_no_tensor_alive():
+    assert output_of_clean_exit(PROFILED_WORKER) == "in:load None\n"
+
+
+def test_a_stuck_thread_holds_up_neither_the_exit_nor_the_other_threads():
+    assert output_of_clean_exit(STUCK_THREAD) == "stopped True\n"
