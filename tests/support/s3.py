@@ -7,7 +7,7 @@ import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import boto3
 from botocore.config import Config
@@ -34,13 +34,17 @@ def point_at(url):
         os.environ.update({name: value} if value else {})
 
 
+def free_ports(count):
+    with ExitStack() as stack:  # all are held at once, so that no two are the same
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
-def _seaweedfs(program, port, folder):
+def _seaweedfs(program, port, other_ports, folder):
     keys = [{"accessKey": "testing", "secretKey": "testing"}]
     identities = [
         {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]},
@@ -48,14 +52,14 @@ def _seaweedfs(program, port, folder):
     ]
     (folder / "keys.json").write_text(json.dumps({"identities": identities}))
     ports = [
-        f"-{part}.port{kind}={free_port()}"
+        f"-{part}.port{kind}={other_ports.pop()}"
         for part in ("master", "volume", "filer")
         for kind in ("", ".grpc")
     ]
     return [
         *(program, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=500", *ports),
-        *("-s3", f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"),
+        *("-s3", f"-s3.port={port}", f"-s3.port.grpc={other_ports.pop()}", "-s3.port.iceberg=0"),
         f"-s3.config={folder / 'keys.json'}",
     ]
 
@@ -63,9 +67,9 @@ def _seaweedfs(program, port, folder):
 @contextmanager
 def serving(folder):
     """Run a server and yield its URL: SeaweedFS if HARNESS_TEST_WEED names it, else moto."""
-    port, weed = free_port(), os.environ.get("HARNESS_TEST_WEED")
+    (port, *other_ports), weed = free_ports(8), os.environ.get("HARNESS_TEST_WEED")
     moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    command = _seaweedfs(weed, port, folder) if weed else moto
+    command = _seaweedfs(weed, port, other_ports, folder) if weed else moto
     url = f"http://127.0.0.1:{port}"
     with (folder / "log").open("wb") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
@@ -73,7 +77,8 @@ def serving(folder):
     def is_up():
         assert server.poll() is None, (folder / "log").read_text()
         with suppress(BotoCoreError, ClientError):
-            return upload(url, {"probe": b"x"})
+            # SeaweedFS takes its first bucket at once, and then fails further ones for about 15 s.
+            return [upload(url, {"probe": b"x"}) for _ in range(2)]
 
     try:
         wait_for(is_up)
