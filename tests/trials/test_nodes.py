@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -24,6 +23,7 @@ from harness.tasks.job import Job, prepare
 from harness.trials import clock, distributed_group
 from harness.trials.distributed_group import DistributedSupervisorGroup
 from harness.trials.rank_group import RankGroup
+from tests.support.s3 import free_port
 from tests.support.videos import write_video
 
 STEP = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_NODES": "2"}
@@ -137,9 +137,7 @@ def test_open_loader_says_when_it_cannot_know_its_share_of_the_cores(monkeypatch
 
 @pytest.mark.slow
 def test_ranks_count_their_neighbours_if_the_launcher_did_not():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     code = """
 from types import SimpleNamespace
 from harness.cli.job import _supervisor_group, launcher_placement

@@ -1,5 +1,4 @@
 import json
-import socket
 import sys
 
 import pytest
@@ -9,12 +8,11 @@ from harness.trials.rank_group import require_separate_gpus
 from harness.trials.store import first_host
 from tests.support.command import ENDLESS, ONE_EPOCH, QUICK, Command, run, with_startup_code
 from tests.support.faults import assert_blames_rank_1, planted
+from tests.support.s3 import free_port
 
 
 def torchrun(ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     options = f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"
     return sys.executable, "-m", "torch.distributed.run", *options, "-m", "harness"
 

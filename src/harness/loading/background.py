@@ -64,7 +64,7 @@ class BackgroundThread:
 
     def stop(self, timeout_s: float | None = None) -> None:
         """Let the batch in hand finish, and end the thread."""
-        if not self._thread.is_alive():
+        if not self._thread.is_alive():  # as at exit, when `queue` may already be torn down
             return
         self._stopping.set()
         with suppress(queue.Empty):
