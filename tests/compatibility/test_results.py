@@ -30,6 +30,8 @@ def report_on(runs, folder):
 def test_the_report_opens_every_stored_result(tmp_path):
     runs = shutil.copytree(RESULTS, tmp_path / "runs")
     shutil.copytree(FORMATS / "sweep-v1", runs / "sweep")
+    for name in ("sweep-v1-in-turns", "watch-v1"):
+        shutil.copytree(FORMATS / name, runs / name)
     (runs / "first").mkdir()
     shutil.copy(FORMATS / "result-v1.json", runs / "first/result.json")
     stored = {

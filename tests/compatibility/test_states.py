@@ -8,7 +8,7 @@ import pytest
 from harness import open_loader
 from tests.compatibility.samples import changed_values, describe, ids_of, layout_of, read_sample
 
-STATES = read_sample("states-v1.json")
+STATES = read_sample("states-v1.json") | read_sample("states-v1-330d1d5.json")
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,9 @@ def test_a_stored_state_resumes_with_the_same_samples(data, name):
         batches = list(loader)
         assert ids_of(batches) == sample["rest_of_epoch"]
         assert not changed_values(sample["first_batch"], layout_of(batches[0]))
+        if "labels" in sample:
+            assert [batch["label"].tolist() for batch in batches] == sample["labels"]
+            assert loader.classes == sample["classes"]
         description = describe(loader, sample["described_id"], data)
         assert not changed_values(sample["description"], description)
         assert ids_of(islice(loader, 3)) == sample["next_epoch"]

@@ -1,0 +1,8 @@
+- data=image_folder
+- data.path='images'
+- data.size=16
+- batch_size=2
+- device=cpu
+- backend.workers=1
+- measure.epochs=1
+- measure.repeats=2
