@@ -5,6 +5,7 @@ defaults:
 _target_: harness.loading.data.bdd_video.workload.VideoClips
 name: bdd_video
 path: null         # a folder of videos, or one; null: generated samples
+generated: false   # true lets open_loader read the generated samples
 limit: null        # a seeded subset of this many files
 on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it

@@ -5,6 +5,7 @@ defaults:
 _target_: harness.loading.data.image_folder.workload.ImageFolder
 name: image_folder
 path: null         # root/<class>/<image>, or a flat folder; null: generated samples
+generated: false   # true lets open_loader read the generated samples
 limit: null        # a seeded subset of this many images
 on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it

@@ -5,6 +5,7 @@ defaults:
 _target_: harness.loading.data.motion.workload.Motions
 name: motion
 path: null         # a JSON array of records, or a list of such files; null: generated samples
+generated: false   # true lets open_loader read the generated samples
 limit: null        # a seeded subset of this many records
 on_error: fail     # or skip
 exclude: null      # a list of files or rows to leave out, as task=scan writes it

@@ -9,6 +9,7 @@ data:
   _target_: harness.loading.data.pinyin_stream.workload.PinyinStream
   name: pinyin_stream
   path: null         # files, a folder, a saved dataset or a hub name; null: generated samples
+  generated: false   # true lets open_loader read the generated samples
   limit: null        # a seeded subset of this many files
   on_error: fail     # or skip
   exclude: null      # a list of files or rows to leave out, as task=scan writes it

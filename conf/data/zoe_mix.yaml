@@ -9,6 +9,7 @@ data:
   _target_: harness.loading.data.zoe_mix.workload.ZoeMix
   name: zoe_mix
   path: null        # a mix file, or one file of conversations; null: generated samples
+  generated: false  # true lets open_loader read the generated samples
   limit: null       # a seeded subset of this many rows
   on_error: fail    # or skip
   exclude: null     # a list of files or rows to leave out, as task=scan writes it

@@ -41,6 +41,7 @@ def open_loader(
         overrides = (*_overrides_for_dataset(dataset, overrides), *overrides)
     config = compose(overrides)
     config.check()
+    config.data.check_for_training()
     placement, group = _placement(rank, world_size, group)
     if dataset is not None:
         adapter: LoaderAdapter = open_dataset(config, placement, dataset)

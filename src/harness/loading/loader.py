@@ -1,6 +1,7 @@
 """The loader that users iterate."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, SupportsInt
 
 import torch
@@ -115,7 +116,8 @@ class Loader:
         epoch is then exactly the samples that it still owed.
         """
         given: Any = state if isinstance(state, list | tuple) else [state]
-        states = list(map(from_state, given))
+        v1_fingerprints = cache(self.workload.v1_fingerprints)
+        states = [from_state(each, self._fingerprint["data"], v1_fingerprints) for each in given]
         if not states:
             raise InputError("The list of states is empty. Pass what state_dict() returned.")
         rank = self._fingerprint.get("rank")

@@ -1,16 +1,16 @@
 """A loader's checkpoint: plain data, and the same on every rank where a plan lists the samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from harness.system.errors import InputError
 
-VERSION = 1
+VERSION = 2  # the data's fingerprint is of its content; in version 1, often only of its sizes
 RESIZED = "resized"  # the key in a bookmark under which resizing.py keeps its entries
 DAMAGED = "This loader state is damaged. Pass what state_dict() returned."
 
 _SHAPE = ("world_size", "batch_size", "rank")  # of the job, which resizing may change
-_ARGUMENTS = "data.args"  # they may only have moved the data; the first release did not save them
+_ARGUMENTS = "data.args"  # they may only have moved the data. Optional in a state
 
 
 class Position(NamedTuple):
@@ -38,12 +38,18 @@ def to_state(saved: SavedState) -> dict[str, Any]:
     return state | {"follows_last_batch": True} if saved.follows_last_batch else state
 
 
-def from_state(state: Mapping[str, Any]) -> SavedState:
+def from_state(
+    state: Mapping[str, Any], fingerprint: str, v1_fingerprints: Callable[[], Collection[str]]
+) -> SavedState:
+    """Check a stored state, and migrate it to today's version.
+
+    `fingerprint` is the data's. A state of version 1 gets it in place of any of `v1_fingerprints`.
+    """
     try:
-        if state["version"] != VERSION:
+        if state["version"] not in (1, VERSION):
             raise InputError(
                 f"This loader state has version {state['version']}, and this release reads "
-                f"version {VERSION}. Upgrade the harness."
+                f"versions up to {VERSION}. Upgrade the harness."
             )
         position = Position(int(state["epoch"]), int(state["position"]), state["bookmark"])
         saved = SavedState(dict(state["fingerprint"]), position, "follows_last_batch" in state)
@@ -51,6 +57,8 @@ def from_state(state: Mapping[str, Any]) -> SavedState:
         raise InputError("This is not a loader state. Pass what state_dict() returned.") from None
     if position.epoch < 0 or position.step < 0:
         raise damaged_position(position)
+    if state["version"] == 1 and saved.settings.get("data") in v1_fingerprints():
+        saved.settings["data"] = fingerprint
     return saved
 
 

@@ -15,7 +15,7 @@ plan.py explains the terms.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -151,6 +151,13 @@ class Workload(Reader, Protocol):
         This comes after indexing, which one process does, because every node can help with it.
         """
         return
+
+    def v1_fingerprints(self) -> Collection[str]:
+        """Return the fingerprints that a state of version 1 may hold for this same catalog.
+
+        It is called only to accept such a state or baseline, so it may read the data again.
+        """
+        return [self.catalog.fingerprint]
 
     def describe_in_epoch(self, sample_id: int, epoch: int) -> dict[str, Any]:
         """Do as `describe`, for a sample that may be another in each epoch."""

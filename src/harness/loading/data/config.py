@@ -29,6 +29,7 @@ class DataConfig(ComponentConfig):
     anonymous: bool
     # With a default, so that the config file of a user's workload need not name it.
     requester_pays: bool = field(default=False, kw_only=True)
+    generated: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         require_at_least("data.limit", self.limit, 1)
@@ -76,6 +77,9 @@ class DataConfig(ComponentConfig):
 
     def check(self, sampler: str, bucketed: bool) -> None:
         """Refuse settings that can't work with the sampler's."""
+
+    def check_for_training(self) -> None:
+        """Refuse defaults that are fine for measuring, but that nobody means to train on."""
 
     def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
         """Return these bad files or rows if `data.on_error=skip`. Otherwise raise, naming them."""
