@@ -70,7 +70,7 @@ report:
 hydra:
   callbacks:
     guard:
-      _target_: harness.cli.main.SecretGuard
+      _target_: harness.cli.main.StartGuard
   job:
     name: harness
     chdir: false

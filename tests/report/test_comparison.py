@@ -57,8 +57,8 @@ def test_the_answer(tmp_path, runs, answer):
 
 def test_a_run_that_failed_its_audit_never_wins(tmp_path):
     comparison = compared(tmp_path, {"rate": 900, "audit__verdict": "fail"}, {}, {"rate": 50})
-    places = [(run.name, run.place, run.outcome) for run in comparison.runs]
-    assert places == [("1", 1, "best"), ("2", 2, "ok"), ("0", None, "failed its audit")]
+    places = [(run.name, run.place, run.why_not_ranked) for run in comparison.runs]
+    assert places == [("1", 1, None), ("2", 2, None), ("0", None, "failed its audit")]
 
 
 @pytest.mark.parametrize(

@@ -103,11 +103,11 @@ def test_rows_hold_the_verdict_the_ratio_and_the_settings_that_were_used(tmp_pat
     assert len({tuple(row) for row in rows}) == 1
     by_run = {row["run"]: row for row in rows}
     standings = [
-        (by_run[f"sweep/{n}"]["verdict"], by_run[f"sweep/{n}"]["outcome"]) for n in (5, 0, 6, 7)
+        (by_run[f"sweep/{n}"]["verdict"], by_run[f"sweep/{n}"]["not_ranked"]) for n in (5, 0, 6, 7)
     ]
     assert standings == [
-        ("best", "best"),
-        ("slower", "ok"),
+        ("best", None),
+        ("slower", None),
         (None, "failed its audit"),
         (None, "unsupported"),
     ]
@@ -117,7 +117,7 @@ def test_rows_hold_the_verdict_the_ratio_and_the_settings_that_were_used(tmp_pat
         "4",
         "1",
     )
-    assert spins["ratio"] == spins["share_of_best"] == pytest.approx(147 / 838)
+    assert spins["ratio"] == pytest.approx(147 / 838)
     assert spins["ratio_low"] < spins["ratio"] < spins["ratio_high"] < 1
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import fields
@@ -29,6 +30,7 @@ from harness.report.wandb.publish import publish_result
 from harness.results.details import SweepJob
 from harness.results.environment import describe_environment
 from harness.results.result import RESULT_FILE, Result
+from harness.storage.outputs import is_replaceable, remove_if_ours
 from harness.system.errors import DeadlineError, InputError
 from harness.system.placement import is_local_size_unknown, launcher_placement
 from harness.tasks.job import Job
@@ -97,10 +99,20 @@ class JobRun:
     def finish(self) -> int:
         """Write, show and publish the result, and return the job's exit status."""
         if self._is_leader:
+            self._avoid_users_result()
             self.result = save_and_show(self.result, self._folder)
             if self._is_logged and not self.may_be_requeued:
                 send_to_wandb(self.result, self._folder)
         return self._supervisors.leave(self.result)
+
+    def _avoid_users_result(self) -> None:
+        """Move to a subfolder if the user's code has written its own result.json meanwhile."""
+        if not is_replaceable(theirs := self._folder / RESULT_FILE):
+            self._folder = Path(tempfile.mkdtemp(prefix="harness-", dir=self._folder))
+            self._folder.chmod(theirs.parent.stat().st_mode)
+            self.result.warnings.append(
+                f"Another program wrote {theirs}, so this result is in {self._folder}."
+            )
 
     def _set_up(self) -> Job:
         result = self.result
@@ -120,18 +132,19 @@ def _arguments_to_repeat(hydra: HydraConf) -> list[str]:
     """Return the arguments that run this job again, in another output folder."""
     sources = hydra.runtime.config_sources
     folders = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
-    launcher = [o for o in hydra.overrides.hydra if re.match(r"\+*hydra[./]launcher", o)]
-    return [*folders, *hydra.overrides.task, *launcher]
+    repeated = re.compile(r"\+*hydra([./]launcher|\.job\.env_set)")
+    return [*folders, *hydra.overrides.task, *filter(repeated.match, hydra.overrides.hydra)]
 
 
 def _clear_earlier_attempt(folder: Path) -> None:
     """Remove stale files. A job that is requeued or run again comes back to the same folder."""
     for log in folder.glob("logs/trial-*.log"):
-        log.unlink()
-    for earlier in folder.glob(f"trials/*/{RESULT_FILE}"):
-        earlier.unlink()
+        remove_if_ours(log)
+    for earlier in folder.glob(f"trials/[0-9]*/{RESULT_FILE}"):
+        if not (earlier.parent / ".hydra").exists():  # or it is a whole run that was put there
+            remove_if_ours(earlier)
     if "SLURM_RESTART_COUNT" in os.environ:
-        (folder / RESULT_FILE).unlink(missing_ok=True)
+        remove_if_ours(folder / RESULT_FILE)
 
 
 def _supervisor_group(config: Config) -> SupervisorGroup:

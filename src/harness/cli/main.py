@@ -7,21 +7,25 @@ import sys
 import time
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli.help import help_text
 from harness.config.compose import register_launchers
 from harness.config.error_messages import as_input_errors
-from harness.config.quoting import quote_paths
+from harness.config.quoting import quote, quote_paths
 from harness.config.schema import register_schemas
 from harness.config.secrets import refuse_literal_secrets
 from harness.config.settings import SHOWING_TASKS
 from harness.report.terminal import print_error
 from harness.report.wandb.agent import with_agent_overrides
+from harness.results.result import RESULT_FILE
+from harness.storage.outputs import require_replaceable
 from harness.system import script
 from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError, InputError
 from harness.system.placement import launcher_placement
@@ -128,8 +132,8 @@ def _run_name() -> str:
     return agreed("run-name", name)
 
 
-class SecretGuard(Callback):
-    """A Hydra callback that ends a run whose config spells out a secret.
+class StartGuard(Callback):
+    """A Hydra callback that ends a run that would save a secret or overwrite a user's file.
 
     conf/config.yaml names it. It is the only hook between composing a config and saving it.
     """
@@ -137,6 +141,25 @@ class SecretGuard(Callback):
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
         try:
             refuse_literal_secrets(OmegaConf.to_container(config))
-        except InputError as error:
+            with as_input_errors():
+                _require_fixed_names_free(config)
+        except HarnessError as error:
             print_error(str(error))
             raise SystemExit(error.exit_code) from None  # Hydra would turn an error into a warning
+
+
+def _require_fixed_names_free(config: DictConfig) -> None:
+    """Refuse an output folder in which the user has a file whose name we can't do without.
+
+    Other files, such as the report and the logs, take another name if theirs is in use.
+    """
+    HydraConfig.instance().set_config(config)  # the folder's name may refer to ${hydra:...}
+    folder, task = Path(str(config.hydra.run.dir)).absolute(), config.task.name
+    paths = [] if task in SHOWING_TASKS else [folder / RESULT_FILE]
+    if task == "tune":
+        paths += folder.glob(f"trials/[0-9]*/{RESULT_FILE}")
+    if (subfolder := config.hydra.output_subdir) is not None:
+        paths += [folder / subfolder / name for name in ("config.yaml", "hydra.yaml")]
+    own_folder = f"hydra.run.dir={quote(str(folder / 'harness'))}"
+    for path in paths:
+        require_replaceable(path, f"Give the run a folder of its own, such as {own_folder}")

@@ -22,6 +22,7 @@ from harness.config.compose import to_settings, without_hydra
 from harness.config.settings import SHOWING_TASKS
 from harness.report.formatting import counted
 from harness.results.result import RESULT_FILE
+from harness.storage.outputs import remove_if_ours
 from harness.system.errors import EXIT_INTERRUPTED, InputError, require_at_least
 from harness.system.placement import launcher_placement
 
@@ -126,7 +127,7 @@ def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
         if slurm.is_slurm(job.composed):
             slurm_state = _run_on_slurm(context, job)
         else:
-            (job.folder / RESULT_FILE).unlink(missing_ok=True)
+            remove_if_ours(job.folder / RESULT_FILE)
             if launch(context, job, run_job) == EXIT_INTERRUPTED and not submitted:
                 raise KeyboardInterrupt
     except Exception as error:
@@ -137,7 +138,7 @@ def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
 def _run_on_slurm(context: HydraContext, job: PlannedJob) -> str:
     """Submit a job, wait for it, and return the state that it ended in."""
     slurm.cancel_by_name(job.composed)  # a sweep that was killed may have left it running
-    (job.folder / RESULT_FILE).unlink(missing_ok=True)
+    remove_if_ours(job.folder / RESULT_FILE)
     try:
         job_id = submit(context, job, run_job, slurm.launcher_settings(job.composed))
         return slurm.cluster_of(job.composed).wait(job_id, say)

@@ -1,7 +1,8 @@
 """Planning a sweep: the config of each job, its folder, and any result that it has there."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,9 +21,16 @@ from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.report.comparison import Comparison, compare
 from harness.results.reading import read_results
-from harness.results.result import Result
-from harness.results.settings import flatten, measured_settings
+from harness.results.result import RESULT_FILE, Result
+from harness.results.settings import flatten, job_settings, launched_ranks
+from harness.storage.outputs import is_replaceable, is_run_folder
 from harness.system.errors import InputError
+from harness.system.placement import launcher_placement
+
+# The keys whose defaults were others in these releases. A job that one of them began keeps its
+# values when it is resumed.
+_FORMER_DEFAULTS = {"0.1.0": ("padding", "data.dali_reader")}
+_TIME_LIMITS = ("measure.timeout_s", "slurm.minutes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +56,7 @@ class PlannedJob:
         """The repeats that it takes. A user who set `measure.repeats` alone gets just those."""
         measure = self.config.get("measure", {})
         repeats = measure.get("repeats", 1)
-        typed = {override.lstrip("+").partition("=")[0] for override in self.task_overrides}
+        typed = _keys_of(self.task_overrides)
         is_fixed = "measure.repeats" in typed or repeats != _defaults(())["measure.repeats"]
         if is_fixed and "measure.max_repeats" not in typed:
             return RepeatLimits(repeats, repeats)
@@ -80,7 +88,7 @@ def plan_jobs(
     """Return a job for each combination of the swept values.
 
     A job gets the folder where an earlier sweep ran the same settings, or else a free one. So it
-    never overwrites another job's result, even if the sweep has grown since.
+    never overwrites another job's result or a user's file, even if the sweep has grown since.
     """
     parsed = OverridesParser.create(context.config_loader).parse_overrides(arguments)
     grid = expand_sweep(parsed)
@@ -88,17 +96,34 @@ def plan_jobs(
     earlier = {path.parent: result for path, result in read_results([folder])[0].items()}
     taken = set(earlier)
 
-    jobs = []
-    for number, overrides in enumerate(grid):
+    def composed_with(overrides: list[str], number: int) -> DictConfig:
         composed = context.config_loader.load_sweep_config(sweep_config, overrides)
         composed.hydra.job.num = composed.hydra.job.id = number
+        return composed
+
+    jobs = []
+    for number, overrides in enumerate(grid):
+        composed = composed_with(overrides, number)
         refuse_literal_secrets(OmegaConf.to_container(composed))
         config = _storable_config(composed)
         label = " ".join(override for override in overrides if override not in common)
-        matches = (path for path, old in earlier.items() if _is_same_job(old, config, label))
+        swept = _keys_of(override for override in overrides if override not in common)
+        subdir = str(composed.hydra.sweep.subdir)
+        typed = [*overrides, *composed.hydra.overrides.hydra]
+        matches = (
+            path
+            for path, old in earlier.items()
+            # A result at another depth is a tuner's trial, or belongs to another sweep.
+            if len(path.relative_to(folder).parts) == len(Path(subdir).parts)
+            and _is_same_job(old, config, typed, swept)
+        )
         job_folder = next(matches, None)
         if job_folder is None:
-            job_folder = _free_folder(folder, str(composed.hydra.sweep.subdir), taken)
+            job_folder = _free_folder(folder, subdir, taken)
+        elif former := _former_defaults(earlier[job_folder], config, overrides):
+            overrides = [*overrides, *(f"{key}={value}" for key, value in former.items())]
+            composed = composed_with(overrides, number)
+            config = _storable_config(composed)
         taken.add(job_folder)
         # Fixed now, since a job on another node would work out another time and process id.
         place = [
@@ -162,27 +187,79 @@ def _took_turns(result: Result) -> bool:
     return result.details.sweep is not None and result.details.sweep.most_repeats is not None
 
 
-def _is_same_job(stored: Result, config: dict[str, Any], label: str) -> bool:
-    """Say whether a stored result has this job's settings.
+def _keys_of(overrides: Iterable[str]) -> set[str]:
+    return {override.lstrip("+~").partition("=")[0] for override in overrides}
+
+
+def _is_same_job(stored: Result, config: dict[str, Any], typed: list[str], swept: set[str]) -> bool:
+    """Say whether a stored result is of a sweep's job with all the settings that can change it.
 
     A result from an earlier release lacks the keys that were added since. It still matches if the
     job leaves those keys at their defaults.
     """
-    # A user who resumes with a longer time limit wants to keep the jobs that met the old one, and
-    # one who asks for more repeats wants them added. A setting that is swept always counts.
-    changeable = ["measure.timeout_s", "slurm.minutes"]
-    if config.get("resume") and _took_turns(stored):
-        changeable.append("measure.repeats")
-    ignored = [key for key in changeable if f"{key}=" not in label]
-    then, now = (
-        {key: value for key, value in measured_settings(each).items() if key not in ignored}
-        for each in (stored.config, config)
-    )
-    if not then or any(key not in now or now[key] != value for key, value in then.items()):
+    if stored.details.sweep is None or not _has_same_launch(stored, config, typed):
+        return False
+    then, now = job_settings(stored.config), job_settings(config)
+    if not then or not now:
         return then == now
-    return all(
-        (key, now[key]) in _defaults(_group_choices(config)).items() for key in now.keys() - then
+    now |= _former_defaults(stored, config, typed)
+
+    # A user who resumes with a longer time limit wants to keep the jobs that met the old one, and
+    # one who asks for more repeats wants them added.
+    ignored = set()
+    if config["resume"] or stored.status != "ok":
+        ignored = {*_TIME_LIMITS, "measure.max_repeats"}
+    if config["resume"] and _took_turns(stored):
+        ignored.add("measure.repeats")
+    # A setting that is swept always counts, since it is all that tells two jobs apart.
+    swept = swept | _keys_of(stored.details.sweep.label.split())
+    then |= {key: value for key, value in flatten(stored.config).items() if key in swept}
+    now |= {key: value for key, value in flatten(config).items() if key in swept}
+
+    for key in (then.keys() | now.keys()) - (ignored - swept):
+        if key not in then:
+            matches = (key, now[key]) in _defaults(_group_choices(config)).items()
+        elif key not in now:
+            matches = _is_retired(key, stored, config)
+        else:
+            matches = then[key] == now[key]
+        if not matches:
+            return False
+    return True
+
+
+def _has_same_launch(stored: Result, config: dict[str, Any], typed: list[str]) -> bool:
+    """Compare what a config doesn't show: the ranks of torchrun or srun, and the environment."""
+    if stored.status != "ok":  # it may have failed before it recorded them
+        return True
+    then, now = (
+        {override.lstrip("+") for override in overrides if "hydra.job.env_set" in override}
+        for overrides in (stored.overrides, typed)
     )
+    if flatten(config).get("task") == "watch" or config.get("slurm"):
+        return then == now  # the script or the submitted job has ranks of its own
+    is_configured = config.get("ranks", 1) != 1 or config.get("nodes", 1) != 1
+    world_size = 1 if is_configured else launcher_placement().world_size
+    return then == now and (launched_ranks(stored) or 1) == world_size
+
+
+def _is_retired(key: str, stored: Result, config: dict[str, Any]) -> bool:
+    """Say whether a stored key, which this job lacks, is a default that no longer exists."""
+    section, *rest = key.split(".")
+    is_in_schema = len(rest) == 1 and isinstance(config.get(section), dict)
+    return is_in_schema and key not in _keys_of(stored.overrides)
+
+
+def _former_defaults(stored: Result, config: dict[str, Any], typed: list[str]) -> dict[str, Any]:
+    """Return the values that a resumed job takes over, because their defaults have changed."""
+    release = (stored.env.get("versions") or {}).get("loader-harness", "")
+    keys = _FORMER_DEFAULTS.get(release, ()) if config.get("resume") else ()
+    then, now, chosen = flatten(stored.config), flatten(config), _keys_of(stored.overrides + typed)
+    return {
+        key: then[key]
+        for key in keys
+        if key in (then.keys() & now.keys()) - chosen and then[key] != now[key]
+    }
 
 
 def _group_choices(config: dict[str, Any]) -> tuple[str, ...]:
@@ -203,7 +280,17 @@ def _defaults(group_choices: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _free_folder(parent: Path, name: str, taken: set[Path]) -> Path:
-    """Return the folder of this name, or the first numbered one that is not taken."""
+    """Return the folder of this name, or the first numbered one that is free."""
     numbered = (str(n) if name.isdigit() else f"{name}-{n}" for n in itertools.count())
     candidates = (parent / candidate for candidate in itertools.chain([name], numbered))
-    return next(path for path in candidates if path not in taken)
+    return next(path for path in candidates if path not in taken and _is_free(path))
+
+
+def _is_free(folder: Path) -> bool:
+    """Say whether a folder is new or empty, or was left by a job that wrote no result."""
+    if not folder.is_dir():
+        return not os.path.lexists(folder)
+    configs = [folder / ".hydra" / name for name in ("config.yaml", "hydra.yaml")]
+    if os.path.lexists(folder / RESULT_FILE) or not all(map(is_replaceable, configs)):
+        return False
+    return all(name.startswith(".") for name in os.listdir(folder)) or is_run_folder(folder)

@@ -19,6 +19,7 @@ from harness.cli.sweep_results import collect_result, conclude, say
 from harness.config.hydra_private import slurm_executor
 from harness.config.quoting import quote
 from harness.results.result import RESULT_FILE
+from harness.storage.outputs import free_path, remove_if_ours
 from harness.system.errors import HarnessError, InputError
 from harness.system.placement import launcher_placement
 from harness.tasks.report import PAGE_FILE
@@ -77,7 +78,7 @@ def queue_sweep(
     )
     say(f"Follow it: {shlex.join(follow)}")
     say(f"Cancel it: {shlex.join(['scancel', *cluster.options, *queued])}")
-    say(f"Report: {folder / PAGE_FILE}")
+    say(f"Report: {free_path(folder / PAGE_FILE)}")
     return exit_code
 
 
@@ -87,7 +88,7 @@ def _submit_in_line(context: HydraContext, job: PlannedJob, name: str) -> str:
     In a chain of `afterany` dependencies, cancelling a pending job would start the next too soon.
     """
     slurm.cancel_by_name(job.composed)  # a sweep that was killed may have left it running
-    (job.folder / RESULT_FILE).unlink(missing_ok=True)
+    remove_if_ours(job.folder / RESULT_FILE)
     settings = slurm.launcher_settings(job.composed)
     options = settings["additional_parameters"]
     options["dependency"] = ",".join(filter(None, [options.get("dependency"), "singleton"]))

@@ -100,7 +100,7 @@ def ratio_interval_text(run: Run) -> str:
 
 def verdict_text(run: Run) -> str:
     """Return the run's verdict, or the reason why it has none."""
-    return run.verdict or run.outcome
+    return run.verdict or run.why_not_ranked or ""
 
 
 def full_name(run: Run) -> str:

@@ -49,15 +49,15 @@ class Run:
         return "undecided" if verdict == "faster" else verdict  # none is faster than the best
 
     @property
-    def outcome(self) -> str:
-        """Why it is not ranked, or else "best", "tie" or "ok"."""
+    def why_not_ranked(self) -> str | None:
+        """The reason why it has no verdict, or None if it is ranked."""
         if self.result.status != "ok":
             sweep = self.result.details.sweep
             was_stopped = sweep and sweep.unfinished and self.result.exit_code == EXIT_INTERRUPTED
             return "unfinished" if was_stopped else self.result.status
         if self.place is None:
             return "failed its audit" if self.failed_audit else "not timed"
-        return {"best": "best", "same": "tie"}.get(str(self.verdict), "ok")
+        return None
 
 
 def used_settings(result: Result) -> dict[str, Any]:

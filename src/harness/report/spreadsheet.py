@@ -10,7 +10,7 @@ from harness.report.formatting import command_of
 from harness.report.terminal import printable
 from harness.storage.atomic import replacing
 
-_OMITTED_IF_EMPTY = ("work", "place", "samples_per_s", "low", "high", "share_of_best")
+_OMITTED_IF_EMPTY = ("work", "place", "samples_per_s", "low", "high")
 
 
 def ranking_rows(comparison: Comparison) -> list[dict[str, Any]]:
@@ -34,9 +34,8 @@ def ranking_rows(comparison: Comparison) -> list[dict[str, Any]]:
             "ratio_low": run.ratio.low if run.ratio else None,
             "ratio_high": run.ratio.high if run.ratio else None,
             "verdict": run.verdict,
+            "not_ranked": run.why_not_ranked,
             **{column.key: column.value(run) for column in columns},
-            "share_of_best": run.ratio.value if run.ratio else None,
-            "outcome": run.outcome,
             "error": run.result.error,
             "warnings": " ".join(run.result.warnings),
             "command": command_of(run.result),

@@ -97,7 +97,7 @@ def _closing_lines(comparison: Comparison) -> Iterator[Text]:
     """Yield what follows the tables. These lines are not wrapped, so a command can be pasted."""
     for run in comparison.unmeasured:
         if reason := " ".join((run.result.error or "").split()):
-            yield plain(f"{full_name(run)}, {run.outcome}: {reason}", "dim")
+            yield plain(f"{full_name(run)}, {run.why_not_ranked}: {reason}", "dim")
     for run in comparison.failed_audits:
         yield plain(" ".join([f"{full_name(run)} failed its audit.", *audit_failures(run)]), "red")
     for problem in comparison.problems:

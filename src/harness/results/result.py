@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from harness.results.details import Details
 from harness.storage.atomic import replacing
+from harness.storage.outputs import require_replaceable
 from harness.system.errors import EXIT_FAILED, EXIT_INTERRUPTED, HarnessError
 from harness.system.notes import Notes
 
@@ -182,6 +183,7 @@ class Result(_Model):
     def write(self, folder: Path) -> None:
         """Write result.json into the folder, so that a reader never sees half of it."""
         text = json.dumps(self.model_dump(by_alias=True), indent=1, ensure_ascii=False)
+        require_replaceable(folder / RESULT_FILE, "Move it, or choose another output folder.")
         with replacing(folder / RESULT_FILE) as draft:
             # A file name that is not UTF-8 holds surrogates, which this turns into JSON escapes.
             draft.write_text(text + "\n", "utf-8", errors="backslashreplace")

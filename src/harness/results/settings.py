@@ -11,13 +11,11 @@ from harness.system.shipped import shipped_folder
 
 HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe the machine
 
+_NOT_IN_RESULT = ("resume", "parallel", "wandb", "report")
 # How a run was started, stored or judged does not change what it measured.
 _INCIDENTAL = (
-    "resume",
-    "parallel",
+    *_NOT_IN_RESULT,
     "cache_dir",
-    "wandb",
-    "report",
     "audit",
     "watch",
     "scan",
@@ -65,7 +63,7 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             flat |= flatten(value, f"{prefix}{key}.")
         elif key == "name" and prefix.count(".") == 1:
             flat[prefix.removesuffix(".")] = value
-        elif key != "_target_":
+        elif key != "_target_" or prefix.count(".") > 1:  # a deeper one is the user's own
             flat[prefix + key] = value
     return flat
 
@@ -75,6 +73,16 @@ def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     settings = flatten({key: value for key, value in config.items() if key not in _INCIDENTAL})
     for key in ("measure.max_repeats", "slurm.wait"):
         settings.pop(key, None)
+    return settings
+
+
+def job_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the flattened settings that can change a job's result, which identify it in a sweep.
+
+    Every setting counts unless it is known not to, so a new one can't be forgotten.
+    """
+    settings = flatten({key: value for key, value in config.items() if key not in _NOT_IN_RESULT})
+    settings.pop("slurm.wait", None)
     return settings
 
 

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -16,6 +16,7 @@ import filelock
 import platformdirs
 
 from harness.storage.atomic import naming_full_disk
+from harness.storage.outputs import CACHE_MARKER
 from harness.system.errors import InputError
 from harness.system.progress import Progress
 
@@ -80,12 +81,19 @@ def _require_locks(folder: Path) -> None:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def _make_marked_folder(folder: Path) -> None:
+    """Make a folder that listings leave out. One that exists may be the user's: don't mark it."""
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        (folder / CACHE_MARKER).touch()
+
+
 @contextmanager
 def locked(entry: Path, progress: Progress) -> Iterator[None]:
     """Hold the entry's lock. The system releases it if this process dies."""
     lock = filelock.FileLock(entry.with_name(entry.name + ".lock"))
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        _make_marked_folder(entry.parent)
         try:
             lock.acquire(timeout=1)
         except filelock.Timeout:

@@ -6,6 +6,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import unicodedata
 from bisect import bisect_left
 from collections import defaultdict
@@ -16,15 +17,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from harness.storage.atomic import replacing
+from harness.storage.cache import digest
 from harness.storage.listing import file_key
 from harness.storage.location import Location
-from harness.storage.text import read_lines
+from harness.storage.outputs import EXCLUSIONS_HEADER
+from harness.storage.text import detect_encoding, read_lines
 from harness.system.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_HEADER = "# For data.exclude. Each entry follows the reason for it.\n"
+_SCANNED = re.compile(r"(?m)^# (.*) \[scan (\w{6})\]\r?\n(.*?)\r?(?:\n|\Z)")
 _PART = re.compile(r"(?si)(.*?),? +(row|line) +(\d{1,18})(?:\s*[:,;\t].*|\s+#.*)?")
 _SEPARATORS = "\t,;|"
 _LONGEST_LINE = 100_000
@@ -203,12 +206,41 @@ def _readings(line: str) -> tuple[str, ...]:
 
 
 def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Iterable[Entry]) -> None:
-    """Write the `earlier` entries and the new ones, each under a comment that gives its reason."""
-    texts = sorted(entry.text for entry in earlier)
-    entries = dict.fromkeys(texts, "was excluded already") | dict(reasons)
-    lines = (f"# {' '.join(why.split())}\n{_quote(entry)}\n" for entry, why in entries.items())
+    """Write the `earlier` entries and the new ones, each under a comment that gives its reason.
+
+    In a list that exists, only what an earlier scan wrote is replaced. Such a comment ends with a
+    checksum of itself and its entry, so all that the user has typed or edited stays as it is. This
+    raises an InputError, and changes nothing, if the list's form can't take the new entries.
+    """
+    path = path.resolve()  # a link stays a link
+    stored = (path.read_bytes() if path.exists() else b"") or EXCLUSIONS_HEADER.encode()
+    encoding = detect_encoding(stored, assumed="utf-8") or "utf-8"
+    errors = "replace" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    text = stored.decode(encoding, errors)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    kept = _SCANNED.sub(lambda old: old[0] * (old[2] != _checksum(old[1], old[3])), text)
+    kept += newline * (kept[-1:] not in ("", "\n"))
+
+    entries = dict.fromkeys(sorted(entry.text for entry in earlier), "was excluded already")
     with replacing(path) as draft:
-        draft.write_text(_HEADER + "".join(lines), "utf-8", errors="backslashreplace")
+        draft.write_bytes(kept.encode(encoding, errors))
+        listed = {entry.text for entry in read_exclusions(draft).entries}
+        added = {key: why for key, why in (entries | dict(reasons)).items() if key not in listed}
+        lines = "".join(_scanned_entry(*item) for item in added.items()).replace("\n", newline)
+        draft.write_bytes((kept + lines).encode(encoding, errors))
+        if not listed <= {entry.text for entry in read_exclusions(draft).entries}:
+            raise InputError(f"More lines in {path} would change how its entries are read.")
+        if path.exists():
+            shutil.copymode(path, draft)
+
+
+def _scanned_entry(entry: str, reason: str) -> str:
+    reason = " ".join(reason.split()).encode(errors="backslashreplace").decode()
+    return f"# {reason} [scan {_checksum(reason, _quote(entry))}]\n{_quote(entry)}\n"
+
+
+def _checksum(reason: str, line: str) -> str:
+    return digest(reason, line)[:6]
 
 
 def _quote(entry: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.storage.location import Location, require_path
+from harness.storage.outputs import CACHE_MARKER, outputs_among
 from harness.storage.s3_path import S3Path
 from harness.system.errors import InputError
 
@@ -43,8 +44,9 @@ def file_version(path: str | Location) -> tuple[int, int]:
 def list_files(path: Location, extensions: Collection[str]) -> Listing:
     """List the files at or below `path` that have one of these extensions.
 
-    Extensions match in any letter case. Hidden files and folders are passed over. Links are
-    followed, and a broken one is listed so that it gets reported.
+    Extensions match in any letter case. Hidden files and folders are passed over, and so are the
+    harness's own outputs and cache. Links are followed, and a broken one is listed so that it gets
+    reported.
     """
     require_path(path)
     if is_single_file(path):
@@ -52,13 +54,21 @@ def list_files(path: Location, extensions: Collection[str]) -> Listing:
     endings = tuple(extensions)
     s3_versions = {}
     if isinstance(path, S3Path):
+        caches = []
         for name, version in path.walk():
+            if name.endswith(f"/{CACHE_MARKER}"):
+                caches.append(name.removesuffix(CACHE_MARKER))
             is_hidden = "/." in f"/{name}"
             if name.lower().endswith(endings) and not is_hidden:
                 s3_versions[name] = version
-        names = sorted(s3_versions)
+        cached = tuple(caches)
+        names = sorted(name for name in s3_versions if not name.startswith(cached))
     else:
         names = sorted(_walk(str(path), endings))
+    if outputs := outputs_among(path, names):
+        names = [name for name in names if name not in outputs]
+    if s3_versions and len(s3_versions) > len(names):
+        s3_versions = {name: s3_versions[name] for name in names}
     if not names:
         raise InputError(
             f"data.path: {path} holds no {', '.join(extensions)} file, at any depth. "
@@ -94,13 +104,17 @@ def _walk(root: str, extensions: tuple[str, ...]) -> Iterator[str]:
             continue
         seen.add(real)
         try:
-            entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(".")]
+            entries = list(os.scandir(folder))
         except OSError as error:
             raise InputError(
                 f"data.path: can't list {folder}: {error.strerror}. Make it a readable folder."
             ) from None
+        if prefix and any(entry.name == CACHE_MARKER for entry in entries):
+            continue
         subfolders = []
         for entry in entries:
+            if entry.name.startswith("."):
+                continue
             if entry.is_dir():
                 # ext4 keeps a lost+found that only root may read at the top of each volume.
                 if entry.name != "lost+found":

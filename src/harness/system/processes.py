@@ -36,7 +36,7 @@ class ProcessGroup:
     def __init__(
         self, module: str, arguments: list[str], log: Path, env: Mapping[str, str]
     ) -> None:
-        with log.open("wb") as output:
+        with log.open("ab") as output:
             self._root = subprocess.Popen(
                 [sys.executable, "-m", module, *arguments],
                 stdin=subprocess.DEVNULL,

@@ -10,6 +10,7 @@ from harness.report.spreadsheet import write_csv
 from harness.report.table import print_comparison
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
+from harness.storage.outputs import free_path, require_replaceable
 from harness.system.errors import InputError
 
 PAGE_FILE = "report.html"
@@ -27,6 +28,8 @@ def report(task: ComponentConfig, config: Config, folder: Path) -> None:
     page = Path(config.report.out or folder / PAGE_FILE).expanduser().absolute()
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"report.out={page} must end in .html. The CSV file is written beside it.")
+    if config.report.out:
+        require_replaceable(page, "Move it, or set another report.out.")
     results, problems = read_results(paths)
     if not results:
         searched = ", ".join(map(str, paths))
@@ -36,12 +39,19 @@ def report(task: ComponentConfig, config: Config, folder: Path) -> None:
 
 
 def show_comparison(comparison: Comparison, page: Path) -> None:
-    """Print the comparison, and write it as a page with a CSV file beside it."""
+    """Print the comparison, and write it as a page with a CSV file beside it.
+
+    Each takes a numbered name if the user has a file of its usual one.
+    """
     print_comparison(comparison)
+    usual_paths = page, page.with_suffix(".csv")
     try:
+        page, table = paths = [free_path(path) for path in usual_paths]
         page.parent.mkdir(parents=True, exist_ok=True)
         write_page(comparison, page)
-        write_csv(comparison, page.with_suffix(".csv"))
+        write_csv(comparison, table)
     except OSError as error:
         raise InputError(f"Can't write {page}: {error.strerror}. Set another report.out.") from None
-    console().print(plain(f"Report: {page}, and {page.with_suffix('.csv').name} beside it", "dim"))
+    for usual in (path for path in usual_paths if path not in paths):
+        console().print(plain(f"{usual} was kept, since the harness did not write it.", "yellow"))
+    console().print(plain(f"Report: {page}, and {table.name} beside it", "dim"))

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.storage.outputs import LOG_HEADER, free_path
 from harness.system import trace
 from harness.system.cores import SINGLE_THREADED
 from harness.system.errors import HarnessError
@@ -54,7 +55,8 @@ def run_trial(
     logs.mkdir(exist_ok=True)
     has_all_ranks = len(supervisors.ranks) == supervisors.world_size
     suffix = "" if has_all_ranks else f"-rank-{supervisors.ranks[0]}"
-    log = logs / f"trial-{spec.number}{suffix}.log"
+    log = free_path(logs / f"trial-{spec.number}{suffix}.log")
+    log.write_text(LOG_HEADER)
     spec = replace(spec, store=supervisors.next_store())
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
         local_outcomes = _supervise(spec, supervisors, Path(scratch), log, progress)

@@ -10,6 +10,7 @@ from harness.config.settings import AuditConfig
 from harness.loading.component import ComponentConfig
 from harness.loading.config import LoaderConfig
 from harness.results.result import Audit
+from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_AUDIT_FAILED, InputError
 from harness.system.notes import Notes
 from harness.system.user_code import check_reference
@@ -41,7 +42,7 @@ def audit(task: ComponentConfig, job: Job) -> None:
     result.add(report.notes)
     result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
     if report.contact_sheet and result.details.against and job.supervisors.is_leader:
-        path = job.folder / "contact_sheet.png"
+        path = free_path(job.folder / "contact_sheet.png")
         path.write_bytes(report.contact_sheet)
         result.details.against.contact_sheet = str(path)
 

@@ -8,11 +8,14 @@ from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.loading.workload import Workload
 from harness.results.details import ScanDetails, ScanRemark
-from harness.storage.exclusions import write_exclusions
+from harness.storage.exclusions import read_exclusions, write_exclusions
+from harness.storage.outputs import EXCLUSIONS_HEADER, free_path
+from harness.storage.text import open_text
 from harness.system.errors import InputError, UnsupportedError
 from harness.tasks.job import Job, prepare
 
 _MOST_EXAMPLES = 100  # of each kind of remark
+_NEVER_A_LIST = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".py", ".sh", ".md", ".html")
 
 
 def scan(task: ComponentConfig, job: Job) -> None:
@@ -22,9 +25,8 @@ def scan(task: ComponentConfig, job: Job) -> None:
         raise UnsupportedError(
             "task=scan knows only the built-in workloads' files. Use task=audit."
         )
-    exclude_file = Path(config.scan.out or job.folder / "exclude.txt").expanduser().absolute()
-    if not exclude_file.parent.is_dir():
-        raise InputError(f"scan.out={exclude_file} is in no folder that exists. Make it first.")
+    default_file = free_path(job.folder / "exclude.txt")
+    exclude_file = _checked_list(config) if config.scan.out else default_file
 
     workload = prepare(job, config, scanning=True)
     bad_files = dict(workload.skipped | workload.suspects()) if workload else {}
@@ -35,13 +37,42 @@ def scan(task: ComponentConfig, job: Job) -> None:
         return
 
     remarks = _remarks(workload)
-    write_exclusions(exclude_file, bad_files, config.data.excluded().entries)
+    earlier = config.data.excluded().entries
+    try:
+        write_exclusions(exclude_file, bad_files, earlier)
+    except InputError as error:  # a long scan's findings must not be lost
+        write_exclusions(
+            default_file, bad_files, [*read_exclusions(exclude_file).entries, *earlier]
+        )
+        job.result.warnings.append(f"{error} It was kept, and the whole list is {default_file}.")
+        exclude_file = default_file
     details = job.result.details
     details.scan = ScanDetails(
         decoded=config.scan.decode, bad=len(bad_files), exclude=str(exclude_file), remarks=remarks
     )
     details.bad_files = bad_files
     details.skipped_files = {}  # what indexing skipped is now among the bad files
+
+
+def _checked_list(config: Config) -> Path:
+    """Return `scan.out`, or raise if there is a file that is not a list to add entries to."""
+    path = Path(str(config.scan.out)).expanduser().absolute()
+    if not path.parent.is_dir():
+        raise InputError(f"scan.out={path} is in no folder that exists. Make it first.")
+    if not path.exists():
+        return path
+    inputs = [getattr(config.data, key, None) for key in ("path", "labels", "classes")]
+    is_input = any(Path(str(each)).expanduser().resolve() == path.resolve() for each in inputs)
+    is_other_format = path.suffix.lower() in _NEVER_A_LIST and not _starts_as_a_list(path)
+    if is_input or not path.is_file() or is_other_format:
+        raise InputError(f"scan.out={path} exists, and is no list of exclusions. Name a new file.")
+    read_exclusions(path)  # which refuses a binary file
+    return path
+
+
+def _starts_as_a_list(path: Path) -> bool:
+    with open_text(path) as file:
+        return file.read(len(EXCLUSIONS_HEADER)) == EXCLUSIONS_HEADER
 
 
 def _scanning_config(config: Config) -> Config:

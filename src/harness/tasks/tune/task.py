@@ -11,6 +11,7 @@ from harness.report.page import write_page
 from harness.results.details import Details, TuneDetails
 from harness.results.reading import read_results
 from harness.results.result import Result
+from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_AUDIT_FAILED, HarnessError, UnsupportedError
 from harness.system.notes import Notes
 from harness.tasks.job import Job
@@ -70,6 +71,7 @@ def tune(task: ComponentConfig, job: Job) -> None:
     # Fresh trials give unbiased figures. Without them, those of the search must do.
     _adopt(job.result, side.result if side.result and not side.has_error else tuner.results[chosen])
     job.result.details.best = chosen.overrides(runner.rebuilds)
+    page = free_path(job.folder / PAGE_FILE)
     job.result.details.tune = TuneDetails(
         gain=decision.is_confirmed,
         finished=finished,
@@ -84,10 +86,10 @@ def tune(task: ComponentConfig, job: Job) -> None:
         overrides=" ".join(runner.override_words(chosen)),
         dataloader=chosen.dataloader_arguments() if chosen.is_torch else None,
         trials=runner.table(),
-        report=str(job.folder / PAGE_FILE),
+        report=str(page),
     )
     if job.supervisors.is_leader:
-        write_page(compare(read_results([runner.results_folder])[0]), job.folder / PAGE_FILE)
+        write_page(compare(read_results([runner.results_folder])[0]), page)
 
 
 def _adopt(result: Result, measured: Result) -> None:

@@ -17,6 +17,7 @@ from harness.report.comparison import compare
 from harness.report.page import write_page
 from harness.results.details import WatchDetails
 from harness.results.result import RESULT_FILE, Result
+from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_FAILED, InputError
 from harness.system.notes import Notes
 from harness.system.placement import Placement, launcher_placement
@@ -31,6 +32,7 @@ from harness.tasks.watch.files import STOP_FILE, Instructions, ProcessFigures, r
 from harness.tasks.watch.loaders import loaders_of_job
 from harness.tasks.watch.trace import TRACE_FILE, write_trace
 
+_WORKING_FOLDER = ".harness-watch"  # it is deleted whole, so its name must be no user's
 _POLL_S = 0.2
 _FIRST_SAVE_S = 2
 _SAVING_SHARE = 0.005  # of one core, at most, goes to saving the result while the job runs
@@ -43,7 +45,7 @@ _CLOCK_SKEW_S = 60
 def watch(task: ComponentConfig, job: Job) -> None:
     """Run the command to its end. Its exit status becomes the job's."""
     command, placement = require_command(), launcher_placement()
-    folder = job.folder / "watch"
+    folder = job.folder / _WORKING_FOLDER
     instructions = _instructions(job.config, placement, folder)
     if placement.world_size == 1:
         shutil.rmtree(folder, ignore_errors=True)
@@ -147,11 +149,12 @@ def _conclude(job: Job, folder: Path, since: float, was_stopped: bool) -> None:
     result, processes = job.result, read_figures(folder, since)
     _add_figures(result, processes, folder)
     if details := result.details.watch:
-        write_trace(processes, folder, job.folder / TRACE_FILE)
+        trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
+        write_trace(processes, folder, trace)
         details.was_stopped = was_stopped
-        details.trace, details.report = str(job.folder / TRACE_FILE), str(job.folder / PAGE_FILE)
+        details.trace, details.report = str(trace), str(page)
         results = {job.folder / RESULT_FILE: without_secrets(result)}
-        write_page(compare(results), job.folder / PAGE_FILE)
+        write_page(compare(results), page)
     else:
         result.warnings.append(
             "No torch DataLoader was seen to give a batch. To measure another kind of loader, name "

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps, PngImagePlugin
 
 from harness.adapters.base import LoaderAdapter
 from harness.loading.plan import Ids
 from harness.loading.record import BatchRecord
+from harness.storage.outputs import PICTURE_SOFTWARE
 from harness.system.torch_internals import keystr, tree_flatten_with_path
 from harness.tasks.audit.evidence import BackendDifferences
 from harness.tasks.audit.gather.recording import TimeBudget
@@ -163,7 +164,9 @@ def _draw_contact_sheet(pairs: Sequence[_Pair], names: tuple[str, str]) -> bytes
                 left_px = _MARGIN_PX + column * column_px + position * _THUMBNAIL_PX
                 sheet.paste(frame, (left_px, top + _LINE_PX))
     file = io.BytesIO()
-    sheet.save(file, "PNG")
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Software", PICTURE_SOFTWARE)
+    sheet.save(file, "PNG", pnginfo=info)
     return file.getvalue()
 
 
