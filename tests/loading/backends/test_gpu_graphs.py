@@ -2,15 +2,18 @@
 
 import re
 
+import av
 import numpy as np
 import pytest
+import torch
 
 from harness.config.compose import compose
+from harness.loading.media.video_scale import plane_pixels
 from harness.system.errors import UnsupportedError
 from harness.system.progress import Progress
 from tests.support.images import photos, write_files
 from tests.support.mixes import chat, write_lines
-from tests.support.videos import write_video
+from tests.support.videos import COLOUR, write_video
 
 pytestmark = pytest.mark.dali
 SHARDING = {"shard_id": 1, "num_shards": 2, "stick_to_shard": True, "pad_last_batch": True}
@@ -68,7 +71,32 @@ def test_the_sharded_graphs(h264, override, operators):
     assert checked_operators(graph.define) == {(name, "gpu") for name in operators}
 
 
-def test_what_dalis_readers_may_get_wrong_is_a_warning(tmp_path):
+@pytest.mark.parametrize("odd", [{"full_range": True}, {"times": list(range(-2, 6))}], ids=str)
+def test_what_nvdec_may_get_wrong_is_left_to_pyav(tmp_path, odd):
+    write_video(tmp_path / "odd.mp4", 8, **odd)
+    assert "odd.mp4" in graphs_for(tmp_path, sharded=False)
+
+
+def test_bt709_is_read_as_ycbcr_and_converted_by_its_own_matrix(tmp_path, monkeypatch):
+    from nvidia.dali import fn, types
+
+    planes = []
+    for name, colorspace in (("a.mp4", None), ("b.mp4", "bt709")):
+        with av.open(str(write_video(tmp_path / name, 4, colorspace=colorspace))) as container:
+            frame = next(container.decode(video=0)).reformat(format="yuv444p")
+        planes.append(np.dstack([plane_pixels(plane) for plane in frame.planes]))
+    graphs, asked, reader = graphs_for(tmp_path, sharded=True), [], fn.experimental.readers.video
+    monkeypatch.setattr(
+        fn.experimental.readers, "video", lambda **given: asked.append(given) or reader(**given)
+    )
+    checked_operators(graphs.sharded(SHARDING).define)
+    assert asked[0]["image_type"] == types.YCbCr
+    video = torch.from_numpy(np.stack(planes)[:, None])
+    block = graphs.block([video, torch.arange(2), torch.zeros(2, dtype=torch.int64)])
+    assert np.abs(block.arrays["video"][:, 0, 40, 64].numpy().astype(int) - COLOUR).max() <= 3
+
+
+def test_what_the_fused_reader_may_get_wrong_is_a_warning(tmp_path):
     write_video(tmp_path / "colour.mp4", 8, colorspace="bt709")
     write_video(tmp_path / "uneven.mp4", 8, times=[0, 1, 2, 7, 8, 9, 15, 16])
     write_video(tmp_path / "edited.mp4", 8, times=list(range(-2, 6)))

@@ -120,3 +120,80 @@ def test_odd_colour_tags_cost_no_video(tmp_path, colorspace, pixels):
     frame.colorspace = colorspace
     Scaler().scale(frame, Orientation.UPRIGHT, out := np.empty((*SIZE, 3), np.uint8))
     assert out[4, 2].max() < 128 < out[20, 16].max()
+
+
+@pytest.mark.parametrize("changes_at", [[], [7, 20]], ids=["one palette", "three palettes"])
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "rawvideo"), ("a.gif", "gif")])
+def test_a_palette_outlives_a_seek(tmp_path, name, codec, changes_at):
+    random = np.random.default_rng(0)
+    with av.open(str(tmp_path / name), "w") as container:
+        stream = container.add_stream(codec, 25)
+        stream.width, stream.height, stream.pix_fmt = *SIZE, "pal8"
+        for number in range(FRAMES):
+            if number in (0, *changes_at):
+                palette = random.integers(0, 256, (256, 4), np.uint8)
+                palette[:, 0] = 255  # opaque
+            indices = random.integers(0, 256, SIZE, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray((indices, palette), "pal8")))
+        container.mux(stream.encode())
+    assert_exact(tmp_path / name, [[number] for number in range(FRAMES)])
+
+
+@pytest.mark.parametrize("container", ["mkv", "flv", "mp4"])
+def test_new_codec_parameters_outlive_a_seek(tmp_path, container):
+    parts = [
+        write_video(tmp_path / f"{cabac}.mp4", 30, options={"x264-params": f"bframes=0:{cabac=}"})
+        for cabac in (0, 1)
+    ]
+    path, number = tmp_path / f"joined.{container}", 0
+    with av.open(str(parts[0])) as a, av.open(str(parts[1])) as b, av.open(str(path), "w") as new:
+        stream = new.add_stream_from_template(a.streams.video[0])
+        extradata = b.streams.video[0].codec_context.extradata
+        for packet in (packet for old in (a, b) for packet in old.demux(video=0) if packet.size):
+            if number == 30:
+                packet = with_parameters(packet, extradata, in_band=container == "mkv")
+            packet.time_base, packet.duration, packet.stream = Fraction(1, 30), 1, stream
+            packet.pts = packet.dts = number
+            new.mux(packet)
+            number += 1
+    assert assert_exact(path, [[number] for number in range(0, 60, 7)]).frames == 60
+
+
+def with_parameters(keyframe, extradata, in_band):
+    """Give a keyframe the SPS and PPS in an MP4's extradata, in its own data or as side data."""
+    if in_band:
+        end = 8 + int.from_bytes(extradata[6:8], "big")
+        pps_size = int.from_bytes(extradata[end + 1 : end + 3], "big")
+        sps, pps = extradata[6:end], extradata[end + 1 : end + 3 + pps_size]
+        data = bytes(2) + sps + bytes(2) + pps + bytes(keyframe)
+        (keyframe := av.Packet(len(data))).update(data)
+        keyframe.is_keyframe = True
+        return keyframe
+    if not hasattr(keyframe, "set_sidedata"):
+        pytest.skip("this PyAV can't write side data")
+    kind = av.packet.packet_sidedata_type_from_literal("new_extradata")
+    (side_data := av.packet.PacketSideData(kind, len(extradata))).update(extradata)
+    keyframe.set_sidedata(side_data)
+    return keyframe
+
+
+@pytest.mark.parametrize("view", [View(), View(side=0.5)], ids=["whole", "cropped"])
+@pytest.mark.parametrize(
+    ("transfer", "code", "level"),
+    # BT.2408's grey card and reference white, and the brightest code
+    [(16, 0.38, 108), (16, 0.58, 226), (16, 1, 255), (18, 0.38, 108), (18, 0.75, 226)],
+)
+def test_hdr_is_tone_mapped(tmp_path, transfer, code, level, view):
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 30)
+        stream.width, stream.height, stream.pix_fmt = 64, 64, "yuv420p10le"
+        encoder = stream.codec_context
+        encoder.color_trc, encoder.colorspace, encoder.color_primaries = transfer, 9, 9
+        frame = av.VideoFrame(64, 64, "yuv420p10le")
+        for plane, value in zip(frame.planes, (64 + 876 * code, 512, 512), strict=True):
+            plane.update(np.full(plane.buffer_size // 2, round(value), "<u2").tobytes())
+        container.mux([*stream.encode(frame), *stream.encode()])
+    info = probe_video(tmp_path / "a.mp4")
+    pixels = read_frames(tmp_path / "a.mp4", info, np.array([[0]]), Scaler(), SIZE, [view])
+    assert np.abs(pixels.astype(int) - level).max() <= 3
+    assert not info.plain_colour

@@ -103,7 +103,7 @@ def test_colour_tags_are_honoured(tmp_path, pixels, colorspace, full_range, size
     info = probe_video(path)
     frame = read_frames(path, info, np.array(0), Scaler(), (size, size))
     assert np.abs(frame[size * 5 // 8, size // 2].astype(int) - COLOUR).max() <= 3
-    assert info.plain_colour == (colorspace is None and not full_range)
+    assert info.plain_colour == (not full_range)
 
 
 def test_metadata_that_is_not_utf8_is_tolerated(tmp_path):

@@ -35,6 +35,16 @@ def reorder_depth(decoder: av.VideoCodecContext) -> int:
     return decoder.reorder_depth if CAN_USE_HEADER else 0
 
 
+def has_setup_data(packet: "av.Packet[Any]") -> bool:
+    """Say whether a packet's side data changes the decoder's state, as a palette does."""
+    if hasattr(packet, "has_sidedata"):
+        return any(map(packet.has_sidedata, ("palette", "new_extradata", "param_change")))
+    # Older versions hide side data, so this names every packet that is likely to have some.
+    decoder: Any = packet.stream.codec_context
+    is_flv_keyframe = packet.is_keyframe and packet.stream.container.format.name == "flv"
+    return is_flv_keyframe or decoder.pix_fmt == "pal8"
+
+
 def picture_type(frame: av.VideoFrame) -> str:
     """Return "I", "P", "B" and so on. Some versions give a number, and some an enum."""
     return PictureType(frame.pict_type).name
@@ -45,9 +55,9 @@ def is_full_range(frame: av.VideoFrame) -> bool:
 
 
 def resize_frame(
-    reformatter: VideoReformatter, frame: av.VideoFrame, size: tuple[int, int], to_rgb: bool
+    reformatter: VideoReformatter, frame: av.VideoFrame, size: tuple[int, int], rgb: str | None
 ) -> av.VideoFrame:
-    """Scale a frame on one thread, to RGB or else to 4:4:4 planes in its own colour range."""
+    """Scale a frame on one thread, to this RGB format or else to 4:4:4 in its own colour range."""
     # swscale widens its bilinear filter as it shrinks, so this is antialiased. Without full
     # chroma, its RGB would lose colour detail and come out 1.5 levels too dark.
     options: dict[str, Any] = {"interpolation": Interpolation.BILINEAR.value | FULL_CHROMA}
@@ -57,11 +67,11 @@ def resize_frame(
     else:
         # These versions see the range in the format's name, and not in the frame's tag.
         keeps_full_range = frame.format.name.startswith("yuvj")
-        if to_rgb:
+        if rgb:
             # They apply the colour tags only if source and destination differ. RGB has no range,
             # so naming the other one for it changes nothing else.
             full = is_full_range(frame)
             options["src_color_range"] = FULL_RANGE if full else LIMITED_RANGE
             options["dst_color_range"] = LIMITED_RANGE if full else FULL_RANGE
     planar = "yuvj444p" if keeps_full_range else "yuv444p"
-    return reformatter.reformat(frame, *size, "rgb24" if to_rgb else planar, **options)
+    return reformatter.reformat(frame, *size, rgb or planar, **options)

@@ -46,7 +46,7 @@ def read_frames(
             for slot in slots[number]:
                 orientation, box = scaling = scalings[slot[0] if views else 0]
                 if scaled.setdefault(scaling, slot) == slot:
-                    scaler.scale(frame, orientation, pixels[slot], box)
+                    scaler.scale(frame, orientation, pixels[slot], box, info.transfer)
                 else:
                     pixels[slot] = pixels[scaled[scaling]]
     except (av.FFmpegError, OSError) as error:
@@ -97,7 +97,7 @@ def all_frames(
         try:
             for number, frame in decode_wanted(path, info, list(range(start, info.frames))):
                 pixels = np.empty((*size, 3), np.uint8)
-                scaler.scale(frame, Orientation(info.orientation), pixels)
+                scaler.scale(frame, Orientation(info.orientation), pixels, None, info.transfer)
                 yield number, pixels
                 start = number + 1
             return

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
 from av.container import InputContainer
-from numpy.typing import NDArray
 
 from harness.loading.media.pyav_versions import CAN_USE_HEADER, open_container
 from harness.loading.media.source import MediaError
@@ -28,7 +26,7 @@ class VideoInfo:
     width: int
     pixel_rows: int  # upright, in stored pixels
     pixel_columns: int
-    fps: float  # on average
+    fps: float  # as the header states it. video_times.py has the true times
     stream: int
     codec: str
     orientation: int
@@ -39,10 +37,17 @@ class VideoInfo:
     key_stamps: Sequence[int]
     stamps: str  # what those stamps are: "dts", "pts", or "none" if timestamps can't be trusted
     from_start: bool  # it has keyframes, but a seek to one can't be trusted
+    # The packets that later keyframes depend on, as they set a palette or the codec's parameters.
+    # They are numbered in the order stored.
+    setup_packets: Sequence[int]
     variable_rate: bool
-    plain_colour: bool  # 8-bit BT.601 in the codec's usual range
+    steady: bool  # an MP4's header shows that the frames keep to `fps`
+    plain_colour: bool  # 8-bit BT.601 or BT.709 in the codec's usual range, and not HDR
+    colorspace: int  # FFmpeg's numbers for the colour matrix and the transfer function
+    transfer: int
     plain_layout: bool  # one video stream, none of whose frames is hidden
     header_frames: int  # the count that the header states, or 0
+    checksum: int  # of the content, as far as the probe has read it
 
 
 def open_video(path: Location, header_only: bool = False) -> InputContainer:
@@ -95,18 +100,3 @@ def numbered_frames(
                     raise MediaError("its frames are not in the order of their timestamps")
             yield number, frame
             number += 1
-
-
-def frame_times(path: Location, info: VideoInfo) -> NDArray[np.float64]:
-    """Return the seconds from the first frame at which each is shown. This reads the whole file."""
-    try:
-        with open_video(path) as container:
-            stream = container.streams[info.stream]
-            stamps = [p.pts for p in container.demux(stream) if is_shown(p, info.codec)]
-            tick = float(stream.time_base or 0)
-    except (av.FFmpegError, OSError) as error:
-        raise MediaError(f"can't be read ({error.strerror})") from None
-    if info.stamps == "none" or None in stamps or len(stamps) < info.frames:
-        return np.arange(info.frames) / info.fps
-    times = np.sort(np.array(stamps, np.float64))[-info.frames :] * tick
-    return times - times[0]  # type: ignore[no-any-return]

@@ -1,7 +1,9 @@
 """Probing a video for its true frame count and its keyframes. Headers lie about both."""
 
 import math
+import re
 import struct
+import zlib
 from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -16,22 +18,37 @@ from harness.loading.media.pyav_versions import (
     CAN_USE_HEADER,
     FULL_RANGE,
     codec_name,
+    has_setup_data,
     picture_type,
     reorder_depth,
 )
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_file import VideoInfo, is_shown, numbered_frames, open_video
+from harness.loading.media.video_hdr import HLG, PQ
+from harness.loading.media.video_times import keeps_rate
 from harness.storage.location import Location
 
 _TRUNCATED = "is cut short: part of its data is missing"
 _BT601 = (2, 5, 6)  # FFmpeg's unspecified, BT.470BG and SMPTE 170M
+BT709 = 1
 _DURATION_SLACK_S = 0.25
+# The first byte of a NAL unit that holds a sequence parameter set.
+_SPS = {"h264": rb"[\x07\x27\x47\x67]", "hevc": rb"\x42"}
 # Logarithms of a pixel's aspect ratio. Scaling to an even width leaves one that is nearly 1.
 _SQUARE_WITHIN, _MOST_STRETCH = 0.01, math.log(16)
 
 
 # A row for each packet, in the order stored. `stamp` is _NO_STAMP where a packet has none.
-_PACKETS = np.dtype([("stamp", np.int64), ("keyframe", bool), ("shown", bool), ("end", np.int64)])
+_PACKETS = np.dtype(
+    [
+        ("stamp", np.int64),
+        ("keyframe", bool),
+        ("shown", bool),
+        ("size", "<i8"),
+        ("checksum", "<i8"),  # 0 in an MP4, whose packets need not be read
+        ("setup", bool),  # see `VideoInfo.setup_packets`
+    ]
+)
 _NO_STAMP = -(2**63)
 
 
@@ -68,13 +85,19 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
 
     # Frames before the first that decodes (a cut in mid-GOP) are never shown.
     times: list[int] = []  # of the first packets
+    source = container.demux(stream)
+    opening = next(source)
+    packets["setup"][:1] |= has_setup_data(opening)
+    checksum = zlib.crc32(
+        bytes(opening) + packets["size"].tobytes() + packets["checksum"].tobytes()
+    )
 
-    def noting_times() -> Iterator["av.Packet[Any]"]:
-        for packet in container.demux(stream):
+    def noting_times(demuxed: Iterator["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
+        for packet in demuxed:
             times.extend([] if packet.pts is None else [packet.pts])
             yield packet
 
-    source = noting_times()
+    source = noting_times(chain([opening], source))
     undecodable, first = next(numbered_frames(stream, source, 0, stamps != "none"), (0, None))
     if first is None:
         raise MediaError("has no frame that can be decoded")
@@ -105,13 +128,15 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
     shown_size = [first.height, max(1, int(first.width * aspect))][::step]
     stored_size = [first.height, first.width][::step]
     frame_s = float(stream.time_base or 0) * gaps.mean() if len(gaps) else 0
+    fps = float(stream.average_rate or (1 / frame_s if frame_s else 25))
+    setup_packets = np.flatnonzero(packets["setup"]).tolist()
     return VideoInfo(
         frames=frames,
         height=shown_size[0],
         width=shown_size[1],
         pixel_rows=stored_size[0],
         pixel_columns=stored_size[1],
-        fps=float(stream.average_rate or (1 / frame_s if frame_s else 25)),
+        fps=fps,
         stream=stream.index,
         codec=codec_name(decoder),
         orientation=int(orientation),
@@ -120,14 +145,27 @@ def _probe(path: Location, size: int, container: InputContainer) -> VideoInfo:
         key_stamps=(packets["stamp"] * stamped)[keys].tolist(),
         stamps=stamps,
         from_start=from_start and int(packets["keyframe"].sum()) > 1,
+        setup_packets=setup_packets,
         variable_rate=bool(len(gaps) and np.ptp(gaps) > max(1, 0.1 * np.median(gaps))),
-        plain_colour=_has_plain_colour(first, decoder.name),
+        steady=stamps == "dts" and _is_steady(stream, packets["stamp"], frames, fps),
+        plain_colour=_has_plain_colour(first, decoder),
+        colorspace=int(first.colorspace),
+        transfer=int(decoder.color_trc),
+        checksum=checksum,
         header_frames=stream.frames,
         plain_layout=len(container.streams.video) == 1
         and bool(shown.all())
         and not undecodable
-        and not from_start,
+        and not from_start
+        and not setup_packets,
     )
+
+
+def _is_steady(stream: av.VideoStream, stamps: NDArray[np.int64], frames: int, fps: float) -> bool:
+    """Say whether an MP4's decoding times keep to this rate, and its length agrees with them."""
+    tick = float(stream.time_base or 0)
+    stated_frames = (stream.duration or 0) * tick * fps
+    return keeps_rate(stamps * tick, fps, tick) and abs(stated_frames - frames) < 0.5
 
 
 def _may_mislead(
@@ -169,10 +207,15 @@ def _decode_all(path: Location, index: int) -> _Decoded:
     return _Decoded(len(times) if is_whole else None, times == sorted(times), has_b_frames)
 
 
-def _has_plain_colour(frame: av.VideoFrame, codec: str) -> bool:
-    """Return whether it is 8-bit BT.601 in the usual range: full for MJPEG, otherwise limited."""
-    has_usual_range = (frame.color_range == FULL_RANGE) == (codec == "mjpeg")
-    return frame.colorspace in _BT601 and has_usual_range and frame.format.components[0].bits == 8
+def _has_plain_colour(frame: av.VideoFrame, decoder: av.VideoCodecContext) -> bool:
+    """Return `VideoInfo.plain_colour`. The usual range is full for MJPEG, and otherwise limited."""
+    is_jpeg = decoder.name == "mjpeg"
+    return (
+        (frame.colorspace in _BT601 or (frame.colorspace == BT709 and not is_jpeg))
+        and (frame.color_range == FULL_RANGE) == is_jpeg
+        and frame.format.components[0].bits == 8
+        and decoder.color_trc not in (PQ, HLG)
+    )
 
 
 def _is_fragmented(path: Location, file_size: int) -> bool:
@@ -195,27 +238,31 @@ def _is_fragmented(path: Location, file_size: int) -> bool:
 
 def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
     """Return the packets that an MP4's header lists, stamped with their decoding times."""
-    entries = stream.index_entries
-    rows = [(e.timestamp, e.is_keyframe, not e.is_discard, e.pos + e.size) for e in entries]
-    packets = np.array(rows, _PACKETS)
-    if (packets["end"] > file_size).any():
+    entries = list(stream.index_entries)
+    if any(entry.pos + entry.size > file_size for entry in entries):
         raise MediaError(_TRUNCATED)
-    return packets
+    rows = [(e.timestamp, e.is_keyframe, not e.is_discard, e.size, 0, False) for e in entries]
+    return np.array(rows, _PACKETS)
 
 
 def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]:
     """Read the whole file. Return one stream's packets, and their kind of `VideoInfo.stamps`."""
     demuxed = []
+    with_parameters = []  # the keyframes that hold the codec's parameters
     end_s = 0.0
     is_cut = False
     with open_video(path) as container:
         codec = container.streams[index].codec_context.name
+        is_mp4 = "mp4" in container.format.name
         for packet in container.demux():
             if packet.pts is not None and packet.time_base:
                 end_s = max(end_s, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.size and packet.stream.index == index:
-                shown = is_shown(packet, codec)
-                demuxed.append((packet.pts, packet.dts, packet.is_keyframe, shown))
+                if packet.is_keyframe and _holds_parameters(packet, codec):
+                    with_parameters.append(len(demuxed))
+                checksum = 0 if is_mp4 else zlib.crc32(memoryview(packet))
+                rest = is_shown(packet, codec), packet.size, checksum, has_setup_data(packet)
+                demuxed.append((packet.pts, packet.dts, packet.is_keyframe, rest))
                 is_cut = packet.is_corrupt
         # Matroska ends at a cut without complaint, but its header still has the whole duration.
         if "matroska" in container.format.name and container.duration:
@@ -229,7 +276,18 @@ def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]
     if is_cut:
         raise MediaError(_TRUNCATED)
     rows = []
-    for pts, dts, is_keyframe, shown in demuxed:
+    for pts, dts, is_keyframe, rest in demuxed:
         stamp = pts if timed else None if restarts else dts
-        rows.append((_NO_STAMP if stamp is None else stamp, is_keyframe, shown, 0))
-    return np.array(rows, _PACKETS), "pts" if timed else "none"
+        rows.append((_NO_STAMP if stamp is None else stamp, is_keyframe, *rest))
+    packets = np.array(rows, _PACKETS)
+    # Parameters that only the first keyframe holds are in the stream's extradata too.
+    if any(with_parameters) and len(with_parameters) < packets["keyframe"].sum():
+        packets["setup"][with_parameters] = True
+    return packets, "pts" if timed else "none"
+
+
+def _holds_parameters(packet: "av.Packet[Any]", codec: str) -> bool:
+    """Say whether an H.264 or HEVC packet has a sequence parameter set near its start."""
+    # A NAL unit follows a start code, or a length of four bytes.
+    before = rb"(?s)(\x00\x00\x01|\x00\x00\x00.)"
+    return codec in _SPS and bool(re.search(before + _SPS[codec], memoryview(packet)[:256]))

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from harness.loading.media.image import resize_image
 from harness.loading.media.orientation import Orientation, upright_image
 from harness.loading.media.pyav_versions import is_full_range, resize_frame
+from harness.loading.media.video_hdr import HLG, PQ, tone_map
 from harness.loading.media.view import Box
 from harness.system import usage
 
@@ -42,31 +43,50 @@ class Scaler:
         orientation: Orientation,
         out: NDArray[np.uint8],
         box: Box | None = None,
+        transfer: int = _UNTAGGED,
     ) -> None:
-        """Write the frame, upright, into `out`. `box` is the part to keep, of the stored frame."""
+        """Write the frame, upright, into `out`.
+
+        `box` is the part to keep, of the stored frame. `transfer` is the video's transfer function.
+        """
         rows, columns = out.shape[:2]
         size = (rows, columns) if Orientation.TRANSPOSE in orientation else (columns, rows)
         if frame.colorspace not in _CONVERTIBLE:  # FFmpeg's own command ignores such a tag too
             frame.colorspace = _UNTAGGED
+        if transfer in (PQ, HLG):
+            out[:] = upright_image(
+                tone_map(self._deep_rgb(frame, size, box), transfer), orientation
+            )
+            return
         is_usual = frame.format.name in ("yuv420p", "yuvj420p") and frame.colorspace in _LUMA_SHARES
         if box is not None and (not is_usual or any(number % 2 for number in box)):
-            whole = resize_frame(self._reformatter, frame, (frame.width, frame.height), to_rgb=True)
+            whole = resize_frame(self._reformatter, frame, (frame.width, frame.height), "rgb24")
             part = np.ascontiguousarray(box.cut(whole.to_ndarray()))
             out[:] = upright_image(resize_image(part, size[1], size[0]), orientation)
             return
         if not is_usual:
-            scaled = resize_frame(self._reformatter, frame, size, to_rgb=True)
+            scaled = resize_frame(self._reformatter, frame, size, "rgb24")
             out[:] = upright_image(scaled.to_ndarray(), orientation)
             return
         # The usual case. swscale's accurate step to RGB is slow, so OpenCV takes that step.
-        to_rgb = _to_rgb(frame.colorspace, is_full_range(frame))
+        to_rgb = rgb_matrix(frame.colorspace, is_full_range(frame))
         _, _, height, width = part_box = box or Box(0, 0, frame.height, frame.width)
         halves = width % 4 == height % 4 == 0 and width >= 3 * size[0] and height >= 3 * size[1]
         if halves or box is not None:
             frame = self._cut(frame, part_box, 2 if halves else 1)
-        small = resize_frame(self._reformatter, frame, size, to_rgb=False)
+        small = resize_frame(self._reformatter, frame, size, None)
         planes = [upright_image(plane_pixels(plane), orientation) for plane in small.planes]
         cv2.transform(cv2.merge(planes), to_rgb, out)
+
+    def _deep_rgb(
+        self, frame: av.VideoFrame, size: tuple[int, int], box: Box | None
+    ) -> NDArray[np.uint16]:
+        """Return the frame, or a box of it, as 16-bit RGB of this width and height."""
+        first_size = (frame.width, frame.height) if box else size
+        pixels = resize_frame(self._reformatter, frame, first_size, "rgb48le").to_ndarray()
+        if box:
+            pixels = cv2.resize(box.cut(pixels), size, interpolation=cv2.INTER_AREA)
+        return np.asarray(pixels, np.uint16)
 
     def _cut(self, frame: av.VideoFrame, box: Box, shrink: int) -> av.VideoFrame:
         """Return a box of the frame as a frame of its own, at full or at half size.
@@ -87,7 +107,7 @@ class Scaler:
 
 
 @cache
-def _to_rgb(colorspace: int, full_range: bool) -> NDArray[np.float64]:
+def rgb_matrix(colorspace: int, full_range: bool) -> NDArray[np.float64]:
     """Return the 3×4 affine map from Y, Cb and Cr to RGB."""
     red, blue = _LUMA_SHARES[colorspace]
     green = 1 - red - blue

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
@@ -70,7 +70,7 @@ def _decode_from(
         assert isinstance(stream, av.VideoStream)
         if CAN_USE_HEADER and info.reorder_depth:
             stream.codec_context.reorder_depth = info.reorder_depth
-        packets = _seek(container, stream, info, key) if key else container.demux(stream)
+        packets = _packets_from(container, stream, info, key)
         first = next(packets, None)
         if first is None:
             return
@@ -154,6 +154,35 @@ def _skipping_unwanted(
         yield packet
 
 
+def _packets_from(
+    container: InputContainer, stream: av.VideoStream, info: VideoInfo, key: int
+) -> Iterator["av.Packet[Any]"]:
+    """Return the packets from the `key`-th keyframe on, and prepare the decoder for them.
+
+    A seek would pass over the setup packets before that keyframe, so they are decoded first.
+    """
+    if not key:
+        return container.demux(stream)
+    if info.setup_packets:
+        setup, last = set(info.setup_packets), info.setup_packets[-1]
+        packets = container.demux(stream)
+        for number, packet in enumerate(packet for packet in packets if packet.size):
+            if packet.is_keyframe and _stamp(packet, info) == info.key_stamps[key]:
+                stream.codec_context.flush_buffers()
+                return chain([packet], packets)
+            if number in setup:
+                with suppress(av.InvalidDataError):  # it may refer to frames that were left out
+                    stream.decode(packet)
+            if number == last:
+                break
+        stream.codec_context.flush_buffers()
+    return _seek(container, stream, info, key)
+
+
+def _stamp(packet: "av.Packet[Any]", info: VideoInfo) -> int | None:
+    return packet.pts if info.stamps == "pts" else packet.dts
+
+
 def _seek(
     container: InputContainer, stream: av.VideoStream, info: VideoInfo, key: int
 ) -> Iterator["av.Packet[Any]"]:
@@ -162,17 +191,19 @@ def _seek(
     Demuxers seek roughly, so this checks where each try lands, and aims earlier if it overshot.
     """
     stamps = info.key_stamps
-    kind = "pts" if info.stamps == "pts" else "dts"
     targets = [stamps[key], stamps[key - 1], stamps[0]]
     if info.stamps == "dts":
         # MP4 seeks by presentation time, in which a keyframe comes somewhat after its stamp.
         gop = stamps[min(key + 1, len(stamps) - 1)] - stamps[key] or stamps[key] - stamps[key - 1]
         targets.insert(0, stamps[key] + gop // 2)
     for target in targets:
-        container.seek(target, stream=stream)
+        try:
+            container.seek(target, stream=stream)
+        except av.PermissionError:  # FFmpeg's answer for a format that can't seek
+            break
         packets = container.demux(stream)
         for packet in packets:
-            stamp = getattr(packet, kind)
+            stamp = _stamp(packet, info)
             if packet.is_keyframe and stamp is not None and stamp >= stamps[key]:
                 if stamp == stamps[key]:
                     return chain([packet], packets)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from harness.loading.data.bdd_video.index import INFO_FIELDS
 from harness.loading.data.copies.copy import Copy
 from harness.loading.data.copies.originals import Original, Resolution
 from harness.loading.media.video_decode import all_frames
-from harness.loading.media.video_file import VideoInfo, frame_times
+from harness.loading.media.video_file import VideoInfo
+from harness.loading.media.video_times import Timeline
 from harness.loading.plan import Catalog, Ids, Locality
 from harness.loading.shuffle import uniform
 from harness.storage.location import Location
@@ -26,7 +28,6 @@ _MAX_CHUNK_BYTES = 40_000_000
 # Opening a file and decoding into the next GOP cost a few frames, so short GOPs share a chunk.
 _CHUNK_FRAMES = 60
 _ROUNDING = 1e-3  # of a frame
-_CLOCK_S = 1e-3  # some containers keep times only in milliseconds
 
 
 class ClipTable:
@@ -46,9 +47,10 @@ class ClipTable:
         self.ticks: Ids = videos["frames"].to_numpy()
         if config.fps:
             self.ticks = self._ticks_before(self.ticks, slice(None))
+            for file, timeline in self._timelines():
+                self.ticks[file] = max(1, math.ceil(timeline.seconds * config.fps))
         self.first_clips: Ids = np.concatenate([[0], np.cumsum(self.counts(config.span))])
         self.copy: Copy | None = None  # under `data.layout`
-        self._times: tuple[int, Any] = -1, None  # a file, and when each of its frames is shown
 
     def counts(self, span: int) -> Ids:
         """Return the number of clips in each file, if a clip needs `span` ticks."""
@@ -62,8 +64,16 @@ class ClipTable:
         return int((self.ticks <= self.config.span - self.config.stride).sum())
 
     def _ticks_before(self, frames: Ids, files: Any) -> Ids:
+        """Return the ticks before these frames of these files, going by their stated rates."""
         ticks = frames * (self.config.fps or 0) / self.videos["fps"].to_numpy()[files]
         return np.ceil(ticks - _ROUNDING).astype(np.int64)  # type: ignore[no-any-return]
+
+    def _timelines(self) -> Iterator[tuple[int, Timeline]]:
+        """Yield the files that don't keep to their stated rate, if clips are cut by time."""
+        if self.config.fps:
+            stored = self.videos["timeline"]
+            for file in np.flatnonzero(pc.binary_length(stored).to_numpy()).tolist():
+                yield file, Timeline.from_bytes(stored[file].as_py())
 
     def path(self, file: int) -> Location:
         return self.root / os.fsdecode(self.videos["name"][file].as_py())
@@ -78,8 +88,7 @@ class ClipTable:
         """Open a video in order to copy it."""
         info = self.video_info(file)
         frames = all_frames(source, info, resolution.stored_size(info.height, info.width))
-        times = frame_times(source, info).tolist() if info.variable_rate else None
-        return Original(info.height, info.width, frames, times)
+        return Original(info.height, info.width, frames)
 
     def file_of(self, sample_id: int) -> int:
         return int(np.searchsorted(self.first_clips, sample_id, side="right")) - 1
@@ -98,44 +107,77 @@ class ClipTable:
 
     def _frames_at(self, file: int, seconds: Any) -> Ids:
         """Return the frames that a player shows at these times."""
-        if not self.videos["variable_rate"][file].as_py():
-            frames: Ids = (seconds * self.videos["fps"][file].as_py() + _ROUNDING).astype(np.int64)
-            return frames
-        known_file, times = self._times
-        if known_file != file:
-            path, info = self.path(file), self.video_info(file)
-            times = self.copy.times(file) if self.copy else frame_times(path, info)
-            self._times = file, times
-        return np.searchsorted(times, seconds + _CLOCK_S, side="right") - 1  # type: ignore[no-any-return]
+        if stored := self.videos["timeline"][file].as_py():
+            return Timeline.from_bytes(stored).frames_at(seconds)
+        return self._frames_at_stated_rate(file, seconds)
+
+    def _frames_at_stated_rate(self, file: int, seconds: Any) -> Ids:
+        frames: Ids = (seconds * self.videos["fps"][file].as_py() + _ROUNDING).astype(np.int64)
+        return frames
 
     def catalog(self, bucketed: bool) -> Catalog:
         """Return what a sampler needs to know about the clips."""
-        config, clip_bytes = self.config, math.prod(self.config.clip_shape)
-        longest = max(1, min(_MAX_CHUNK_CLIPS, _MAX_CHUNK_BYTES // clip_bytes))
+        config = self.config
         keyframes = self.videos["key_numbers"]
         key_files = pc.list_parent_indices(keyframes).to_numpy()
         key_numbers = pc.list_flatten(keyframes).to_numpy().clip(0)
         if config.clips_per_video:  # its clips may be anywhere, so a file is one stretch
             key_files = np.arange(len(self.videos))
             key_numbers = np.zeros_like(key_files)
-        elif config.fps:
+        elif config.fps:  # where the rate varies, a chunk only starts near its keyframe
             key_numbers = self._ticks_before(key_numbers, key_files)
         bounds, files = cut_chunks(
-            self.first_clips, key_files, key_numbers, config.clip_step, longest
+            self.first_clips, key_files, key_numbers, config.clip_step, self._chunk_clips
         )
         return Catalog(
             int(bounds[-1]),
-            clip_bytes,
-            self._fingerprint(longest),
+            math.prod(config.clip_shape),
+            self._fingerprint(bounds),
             Locality(bounds, files),
             extents=self._extents() if bucketed else None,
         )
 
-    def _fingerprint(self, longest: int) -> str:
+    @property
+    def _chunk_clips(self) -> int:
+        """The most clips in a chunk."""
+        return max(1, min(_MAX_CHUNK_CLIPS, _MAX_CHUNK_BYTES // math.prod(self.config.clip_shape)))
+
+    def _fingerprint(self, bounds: Ids) -> str:
         # Neither the folder nor modification times count: a copy of the data resumes the same run.
+        digest = hashlib.sha256(self._listing_digest().encode())
+        columns = (self.videos[key].to_numpy() for key in ("checksum", "orientation"))
+        for numbers in (*columns, self.ticks, bounds):
+            digest.update(np.asarray(numbers, "<i8").tobytes())
+        if self.config.fps:
+            digest.update(self.videos["fps"].to_numpy().astype("<f4").tobytes())
+        for _, timeline in self._timelines():
+            digest.update(timeline.durations.astype("<f4").tobytes())
+        return digest.hexdigest()[:16]
+
+    def v1_fingerprints(self) -> list[str]:
+        """Return the fingerprint in a state of version 1, unless its ids meant other frames.
+
+        Such a state took each video's length from its stated rate. It took the frames' times from
+        that rate too, except in a video that had a `variable_rate` and true presentation times.
+        """
+        config = self.config
+        stated_ticks = self._ticks_before(self.videos["frames"].to_numpy(), slice(None))
+        for file, timeline in self._timelines():
+            if config.clips_per_video and stated_ticks[file] != self.ticks[file]:
+                return []
+            info = self.video_info(file)
+            if not info.variable_rate or info.stamps == "none":
+                seconds = np.arange(self.ticks[file]) / (config.fps or 1)
+                stated = np.minimum(self._frames_at_stated_rate(file, seconds), info.frames - 1)
+                if not np.array_equal(stated, timeline.frames_at(seconds)):
+                    return []
+        return [self._listing_digest()]
+
+    def _listing_digest(self) -> str:
+        """Digest the files' names and sizes, and how they are cut into clips."""
         digest = hashlib.sha256(b"\0".join(self.videos["name"].to_pylist()))
         config = self.config
-        clipping = [config.sequence_length, config.stride, config.clip_step, longest]
+        clipping = [config.sequence_length, config.stride, config.clip_step, self._chunk_clips]
         for numbers in (self.videos["size"].to_numpy(), self.first_clips, clipping):
             digest.update(np.asarray(numbers, "<i8").tobytes())
         if config.clips_per_video or config.fps:

@@ -16,6 +16,8 @@ from harness.loading.data.bdd_video.clips import ClipTable
 from harness.loading.data.dali_views import corners, per_sample, resize_within
 from harness.loading.media.orientation import Orientation, upright_tensor
 from harness.loading.media.video_decode import stored_view
+from harness.loading.media.video_probe import BT709
+from harness.loading.media.video_scale import rgb_matrix
 from harness.loading.media.view import Box, View
 from harness.loading.plan import PADDING, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs
@@ -68,20 +70,24 @@ def video_graphs(
             raise UnsupportedError(f"{why}. Use backend=dali_cpu or backend=torch_loader.")
         return why
 
-    risks = _risks(clips, fused)
-    # On the CPU, PyAV can do the job right. On the GPU, NVDEC is what the user came to measure.
-    if risks and device == "cpu":
+    risks = _risks(clips, device, fused)
+    # The fused reader is chosen by name, in order to measure it, so PyAV can't stand in for it.
+    if risks and not fused:
         return risks[0]
     return VideoGraphs(clips, device, fused, [f"{risk}." for risk in risks], labels)
 
 
-def _risks(clips: ClipTable, fused: bool) -> list[str]:
+def _risks(clips: ClipTable, device: str, fused: bool) -> list[str]:
     """Return a sentence for each way in which DALI may decode these videos wrongly."""
     videos = clips.videos
+    odd_colour = pc.invert(videos["plain_colour"])
+    # BT.709 needs YCbCr output, which fails in DALI's CPU reader.
+    if fused or device == "cpu":
+        odd_colour = pc.or_(odd_colour, pc.equal(videos["colorspace"], BT709))
     checks = [
         (
-            pc.invert(videos["plain_colour"]),
-            "are not 8-bit BT.601 in the usual range, so DALI's reader may shift their colours",
+            odd_colour,
+            "have a colour space, range or depth that makes DALI's reader shift their colours",
         ),
         (
             pc.invert(videos["plain_layout"]),
@@ -116,6 +122,9 @@ class VideoGraphs(DaliGraphs):
         self._fused = fused
         self.stages = () if fused else ("decode", "transform")
         self._orientations = clips.videos["orientation"].to_numpy()
+        # DALI converts every video to RGB as BT.601. If some are not, it gives us YCbCr instead.
+        self._colorspaces = clips.videos["colorspace"].to_numpy()
+        self._reads_ycbcr = not fused and BT709 in self._colorspaces
         reader = "readers.video_resize" if fused else "experimental.readers.video"
         decoder = "nvdec" if device == "gpu" else "dali"
         details = {"decoder": decoder, "dali_reader": reader, "dali_stages": "read, decode, resize"}
@@ -189,6 +198,8 @@ class VideoGraphs(DaliGraphs):
             reading["dtype"] = types.FLOAT if config.dtype == "float32" else types.UINT8
             # We have warned of variable rates by name; DALI's check would stop the run.
             return tuple(fn.readers.video_resize(**reading, **resizing, skip_vfr_check=True))
+        if self._reads_ycbcr:
+            reading["image_type"] = types.YCbCr
         video, file, frame = fn.experimental.readers.video(**reading)
         if upto != "decode" and regions is not None:
             video = resize_within(video, per_sample(regions), config.size)
@@ -204,6 +215,11 @@ class VideoGraphs(DaliGraphs):
             files = ids // config.clips_per_video
         else:
             ids = first_clips[files] + frames // config.clip_step
+        if self._reads_ycbcr:
+            for row, colorspace in enumerate(self._colorspaces[files].tolist()):
+                ycbcr = video[row].float()
+                matrix = ycbcr.new_tensor(rgb_matrix(colorspace, False))
+                video[row] = (ycbcr @ matrix[:, :3].T + matrix[:, 3]).round_().clamp_(0, 255)
         # DALI ignores rotation tags. Clips are square, so they can be turned after resizing.
         orientations = self._orientations[files]
         for orientation in set(orientations.tolist()) - {Orientation.UPRIGHT}:

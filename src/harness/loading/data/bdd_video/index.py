@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from harness.loading.data.parallel import in_parallel
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_probe import probe_video
+from harness.loading.media.video_times import read_timeline
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
@@ -26,8 +27,15 @@ from harness.storage.location import Location
 from harness.storage.tables import read_table, save_table
 from harness.system.progress import tracked
 
-EXTENSIONS = (".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts")
-_VERSION = 3
+# A file with one of these is read or is a bad file, so some formats that FFmpeg lacks are here too.
+EXTENSIONS = (
+    *(".mov", ".mp4", ".m4v", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".m2t", ".mpg"),
+    *(".mpeg", ".m1v", ".m2v", ".vob", ".flv", ".f4v", ".wmv", ".asf", ".3gp", ".3g2", ".ogv"),
+    *(".ogm", ".mxf", ".dv", ".qt", ".divx", ".rm", ".rmvb", ".wtv", ".gif", ".nut", ".ivf"),
+    *(".y4m", ".yuv", ".h264", ".264", ".h265", ".265", ".hevc", ".obu", ".mjpeg", ".mjpg"),
+    *(".braw", ".r3d"),
+)
+_VERSION = 4
 _SAVE_EVERY_S = 15
 
 # The columns that hold a VideoInfo.
@@ -46,22 +54,34 @@ INFO_FIELDS = {
     "key_stamps": pa.list_(pa.int64()),
     "stamps": pa.string(),
     "from_start": pa.bool_(),
+    "setup_packets": pa.list_(pa.int32()),
     "variable_rate": pa.bool_(),
+    "steady": pa.bool_(),
     "plain_colour": pa.bool_(),
+    "colorspace": pa.int16(),
+    "transfer": pa.int16(),
     "plain_layout": pa.bool_(),
     "header_frames": pa.int64(),
+    "checksum": pa.int64(),
 }
 # A file that is listed but not probed has its name alone. Names are bytes: not all are UTF-8.
 _FILE_FIELDS = {"name": pa.binary(), "size": pa.int64(), "mtime": pa.int64(), "error": pa.string()}
-_SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS)
+# `timeline` is a compressed Timeline, or empty if the rate is constant. Finding it may take a pass
+# over the whole file, so it is null until a run needs it.
+_SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS | {"timeline": pa.binary()})
 
 
 def index_videos(
-    path: Location, limit: int | None, context: IndexContext, only: Set[str] | None = None
+    path: Location,
+    limit: int | None,
+    context: IndexContext,
+    only: Set[str] | None = None,
+    timed: bool = False,
 ) -> tuple[Location, pa.Table, pa.Array]:
     """Return the root folder, the rows of the chosen videos, and the names of all.
 
     The chosen are those whose `file_key` is in `only` or, without that, those that `limit` picks.
+    With `timed`, their rows have a `timeline`.
     """
 
     def choose(names: Sequence[str | bytes]) -> Ids:
@@ -76,7 +96,7 @@ def index_videos(
         if len(trusted):
             names = trusted["name"]
             rows = _take(trusted, choose(names if only is None else names.to_pylist()))
-            if not rows["size"].null_count:  # all of them have been probed
+            if not rows["size"].null_count and not (timed and _lacks_timeline(rows).any()):
                 return data_root(path), rows, names
 
     context.progress.update("Listing videos", 0, None)
@@ -84,11 +104,13 @@ def index_videos(
     chosen = choose(listing.names)
     if not len(chosen):
         return listing.root, _SCHEMA.empty_table(), pa.array([])
-    table = _refresh(entry, listing, chosen, context)
+    table = _refresh(entry, listing, chosen, timed, context)
     return listing.root, _take(table, chosen), table["name"]
 
 
-def _refresh(entry: Path, listing: Listing, chosen: Ids, context: IndexContext) -> pa.Table:
+def _refresh(
+    entry: Path, listing: Listing, chosen: Ids, timed: bool, context: IndexContext
+) -> pa.Table:
     """Return the index with a row for each listed file, and with the `chosen` rows up to date."""
     names = pa.array([os.fsencode(name) for name in listing.names], pa.binary())
     versions = np.array([listing.version(listing.names[row]) for row in chosen.tolist()])
@@ -97,14 +119,14 @@ def _refresh(entry: Path, listing: Listing, chosen: Ids, context: IndexContext) 
     def load() -> pa.Table | None:
         nonlocal stored
         stored = read_table(entry, _SCHEMA)
-        if _has_names(stored, names) and not len(_stale_rows(stored, chosen, versions)):
+        if _has_names(stored, names) and not len(_stale_rows(stored, chosen, versions, timed)):
             return stored
         return None
 
     def update() -> pa.Table:
         table = _align(stored, names)
-        stale = [listing.names[row] for row in _stale_rows(table, chosen, versions)]
-        return _probe_and_save(entry, table, listing, stale, context)
+        stale = [listing.names[row] for row in _stale_rows(table, chosen, versions, timed)]
+        return _probe_and_save(entry, table, listing, stale, timed, context)
 
     return load_or_build(entry, load, update, context.progress)
 
@@ -113,15 +135,21 @@ def _take(table: pa.Table, rows: Ids) -> pa.Table:
     return table if len(rows) == len(table) else table.take(rows)
 
 
-def _stale_rows(table: pa.Table, chosen: Ids, versions: Ids) -> Ids:
-    """Return the chosen rows whose files are new, changed or bad.
+def _stale_rows(table: pa.Table, chosen: Ids, versions: Ids, timed: bool) -> Ids:
+    """Return the chosen rows whose files are new, changed or bad, or lack a needed timeline.
 
     Bad files are tried again because a permission or a mount may have been fixed.
     """
     stored = np.stack([table[key].fill_null(-1).to_numpy() for key in ("size", "mtime")], axis=1)
     changed = (stored[chosen] != versions).any(axis=1)
+    if timed:
+        changed |= _lacks_timeline(table)[chosen]
     stale: Ids = chosen[changed | table["error"].is_valid().to_numpy()[chosen]]
     return stale
+
+
+def _lacks_timeline(table: pa.Table) -> Any:
+    return pc.and_(table["timeline"].is_null(), table["error"].is_null()).to_numpy()
 
 
 def _has_names(table: pa.Table, names: pa.Array) -> bool:
@@ -137,7 +165,12 @@ def _align(table: pa.Table, names: pa.Array) -> pa.Table:
 
 
 def _probe_and_save(
-    entry: Path, table: pa.Table, listing: Listing, names: list[str], context: IndexContext
+    entry: Path,
+    table: pa.Table,
+    listing: Listing,
+    names: list[str],
+    timed: bool,
+    context: IndexContext,
 ) -> pa.Table:
     """Probe these files into the table, saving as we go so that an interrupted run loses little."""
     unsaved: list[dict[str, Any]] = []
@@ -151,7 +184,7 @@ def _probe_and_save(
 
     saved_at = time.monotonic()
     rows = in_parallel(
-        partial(_probe, listing),
+        partial(_probe, listing, timed),
         names,
         lambda name: str(listing.root / name),
         holds_gil=isinstance(listing.root, Path),  # from S3, the time goes to waiting
@@ -170,11 +203,15 @@ def _probe_and_save(
     return table
 
 
-def _probe(listing: Listing, name: str) -> dict[str, Any]:
+def _probe(listing: Listing, timed: bool, name: str) -> dict[str, Any]:
     """Return a file's row of the index. A bad file's row holds its `error`."""
     size, mtime = listing.version(name)
     row = {"name": os.fsencode(name), "size": size, "mtime": mtime}
     try:
-        return row | vars(probe_video(listing.root / name))
+        info = probe_video(listing.root / name)
+        if timed:
+            timeline = read_timeline(listing.root / name, info)
+            row["timeline"] = timeline.to_bytes() if timeline else b""
+        return row | vars(info)
     except MediaError as error:
         return row | {"error": str(error)}

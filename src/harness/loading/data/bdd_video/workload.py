@@ -62,7 +62,9 @@ class VideoClips(SampleWorkload):
         self._bucketed = context.bucketed
         (path,) = config.locations() or [sample_videos(context)]
         label_source = LabelSource(config, data_root(path), EXTENSIONS, context.seed)
-        root, index, all_names = index_videos(path, config.limit, context, label_source.chosen)
+        root, index, all_names = index_videos(
+            path, config.limit, context, label_source.chosen, timed=bool(config.fps)
+        )
         absent = label_source.absent(index)
         index = config.excluded().drop_files(index, root)
         self._index = index  # with the bad and the short videos, which `_clips` leaves out
@@ -94,9 +96,11 @@ class VideoClips(SampleWorkload):
             }
         )
         if too_short:
+            example = os.fsdecode(index.filter(pc.invert(usable))["name"][0].as_py())
             self.notes.warnings.append(
                 f"{too_short:,} of {len(index):,} videos give no clip, having fewer than "
-                f"{config.span} frames (data.sequence_length × data.stride)."
+                f"{config.span} frames (data.sequence_length × data.stride). One is {example}. "
+                "To use them, lower those settings or set data.clips_per_video."
             )
         if padded:
             self.notes.warnings.append(
@@ -117,6 +121,9 @@ class VideoClips(SampleWorkload):
             self.decoder = clips.copy.decoder
         source_bytes = pc.sum(clips.videos["size"]).as_py()
         self.notes |= layout_notes(self.config, clips.copy, source_bytes, self._share_kept)
+
+    def v1_fingerprints(self) -> list[str]:
+        return self._clips.v1_fingerprints()
 
     def _add_labels(self, labels: Labels) -> None:
         self._labels, self.classes = labels.numbers, labels.classes
@@ -250,9 +257,7 @@ class VideoClips(SampleWorkload):
             "false_frame_count": remark(
                 (stated > 0) & (stated != frames), "state a false frame count"
             ),
-            "colour": remark(
-                ~pc.field("plain_colour"), "are not 8-bit BT.601, so DALI may shift their colours"
-            ),
+            "colour": remark(~pc.field("plain_colour"), "have colours that DALI leaves to PyAV"),
             "codec_dali_cpu": remark(
                 ~codec.isin(CODECS["cpu"]), "have a codec that dali_cpu leaves to PyAV"
             ),

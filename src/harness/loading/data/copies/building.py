@@ -227,7 +227,6 @@ class Builder:
             "width": original.width,
             "bytes": shard.bytes - bytes_before,
             "warning": original.warning,
-            "times": original.times,
         }
 
     def _squared_error(self, frames: dict[int, Pixels], segment: Segment) -> float:

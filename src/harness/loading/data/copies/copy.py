@@ -30,7 +30,7 @@ from harness.system.errors import HarnessError
 from harness.system.notes import Notes
 from harness.system.progress import Progress
 
-_VERSION = 1  # raise it when stored frames would come out differently
+_VERSION = 2  # raise it when stored frames would come out differently
 _PLACE = ("shard", "first_segment", "segments", "height", "width")
 
 
@@ -78,12 +78,6 @@ class Copy:
     def sizes(self) -> pa.Array:
         """Return the bytes that each source file takes in the copy."""
         return self._rows["bytes"].fill_null(0)
-
-    def times(self, file: int) -> Any:
-        """Return the seconds at which a video's frames are shown, if its frame rate varies."""
-        if file in self._unreadable:
-            raise MediaError(self._unreadable[file])
-        return np.array(self._rows["times"][file].as_py())
 
     def damage(self) -> dict[int, str]:
         """Return the files of which some frames or all are missing, and why."""

@@ -20,7 +20,6 @@ class Original(NamedTuple):
     # Its frames in order, with their numbers and at the stored size. Damage is yielded in the
     # place of the frames that it costs.
     frames: Iterator[tuple[int, Pixels] | MediaError]
-    times: list[float] | None = None  # of the frames, if they are not evenly spaced
     warning: str | None = None
 
 

@@ -32,7 +32,6 @@ CONTENTS = pa.schema(
         "compared": pa.int64(),
         "damage": pa.string(),  # why some frames are missing
         "warning": pa.string(),
-        "times": pa.list_(pa.float64()),  # of a video whose frame rate varies
     }
 )
 # The pages of a mapped file count as the process's memory, so maps are dropped now and then.
