@@ -12,8 +12,8 @@ defaults:
   - override hydra/hydra_logging: none
 
 batch_size: 32    # for each rank
-drop_last: false  # false pads the last batch
-padding: mask     # padded slots are marked with id -1; or repeat, which fills them with samples
+drop_last: false  # true leaves out the samples that don't fill an epoch's last step
+padding: short    # a batch holds only real samples; mask fills it up with id -1, and repeat with samples
 seed: 0
 device: auto      # where batches end up: auto (a GPU if there is one), cpu or cuda
 cache_dir: null   # null: $HARNESS_CACHE_DIR, else the user's cache folder

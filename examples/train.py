@@ -1,8 +1,9 @@
 """Training on `open_loader`, with checkpoints that resume in mid-epoch.
 
-python examples/train.py checkpoint.pt 20 [OVERRIDE ...]
+python examples/train.py checkpoint.pt 20 data.path=/images [OVERRIDE ...]
 
-Each run goes on from the checkpoint, until 20 steps have been taken in all.
+Each run goes on from the checkpoint, until 20 steps have been taken in all. To try it with no
+images, pass data.generated=true in place of data.path.
 """
 
 import sys
@@ -17,7 +18,7 @@ SAVE_EVERY = 5
 
 def train(checkpoint, last_step, overrides):
     torch.manual_seed(0)
-    settings = "data=image_folder", "data.size=32", "batch_size=16", "padding=repeat"
+    settings = "data=image_folder", "data.size=32", "batch_size=16"
     with open_loader(*settings, *overrides) as loader:
         model, step = torch.nn.Linear(32 * 32 * 3, 10), 0
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001)

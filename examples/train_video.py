@@ -79,7 +79,7 @@ def train(folder, epochs):
         nn.Linear(16, len(DIRECTIONS)),
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
-    augmented = "data.clips_per_video=4", "data.fit=random_crop", "padding=repeat"
+    augmented = "data.clips_per_video=4", "data.fit=random_crop"
     with open_split(folder, "train", *augmented) as loader:
         checkpoint, step = folder / "checkpoint.pt", 0
         if checkpoint.exists():
@@ -113,7 +113,7 @@ def accuracy(model, folder):
     with open_split(folder, "val", "data.fit=center_crop", rank=0, world_size=1) as loader:
         for batch in loader:
             right += (scores_of(model, batch).argmax(1) == batch["label"]).sum().item()
-            total += (batch["sample_id"] >= 0).sum().item()
+            total += len(batch["label"])
     return right / total
 
 

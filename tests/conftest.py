@@ -45,6 +45,13 @@ def _private_cache(tmp_path_factory):
     os.environ["HARNESS_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _unrelated_loaders():
+    """Keep `open_loader` from comparing one test's classes with another's."""
+    if api := sys.modules.get("harness.api"):
+        api._class_lists.clear()
+
+
 def _drives(folder, codec, extension, size=(128, 64)):
     """Four videos, one for each rotation, with 12 + 17 + 23 + 10 = 62 clips."""
     names = ["a", "b 街道", "deep/c", "deep/er/D"]

@@ -8,9 +8,10 @@ import psutil
 import pytest
 import torch
 
-from harness import HarnessError
+from harness import HarnessError, open_loader
 from harness.loading.backends import workers
 from tests.support.command import wait_for
+from tests.support.images import encoded, picture, write_files
 from tests.support.loading import CPU_BACKENDS, ids_of, real_ids, small_loader
 
 
@@ -27,6 +28,7 @@ def test_epochs_restarts_and_closing(h264, backend, capfd):
         loader.set_epoch(0)
         abandoned = iter(loader)
         next(abandoned)
+        loader.set_epoch(0)
         assert ids_of(loader) == first
         with pytest.raises(HarnessError, match="iteration is over"):
             next(abandoned)
@@ -131,9 +133,12 @@ def test_the_cache_is_never_put_in_the_data_folder(h264):
 
 
 def test_prefetch_is_lowered_to_fit_and_says_so(h264):
-    with small_loader(h264, "backend.prefetch=64", "backend.memory_mb=4") as loader:
-        assert 1 <= loader.notes.details["prefetch"] < 64
-        assert "backend.memory_mb=4" in loader.warnings[0]
+    with pytest.warns(UserWarning, match="backend.memory_mb=4") as warned:
+        with small_loader(h264, "backend.prefetch=64", "backend.memory_mb=4") as loader:
+            list(loader)
+    assert len([each for each in warned if "memory_mb" in str(each.message)]) == 1
+    assert 1 <= loader.notes.details["prefetch"] < 64
+    assert "backend.memory_mb=4" in loader.warnings[0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="/dev/shm")
@@ -143,3 +148,43 @@ def test_too_little_shared_memory_is_predicted(h264, backend, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: tiny)
     with pytest.raises(HarnessError, match=r"/dev/shm.*--shm-size"):
         small_loader(h264, f"backend={backend}")
+
+
+def test_an_added_key_may_serve_other_keys(h264):
+    with small_loader(h264, "+few=3", "batch_size=${few}", "backend.workers=0") as loader:
+        assert len(next(iter(loader))["video"]) == 3
+
+
+def test_generated_samples_are_read_when_asked_for():
+    with open_loader("data=motion", "data.generated=true", "backend.workers=0") as loader:
+        assert len(next(iter(loader))["motion"]) == 32
+
+
+def test_a_split_that_lacks_a_class_may_not_shift_the_labels(tmp_path):
+    def labels(split, *overrides):
+        options = "data=image_folder", "backend.workers=0", *overrides
+        with small_loader(tmp_path / split, *options) as loader:
+            return sorted(next(iter(loader))["label"].tolist())
+
+    splits = {"train": ["cat", "dog", "fox"], "val": ["cat", "fox"], "other": ["fox", "owl"]}
+    names = [f"{split}/{name}/0.png" for split, classes in splits.items() for name in classes]
+    write_files(tmp_path, dict.fromkeys(names, encoded(picture(1))))
+    assert labels("train") == [0, 1, 2]
+    with pytest.raises(HarnessError, match=r"'fox' has the label 1 here, and 2 .* data\.classes"):
+        labels("val")
+    assert labels("val", "data.classes=[cat,dog,fox]") == [0, 2]
+    assert labels("other") == [0, 1]
+
+
+def test_ranks_that_start_after_the_loader_are_refused(h264, monkeypatch):
+    import torch.distributed as dist
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with small_loader(h264, "backend.workers=0") as loader:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            with pytest.raises(HarnessError, match="after init_process_group"):
+                iter(loader)
+        finally:
+            dist.destroy_process_group()

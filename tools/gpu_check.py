@@ -85,7 +85,7 @@ def compare_frames(backend, *overrides):
 
 def _compare_frames(backend, overrides):
     def first_batches(*settings):
-        with open_loader(*settings, *overrides) as loader:
+        with open_loader("data.generated=true", *settings, *overrides) as loader:
             batches = islice(loader, COMPARED_BATCHES)
             return [(each["sample_id"].tolist(), each["video"].cpu()) for each in batches]
 

@@ -5,9 +5,11 @@ defaults:
 _target_: harness.loading.backends.torch_loader.TorchLoader
 name: torch_loader
 workers: null  # null: this rank's share of the usable cores
-prefetch: 3    # chunks in flight for each worker
 memory_mb: 8192
 start_method: auto
-pin_memory: true  # where batches go to a GPU
-persistent: true  # workers outlive an epoch
-threads: 1        # of torch and OpenCV, in each worker
+threads: 1     # of torch and OpenCV, in each worker
+
+# Under data.rebuild these are null, and a null key leaves your DataLoader's setting as it is.
+prefetch: ${harness_if:${oc.select:data.rebuild,false},null,3}       # chunks in flight for each worker
+pin_memory: ${harness_if:${oc.select:data.rebuild,false},null,true}  # where batches go to a GPU
+persistent: ${harness_if:${harness_is_custom:${data.name}},null,true}  # workers outlive an epoch; not for your own dataset

@@ -1,7 +1,9 @@
 """The Python API."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -9,11 +11,20 @@ from harness.adapters.base import LoaderAdapter
 from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.map_dataset import is_map_style
 from harness.adapters.opening import open_adapter, open_dataset
-from harness.config.compose import compose
+from harness.config.compose import compose_node, refuse_unread_keys, to_settings
+from harness.loading.data.config import DataConfig
 from harness.loading.loader import Loader
 from harness.system.errors import InputError
 from harness.system.placement import Placement, is_local_size_unknown, launcher_placement
 from harness.system.progress import Progress
+
+
+class _ClassList(NamedTuple):
+    names: Sequence[str]
+    is_chosen: bool  # by `data.classes`, and not found in the data
+
+
+_class_lists: list[_ClassList] = []  # of the loaders that this process has opened
 
 
 def open_loader(
@@ -29,7 +40,7 @@ def open_loader(
 
     Rank and world size come from the arguments, else from `group` (a process group or a
     one-dimensional device mesh), else from torch's default group, else from torchrun or srun.
-    It never prints or exits: bad settings and bad data raise `harness.HarnessError`.
+    Bad settings and bad data raise `harness.HarnessError`, and caveats go to `warnings.warn`.
     """
     for override in overrides:
         if not isinstance(override, str):
@@ -39,9 +50,12 @@ def open_loader(
             )
     if dataset is not None:
         overrides = (*_overrides_for_dataset(dataset, overrides), *overrides)
-    config = compose(overrides)
+    composed = compose_node(overrides)
+    config = to_settings(composed)
+    refuse_unread_keys(config, composed)
     config.check()
     config.data.check_for_training()
+    has_own_ranks = world_size is not None or group is not None
     placement, group = _placement(rank, world_size, group)
     if dataset is not None:
         adapter: LoaderAdapter = open_dataset(config, placement, dataset)
@@ -50,12 +64,54 @@ def open_loader(
     if not isinstance(adapter, BuiltinAdapter):
         adapter.close()
         raise InputError("data.target needs nothing of open_loader: iterate it yourself.")
+    loader = adapter.loader
     if config.backend.workers is None and is_local_size_unknown():
-        adapter.loader.notes.warnings.append(
+        loader.notes.warnings.append(
             "LOCAL_WORLD_SIZE is not set, so this rank takes all the cores of its node. If ranks "
             "share a node, set that variable or backend.workers."
         )
-    return adapter.loader
+    if not has_own_ranks:
+        loader.before_epoch = partial(_require_same_world, placement.world_size)
+    try:
+        _require_same_class_numbers(loader, config.data)
+        loader.start_warning()
+    except BaseException:
+        loader.close()
+        raise
+    return loader
+
+
+def _require_same_world(world_size: int) -> None:
+    """Refuse to go on if ranks were started since the loader was opened: they'd share samples."""
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() != world_size:
+        raise InputError(
+            f"This loader was opened for a world size of {world_size}, and the process group now "
+            f"has {dist.get_world_size()} ranks. Open it after init_process_group (in Lightning, "
+            "in train_dataloader), or pass rank= and world_size=."
+        )
+
+
+def _require_same_class_numbers(loader: Loader, data: DataConfig) -> None:
+    """Refuse a loader that numbers the classes of an earlier one differently.
+
+    A validation set that lacks one class would otherwise shift the labels of all later classes.
+    """
+    classes, is_chosen = loader.workload.classes, getattr(data, "classes", None) is not None
+    for earlier in _class_lists:
+        fewer, more = sorted((classes, earlier.names), key=len)
+        moved = next((a for a, b in zip(fewer, more, strict=False) if a != b), None)
+        if moved is None or set(fewer).difference(more) or (is_chosen and earlier.is_chosen):
+            continue
+        message = (
+            f"The class {moved!r} has the label {classes.index(moved)} here, and "
+            f"{earlier.names.index(moved)} in a loader that this process opened before. Give both "
+            "the same data.classes. If they are unrelated, give each its own."
+        )
+        if not is_chosen:
+            raise InputError(message)
+        loader.notes.warnings.append(message)
+    if classes and _ClassList(classes, is_chosen) not in _class_lists:
+        _class_lists.append(_ClassList(classes, is_chosen))
 
 
 def _overrides_for_dataset(dataset: Any, overrides: tuple[str, ...]) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 from itertools import islice
 
+import numpy as np
 import pytest
 
 from harness import open_loader
@@ -15,23 +16,39 @@ STATES = read_sample("states-v1.json") | read_sample("states-v1-330d1d5.json")
     "name",
     [pytest.param(name, marks=[pytest.mark.dali] if "native" in name else []) for name in STATES],
 )
-def test_a_stored_state_resumes_with_the_same_samples(data, name):
+@pytest.mark.parametrize("padding", [[], ["padding=mask"]], ids=["default", "mask"])
+def test_a_stored_state_resumes_with_the_same_samples(data, name, padding):
     sample = STATES[name]
     ranks = {"rank": sample["rank"], "world_size": sample["world_size"]}
-    with open_loader(*sample["overrides"], **ranks) as loader:
+    is_short = not padding and "padding=repeat" not in sample["overrides"]
+    with open_loader(*padding, *sample["overrides"], **ranks) as loader:
+
+        def delivered(batches):
+            """Return each batch with its ids, which leave out a short batch's filler."""
+            return [(b, loader.sample_id if is_short else b["sample_id"]) for b in batches]
+
+        def same_ids(pairs, stored):
+            ids = [each.tolist() for _, each in pairs]
+            return list(map(real, ids)) == list(map(real, stored)) if is_short else ids == stored
+
         loader.load_state_dict(sample["state"])
         loader.set_epoch(sample["state"]["epoch"])
         assert json.loads(json.dumps(loader.state_dict())).keys() >= sample["state"].keys()
 
-        batches = list(loader)
-        assert ids_of(batches) == sample["rest_of_epoch"]
-        assert not changed_values(sample["first_batch"], layout_of(batches[0]))
-        if "labels" in sample:
-            assert [batch["label"].tolist() for batch in batches] == sample["labels"]
+        rest = delivered(loader)
+        assert same_ids(rest, sample["rest_of_epoch"])
+        if not is_short:
+            assert not changed_values(sample["first_batch"], layout_of(rest[0][0]))
+        if "labels" in sample and not is_short:
+            assert [batch["label"].tolist() for batch, _ in rest] == sample["labels"]
             assert loader.classes == sample["classes"]
         description = describe(loader, sample["described_id"], data)
         assert not changed_values(sample["description"], description)
-        assert ids_of(islice(loader, 3)) == sample["next_epoch"]
+        assert same_ids(delivered(islice(loader, 3)), sample["next_epoch"])
+
+
+def real(ids):
+    return [id_ for id_ in np.ravel(ids).tolist() if id_ >= 0]
 
 
 @pytest.mark.parametrize("sampler", ["chunked", "distributed", "sequential"])
@@ -39,7 +56,7 @@ def test_a_stored_state_of_overlapping_clips_resumes(data, sampler):
     sample = read_sample("state-v1.json")[sampler]
     clips = "data.path=videos", "data.size=32", "data.step=1"
     reading = f"sampler={sampler}", "seed=11", "batch_size=8", "backend.workers=0", "device=cpu"
-    with open_loader(*clips, *reading, rank=1, world_size=2) as loader:
+    with open_loader(*clips, *reading, "padding=mask", rank=1, world_size=2) as loader:
         loader.load_state_dict(sample["state"])
         assert ids_of(loader) == sample["rest"]
 

@@ -71,6 +71,10 @@ def test_lightning_gets_a_new_order_in_each_epoch():
     with numbers() as loader, numbers() as plain:
         lightning.Trainer(max_epochs=2, accelerator="cpu", **quiet).fit(Model(), loader)
         assert seen == values(plain) + values(plain) and seen[:40] != seen[40:]
+        seen.clear()
+        few = {"limit_train_batches": 2, "max_epochs": 2}
+        lightning.Trainer(accelerator="cpu", **few, **quiet).fit(Model(), loader)
+        assert seen == values(plain)[:8] + values(plain)[:8]
 
 
 def test_a_loaded_position_is_kept_until_a_batch_is_taken():
@@ -81,7 +85,47 @@ def test_a_loaded_position_is_kept_until_a_batch_is_taken():
         loader.load_state_dict(state)
         iter(loader)
         assert values(islice(loader, 1)) == rest[:4]
-        assert values(loader) == first + rest  # after a break, the epoch starts again
+        loader.set_epoch(0)
+        assert values(loader) == first + rest
+
+
+def test_the_loop_after_a_break_gets_the_next_epoch():
+    with numbers() as breaking, numbers() as whole:
+        for epoch in range(3):
+            assert values(islice(breaking, 3)) == values(whole)[:12]
+            assert (stored(breaking)["epoch"], stored(breaking)["position"]) == (epoch, 3)
+        breaking.set_epoch(3)
+        assert (stored(breaking)["epoch"], stored(breaking)["position"]) == (3, 0)
+
+
+def test_setting_the_running_epoch_does_not_end_its_loop():
+    with numbers() as loader:
+        steps = [loader.set_epoch(0) for _ in islice(loader, 20)]
+    assert len(steps) == 10
+
+
+class Growing:
+    size = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.size
+
+
+def test_workers_see_what_the_loop_changed_between_epochs():
+    dataset = Growing()
+    with numbers("backend.workers=1", dataset=dataset) as loader:
+        for dataset.size in (128, 160, 224):
+            assert values(loader) == [dataset.size] * 8
+
+
+def test_a_filler_is_never_a_sample_that_the_sampler_holds_out():
+    sampler = "sampler=custom", f"sampler.target={TRAINING}:last_three"
+    for padding in ("short", "repeat"):
+        with numbers(*sampler, f"padding={padding}", rank=3, world_size=4) as loader:
+            assert set(values(loader)) <= {37, 38, 39} and loader.sample_id.max() == -1
 
 
 @pytest.mark.slow
@@ -158,7 +202,7 @@ def test_padding_repeats_a_streams_rows(tmp_path):
         assert last["sample_id"].min() >= 0 and loader.sample_id.min() == -1
 
 
-@pytest.mark.parametrize(("padding", "rows"), [("mask", 1), ("repeat", 4)])
+@pytest.mark.parametrize(("padding", "rows"), [("short", 1), ("mask", 1), ("repeat", 4)])
 def test_a_tuples_filler_can_be_told_from_a_sample(padding, rows):
     with numbers(f"padding={padding}", dataset=NINE, rank=1, world_size=2) as loader:
         batches = [(y.tolist(), loader.sample_id.tolist()) for _, y in loader]
@@ -172,6 +216,9 @@ def test_a_tuples_filler_can_be_told_from_a_sample(padding, rows):
         (lambda: open_loader(NINE), "not a TensorDataset.*dataset="),
         (lambda: open_loader(dataset=DataLoader(NINE)), "a DataLoader is none"),
         (lambda: numbers("data=motion"), "leave data=motion out"),
+        (lambda: open_loader("data=image_folder"), "needs data.path.*data.generated=true"),
+        (lambda: open_loader("data=motion", "+data.pth=a"), "data.pth is not a setting"),
+        (lambda: numbers("+batchsize=1"), "batchsize is not a setting"),
         (lambda: numbers("sampler=custom"), "needs sampler.target"),
         (
             lambda: numbers("sampler=custom", f"sampler.target={TRAINING}:overshoots"),

@@ -44,3 +44,7 @@ def jitter(sample):
 
 def forgets_to_return(sample):
     sample.clear()
+
+
+def last_three(data):
+    return data[-3:]

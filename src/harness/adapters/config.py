@@ -44,3 +44,6 @@ class CustomConfig(DataConfig):
             )
         if bucketed:
             raise UnsupportedError("sampler.buckets can't resize your samples. Leave it out.")
+
+    def check_for_training(self) -> None:
+        """Accept any settings: the user's code is the data."""

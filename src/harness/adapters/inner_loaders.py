@@ -33,6 +33,7 @@ class InnerLoaders(LoaderObserver):
     """Collects what the DataLoaders deliver that a user's code starts within a `with` block."""
 
     def __init__(self, probing: Probing) -> None:
+        self.warnings: list[str] = []  # of what `before_iterating` did to the loaders
         self.before_iterating: list[Callable[[Any], None]] = []  # each is given the DataLoader
         self.provenance: Provenance[Arrival] | None = Provenance(probing.inspects_samples)
         self.started: dict[Any, None] = {}  # the loaders, in order, that began an epoch

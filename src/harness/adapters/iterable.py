@@ -16,7 +16,7 @@ from harness.adapters.loader_traits import keep_last_batch, queue_depth_of, sett
 from harness.adapters.rebuild import set_workers, torch_backend
 from harness.adapters.target import Target
 from harness.loading.assembly import choose_device
-from harness.loading.batchers.sampled import to_device
+from harness.loading.batchers.base import to_device
 from harness.loading.record import BatchRecord
 from harness.system import usage
 from harness.system.errors import InputError, UnsupportedError
@@ -207,6 +207,7 @@ class IterableAdapter(LoaderAdapter):
             details["workers"] = sum(loader.num_workers for loader in loaders)
             details["data_loaders"] = len(loaders)
         self.notes.details |= details | {"samples": self.traits.size}
+        self.notes.warnings += self._inner.warnings
 
     def _record_of(self, origins: list[Arrival]) -> BatchRecord:
         self._follow(origins)

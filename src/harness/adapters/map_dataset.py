@@ -4,6 +4,7 @@ import json
 import os
 import random
 from collections.abc import Generator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,7 @@ class DatasetWorkload(Workload):
     fields: tuple[str, ...] = ()
     host_fields: tuple[str, ...] = ()
     growth = 1
+    seeds_global_generators = True
 
     def __init__(self, config: CustomConfig, dataset: Any, seed: int, probing: Probing) -> None:
         self.config, self.dataset, self.skipped = config, dataset, {}
@@ -120,23 +122,23 @@ class DatasetWorkload(Workload):
     def read(self, chunk: Chunk) -> Block:
         failures: dict[int, str] = {}
         wanted = chunk.ids[chunk.ids != PADDING].tolist()
+        ids: list[int] = []  # of the samples in the batch
 
         def make_batch() -> Any:
-            samples = self._samples(wanted, failures)
-            return self._probe(samples if len(samples) else self._stand_in())
+            # Where no sample is left, any that can be read lets the rank take the step.
+            spares = ([id_] for id_ in range(min(_STAND_IN_TRIES, self.catalog.size)))
+            for tried in chain([wanted], spares):
+                failed = failures if tried is wanted else {}
+                if len(samples := self._samples(tried, failed)):
+                    ids.extend(id_ for id_ in tried if id_ not in failed)
+                    return self._probe(samples)
+            raise InputError("No sample of the dataset can be read. Pass data.on_error=fail.")
 
         self._set_epoch_and_seeds(chunk)
         with user_code():
             record = self._probe.watch(self.dataset, wanted, True, make_batch)
         record.indices = [id_ for id_ in wanted if id_ not in failures]
-        return Block(np.array(record.indices, np.int64), {"record": record}, {}, failures)
-
-    def _stand_in(self) -> Any:
-        """Return one sample for a batch that would be empty, so that every rank takes the step."""
-        for id_ in range(min(_STAND_IN_TRIES, self.catalog.size)):
-            if len(samples := self._samples([id_], {})):
-                return samples
-        raise InputError("No sample of the dataset can be read. Pass data.on_error=fail.")
+        return Block(np.array(ids, np.int64), {"record": record}, {}, failures)
 
     def _set_epoch_and_seeds(self, chunk: Chunk) -> None:
         """Make what is random in a batch depend only on that batch and its epoch."""

@@ -65,7 +65,9 @@ def open_adapter(
     probing = Probing(inspect_samples, data.id_key is not None, sample_seed)
     inner = InnerLoaders(probing)
     if data.rebuild:
-        inner.before_iterating.append(partial(apply_backend, config=config, placement=placement))
+        inner.before_iterating.append(
+            lambda loader: inner.warnings.extend(apply_backend(loader, config, placement))
+        )
     if not in_trial():  # this is a user's training job, whose libraries are left alone
         return _open_target(config, data, placement, probing, inner)
     forget_accelerates_ranks()

@@ -66,8 +66,6 @@ def in_data_loader(target: Target, loader_class: Any = None, **options: Any) -> 
         multiprocessing_context=start_method(backend.start_method) if workers else None,
         **options,
     )
-    if hasattr(dataset, "set_epoch"):  # a worker that lives on would never hear of the next epoch
-        config = replace(config, backend=replace(backend, persistent=False))
     apply_backend(loader, config, target.placement)
     target.inner.before_iterating.clear()  # `data.rebuild` has nothing more to do
     set_epoch = hasattr(dataset, "set_epoch") or "sampler" in options

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import IterableDataset
 
 from harness.loading.assembly import choose_device
 from harness.loading.backends.config import TorchConfig
@@ -25,12 +26,12 @@ def torch_backend(config: LoaderConfig) -> TorchConfig:
 
 
 class WorkerSettings(NamedTuple):
-    """The settings of `backend=torch_loader` that a DataLoader can be given."""
+    """The settings to give a DataLoader. Where one is None, the DataLoader keeps its own."""
 
-    workers: int | None  # None: one for each of the rank's cores
-    prefetch: int
-    persistent: bool
-    pin_memory: bool
+    workers: int | None
+    prefetch: int | None
+    persistent: bool | None
+    pin_memory: bool | None
     threads: int
 
 
@@ -39,25 +40,41 @@ def worker_settings(config: LoaderConfig) -> WorkerSettings:
     return WorkerSettings(*(getattr(backend, name) for name in WorkerSettings._fields))
 
 
-def apply_backend(loader: Any, config: LoaderConfig, placement: Placement) -> None:
+def apply_backend(loader: Any, config: LoaderConfig, placement: Placement) -> list[str]:
     has_gpu = choose_device(config, placement).type == "cuda"
-    apply_settings(loader, worker_settings(config), placement.cores, has_gpu)
+    return apply_settings(loader, worker_settings(config), has_gpu)
 
 
-def apply_settings(loader: Any, settings: WorkerSettings, cores: int, has_gpu: bool) -> None:
-    """Change a DataLoader in place, since a subclass's constructor may take any arguments."""
-    workers = cores if settings.workers is None else settings.workers
+def apply_settings(loader: Any, settings: WorkerSettings, has_gpu: bool) -> list[str]:
+    """Give a DataLoader the settings that are not None, and return warnings for the user.
+
+    It is changed in place, since a subclass's constructor may take any arguments.
+    """
+    warnings, had_workers = [], loader.num_workers
+    workers = had_workers if settings.workers is None else settings.workers
+    persistent = loader.persistent_workers if settings.persistent is None else settings.persistent
+    if persistent and not loader.persistent_workers and hasattr(loader.dataset, "set_epoch"):
+        persistent = False
+        warnings.append("The workers were not kept alive, since they would miss set_epoch.")
+    if isinstance(loader.dataset, IterableDataset) and max(1, had_workers) != max(1, workers):
+        warnings.append(
+            f"data.rebuild changed a stream's workers from {had_workers} to {workers}. Each worker "
+            "runs the stream's __iter__, so an epoch may now be longer or shorter, or repeat "
+            "samples. task=tune checks that."
+        )
     set_workers(loader, workers)
     set_loader_attributes(
         loader,
-        prefetch_factor=settings.prefetch if workers else None,
-        persistent_workers=settings.persistent and workers > 0,
-        pin_memory=settings.pin_memory and has_gpu,
+        prefetch_factor=(settings.prefetch or loader.prefetch_factor or 2) if workers else None,
+        persistent_workers=persistent and workers > 0,
         timeout=loader.timeout if workers else 0,
     )
+    if settings.pin_memory is not None:
+        set_loader_attributes(loader, pin_memory=settings.pin_memory and has_gpu)
     has_threads = getattr(loader.worker_init_fn, "func", None) is _start_worker
     if settings.threads > 1 and not has_threads:
         loader.worker_init_fn = partial(_start_worker, settings.threads, loader.worker_init_fn)
+    return warnings
 
 
 def set_workers(loader: Any, workers: int) -> None:

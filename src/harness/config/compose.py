@@ -1,6 +1,7 @@
 """Composing a config from overrides, and turning it into plain dataclasses."""
 
 import copy
+import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, cast
@@ -14,7 +15,7 @@ from harness.config.hydra_private import load_config
 from harness.config.quoting import quote_paths
 from harness.config.schema import Config, register_schemas
 from harness.loading.backends.config import BackendConfig, DaliConfig
-from harness.system.errors import require_one_of
+from harness.system.errors import InputError, require_one_of
 from harness.system.shipped import shipped_folder
 
 
@@ -74,6 +75,17 @@ def drop_unknown_keys(settings: Any, prefix: str = "") -> list[str]:
         elif is_dataclass(value):
             dropped += drop_unknown_keys(value, f"{prefix}{key}.")
     return dropped
+
+
+def refuse_unread_keys(settings: Config, composed: DictConfig) -> None:
+    """Refuse a key that `+key=value` added, unless a `${...}` in the config refers to it."""
+    text = OmegaConf.to_yaml(composed)
+    for key in drop_unknown_keys(settings):
+        if not re.search(rf"\$\{{[^}}]*\b{re.escape(key.rpartition('.')[2])}\b", text):
+            raise InputError(
+                f"{key} is not a setting, so nothing would read it. Leave it out, or drop the + "
+                "to see the nearest key."
+            )
 
 
 def backend_named(key: str, name: str, like: BackendConfig) -> BackendConfig:

@@ -101,6 +101,9 @@ def register_schemas() -> None:
         "harness_if", lambda on, yes, no: yes if on else no, replace=True
     )
     OmegaConf.register_new_resolver("harness_image_reader", default_dali_reader, replace=True)
+    OmegaConf.register_new_resolver(
+        "harness_is_custom", lambda name: name == "custom", replace=True
+    )
     OmegaConf.register_new_resolver("harness_command", command_to_show, replace=True)
     # Hydra's store is global. A group of our own keeps these from a host program's groups.
     for name, schema in _SCHEMAS.items():

@@ -24,6 +24,8 @@ from harness.system.gpus import why_gpu_is_unusable
 from harness.system.notes import Notes
 from harness.system.placement import Placement
 
+_PREFETCH = 3  # where data.rebuild left it unset, and there is no DataLoader to take it from
+
 
 def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
     """Return this rank's GPU, whether it sees all of the node's or only one, or else the CPU."""
@@ -77,7 +79,6 @@ def assemble(
         **config.sampler.order_settings(),
         **catalog.settings,
     }
-    repeats = config.padding == "repeat"
 
     native, size = isinstance(config.sampler, NativeConfig), sharding.batch_size
     if native:  # one reader, whose unit of work is the batch
@@ -95,16 +96,17 @@ def assemble(
     resources = Resources(device, workers, prefetch, footprint.chunk, footprint.sample_bytes)
 
     batcher: Batcher
+    padding = config.padding
     typed_workload: Any = workload  # its catalog says which kind it is
     if native:
         backend = config.sampler.build(config.backend, workload, resources, sharding)
-        batcher = NativeBatcher(typed_workload, config.data, backend, device)
+        batcher = NativeBatcher(typed_workload, config.data, backend, device, padding, sharding)
         # The position is inside this rank's reader, and means nothing to any other.
         fingerprint |= {"rank": sharding.rank, "reader": backend.notes.details["dali_reader"]}
     else:
         backend = config.backend.build(workload, resources)
         if catalog.stream:
-            batcher = StreamBatcher(typed_workload, config.data, backend, device, pieces)
+            batcher = StreamBatcher(typed_workload, config.data, backend, device, padding, pieces)
             fingerprint |= {"rank": sharding.rank, "data.max_samples": catalog.stream.max_samples}
         else:
             batcher = (CollatedBatcher if catalog.collated else PlannedBatcher)(
@@ -112,10 +114,10 @@ def assemble(
                 config.data,
                 backend,
                 device,
+                padding,
                 sharding,
                 sampler_for,
                 sampler,
-                repeats,
             )
 
     ahead = footprint.window // 2 + readers * prefetch * footprint.chunk
@@ -130,12 +132,17 @@ def assemble(
         workload.notes | notes,
         min(depth, batcher.steps or depth),
         workers,
-        bool if group is None else partial(_any_rank, group, device),
-        repeats_rows=repeats and not isinstance(batcher, PlannedBatcher),
+        partial(_any_rank, group, placement.world_size, device),
     )
 
 
-def _any_rank(group: Any, device: torch.device, vote: bool) -> bool:
+def _any_rank(group: Any, world_size: int, device: torch.device, vote: bool) -> bool:
+    """Return whether any rank votes true. With no process group, only this rank's vote counts."""
+    # A script may start its process group only after it has opened the loader.
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD if dist.get_world_size() == world_size else None
+    if group is None or world_size == 1:
+        return vote
     # A plain init_process_group() names no backend, and on a GPU it may have only NCCL.
     if "cpu:" in dist.get_backend_config(group):
         device = torch.device("cpu")
@@ -154,7 +161,8 @@ def _fit_prefetch(
     window = (footprint.window + footprint.batch) * sample_bytes
     batches = READY_BATCHES * footprint.batch * sample_bytes * workload.growth
     per_prefetch = readers * footprint.chunk * sample_bytes
-    prefetch = min(config.prefetch, (config.memory_mb * 10**6 - window - batches) // per_prefetch)
+    wanted = config.prefetch or _PREFETCH
+    prefetch = min(wanted, (config.memory_mb * 10**6 - window - batches) // per_prefetch)
     if prefetch < 1:
         raise InputError(
             f"backend.memory_mb={config.memory_mb} is too little: the shuffle window takes "
@@ -164,9 +172,9 @@ def _fit_prefetch(
             "batch_size or backend.workers."
         )
     notes = Notes({"prefetch": prefetch})
-    if prefetch < config.prefetch:
+    if prefetch < wanted:
         notes.warnings.append(
-            f"backend.prefetch={config.prefetch} was lowered to {prefetch} to stay within "
+            f"backend.prefetch={wanted} was lowered to {prefetch} to stay within "
             f"backend.memory_mb={config.memory_mb}."
         )
     return prefetch, notes

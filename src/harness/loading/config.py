@@ -28,7 +28,7 @@ class LoaderConfig:
         require_at_least("batch_size", self.batch_size, 1)
         require_at_least("seed", self.seed, 0)
         require_one_of("device", self.device, ("auto", "cpu", "cuda"))
-        require_one_of("padding", self.padding, ("mask", "repeat"))
+        require_one_of("padding", self.padding, ("short", "mask", "repeat"))
 
     @property
     def runs_user_code(self) -> bool:

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, SupportsInt
+from warnings import warn
 
 import torch
 
 from harness.loading.background import BackgroundThread, InForeground
 from harness.loading.batchers.base import Batcher
-from harness.loading.batchers.repeating import RowRepeater
 from harness.loading.batchers.stream import StreamBatcher
 from harness.loading.record import BatchRecord
-from harness.loading.resizing import earlier_shapes
 from harness.loading.state import (
     Position,
     SavedState,
@@ -31,11 +30,10 @@ _CLOSE_S = 5
 class Loader:
     """Yields one epoch each time it is iterated, then moves on to the next epoch.
 
-    Delivering the last batch ends the epoch. One iteration is live at a time, and a new one starts
-    the current epoch again, unless no batch has been taken since a state was loaded.
+    One iteration is live at a time. Once it has given a batch, the next iteration begins the next
+    epoch, unless `set_epoch` or `load_state_dict` says otherwise.
 
     `any_rank` is where the ranks of a stream tell each other whether they have more.
-    `repeats_rows` is `padding=repeat` for a batcher that can't fill slots itself.
     """
 
     def __init__(
@@ -48,15 +46,16 @@ class Loader:
         queue_depth: int,
         workers: int,
         any_rank: Callable[[bool], bool] = bool,
-        repeats_rows: bool = False,
     ) -> None:
         self.workload, self.batcher, self.device, self.notes = workload, batcher, device, notes
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
         self.workers = workers
         self._any_rank = any_rank
-        self._repeater = RowRepeater() if repeats_rows else None
+        self.before_epoch: Callable[[], None] = lambda: None  # may raise, to refuse the epoch
+        self._warned: set[str] | None = None  # None until `start_warning` is called
         self._ids_epoch = 0  # that `describe` speaks of
         self._fingerprint = fingerprint
+        # What a state would hold now, and where the next iteration begins.
         self._position = self._start = Position()
         # A state that was saved on an epoch's last batch stands at the start of the next epoch.
         self._follows_last_batch = False
@@ -80,6 +79,19 @@ class Loader:
     def skipped(self) -> dict[str, str]:
         return self.workload.skipped | self.batcher.skipped
 
+    def start_warning(self) -> None:
+        """Pass each of `warnings` to Python's `warnings.warn` once, now or when it arises."""
+        self._warned = set()
+        self._warn_of_news()
+
+    def _warn_of_news(self) -> None:
+        if self._warned is None:
+            return
+        for warning in self.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning, stacklevel=4)
+
     def __len__(self) -> int:
         if self.batcher.steps is None:
             raise TypeError("A stream has no length, unless data.max_samples gives it one.")
@@ -95,8 +107,11 @@ class Loader:
         """
         require_at_least("epoch", epoch, 0)
         self._is_epoch_spent = epoch == self._ended_epoch
-        if epoch != self._start.epoch and not self._is_epoch_spent:
-            self.seek(Position(int(epoch)))
+        if not self._is_epoch_spent:
+            start = self._start if epoch == self._start.epoch else Position(int(epoch))
+            if epoch != self._position.epoch:
+                self.seek(start)
+            self._position = self._start = start
         self._ids_epoch = int(epoch)
 
     def seek(self, position: Position) -> None:
@@ -131,7 +146,7 @@ class Loader:
         if steps is not None and position.step > steps:
             raise damaged_position(position)
         has_ended = saved.follows_last_batch
-        if steps == 0:  # an earlier release saved it on the last batch, and it was resized
+        if steps == 0:  # it stands after the epoch's last batch, and was resized
             position, has_ended = self.batcher.next_epoch(position), True
         self.seek(position)
         if has_ended:
@@ -152,6 +167,7 @@ class Loader:
         """Start an epoch as iterating does, and give each batch with the facts about it."""
         if self._closed:
             raise InputError("This loader is closed. Open a new one.")
+        self.before_epoch()
         self._stop()
         if self._is_epoch_spent:
             self._is_epoch_spent, self._ended_epoch = False, None
@@ -159,7 +175,7 @@ class Loader:
         start = self._position = self._start
         steps = self.batcher.steps_from(start)
         self.batcher.backend.start_workers()
-        records = self.batcher.records(*start)
+        records = self.batcher.records(start)
         if self.workload.seeds_global_generators and not self.workers:
             self._background = InForeground(records)
         else:
@@ -178,16 +194,16 @@ class Loader:
             if record is None:
                 self.seek(self.batcher.next_epoch(position))
                 return
-            if self._start.step or earlier_shapes(self._start.bookmark):
-                self._start = Position(position.epoch)  # the loaded position has now been used
+            self.batcher.fill_if_empty(record, position)
+            self._start = Position(position.epoch + 1)
             position = self._position = Position(position.epoch, position.step + 1, record.bookmark)
             self._ids_epoch, self._ended_epoch = position.epoch, None
             self._follows_last_batch = position.step == steps
             if self._follows_last_batch:  # many training loops never ask for the batch after it
                 self._position = self._start = self.batcher.next_epoch(position)
-            ids = record.ids if record.row_ids is None else record.row_ids
-            self.sample_id = torch.from_numpy(ids) if ids is not None else None
-            yield self._repeater.fill(record) if self._repeater else record
+            self.sample_id = torch.from_numpy(record.row_ids)
+            self._warn_of_news()
+            yield record
             del record  # or its batch would live on while the next one is made
         if position.step != steps:
             raise InputError(
@@ -195,14 +211,14 @@ class Loader:
             )
 
     def _keep_in_step(self, record: BatchRecord | None, position: Position) -> BatchRecord | None:
-        """Give padding on a rank whose part of a stream has ended, until all ranks have ended.
+        """Give empty steps on a rank whose part of a stream has ended, until all ranks have ended.
 
         This runs on the caller's thread, where the training job's collectives are.
         """
         if not isinstance(self.batcher, StreamBatcher) or self.batcher.steps is not None:
             return record
         if self._any_rank(record is not None) and record is None:
-            return self.batcher.padding(position)
+            return self.batcher.empty_step(position)
         return record
 
     def _stop(self, timeout_s: float | None = None) -> None:

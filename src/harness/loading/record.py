@@ -21,7 +21,7 @@ class BatchRecord:
 
     # Known if the built-in loader made the batch.
     ids: Ids | None = None  # the catalog's id in each slot, or PADDING
-    row_ids: Ids | None = None  # the same for each row, if the batch does not have all its slots
+    row_ids: Ids | None = None  # the same for each row of the batch, where a filler is PADDING too
     bookmark: Any = None  # what the batcher needs, beside the step, to resume after this batch
 
     # Known if the probe watched a user's dataset make the batch.

@@ -143,7 +143,8 @@ class Workload(Reader, Protocol):
     skipped: dict[str, str]  # files or rows left out of the catalog, and why
     growth: int  # how many times larger a sample is in a batch than in a block
     classes: Sequence[str] = ()  # the name of each label
-    seeds_global_generators: bool = False  # reading does, so it can't run beside the training step
+    # Reading seeds or draws from them, so it can't run on a thread beside the training step.
+    seeds_global_generators: bool = False
 
     def open_copy(self, cache_dir: Path, progress: Progress) -> None:
         """Open the copy that `data.layout` asks for, and build what it lacks.

@@ -74,7 +74,7 @@ def test_a_large_job_is_rehearsed_from_its_plan(h264):
 
 def test_a_stream_is_rehearsed_by_its_pieces():
     report = audit("data=pinyin_stream", "audit.simulate_ranks=64")
-    with open_loader("data=pinyin_stream", "device=cpu") as loader:
+    with open_loader("data=pinyin_stream", "data.generated=true", "device=cpu") as loader:
         pieces = loader.workload.catalog.size
     assert pieces > 1
     assert report.audit.verdict == "pass"

@@ -15,7 +15,7 @@ class BackendConfig(ComponentConfig):
     """The settings of any backend. `build(workload, resources)` returns the backend."""
 
     workers: int | None  # None means this rank's share of the usable cores
-    prefetch: int  # chunks in flight for each worker
+    prefetch: int | None  # chunks in flight for each worker
     memory_mb: int  # bounds the samples in memory; prefetch is lowered to fit
     start_method: str  # of worker processes: one of multiprocessing's, or "auto"
 
@@ -38,8 +38,10 @@ class BackendConfig(ComponentConfig):
 class TorchConfig(BackendConfig):
     """The settings of `backend=torch_loader`."""
 
-    pin_memory: bool
-    persistent: bool  # workers outlive an epoch
+    # None leaves a user's DataLoader as it is. The built-in loader then pins, and starts new
+    # workers for each epoch, so that they see what the training loop changed in its dataset.
+    pin_memory: bool | None
+    persistent: bool | None  # workers outlive an epoch
     threads: int  # of torch and OpenCV, in each worker
 
     def __post_init__(self) -> None:

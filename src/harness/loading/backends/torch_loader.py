@@ -55,7 +55,7 @@ class TorchLoader(Backend):
             sampler=self._sampler,
             collate_fn=_unchanged,
             num_workers=resources.workers,
-            pin_memory=config.pin_memory and self._device.type == "cuda",
+            pin_memory=config.pin_memory is not False and self._device.type == "cuda",
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **(worker_options if resources.workers else {}),
         )

@@ -1,8 +1,10 @@
 """What all batchers share."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +13,13 @@ import torch
 
 from harness.loading.backends.interface import BackendBase
 from harness.loading.data.config import DataConfig
-from harness.loading.plan import PADDING, Ids
+from harness.loading.plan import PADDING, Chunk, Ids
 from harness.loading.record import BatchRecord
 from harness.loading.state import Position, SavedState
 from harness.loading.workload import Block, Counters, Tensors, Workload
 from harness.system import usage
-from harness.system.errors import UnsupportedError
+from harness.system.errors import InputError, UnsupportedError
+from harness.system.torch_internals import tree_map_only
 
 
 class EpochCounts(NamedTuple):
@@ -34,9 +37,12 @@ class Batcher(ABC):
     data: DataConfig
     backend: BackendBase
     device: torch.device
-    failed: set[int] = field(default_factory=set, init=False)  # planned ids that became padding
+    padding: str  # what becomes of a slot with no sample: "short", "mask" or "repeat"
+    failed: set[int] = field(default_factory=set, init=False)  # planned ids that could not be read
     skipped: dict[str, str] = field(default_factory=dict, init=False)  # bad files or rows, and why
     warnings: dict[str, str] = field(default_factory=dict, init=False)  # where each first applied
+    # With no workers, `records` reads on another thread, and a decoder serves one at a time.
+    _reading: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     @property
     @abstractmethod
@@ -58,9 +64,49 @@ class Batcher(ABC):
         """Return the start of the epoch that follows the one which ends here."""
         return Position(end.epoch + 1)
 
+    def records(self, start: Position) -> Generator[BatchRecord, None, None]:
+        """Yield the batches of an epoch, from this position on."""
+        with closing(self._records(*start)) as records:
+            while True:
+                with self._reading:
+                    record = next(records, None)
+                if record is None:
+                    return
+                yield record
+                del record  # or its batch would live on while the next one is made
+
     @abstractmethod
-    def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
+    def _records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
         """Yield the batches of an epoch, from step `start` on."""
+
+    def fill_if_empty(self, record: BatchRecord, position: Position) -> None:
+        """Give a step with no sample a batch that repeats a real one, unless `padding=mask`.
+
+        The rank can then take the step with the others. Its record still counts no sample. Call
+        this on the training thread, since reading may seed the global random generators.
+        """
+        if self.padding == "mask" or (record.batch["sample_id"] != PADDING).any():
+            return
+        with self._reading:
+            filler = self._filler(position)
+        if filler is None:
+            raise InputError(
+                "No readable sample was found to fill a step. Run task=scan to list the bad files."
+            )
+        record.batch = filler.batch
+        record.row_ids = np.full(filler.batch["sample_id"].numel(), PADDING)
+
+    @abstractmethod
+    def _filler(self, position: Position) -> BatchRecord | None:
+        """Read a batch for an empty step, with no backend. It depends only on the position."""
+
+    def _read_here(self, chunk: Chunk, device: torch.device) -> Block:
+        """Read a chunk in this process, and return its arrays as a backend would."""
+        block = self.workload.read(chunk)
+        arrays = tree_map_only(np.ndarray, torch.tensor, block.arrays)
+        for name in arrays.keys() - set(self.workload.host_fields):
+            arrays[name] = to_device(arrays[name], device)
+        return block._replace(arrays=arrays)
 
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
         """Return the ids that each step from `start` on should hold, or None without a plan."""
@@ -100,9 +146,24 @@ class BlockIntake:
         return record
 
 
-def record_of(batch: Tensors, ids: Ids, counters: Counters, bookmark: Any = None) -> BatchRecord:
-    """Return the record of a batch whose slots hold these ids, and add them to it."""
+def record_of(
+    batch: Tensors, batch_ids: Ids, counters: Counters, ids: Ids, row_ids: Ids
+) -> BatchRecord:
+    """Return the record of a batch, and add `batch_ids`, the samples in its rows, to the batch.
+
+    `ids` is of the step's slots, and `row_ids` of the batch's rows. Both mark fillers as PADDING.
+    """
     # Ids stay on the host: reading them must not make the caller wait for the GPU.
-    batch = batch | {"sample_id": torch.from_numpy(ids.copy())}
+    batch = batch | {"sample_id": torch.from_numpy(batch_ids.copy())}
     samples = int(np.count_nonzero(ids != PADDING))
-    return BatchRecord(batch, samples, counters, ids=ids.ravel(), bookmark=bookmark)
+    return BatchRecord(batch, samples, counters, ids=ids.ravel(), row_ids=row_ids.ravel())
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Start copying every tensor in a batch of any structure to the device."""
+    if device.type == "cpu":
+        return batch
+    with usage.stage("main_transfer"):
+        return tree_map_only(
+            torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch
+        )

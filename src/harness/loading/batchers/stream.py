@@ -7,7 +7,7 @@ and an offset in it, so resuming reads that window again and nothing before it.
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,9 @@ from harness.loading.record import BatchRecord
 from harness.loading.resizing import earlier_shapes, resized_stream_position
 from harness.loading.samplers.listed import padded
 from harness.loading.samplers.pieces import PiecePlan, Window
+from harness.loading.shuffle import uniform
 from harness.loading.state import DAMAGED, RESIZED, Position, SavedState
-from harness.loading.workload import Block, StreamWorkload
+from harness.loading.workload import Block, Pool, StreamWorkload
 from harness.system import usage
 from harness.system.errors import InputError, UnsupportedError
 
@@ -35,6 +36,7 @@ class StreamBatcher(Batcher):
     plan: PiecePlan
     backend: Backend
     _read_by_epoch: dict[int, int] = field(default_factory=dict, init=False)  # samples
+    _spare: tuple[int, Pool | None] | None = field(default=None, init=False)  # an epoch's fillers
 
     @property
     def steps(self) -> int | None:
@@ -49,7 +51,7 @@ class StreamBatcher(Batcher):
             )
         return position
 
-    def records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
+    def _records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
         sharding, steps = self.plan.sharding, self.plan.steps
         bookmark = _checked(bookmark if start else _at_start(bookmark))
         earlier = earlier_shapes(bookmark)
@@ -71,10 +73,29 @@ class StreamBatcher(Batcher):
             for _ in range(step, steps):
                 yield self._record(intake, [], bookmark)
 
-    def padding(self, position: Position) -> BatchRecord:
-        """Return a batch of padding, for a rank that ran out of text before the others."""
+    def empty_step(self, position: Position) -> BatchRecord:
+        """Return a step with no sample, for a rank that ran out of text before the others."""
         bookmark = position.bookmark if position.step else _at_start(position.bookmark)
         return self._record(BlockIntake(self), [], bookmark)
+
+    def _filler(self, position: Position) -> BatchRecord | None:
+        if self._spare is None or self._spare[0] != position.epoch:
+            self._spare = position.epoch, self._first_pool(position.epoch)
+        if (pool := self._spare[1]) is None:
+            return None
+        sharding = self.plan.sharding
+        count = 1 if self.padding == "short" else sharding.batch_size
+        draws = uniform(np.arange(count), "fill", sharding.seed, sharding.rank, position.step)
+        rows = (draws * len(pool.ids)).astype(np.int64)
+        return self._join([(pool.ids[rows], pool.take(rows), {})])
+
+    def _first_pool(self, epoch: int) -> Pool | None:
+        """Read the first piece that has any samples: this rank's, or else any."""
+        for piece in chain(self.plan.pieces(epoch), range(self.workload.catalog.size)):
+            block = self._read_here(Chunk(np.array([piece]), None, epoch), self.device)
+            if len((pool := self.workload.pool([block])).ids):
+                return pool
+        return None
 
     def epoch_counts(self, epoch: int) -> EpochCounts:
         sharding, quota, steps = self.plan.sharding, self.plan.quota, self.plan.steps
@@ -132,11 +153,23 @@ class StreamBatcher(Batcher):
             yield batch
 
     def _record(self, intake: BlockIntake, parts: list[_Part], bookmark: Any) -> BatchRecord:
-        size = self.plan.sharding.batch_size
         with usage.stage("main_collate"):
-            ids = padded(np.concatenate([np.empty(0, np.int64), *(p[0] for p in parts)]), size)
-            batch, counters = self.workload.join([part[1] for part in parts], size, self.device)
-        return intake.charge(record_of(batch, ids, counters, bookmark))
+            record = self._join(parts)
+        record.bookmark = bookmark
+        return intake.charge(record)
+
+    def _join(self, parts: list[_Part]) -> BatchRecord:
+        """Return the batch of these parts, with `padding` applied to the slots that they leave."""
+        real, size = _size(parts), self.plan.sharding.batch_size
+        ids = padded(np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)]), size)
+        rows = max(1, real) if self.padding == "short" else size
+        batch, counters = self.workload.join([part[1] for part in parts], rows, self.device)
+        batch_ids = ids[:rows]
+        if self.padding == "repeat" and 0 < real < size:
+            order = np.arange(size) % real
+            batch = {name: tensor[order.tolist()] for name, tensor in batch.items()}
+            batch_ids = ids[order]
+        return record_of(batch, batch_ids, counters, ids, ids[:rows])
 
 
 def _size(parts: list[_Part]) -> int:

@@ -80,6 +80,11 @@ class DataConfig(ComponentConfig):
 
     def check_for_training(self) -> None:
         """Refuse defaults that are fine for measuring, but that nobody means to train on."""
+        if self.path is None and not self.generated:
+            raise InputError(
+                "open_loader needs data.path. To try it on generated samples instead, pass "
+                "data.generated=true."
+            )
 
     def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
         """Return these bad files or rows if `data.on_error=skip`. Otherwise raise, naming them."""

@@ -62,4 +62,4 @@ def _report(evidence: Evidence, notes: Notes, strict: bool) -> AuditReport:
     elif audit.verdict != "fail":
         notes.warnings += evidence.doubts
     contact_sheet = evidence.backends.contact_sheet if evidence.backends else None
-    return AuditReport(audit, notes, contact_sheet)
+    return AuditReport(audit, notes, contact_sheet, droppable=evidence.traits.droppable)

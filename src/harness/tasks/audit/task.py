@@ -26,6 +26,7 @@ class AuditReport(NamedTuple):
     notes: Notes
     contact_sheet: bytes | None = None  # a PNG of the pictures that differ most between backends
     parts: tuple[str, ...] = ()  # if the target joins several loaders, nothing ran but these must
+    droppable: int = 0  # samples that drop_last may cost each rank
 
 
 def audit(task: ComponentConfig, job: Job) -> None:

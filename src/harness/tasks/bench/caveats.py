@@ -63,8 +63,8 @@ def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
     padded, delivered = first.audit.padded, first.audit.delivered
     if padded and delivered and padded > delivered and first.steps > 2:
         yield (
-            "Most slots were padding, which takes time and counts for nothing. Use more data, "
-            "fewer ranks or a lower data.max_samples."
+            "Most of the steps' slots held no sample. Use more data, fewer ranks or a lower "
+            "data.max_samples."
         )
     # Watching a batch costs more where the probe also times a user's dataset.
     is_probed = "collate_ns" in first.amounts

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.config.schema import Config
+from harness.loading.backends.config import TorchConfig
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
 from harness.report.formatting import counted
@@ -21,6 +22,7 @@ from harness.tasks.tune.search import Search
 from harness.tasks.tune.setting import AS_GIVEN, Score, Setting
 from harness.tasks.tune.trials import TrialRunner
 
+_TORCH_PREFETCH = 2  # a DataLoader's default
 _TIME_MARGIN = 1.2  # a trial may take this much longer than the last
 _RESERVED_ROUNDS = 5  # with 10% noise, three rounds confirm only a twofold gain, and five a third
 
@@ -70,6 +72,12 @@ def tune(task: ComponentConfig, job: Job) -> None:
     side = confirmation.winner if decision.reason else confirmation.start
     # Fresh trials give unbiased figures. Without them, those of the search must do.
     _adopt(job.result, side.result if side.result and not side.has_error else tuner.results[chosen])
+    is_resharded = start.is_stream and _reshards(start.setting, chosen)
+    if is_resharded and not runner.audit(chosen).saw_whole_epoch:
+        job.result.warnings.append(
+            "The stream's epoch was too long to count. If each worker yields a fixed number "
+            "of samples, divide that number among the new workers."
+        )
     job.result.details.best = chosen.overrides(runner.rebuilds)
     page = free_path(job.folder / PAGE_FILE)
     job.result.details.tune = TuneDetails(
@@ -182,8 +190,8 @@ class _Tuner:
         """Return the best setting that is safe to use, which may be the start."""
 
         def passes_audit(setting: Setting) -> bool:
-            may_repeat = start.is_stream and setting.workers > max(1, start.setting.workers)
-            return self._runner.passes_audit(setting, start.rerun_as, may_repeat)
+            is_resharded = start.is_stream and _reshards(start.setting, setting)
+            return self._runner.passes_audit(setting, start.rerun_as, is_resharded)
 
         search: Search = Search(
             measure=lambda setting: self._measure(setting, has_winner=bool(search.former_bests)),
@@ -238,21 +246,31 @@ class _Tuner:
         return self._runner.run(setting, self.results[setting], within_s)
 
 
+def _reshards(before: Setting, after: Setting) -> bool:
+    """Return whether a stream would be divided among another number of workers."""
+    return max(1, before.workers) != max(1, after.workers)
+
+
 def _setting_in_config(config: Config, workers: int) -> Setting:
     """Return the config's backend and knobs, with this many workers."""
-    names = ("prefetch", "persistent", "pin_memory", "threads")
     backend = config.backend
-    knobs = {name: getattr(backend, name) for name in names if hasattr(backend, name)}
-    return Setting(backend.name, workers, **knobs)
+    setting = Setting(backend.name, workers, backend.prefetch or _TORCH_PREFETCH)
+    if not isinstance(backend, TorchConfig):
+        return setting
+    return setting._replace(
+        persistent=bool(backend.persistent),
+        pin_memory=backend.pin_memory is not False,
+        threads=backend.threads,
+    )
 
 
 def _setting_as_given(config: Config, details: Details, workers: int) -> Setting:
     """Return the setting that ran as given. A ready DataLoader has knobs that the config lacks."""
     setting = _setting_in_config(config, workers)
-    if not details.as_is or getattr(config.data, "rebuild", False):
+    if not details.as_is:
         return setting
     knobs: dict[str, Any] = {
-        "prefetch": details.prefetch or 2,  # torch's default; it is None without workers
+        "prefetch": details.prefetch or _TORCH_PREFETCH,  # it is None without workers
         "persistent": details.persistent,
         "pin_memory": details.pin_memory,
     }

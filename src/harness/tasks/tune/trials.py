@@ -162,13 +162,14 @@ class TrialRunner:
             report.audit,
             saw_whole_epoch=bool(report.notes.details["epochs_seen"]),
             has_ids=bool(getattr(config.data, "id_key", None)),
+            droppable=report.droppable,
         )
 
-    def passes_audit(self, setting: Setting, start: Setting | None, may_repeat: bool) -> bool:
+    def passes_audit(self, setting: Setting, start: Setting | None, is_resharded: bool) -> bool:
         """Audit the setting, and reject it if that finds anything new or worse than at `start`."""
         audit = self.audit(setting)
-        if not audit.is_clean:  # only then is the start's audit worth its time
-            reason = reason_to_reject(audit, self.audit(start), may_repeat)
+        if is_resharded or not audit.is_clean:  # only then is the start's audit worth its time
+            reason = reason_to_reject(audit, self.audit(start), is_resharded)
             if reason:
                 self.rejected[setting] = reason
         return setting not in self.rejected

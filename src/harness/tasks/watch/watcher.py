@@ -20,7 +20,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset
 
 from harness.adapters.batch_contents import count_samples
 from harness.adapters.loader_numbers import LoaderNumbers
@@ -182,17 +181,9 @@ class _Recording:
         return self._logs[numbered.number]
 
     def _rebuild(self, loader: Any, settings: WorkerSettings) -> None:
-        would_persist = settings.persistent and not loader.persistent_workers
-        if would_persist and hasattr(loader.dataset, "set_epoch"):
-            settings = settings._replace(persistent=False)
-            self.warn("The workers were not kept alive, since they would miss set_epoch.")
-        had_workers = loader.num_workers
-        apply_settings(loader, settings, self._process.cores, torch.cuda.is_available())
-        if isinstance(loader.dataset, IterableDataset) and had_workers <= 1 < loader.num_workers:
-            message = (
-                f"data.rebuild gave a stream {loader.num_workers} workers. Unless its dataset "
-                "splits itself by get_worker_info(), the job now gets each sample from each."
-            )
+        for message in apply_settings(loader, settings, torch.cuda.is_available()):
+            if message in self._process.warnings:
+                continue
             print(f"harness: {message}", file=sys.stderr)  # at once, since the job may be long
             self.warn(message)
 

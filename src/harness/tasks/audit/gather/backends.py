@@ -104,7 +104,7 @@ class _BatchComparer:
             if other is None or (tensor.shape, tensor.dtype) != (other.shape, other.dtype):
                 self.places.append(f"the shape or type of {where}")
             elif _as_frames(tensor[:1]) is not None and tensor.numel():
-                self._add_pictures(tensor, other, left.ids, where)
+                self._add_pictures(tensor, other, left.row_ids, where)
             elif not torch.allclose(tensor, other, rtol=1e-4, atol=1e-5, equal_nan=True):
                 self.places.append(where)
 
