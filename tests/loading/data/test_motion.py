@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -131,6 +132,108 @@ def test_bad_records_are_named_and_pickled_code_never_runs(meta):
         assert [loader.describe(id_)["row"] for id_ in real_ids(loader)] == [5]
         assert loader.skipped[f"{meta} row 3"].endswith("e3.pt is missing")
     assert not meta.with_name("ran").exists()
+
+
+def delivered_rows(loader):
+    return sorted({loader.describe(id_)["row"] for id_ in real_ids(loader)})
+
+
+def spoil(path, width, value):
+    values = np.ones((77, width))
+    values[3, 7] = value
+    np.save(path, values)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
+@pytest.mark.parametrize(
+    ("key", "width"), [("motion_path", 276), ("ref_motion_path", 276), ("prompt_emb_path", 4096)]
+)
+def test_a_value_that_is_not_finite_is_never_delivered(meta, key, width, value):
+    spoil(meta.with_name("bad.npy"), width, value)
+    records = json.loads(meta.read_text("utf-8-sig"))
+    records[2][key] = "bad.npy"
+    meta.write_text(json.dumps(records))
+    with pytest.raises(HarnessError, match=r"row 2: .*bad\.npy holds NaN.*\[3, 7\]"):
+        with motion_loader(meta) as loader:
+            list(loader)
+    with motion_loader(meta, "data.on_error=skip") as loader:
+        assert delivered_rows(loader) == [1, 3, 5]
+        assert list(loader.skipped) == [f"{meta} row 2"]
+
+
+def test_a_motion_that_overflows_when_it_is_standardised_is_bad(meta):
+    spoil(meta.with_name("2.npy"), 276, 1e38)
+    np.save(std := meta.with_name("std.npy"), np.full(276, 1e-3))
+    with motion_loader(meta, f"data.std_path={std}", "data.on_error=skip") as loader:
+        assert delivered_rows(loader) == [1, 3, 5]
+        assert "standardised" in loader.skipped[f"{meta} row 2"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("mean", np.nan), ("mean", 1e300), ("std", np.inf), ("std", -1)]
+)
+def test_a_bad_mean_or_deviation_is_refused(meta, key, value):
+    np.save(path := meta.with_name("statistic.npy"), np.full(276, value))
+    with pytest.raises(HarnessError, match=rf"data\.{key}_path: .*statistic\.npy holds"):
+        motion_loader(meta, f"data.{key}_path={path}")
+
+
+@pytest.mark.parametrize("damage", [slice(0, 4), slice(-4, None)], ids=["header", "nan"])
+def test_a_repair_that_keeps_size_and_time_is_noticed(meta, damage):
+    path = meta.with_name("2.npy")
+    good, damaged = path.read_bytes(), bytearray(path.read_bytes())
+    damaged[damage] = np.float32("nan").tobytes()
+    for content, rows in ((damaged, [1, 3, 5]), (good, [1, 2, 3, 5])):
+        path.write_bytes(content)
+        os.utime(path, (1, 1))
+        with motion_loader(meta, "data.on_error=skip") as loader:
+            assert delivered_rows(loader) == rows
+
+
+def test_a_scan_lists_motions_and_embeddings_with_nan(meta, tmp_path):
+    spoil(meta.with_name("2.npy"), 276, np.nan)
+    torch.save(torch.full((2, 4096), torch.nan), meta.with_name("e3.pt"))
+    scanned = run(tmp_path, "task=scan", "data=motion", f"data.path={meta}", "backend.workers=0")
+    assert sorted(scanned.result["details"]["bad_files"]) == [f"{meta} row 2", f"{meta} row 3"]
+
+
+def test_the_prompts_embedding_is_not_guessed_among_several(meta):
+    record = {"negative_emb_path": "e0.pt", "motion_path": "2.npy"}
+    others = [{"prompt_emb_path": "e2.pt"}, {"text_emb_path": "e2.pt"}]
+    meta.write_text(json.dumps([record | other for other in others]))
+    with motion_loader(meta, "data.on_error=skip") as loader:
+        (batch,) = loader
+        assert "several embeddings" in loader.skipped[f"{meta} row 1"]
+    assert (batch["prompt_emb"][0] == 2).all()
+
+
+def test_a_state_is_accepted_for_a_copy_and_refused_for_other_records(meta, tmp_path_factory):
+    np.save(meta.with_name("twin.npy"), -motion(2))
+    records = [{"motion_path": name, "prompt_emb_path": "e1.pt"} for name in ("2.npy", "twin.npy")]
+    meta.write_text(json.dumps(records))
+    with motion_loader(meta) as loader:
+        state = loader.state_dict()
+    copy = shutil.copytree(meta.parent, tmp_path_factory.mktemp("copy"), dirs_exist_ok=True)
+    with motion_loader((copy / meta.name).rename(copy / "renamed.json")) as loader:
+        loader.load_state_dict(state)
+
+    meta.write_text(json.dumps(records[::-1]))
+    np.save(copy / "twin.npy", 2 * motion(2))
+    for path in (meta, copy / "renamed.json"):
+        with motion_loader(path) as loader, pytest.raises(HarnessError, match="another data"):
+            loader.load_state_dict(state)
+
+
+def test_a_state_of_version_1_resumes_past_a_motion_with_nan(meta):
+    options = "batch_size=2", "sampler=sequential", "data.on_error=skip"
+    with motion_loader(meta, *options) as loader:
+        next(iter(loader))
+        state = loader.state_dict() | {"version": 1}
+        (state["fingerprint"]["data"],) = loader.workload.v1_fingerprints()
+    spoil(meta.with_name("2.npy"), 276, np.nan)
+    with motion_loader(meta, *options) as loader:
+        loader.load_state_dict(state)
+        assert delivered_rows(loader) == [3, 5]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ MAX_EMBEDDING_TOKENS = 226
 def load_matrix(path: Location, width: int | None) -> NDArray[Any]:
     """Return the file's array as [rows, width], or raise a MediaError. None takes any width.
 
-    A local .npy file is memory-mapped, so that asking for its shape costs little.
+    A local .npy file is memory-mapped, so that a header that claims a huge shape costs no memory.
     """
     require_file(path)
     file = path if isinstance(path, Path) else io.BytesIO(read_bytes(path))
@@ -39,6 +39,19 @@ def load_matrix(path: Location, width: int | None) -> NDArray[Any]:
     if array.shape[-1:] != (width,) or array.size != np.prod(array.shape[-2:]):
         raise MediaError(f"has the shape {list(array.shape)}, where [n, {width}] is needed")
     return array.reshape(-1, width)
+
+
+def finite_float32(matrix: NDArray[Any]) -> NDArray[np.float32]:
+    """Return a float32 copy of the matrix, or raise a MediaError if a value is not finite."""
+    with np.errstate(over="ignore"):
+        values = np.array(matrix, np.float32)
+    is_finite = np.isfinite(values)
+    if not is_finite.all():
+        row, column = np.unravel_index(is_finite.argmin(), values.shape)
+        raise MediaError(
+            f"holds NaN, infinity or a number too large for float32, first at [{row}, {column}]"
+        )
+    return values
 
 
 def _load_torch(file: Path | io.BytesIO) -> Any:

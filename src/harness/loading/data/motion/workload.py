@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from harness.loading.data.motion.config import MotionConfig
-from harness.loading.data.motion.index import BLANK_FRAMES, index_motions
+from harness.loading.data.motion.index import BLANK_FRAMES, FILE_COLUMNS, index_motions
 from harness.loading.data.motion.samples import sample_motions
 from harness.loading.data.motion.tensors import (
     EMBEDDING_WIDTH,
     FEATURES,
     MAX_EMBEDDING_TOKENS,
     REFERENCE_COLUMNS,
+    finite_float32,
     load_matrix,
 )
 from harness.loading.data.stacking import column, stack_ragged
@@ -31,7 +33,6 @@ from harness.system.notes import Notes
 if TYPE_CHECKING:
     import torch
 
-_FILE_COLUMNS = ("motion", "reference", "embedding")
 _CHUNK_SIZE = 8
 _TYPICAL_BYTES = 2_000_000
 
@@ -59,13 +60,15 @@ class Motions(SampleWorkload):
             present = None if config.limit else rows[files == file]
             is_excluded = np.isin(rows, list(config.excluded().parts_of(path, "row", present)))
             wanted[(files == file) & (is_excluded | config.excluded().has_file(path))] = False
-        bad = index.filter(index["error"].is_valid().to_numpy() & wanted).to_pylist()
-        self.skipped = {f"{self._paths[row['file']]} row {row['row']}": row["error"] for row in bad}
-        config.tolerate(self.skipped)
-
-        usable = index["error"].is_null().to_numpy() & wanted
+        has_error, has_flaw = (index[key].is_valid().to_numpy() for key in ("error", "flaw"))
+        usable = wanted & ~has_error
         in_range = (config.min_frames <= frames) & (frames <= config.max_frames)
         kept = usable & (in_range | (config.split == "test"))
+        bad = index.filter((wanted & has_error) | (kept & has_flaw)).to_pylist()
+        self.skipped = config.tolerate(
+            {f"{self._paths[r['file']]} row {r['row']}": r["error"] or r["flaw"] for r in bad}
+        )
+
         samples = int(np.array(config.duplicate_meta)[files[kept]].sum())
         require_memory(
             samples * PLAN_BYTES_PER_SAMPLE,
@@ -81,17 +84,17 @@ class Motions(SampleWorkload):
         )
         left_out = int(usable.sum() - kept.sum())
         outside = f"outside {config.min_frames}–{config.max_frames} frames"
-        if not len(self._index_rows):
+        if has_flaw[self._index_rows].all():
             raise InputError(
                 f"data.path gives no motion: of {len(index):,} records, {len(bad):,} are bad and "
                 f"{left_out:,} are {outside}. Check data.min_frames and data.max_frames."
             )
-        kept_records = np.column_stack([files, rows, frames])[kept]
-        file_names = [path.name for path in self._paths]
+        self._kept, self._repeats = kept, config.duplicate_meta
+        contents = index["content"].filter(kept).to_numpy()
         self.catalog = Catalog(
             size=len(self._index_rows),
             sample_bytes=_TYPICAL_BYTES,
-            fingerprint=digest(kept_records.tobytes(), config.duplicate_meta, file_names),
+            fingerprint=digest(contents.tobytes(), files[kept].tobytes(), self._repeats),
             chunk_size=_CHUNK_SIZE,
             costs=frames[self._index_rows],
             ordered=config.split == "test",
@@ -106,6 +109,11 @@ class Motions(SampleWorkload):
         if left_out:
             self.notes.warnings.append(f"Records left out as {outside}: {left_out:,}.")
 
+    def v1_fingerprints(self) -> Collection[str]:
+        columns = [self._index[key].to_numpy() for key in ("file", "row", "frames")]
+        records = np.column_stack(columns)[self._kept]
+        return [digest(records.tobytes(), self._repeats, [path.name for path in self._paths])]
+
     def _record(self, sample_id: int) -> dict[str, Any]:
         record: dict[str, Any] = self._index.slice(self._index_rows[sample_id], 1).to_pylist()[0]
         return record
@@ -118,7 +126,7 @@ class Motions(SampleWorkload):
     def read(self, chunk: Chunk) -> Block:
         samples, failures = {}, {}
         records = {id_: self._record(id_) for id_ in chunk.ids.tolist()}
-        names = (record[key] for record in records.values() for key in _FILE_COLUMNS)
+        names = (record[key] for record in records.values() for key in FILE_COLUMNS)
         with fetched(locate(name, self._access) for name in names if name):
             for id_, record in records.items():
                 try:
@@ -132,12 +140,19 @@ class Motions(SampleWorkload):
 
         def load(key: str, width: int) -> NDArray[np.float32]:
             try:
-                return np.array(load_matrix(locate(record[key], self._access), width), np.float32)
+                return finite_float32(load_matrix(locate(record[key], self._access), width))
             except MediaError as error:
                 raise MediaError(f"{record[key]} {error}") from None
 
         def standardised(key: str) -> NDArray[np.float32]:
-            return (load(key, self._width) - self._mean) / self._std
+            with np.errstate(over="ignore"):
+                values = (load(key, self._width) - self._mean) / self._std
+            if not np.isfinite(values).all():
+                raise MediaError(
+                    f"{record[key]} overflows float32 when it is standardised "
+                    "(check data.mean_path and data.std_path)"
+                )
+            return values
 
         if record["motion"]:
             motion = standardised("motion")
@@ -170,7 +185,7 @@ class Motions(SampleWorkload):
         return batch, {"cost": frames, "filled": frames, "positions": batch["motion_mask"].numel()}
 
     def files(self) -> list[Location]:
-        columns = (pc.unique(self._index[key]).drop_null().to_pylist() for key in _FILE_COLUMNS)
+        columns = (pc.unique(self._index[key]).drop_null().to_pylist() for key in FILE_COLUMNS)
         return [*self._paths, *(locate(name, self._access) for names in columns for name in names)]
 
 
@@ -180,9 +195,11 @@ def _statistic(config: MotionConfig, key: str, width: int, default: float) -> ND
     if name is None:
         return np.full(width, default, np.float32)
     try:
-        values = load_matrix(locate(name, config.access), width)
-        if len(values) != 1 or not np.isfinite(values).all():
-            raise MediaError("is not one row of finite numbers")
+        values = finite_float32(load_matrix(locate(name, config.access), width))
+        if len(values) != 1:
+            raise MediaError(f"has {len(values):,} rows")
+        if key == "std_path" and (values < 0).any():
+            raise MediaError("holds a negative standard deviation")
     except MediaError as error:
         raise InputError(f"data.{key}: {name} {error}. Give a file of {width} numbers.") from None
-    return np.array(values[0], np.float32)
+    return values.reshape(width)
