@@ -1,7 +1,10 @@
 """Corpus files in each format and encoding, good and bad."""
 
+import bz2
 import gzip
 import json
+import lzma
+import random
 import shutil
 import subprocess
 import sys
@@ -123,10 +126,75 @@ def test_zstd_and_csv_files(tmp_path, name, encoding):
     assert read(tmp_path) == (readable(texts), {})
 
 
-def test_a_csv_file_beside_a_corpus_is_not_part_of_it(tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    ["a.csv", "a.tsv.gz", "a.jsonl.zst", "license.jsonl", "AA/wiki_00", "train.zh", "part-0.gz"],
+)
+def test_a_note_does_not_hide_the_corpus_beside_it(tmp_path, name):
+    write_corpus(tmp_path / name, TEXTS)
+    write_corpus(tmp_path / "about.txt", ["这是语料的说明"])
+    assert read(tmp_path) == (readable([*TEXTS, "这是语料的说明"]), {})
+
+
+def test_data_that_cannot_be_read_is_a_bad_file_beside_a_note(tmp_path):
+    write_corpus(tmp_path / "about.txt", ["这是语料的说明"])
+    write_corpus(tmp_path / "reviews.csv", TEXTS, field="review")
+    text = "\n".join(TEXTS).encode()
+    (tmp_path / "a.txt.bz2").write_bytes(bz2.compress(text, 1))
+    (tmp_path / "a.txt.xz").write_bytes(lzma.compress(text))
+    shutil.make_archive(tmp_path / "b", "gztar", tmp_path, "about.txt")
+    with pytest.raises(HarnessError, match=r"(?s)4 files.*bz2.*xz.*tar\.gz.*data\.text_field"):
+        read(tmp_path)
+
+
+def test_notes_code_and_metadata_are_passed_over(tmp_path):
+    for name in ("README.md", "readme.txt", "LICENSE", "dataset_info.json", "数据.md", "get.py"):
+        write_corpus(tmp_path / name, ["这是语料的说明"])
+    write_corpus(tmp_path / "labels.csv", ["体育"], field="label")
+    (tmp_path / "counts.csv").write_text("file,lines\na.jsonl,150\n")
+    (tmp_path / "SHA256SUMS").write_text("0123abcd  a.jsonl\n")
+    (tmp_path / "offsets.bin").write_bytes(random.Random(0).randbytes(9000))
+    with pytest.raises(HarnessError, match="holds no corpus file"):
+        read(tmp_path)
     write_corpus(tmp_path / "a.jsonl", TEXTS)
-    write_corpus(tmp_path / "labels.csv", ["标签"])
-    assert read(tmp_path) == (readable(TEXTS), {})
+    assert read(tmp_path, "data.limit=1") == (readable(TEXTS), {})
+
+
+@pytest.mark.parametrize("packed", ["a.jsonl.gz", "a.jsonl.zst"])
+def test_a_packed_copy_beside_its_file_is_not_read_twice(tmp_path, packed):
+    write_corpus(tmp_path / "a.jsonl", TEXTS)
+    write_corpus(tmp_path / packed, TEXTS)
+    counts, skipped = read(tmp_path, "data.on_error=skip")
+    assert (counts, list(skipped)) == (readable(TEXTS), [str(tmp_path / packed)])
+    write_corpus(tmp_path / packed, TEXTS[:9])
+    assert read(tmp_path) == (readable(TEXTS + TEXTS[:9]), {})
+
+
+def test_an_unquoted_comma_does_not_cut_a_document_short(tmp_path):
+    (tmp_path / "a.csv").write_text("text\n银行,\n音乐,长城\n", "utf-8")
+    with pytest.raises(HarnessError, match="more cells in record 3"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("오늘은 날씨가 좋아서 공원에 산책을 갑니다", "EUC-KR"),
+        ("今日は天気がいいので公園へ散歩に行きます", "EUC-JP"),
+    ],
+)
+def test_korean_and_japanese_are_not_read_as_wrong_chinese(tmp_path, text, encoding):
+    with pytest.raises(HarnessError, match=r"GB18030 \(set data\.encoding"):
+        read(write_corpus(tmp_path / "a.txt", [text] * 9, encoding))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt.gz", "a.parquet"])
+def test_an_excluded_line_is_left_out_even_if_it_is_good(tmp_path, name):
+    texts, numbers = documents(400), [1, *range(3, 400, 3), 400]
+    path = write_corpus(tmp_path / "data" / name, texts)
+    (tmp_path / "exclude.txt").write_text("".join(f"{name} line {n}\n" for n in numbers))
+    kept = [text for number, text in enumerate(texts, 1) if number not in numbers]
+    assert read(path, f"data.exclude={tmp_path / 'exclude.txt'}") == (readable(kept), {})
 
 
 def test_an_unpacked_copy_follows_its_file_and_is_made_again_if_deleted(tmp_path):

@@ -13,7 +13,7 @@ from harness.system.errors import InputError, UnsupportedError, require_at_least
 _HUB_NAME = re.compile(r"(hf://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
 _TEXT_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".txt", ".text")
 EXTENSIONS = (*_TEXT_EXTENSIONS, *(f"{name}.gz" for name in _TEXT_EXTENSIONS), ".parquet")
-# These are read only from a folder that has none of the above, where a CSV file is no metadata.
+# These are unpacked into the cache before they are read.
 UNPACKED_EXTENSIONS = (
     *(f"{name}.zst" for name in _TEXT_EXTENSIONS),
     *(f"{name}{packing}" for name in (".csv", ".tsv") for packing in ("", ".gz", ".zst")),

@@ -1,8 +1,9 @@
 """Divide a corpus into numbered pieces, and read the documents of a piece."""
 
+import math
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,6 +132,28 @@ class CorpusReader:
         """Return the line number of the piece's first document in its file, counting from 1."""
         source, number = self._corpus.locate(piece)
         return self._open(source).first_line(number)
+
+    def find_lines(self, source: int, lines: Collection[int]) -> Iterator[tuple[int, int]]:
+        """Yield the piece, and the position in it, of each of these lines that holds text.
+
+        The source is read only as far as the last of them.
+        """
+        pending = sorted(lines, reverse=True)
+        first, end = self._corpus.bounds[source : source + 2].tolist()
+        for piece in range(first, end):
+            if not pending:
+                return
+            start = self.first_line(piece)
+            try:
+                stop = self.first_line(piece + 1) if piece + 1 < end else math.inf
+            except DamageError:
+                return  # reading reports it, and nothing after it is delivered
+            positions = []
+            while pending and pending[-1] < stop:
+                positions.append(pending.pop() - start)
+            if any(position >= 0 for position in positions):
+                texts = self.documents(piece).texts
+                yield from ((piece, n) for n in positions if 0 <= n < len(texts) and texts[n])
 
     def _open(self, source: int) -> "_TextSource | _TableSource":
         """Return the source's reader, closing the least recently used one if too many are open."""

@@ -1,11 +1,15 @@
-"""Index a corpus: find each file's format and encoding from its first bytes or its footer."""
+"""Index a corpus: find each file's format and encoding from its first bytes or its footer.
 
+The index also holds a hash of each file's content, from which the data's fingerprint is made.
+"""
+
+import hashlib
 import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -13,7 +17,7 @@ import pyarrow.parquet as parquet
 
 from harness.loading.data.parallel import STALL_S, in_parallel
 from harness.loading.data.pinyin_stream import hub
-from harness.loading.data.pinyin_stream.config import EXTENSIONS, UNPACKED_EXTENSIONS, PinyinConfig
+from harness.loading.data.pinyin_stream.config import EXTENSIONS, PinyinConfig
 from harness.loading.data.pinyin_stream.lines import (
     LineError,
     NoFieldError,
@@ -29,6 +33,13 @@ from harness.loading.data.pinyin_stream.pieces import (
     PlainPieces,
 )
 from harness.loading.data.pinyin_stream.samples import sample_corpus
+from harness.loading.data.pinyin_stream.selection import (
+    HEAD_BYTES,
+    UNREADABLE_EXTENSIONS,
+    candidate_names,
+    is_packed_copy,
+    looks_like_data,
+)
 from harness.loading.data.pinyin_stream.unpacking import (
     is_table,
     needs_unpacking,
@@ -39,15 +50,18 @@ from harness.loading.data.saved_dataset import is_saved_dataset, load_saved, loc
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
-from harness.storage.listing import list_files
+from harness.storage.listing import is_single_file, list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table
 from harness.system.errors import InputError
 from harness.system.progress import tracked
 
-_VERSION = 1
-_HEAD_BYTES = 1 << 16
-_UNRELATED_STEMS = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_VERSION = 2
+# A corpus up to this size is hashed whole. Of a larger one, only some blocks of each file are.
+_MAX_HASHED_BYTES = 1 << 26
+_BLOCK_BYTES = 1 << 15
+_BLOCK_SPACING = 1 << 25
+_MIN_BLOCKS, _MAX_BLOCKS = 3, 64
 _SLOWEST_UNPACKED_BYTES_PER_S = 10**6
 # Formats that we don't read, by their first bytes. With data.encoding, they would pass for text.
 _OTHER_FORMATS = {
@@ -63,7 +77,7 @@ _OTHER_FORMATS = {
 # from its `copy`, whose `size` and format the row gives.
 _SCHEMA = pa.schema(
     dict.fromkeys(("path", "name", "copy"), pa.binary())  # not all names are UTF-8
-    | dict.fromkeys(("kind", "encoding", "field", "error"), pa.string())
+    | dict.fromkeys(("kind", "encoding", "field", "content", "error"), pa.string())
     | dict.fromkeys(("size", "group", "first_row", "rows", "text_bytes", "files"), pa.int64())
     | {"is_json": pa.bool_()}
 )
@@ -76,6 +90,8 @@ class _File(NamedTuple):
     name: str  # relative, so that it is the same in a copy of the corpus
     version: tuple[int, int]  # its size, and a number that changes when it is written
     is_saved_dataset: bool = False
+    is_named: bool = True  # by data.path or the hub, and not merely found in a folder
+    plain_twin: Location | None = None  # the file beside it whose name lacks only .gz or .zst
 
 
 def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
@@ -94,13 +110,15 @@ def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
         return [file for root in roots for file in _list_root(root, config, context)]
 
     def build() -> Iterator[pa.RecordBatch]:
-        available = len(all_files())
-        files = [all_files()[n] for n in subset(available, config.limit, context.seed).tolist()]
+        files = _data_files(all_files(), config, roots[0])
+        available = len(files)
+        files = [files[n] for n in subset(available, config.limit, context.seed).tolist()]
+        size = sum(file.version[0] for file in files if not file.is_saved_dataset)
         packed = [file.version[0] for file in files if needs_unpacking(b"", file.name)]
         if packed and not isinstance(roots[0], str):  # the hub's are refused
             context.progress.note(f"Unpacking {sum(packed) / 1e6:,.1f} MB into {copies}")
         probed = in_parallel(
-            lambda file: _index_rows(file, config, copies),
+            lambda file: _index_rows(file, config, copies, size <= _MAX_HASHED_BYTES),
             files,
             lambda file: str(file.location),
             near=roots[0],
@@ -115,7 +133,7 @@ def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
             return True
         bad = set(map(os.fsdecode, table.filter(table["error"].is_valid())["path"].to_pylist()))
         files = (file for file in all_files() if str(file.location) in bad)
-        return any("error" not in _index_rows(file, config, copies)[0] for file in files)
+        return any("error" not in _index_rows(file, config, copies, False)[0] for file in files)
 
     return cached_table(
         context.cache_dir / "pinyin_stream" / f"index-v{_VERSION}-{name}.arrow",
@@ -148,14 +166,42 @@ def _list_root(root: Location | str, config: PinyinConfig, context: IndexContext
         listing = list_files(folder, (".arrow",))
         sizes, times = zip(*map(listing.version, listing.names), strict=True)
         return [_File(folder, "", (sum(sizes), max(times)), is_saved_dataset=True)]
-    listing = list_files(root, EXTENSIONS + UNPACKED_EXTENSIONS)
-    related = [n for n in listing.names if PurePosixPath(n).stem.lower() not in _UNRELATED_STEMS]
-    names = related or listing.names
-    names = [name for name in names if name.lower().endswith(EXTENSIONS)] or names
-    return [_File(listing.root / name, name, listing.version(name)) for name in names]
+    listing = list_files(root, ("",))
+    if is_single_file(root):
+        return [_File(listing.root / name, name, listing.version(name)) for name in listing.names]
+    names = candidate_names(listing)
+    plain = {f"{name}{packing}": name for name in names for packing in (".gz", ".zst")}
+    return [
+        _File(
+            listing.root / name,
+            name,
+            listing.version(name),
+            is_named=False,
+            plain_twin=listing.root / plain[name] if name in plain else None,
+        )
+        for name in names
+    ]
 
 
-def _index_rows(file: _File, config: PinyinConfig, copies: Path) -> list[dict[str, Any]]:
+def _data_files(files: list[_File], config: PinyinConfig, near: object) -> list[_File]:
+    """Return the files without those that turn out to be no data. Raise if none is left."""
+
+    def is_data(file: _File) -> bool:
+        location: Any = file.location
+        return file.is_named or looks_like_data(location, config)
+
+    verdicts = in_parallel(is_data, files, lambda file: str(file.location), near=near)
+    if data := list(itertools.compress(files, verdicts)):
+        return data
+    raise InputError(
+        f"data.path: {config.path} holds no corpus file, at any depth. Give the folder that holds "
+        "the JSON Lines, text, CSV or Parquet files."
+    )
+
+
+def _index_rows(
+    file: _File, config: PinyinConfig, copies: Path, hash_whole: bool
+) -> list[dict[str, Any]]:
     """Return the file's rows of the index, or one row that says why it is bad."""
     common = {
         "path": str(file.location).encode(errors="surrogateescape"),
@@ -163,7 +209,7 @@ def _index_rows(file: _File, config: PinyinConfig, copies: Path) -> list[dict[st
         "size": file.version[0],
     }
     try:
-        return [common | row for row in _probe(file, config, copies)]
+        return [common | row for row in _probe(file, config, copies, hash_whole)]
     except OSError as error:
         why = f"can't be read ({error.strerror or error})"
     except (DamageError, LineError) as error:
@@ -173,32 +219,70 @@ def _index_rows(file: _File, config: PinyinConfig, copies: Path) -> list[dict[st
     return [common | {"error": why.encode(errors="replace").decode()}]
 
 
-def _probe(file: _File, config: PinyinConfig, copies: Path) -> list[dict[str, Any]]:
+def _probe(
+    file: _File, config: PinyinConfig, copies: Path, hash_whole: bool
+) -> list[dict[str, Any]]:
     if file.is_saved_dataset:
-        saved = load_saved(str(file.location))
-        field = choose_field(saved.column_names, config.text_field)
-        sizes = {"first_row": 0, "rows": len(saved), "text_bytes": saved.data.column(field).nbytes}
-        return [{"kind": "saved", "field": field} | sizes]
-    with file.location.open("rb") as opened:
-        head = opened.read(_HEAD_BYTES)
+        return [_saved_row(str(file.location), config.text_field)]
+    location: Any = file.location
+    if file.plain_twin and is_packed_copy(location, file.plain_twin):
+        raise LineError(f"repeats the text of {file.plain_twin.name} (exclude this copy)")
+    with location.open("rb") as opened:
+        head = opened.read(HEAD_BYTES)
+        _require_readable_format(head, file.name)
         if head.startswith(b"PAR1") or file.name.lower().endswith(".parquet"):
-            return _row_groups(parquet.ParquetFile(opened), config.text_field)
-        if needs_unpacking(head, file.name):
-            return [_unpacked_row(file, opened, config, copies)]
-        for magic, kind in _OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise LineError(f"is {kind} file, which can't be streamed (save it as JSON Lines)")
-        is_gzip = head.startswith(GZIP_MAGIC)
-        if is_gzip:
-            head = next(GzipPieces(opened, _HEAD_BYTES // 4).starting_at(0))[:_HEAD_BYTES]
-    return [
-        {"kind": "gzip" if is_gzip else "lines"}
-        | _text_format(head, file.name, config.encoding, config.text_field)
-    ]
+            rows = _row_groups(parquet.ParquetFile(opened), config.text_field)
+        elif needs_unpacking(head, file.name):
+            return [_unpacked_row(file, opened, config, copies, hash_whole)]
+        else:
+            is_gzip = head.startswith(GZIP_MAGIC)
+            if is_gzip:
+                head = next(GzipPieces(opened, HEAD_BYTES // 4).starting_at(0))[:HEAD_BYTES]
+            text_format = _text_format(head, file.name, config.encoding, config.text_field)
+            rows = [{"kind": "gzip" if is_gzip else "lines"} | text_format]
+        content = _content_hash(opened, file.version[0], hash_whole)
+    return [row | {"content": content} for row in rows]
+
+
+def _require_readable_format(head: bytes, name: str) -> None:
+    kinds = [kind for magic, kind in _OTHER_FORMATS.items() if head.startswith(magic)]
+    kinds += [f"a {ending}" for ending in UNREADABLE_EXTENSIONS if name.lower().endswith(ending)]
+    if kinds:
+        raise LineError(f"is {kinds[0]} file, which can't be streamed (save it as JSON Lines)")
+
+
+def _content_hash(file: BinaryIO, size: int, whole: bool) -> str:
+    """Hash a file's size and bytes: all, or evenly spaced blocks from its start to its end."""
+    count = min(max(size // _BLOCK_SPACING, _MIN_BLOCKS), _MAX_BLOCKS)
+    offsets: Iterable[int] = range(0, size, _BLOCK_BYTES)
+    if not whole and size > count * _BLOCK_BYTES:
+        offsets = ((size - _BLOCK_BYTES) * number // (count - 1) for number in range(count))
+    content = hashlib.sha256()
+    for offset in offsets:
+        file.seek(offset)
+        block = file.read(_BLOCK_BYTES)
+        if offset == 0 and block.startswith(GZIP_MAGIC):
+            block = block[:4] + block[8:]  # without the time at which it was compressed
+        content.update(block)
+    return digest(size, content.hexdigest())
+
+
+def _saved_row(folder: str, text_field: str | None) -> dict[str, Any]:
+    """Describe a saved dataset. The files that `Dataset.map` leaves there are no part of it."""
+    saved = load_saved(folder)
+    field = choose_field(saved.column_names, text_field)
+    sizes = {shard["filename"]: os.path.getsize(shard["filename"]) for shard in saved.cache_files}
+    whole = sum(sizes.values()) <= _MAX_HASHED_BYTES
+    hashes = []
+    for path, size in sizes.items():
+        with open(path, "rb") as shard:
+            hashes.append(_content_hash(shard, size, whole))
+    extent = {"first_row": 0, "rows": len(saved), "text_bytes": saved.data.column(field).nbytes}
+    return {"kind": "saved", "field": field, "content": digest(hashes)} | extent
 
 
 def _unpacked_row(
-    file: _File, opened: BinaryIO, config: PinyinConfig, copies: Path
+    file: _File, opened: BinaryIO, config: PinyinConfig, copies: Path, hash_whole: bool
 ) -> dict[str, Any]:
     """Unpack a zstd or CSV file unless that has been done, and describe its copy."""
     if isinstance(file.location, hub.HubFile):
@@ -206,13 +290,16 @@ def _unpacked_row(
             f"{file.location} is a zstd or CSV file, which can't be streamed from the hub. Run the "
             "same command once with task=scan to download it. data.limit takes fewer files."
         )
-    copy = copies / digest(str(file.location), file.version, config.text_field, config.encoding)
+    settings = config.text_field, config.encoding
+    copy = copies / digest(_VERSION, str(file.location), file.version, settings)
     if not copy.exists():
         unpack(opened, file.name, copy, config)
+    size = copy.stat().st_size
     with copy.open("rb") as unpacked:
-        head = unpacked.read(_HEAD_BYTES)
+        head = unpacked.read(HEAD_BYTES)
+        content = _content_hash(unpacked, size, hash_whole)
     encoding = "utf-8" if is_table(file.name) else config.encoding
-    row = {"kind": "lines", "copy": os.fsencode(copy), "size": copy.stat().st_size}
+    row = {"kind": "lines", "copy": os.fsencode(copy), "size": size, "content": content}
     return row | _text_format(head, unpacked_name(file.name), encoding, config.text_field)
 
 
@@ -252,7 +339,7 @@ def _text_format(
 def _require_field(head: bytes, encoding: str, field: str | None) -> None:
     """Raise if the first records all lack the field, to name the file once and not each line."""
     missing_field = None
-    for line in lines_of_piece(PlainPieces(io.BytesIO(head), _HEAD_BYTES), 0, encoding):
+    for line in lines_of_piece(PlainPieces(io.BytesIO(head), HEAD_BYTES), 0, encoding):
         try:
             if document_in(line, encoding, True, field):
                 return

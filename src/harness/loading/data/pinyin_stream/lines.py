@@ -5,6 +5,7 @@ piece. So every line belongs to exactly one piece, which finds it without lookin
 """
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -17,6 +18,8 @@ from harness.storage.text import detect_encoding
 MAX_LINE_BYTES = 16 * 10**6
 _TOO_LONG = f"is longer than the limit of {MAX_LINE_BYTES // 10**6} MB for a document"
 _DEFAULT_FIELDS = ("content", "text")
+_HANGUL = re.compile("[\uac00-\ud7a3]")
+_MIN_DISTINCT_LETTERS = 8  # with fewer, Chinese text may pass for Korean by chance
 
 
 class LineError(Exception):
@@ -34,7 +37,20 @@ def require_encoding(head: bytes, configured: str | None) -> str:
         raise LineError(
             "is not detected as UTF-8, UTF-16 or GB18030 (set data.encoding to its encoding)"
         )
+    if encoding == "gb18030" and not configured and _is_korean(head):
+        raise LineError("looks like EUC-KR, not GB18030 (set data.encoding to its encoding)")
     return encoding
+
+
+def _is_korean(head: bytes) -> bool:
+    """Recognise EUC-KR text, which also decodes as GB18030, into wrong characters."""
+
+    letters = [c for c in head.decode("euc_kr", "ignore") if c.isalpha() and not c.isascii()]
+    # Read as EUC-KR, about six in ten Chinese characters become Hangul. Korean also has spaces.
+    hangul = _HANGUL.findall("".join(letters))
+    is_spaced = head.count(b" ") > len(hangul) / 10
+    is_varied = len(set(hangul)) >= _MIN_DISTINCT_LETTERS
+    return is_spaced and is_varied and len(hangul) > 0.9 * len(letters)
 
 
 def line_breaks(data: bytes, encoding: str) -> list[int]:

@@ -11,7 +11,7 @@ import json
 import shutil
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 import pyarrow as pa
 
@@ -42,22 +42,30 @@ def unpacked_name(name: str) -> str:
     return f"{name}.jsonl" if is_table(name) else name.lower().removesuffix(".zst")
 
 
-def unpack(file: BinaryIO, name: str, copy: Path, config: PinyinConfig) -> None:
-    """Write the file's text to `copy`. A CSV file becomes JSON Lines in UTF-8."""
+def decompressed(file: BinaryIO, name: str) -> Any:
+    """Return a stream of what a zstd or gzip file holds, or any other file itself, at its start."""
     file.seek(0)
     head = file.read(len(_ZSTD_MAGIC))
     file.seek(0)
-    stream: Any = file
     if _is_zstd(head, name):
-        stream = pa.CompressedInputStream(file, "zstd")
-    elif head.startswith(GZIP_MAGIC):
-        stream = gzip.GzipFile(fileobj=file)
+        return pa.CompressedInputStream(file, "zstd")
+    return gzip.GzipFile(fileobj=file) if head.startswith(GZIP_MAGIC) else file
+
+
+def table_header(text: TextIO, name: str) -> list[str]:
+    """Read the column names from the first line of a CSV or TSV file."""
+    return next(csv.reader([text.readline().lstrip("\ufeff")], delimiter=_delimiter(name) or ","))
+
+
+def unpack(file: BinaryIO, name: str, copy: Path, config: PinyinConfig) -> None:
+    """Write the file's text to `copy`. A CSV file becomes JSON Lines in UTF-8."""
+    stream = decompressed(file, name)
     with naming_full_disk(copy.parent):
         copy.parent.mkdir(parents=True, exist_ok=True)
         with replacing(copy) as draft, draft.open("wb") as output:
             try:
-                if delimiter := _delimiter(name):
-                    _write_column(io.BufferedReader(stream, _HEAD_BYTES), delimiter, output, config)
+                if is_table(name):
+                    _write_column(io.BufferedReader(stream, _HEAD_BYTES), name, output, config)
                 else:
                     shutil.copyfileobj(stream, output, 1 << 22)
             except (csv.Error, EOFError, zlib.error) as error:
@@ -65,18 +73,23 @@ def unpack(file: BinaryIO, name: str, copy: Path, config: PinyinConfig) -> None:
 
 
 def _write_column(
-    table: io.BufferedReader, delimiter: str, output: BinaryIO, config: PinyinConfig
+    table: io.BufferedReader, name: str, output: BinaryIO, config: PinyinConfig
 ) -> None:
     """Write a line of JSON for each record of a CSV file, with only the text's column."""
     encoding = require_encoding(table.peek(_HEAD_BYTES), config.encoding)
     # A bad byte is passed on, so that only its record is bad.
     text = io.TextIOWrapper(table, encoding, "surrogateescape", newline="")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    header = next(csv.reader([text.readline().lstrip("\ufeff")], delimiter=delimiter))
+    header = table_header(text, name)
     field = choose_field(header, config.text_field)
     column = header.index(field)
     output.write(b"\n")  # in place of the header, so that each record keeps its number
-    for record in csv.reader(text, delimiter=delimiter, strict=True):
+    records = csv.reader(text, delimiter=_delimiter(name) or ",", strict=True)
+    for number, record in enumerate(records, 2):
+        if any(map(str.strip, record[len(header) :])):
+            raise DamageError(
+                f"has more cells in record {number} than in its header (put its text in quotes)"
+            )
         # A record that is too short is written without the field, and reported when it is read.
         row = {field: record[column]} if column < len(record) else {}
         line = json.dumps(row, ensure_ascii=False) if record else ""

@@ -1,15 +1,15 @@
 """The pinyin_stream workload, which joins the other modules of this package.
 
-`index` describes the files, and `corpus` divides them into pieces. A worker reads a piece's
-documents (`pieces`, `lines`) and cuts them into typed spans (`spans`, `readings`). `batch` then
-gathers the samples of those spans into batches.
+`selection` tells which files are data, `index` describes them, and `corpus` divides them into
+pieces. A worker reads a piece's documents (`pieces`, `lines`) and cuts them into typed spans
+(`spans`, `readings`). `batch` then gathers the samples of those spans into batches.
 """
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,8 @@ import numpy as np
 from harness.loading.data.pinyin_stream import hub
 from harness.loading.data.pinyin_stream.batch import SamplePool, encode, join_parts
 from harness.loading.data.pinyin_stream.config import PinyinConfig
-from harness.loading.data.pinyin_stream.corpus import Corpus, CorpusReader
+from harness.loading.data.pinyin_stream.corpus import Corpus, CorpusReader, Documents
+from harness.loading.data.pinyin_stream.excluded_lines import excluded_documents
 from harness.loading.data.pinyin_stream.index import index_corpus
 from harness.loading.data.pinyin_stream.readings import readable
 from harness.loading.data.pinyin_stream.spans import Spans, cut_spans
@@ -26,6 +27,7 @@ from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary
 from harness.loading.plan import PLACE_BITS, Catalog, Chunk, Stream
 from harness.loading.workload import Block, Counters, IndexContext, Pool, StreamWorkload, Tensors
 from harness.storage.cache import digest
+from harness.storage.tables import table_version
 from harness.system import usage
 from harness.system.errors import InputError
 from harness.system.notes import Notes
@@ -52,15 +54,12 @@ class PinyinStream(StreamWorkload):
         self._seed = context.seed
         index = index_corpus(config, context)
         included = config.excluded().drop_files(index)
-        for path in included["path"].to_pylist() if config.exclude else ():
-            config.excluded().parts_of(
-                os.fsdecode(path), "line", None
-            )  # these are no typing errors
         bad = included.filter(included["error"].is_valid()).to_pylist()
         self.skipped = config.tolerate({os.fsdecode(row["path"]): row["error"] for row in bad})
         self.corpus = Corpus(
             included.filter(included["error"].is_null()), config, context.cache_dir
         )
+        self._excluded = excluded_documents(self.corpus, table_version(index), context)
         self._vocabulary = load_vocabulary(config.vocabulary, context)
         # By process id, since forked workers must not share a file's position.
         self._readers: dict[int, CorpusReader] = {}
@@ -69,13 +68,11 @@ class PinyinStream(StreamWorkload):
             self._require_chinese()
 
         corpus = self.corpus
-        # A Parquet file has a source for each row group, but counts once.
-        paths, sizes = corpus.sources["path"].to_pylist(), corpus.sources["size"].to_pylist()
-        file_sizes = list(dict(zip(paths, sizes, strict=True)).values())
+        file_sizes = self._file_sizes()
         pieces = int(corpus.bounds[-1])
         piece_samples = corpus.piece_bytes // 3  # a Chinese character takes 3 bytes in UTF-8
         stream = Stream(corpus.bounds, corpus.forward_only, piece_samples, config.max_samples)
-        self.catalog = Catalog(pieces, _SAMPLE_BYTES, self._fingerprint(file_sizes), stream=stream)
+        self.catalog = Catalog(pieces, _SAMPLE_BYTES, self._fingerprint(), stream=stream)
         details = {
             "files": len(file_sizes),
             "available": f"{index['files'][0].as_py():,} files",
@@ -95,11 +92,34 @@ class PinyinStream(StreamWorkload):
         """Pickle without the open files."""
         return vars(self) | {"_readers": {}, "_cached_piece": None}
 
-    def _fingerprint(self, file_sizes: list[int]) -> str:
-        corpus = self.corpus
-        contents = corpus.sources["name"].to_pylist(), file_sizes, corpus.bounds.tobytes()
-        token_ids = self._vocabulary.ids[readable()]
-        return digest(contents, (self.config.text_field, self.config.odds, token_ids.tobytes()))
+    def _file_sizes(self) -> list[int]:
+        """Return each file's size. A Parquet file counts once, and not for each row group."""
+        paths, sizes = (self.corpus.sources[key].to_pylist() for key in ("path", "size"))
+        return list(dict(zip(paths, sizes, strict=True)).values())
+
+    def _sampling(self) -> tuple[object, ...]:
+        """Return the settings that decide which samples a document gives."""
+        return self.config.text_field, self.config.odds, self._vocabulary.ids[readable()].tobytes()
+
+    def _fingerprint(self) -> str:
+        contents = self.corpus.sources.select(["content", "encoding", "is_json"]).to_pydict()
+        return digest(contents, self.corpus.bounds.tobytes(), self._excluded, self._sampling())
+
+    def v1_fingerprints(self) -> Collection[str]:
+        if self._excluded:
+            return []  # such a state counts the samples of the excluded lines too
+        names = self.corpus.sources["name"].to_pylist()
+        return [digest((names, self._file_sizes(), self.corpus.bounds.tobytes()), self._sampling())]
+
+    def _documents(self, reader: CorpusReader, piece: int) -> Documents:
+        """Return a piece's documents, in which the excluded lines are empty and not bad."""
+        texts, flaws = reader.documents(piece)
+        left_out = set(self._excluded.get(piece, ()))
+        excluded = self.config.excluded()
+        return Documents(
+            ["" if position in left_out else text for position, text in enumerate(texts)],
+            {name: why for name, why in flaws.items() if not excluded.has_line(name)},
+        )
 
     def _require_chinese(self) -> None:
         """Raise unless there is Chinese text in the first pieces of some source."""
@@ -112,11 +132,11 @@ class PinyinStream(StreamWorkload):
         for source in sources:
             pieces = range(bounds[source], bounds[source + 1])
             for piece in pieces[: _MAX_SEARCHED_PIECES // len(sources)]:
-                documents = reader.documents(piece)
+                documents = self._documents(reader, piece)
                 searched += 1
                 if len(self._spans(documents.texts, epoch=0).starts):
                     return
-                flaws |= self.config.tolerate(self._without_excluded(documents.flaws))
+                flaws |= self.config.tolerate(documents.flaws)
         extent = "" if searched == bounds[-1] else "the start of any file of "
         first_flaw = ""
         if flaws:
@@ -127,10 +147,6 @@ class PinyinStream(StreamWorkload):
             "Check data.path, data.text_field and data.encoding."
         )
 
-    def _without_excluded(self, flaws: dict[str, str]) -> dict[str, str]:
-        excluded = self.config.excluded()
-        return {name: why for name, why in flaws.items() if not excluded.has_line(name)}
-
     def _spans(self, texts: list[str], epoch: int) -> Spans:
         return cut_spans(texts, self.config.odds, self._seed, epoch)
 
@@ -138,10 +154,9 @@ class PinyinStream(StreamWorkload):
         piece = int(chunk.ids[0])
         reader = self._readers.setdefault(os.getpid(), CorpusReader(self.corpus))
         with usage.stage("decode"):
-            documents = reader.documents(piece)
+            documents = self._documents(reader, piece)
         arrays = encode(self._spans(documents.texts, chunk.epoch), self._vocabulary)
-        flaws = self._without_excluded(documents.flaws)
-        return Block.ragged({piece: arrays}, {})._replace(flaws=flaws)
+        return Block.ragged({piece: arrays}, {})._replace(flaws=documents.flaws)
 
     def pool(self, blocks: Sequence[Block]) -> Pool:
         return SamplePool(blocks, self._vocabulary)
@@ -196,7 +211,8 @@ class PinyinStream(StreamWorkload):
             reader = CorpusReader(self.corpus)
 
             def read_piece(piece: int, epoch: int) -> tuple[Spans, int]:
-                return self._spans(reader.documents(piece).texts, epoch), reader.first_line(piece)
+                texts = self._documents(reader, piece).texts
+                return self._spans(texts, epoch), reader.first_line(piece)
 
             self._cached_piece = lru_cache(_MAX_DESCRIBED_PIECES)(read_piece)
         return self._cached_piece(piece, epoch)
