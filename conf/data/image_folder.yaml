@@ -14,7 +14,7 @@ anonymous: false   # read S3 without keys
 requester_pays: false  # accept the charges of a requester-pays bucket
 size: 224          # images are resized to this height and width
 layout: source     # or jpeg, raw: read from a copy in cache_dir, made once at this size
-labels: null       # null or folders; or a list file of paths and labels, which chooses the files
+labels: null       # null or folders; none; or a list file of paths and labels, which chooses the files
 classes: null      # their names in the order of their labels: a list, or a file with one on each line
 fit: stretch       # or center_crop, random_crop, random_resized_crop
 short_side: null   # to scale to before center_crop or random_crop; null: size
@@ -22,8 +22,8 @@ flip: 0            # the probability of mirroring a sample
 transform: null    # file.py:fn, which takes and returns a sample's dict in the workers
 decode: true       # false delivers the files' bytes, to test storage alone
 
-# file is DALI's readers.file, and external is our storage layer, which is the default from S3.
-dali_reader: ${harness_image_reader:${data.path},${sampler.name},${backend.name}}
+# file is DALI's readers.file, and external is our storage layer. auto takes external from S3.
+dali_reader: auto
 read_ahead: false  # these three are options of readers.file
 dont_use_mmap: false
 prefetch_queue_depth: 1

@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness import HarnessError
+from harness.storage.exclusions import read_exclusions, write_exclusions
 from tests.support.images import by_path, encoded, images, picture, write_files
 from tests.support.mixes import chat, mix_loader, write_lines
 
@@ -36,6 +38,8 @@ def excluded(folder, tmp_path, text, *overrides, encoding="utf-8"):
         '"# For data.exclude, by hand",\rcat/b.jpg,\r',
         '0,"cat/b.jpg",dog',
         "cat/b.jpg\tblurry",
+        "cat/b.jpg,same as cat/a.jpg",
+        "Held out\nreason,File Name\nblurry,cat/b.jpg",
     ],
 )
 def test_ways_to_name_a_file(folder, tmp_path, text):
@@ -48,14 +52,54 @@ def test_odd_names(folder, tmp_path, encoding):
     assert excluded(folder, tmp_path, text, encoding=encoding) == ([NAMES[2], NAMES[4]], [])
 
 
-@pytest.mark.parametrize("text", ["dog/", ".\\dog\\", "{root}/dog/", "dog/*", "Dog/"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dog",
+        "dog/*.jpg",
+        "{root}/dog",
+        "{root.name}/dog",
+        "folder,path\nx,dog",
+        "dog/",
+        ".\\dog\\",
+        "{root}/dog/",
+        "dog/*",
+        "Dog/",
+    ],
+)
 def test_a_folder(folder, tmp_path, text):
     assert excluded(folder, tmp_path, text) == (NAMES[3:5], [])
 
 
 def test_an_entry_that_matches_nothing_is_named(folder, tmp_path):
-    names, (warning,) = excluded(folder, tmp_path, "cat/a.jpg\ncta/b.jpg\ndog")
-    assert names == ["cat/a.jpg"] and "nothing: cta/b.jpg (line 2), dog (line 3)." in warning
+    names, (warning,) = excluded(folder, tmp_path, "cat/a.jpg\ncta/b.jpg\ndgo")
+    assert names == ["cat/a.jpg"] and "nothing: cta/b.jpg (line 2), dgo (line 3)." in warning
+
+
+@pytest.mark.parametrize("stale", ["take,cat/b.jpg", "take;cat/b.jpg", "1, cat/b.jpg"])
+@pytest.mark.parametrize("others", [[], ["dog/a.jpg"]])
+def test_a_stale_entry_leaves_out_no_other_file(folder, tmp_path, stale, others):
+    names, (warning,) = excluded(folder, tmp_path, "\n".join([stale, *others]))
+    assert names == others and stale in warning
+
+
+@pytest.mark.parametrize("text", ["b.jpg", "cat/b", "b"])
+def test_an_entry_that_names_a_file_only_in_part_is_refused(folder, tmp_path, text):
+    with pytest.raises(HarnessError, match=r"line 1: .* may be meant for cat/b\.jpg"):
+        excluded(folder, tmp_path, text)
+
+
+def test_a_scans_list_may_hold_rows_copied_from_a_table(tmp_path):
+    copied = '# was excluded already\n0,"cat/b.jpg",dog\n'
+    (tmp_path / "list").write_text(f"{copied}# is damaged\n/data/take,2.jpg\n")
+    texts = [entry.text for entry in read_exclusions(tmp_path / "list").entries]
+    assert texts == ["cat/b.jpg", "/data/take,2.jpg"]
+
+
+def test_written_names_are_read_back_whole(tmp_path):
+    names = ["a.jpg,b.jpg", "1;2.jpg", "a.jpg # b.jpg", '"a".jpg', "#1.jpg", "a\tb.jpg", "a|b"]
+    write_exclusions(tmp_path / "list", dict.fromkeys(names, "is damaged"), [])
+    assert [entry.text for entry in read_exclusions(tmp_path / "list").entries] == names
 
 
 def test_a_file_that_the_limit_leaves_out_is_no_typing_error(folder, tmp_path):

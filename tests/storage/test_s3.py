@@ -88,6 +88,7 @@ def test_a_long_listing_with_folder_markers(server):
     path = upload(server, keys | {"0/": b"", "empty/": b"", ".trash/a.jpg": b"x"})
     with images(path, "data.decode=false", "backend.workers=0") as loader:
         listed = {loader.describe(id_)["path"] for id_ in range(loader.workload.catalog.size)}
+    assert loader.classes == ["0", "1", "2", "empty"]
     assert listed == {path + key for key in keys}
 
 

@@ -21,7 +21,7 @@ def test_dalis_own_reader_is_used_on_s3_only_if_asked_for(tmp_path, monkeypatch)
 
         def graphs(*overrides):
             workload = compose([*data, *overrides]).open_workload(Progress(), refresh=True)
-            return workload.dali_graphs("cpu", sharded=False)
+            return workload.dali_graphs("cpu", sharded="sampler=native" in overrides)
 
         assert "the default on S3" in graphs()
         for override in ("data.dali_reader=file", "sampler=native"):

@@ -21,7 +21,7 @@ from harness.loading.backends.config import DaliConfig, TorchConfig
 from harness.loading.component import ComponentConfig
 from harness.loading.config import LoaderConfig
 from harness.loading.data.bdd_video.config import BddVideoConfig
-from harness.loading.data.image_folder.config import ImageFolderConfig, default_dali_reader
+from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.motion.config import MotionConfig
 from harness.loading.data.pinyin_stream.config import PinyinConfig
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
@@ -100,7 +100,6 @@ def register_schemas() -> None:
     OmegaConf.register_new_resolver(
         "harness_if", lambda on, yes, no: yes if on else no, replace=True
     )
-    OmegaConf.register_new_resolver("harness_image_reader", default_dali_reader, replace=True)
     OmegaConf.register_new_resolver(
         "harness_is_custom", lambda name: name == "custom", replace=True
     )

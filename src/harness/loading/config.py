@@ -80,8 +80,16 @@ class LoaderConfig:
         balanced |= self.sampler.name == "custom"  # it may ask for the lengths
         cache, for_dali = cache_folder(self.cache_dir), isinstance(self.backend, DaliConfig)
         context = IndexContext(
-            cache, progress, refresh, self.seed, balanced, self._bucketed, for_dali, scanning
+            cache,
+            progress,
+            refresh,
+            self.seed,
+            balanced,
+            self._bucketed,
+            for_dali,
+            scanning,
+            isinstance(self.sampler, NativeConfig),
         )
         workload: Workload = self.data.build(context)
-        workload.notes.warnings += self.data.excluded().warnings()
+        workload.notes.warnings += self.data.excluded().check_matches()
         return workload

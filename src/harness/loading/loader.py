@@ -1,6 +1,7 @@
 """The loader that users iterate."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cache
 from typing import Any, SupportsInt
 from warnings import warn
@@ -67,9 +68,12 @@ class Loader:
         self.sample_id: torch.Tensor | None = None
 
     @property
-    def classes(self) -> list[str]:
-        """The name of each label, or an empty list if the data has no labels."""
-        return list(self.workload.classes)
+    def classes(self) -> Sequence[str]:
+        """The name of each label, or an empty list if the data has no labels.
+
+        Where most numbers have no name, it is a sequence that makes its items on demand.
+        """
+        return copy(self.workload.classes) or []
 
     @property
     def warnings(self) -> list[str]:

@@ -102,6 +102,7 @@ class IndexContext(CacheContext):
     bucketed: bool = False  # the plan needs the catalog's extents, and gives each chunk a shape
     for_dali: bool = False  # DALI's own reader may be asked to read the data
     scanning: bool = False  # index and download all that any later run could need
+    native: bool = False  # DALI's own reader chooses the order, under `sampler=native`
 
 
 class Reader(Protocol):

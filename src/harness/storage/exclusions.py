@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import os
 import re
@@ -12,7 +11,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +20,7 @@ from harness.storage.cache import digest
 from harness.storage.listing import file_key
 from harness.storage.location import Location
 from harness.storage.outputs import EXCLUSIONS_HEADER
-from harness.storage.text import detect_encoding, read_lines
+from harness.storage.text import detect_encoding, read_lines, split_cells
 from harness.system.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +29,14 @@ if TYPE_CHECKING:
 _SCANNED = re.compile(r"(?m)^# (.*) \[scan (\w{6})\]\r?\n(.*?)\r?(?:\n|\Z)")
 _PART = re.compile(r"(?si)(.*?),? +(row|line) +(\d{1,18})(?:\s*[:,;\t].*|\s+#.*)?")
 _SEPARATORS = "\t,;|"
+_EXTENSION = r"\.(?:(?=\d?[a-z])\w{3,7}|ts|gz|xz|pt)"
+_LOOKS_LIKE_ENTRY = re.compile(rf"(?i)(?:{_EXTENSION}|[/\\*]| (?:row|line) +\d+)$")
+_FILE_COLUMN = re.compile(r"(?i)(?:(?:file|image|img|video)[ _]?)?(?:path|name|file)?")
+_ALREADY = "was excluded already"
+# In quotes, the backslash of a Windows path such as "cat\n1.jpg" reads as a JSON escape.
+_UNESCAPE = str.maketrans({"\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 _LONGEST_LINE = 100_000
+_MOST_TITLE_LINES = _MOST_COLUMNS = 20
 _MOST_NAMED = 5
 _MOST_ASKED = 20  # entries to look for in S3
 
@@ -40,25 +46,24 @@ class Entry(NamedTuple):
 
     text: str
     line: int
-    # What it may mean, the most literal first: a name can itself hold a comma or a `#`.
-    readings: tuple[str, ...]
 
 
 class Exclusions:
     """The files, folders, rows and lines that the user wants left out.
 
     An entry names a file by its full path, as messages do, or by its name in the data's folder.
-    This remembers which entries have matched, so that `warnings` can name the others.
+    This remembers which entries have matched, so that `check_matches` can name the others.
     """
 
     def __init__(self, entries: Sequence[Entry] = (), path: Location | None = None) -> None:
         self.entries, self._path = entries, path
         self._texts = {entry.text for entry in entries}
         self._matched: set[int] = set()  # by line
+        self._near_misses: dict[int, str] = {}  # by line, a file that the entry may have meant
         # The entries for parts of files, by the file's last name in lower case.
         self._parts: dict[str, list[tuple[Entry, str, str, int]]] = defaultdict(list)
         for entry in entries:
-            if match := next(filter(None, map(_PART.fullmatch, entry.readings)), None):
+            if match := _PART.fullmatch(entry.text):
                 key = file_key(match[1])
                 part = entry, key, match[2].lower(), int(match[3])
                 self._parts[key.rpartition("/")[2].lower()].append(part)
@@ -88,10 +93,12 @@ class Exclusions:
         if not self.entries:
             return set()
         ordered, found = sorted(names), set()
-        roots = {f"{file_key(str(each))}/" for each in (root, root.resolve())} if root else set()
+        roots = _prefixes(root) if root else []
+        # If the data has a folder of that name itself, an entry means that folder.
+        roots = [each for each in roots if not _named(each.partition("/")[0] + "/", ordered)]
         unmatched = []
         for entry in self.entries:
-            spellings = (name for text in entry.readings for name in _spellings(text, roots))
+            spellings = _spellings(entry.text, roots)
             if named := next(filter(None, (_named(name, ordered) for name in spellings)), None):
                 found.update(named)
                 self._matched.add(entry.line)
@@ -103,8 +110,7 @@ class Exclusions:
             by_lower_case[name.lower()].append(name)
         lower_case = sorted(by_lower_case)
         for number, entry in enumerate(unmatched):
-            spellings = (name for text in entry.readings for name in _spellings(text, roots))
-            for name in dict.fromkeys(spellings):
+            for name in _spellings(entry.text, roots):
                 may_ask = isinstance(root, Path) or number < _MOST_ASKED
                 if root and may_ask and _exists(root, name):  # `data.limit` has left it out
                     self._matched.add(entry.line)
@@ -113,7 +119,22 @@ class Exclusions:
                     found.update(each for lower in named for each in by_lower_case[lower])
                     self._matched.add(entry.line)
                     break
+        self._note_near_misses([e for e in unmatched if e.line not in self._matched], ordered)
         return found
+
+    def _note_near_misses(self, entries: list[Entry], names: list[str]) -> None:
+        """Find the entries that name a file or folder only in part, or with more text after it."""
+        lines = {}
+        for entry in entries:
+            first_cell = re.split(f"[{_SEPARATORS}]", entry.text)[0].strip()
+            text = first_cell if _LOOKS_LIKE_ENTRY.search(first_cell) else entry.text
+            if not os.path.isabs(text) or text != entry.text:
+                lines[file_key(text).lower()] = entry.line
+        for name in names if lines else ():
+            lower = name.lower()
+            for part in (lower, os.path.splitext(lower)[0], *lower.split("/"), Path(lower).stem):
+                if part in lines:
+                    self._near_misses.setdefault(lines[part], name)
 
     def parts_of(self, path: Location | str, kind: str, present: Iterable[int] | None) -> set[int]:
         """Return the numbers of a file's excluded rows or lines, of those that are `present`."""
@@ -136,33 +157,50 @@ class Exclusions:
         in_file = match and int(match[3]) in self.parts_of(match[1], match[2], None)
         return bool(in_file) or place in self._texts
 
-    def warnings(self) -> list[str]:
-        """Name the entries that have matched nothing so far."""
-        # A spreadsheet may have put a comment in quotes.
-        unmatched = [e for e in self.entries if e.line not in self._matched and e.text[0] != "#"]
+    def check_matches(self) -> list[str]:
+        """Return a warning about the entries that match nothing, such as those of deleted files.
+
+        Raise if one of them nearly matches a file, which would be read against the user's wish.
+        """
+        unmatched = [entry for entry in self.entries if entry.line not in self._matched]
+        advice = "Give the path of each file or folder from data.path on, alone on its line."
+        for entry in unmatched:
+            if meant := self._near_misses.get(entry.line):
+                raise InputError(
+                    f"{self._path}, line {entry.line}: {entry.text[:200]} matches nothing, but may "
+                    f"be meant for {meant}. {advice}"
+                )
+        if not unmatched:
+            return []
         named = ", ".join(f"{e.text[:200]} (line {e.line})" for e in unmatched[:_MOST_NAMED])
         more = f", and {len(unmatched) - _MOST_NAMED:,} more" * (len(unmatched) > _MOST_NAMED)
-        advice = "Give each file's path from data.path on, and end a folder's with a slash."
-        return [f"These entries of {self._path} match nothing: {named}{more}. {advice}"] * bool(
-            named
-        )
+        return [f"These entries of {self._path} match nothing: {named}{more}. {advice}"]
 
 
-def _spellings(text: str, roots: set[str]) -> list[str]:
+def _prefixes(root: Location) -> list[str]:
+    """Return what may stand before a name under `root`: its path, or the end of its path."""
+    paths = [f"{file_key(str(each))}/".split("/") for each in (root, root.resolve())]
+    return list(dict.fromkeys("/".join(p[at:]) for p in paths for at in range(len(p) - 1)))
+
+
+def _spellings(text: str, roots: list[str]) -> list[str]:
     """Return the names under a root that this text may stand for. A folder's ends in a slash."""
-    ending = "/" * text.endswith(("/", "\\", "/*"))
-    key = file_key(text.removesuffix("/*"))
-    keys = [key, unicodedata.normalize("NFD", key), file_key(os.path.abspath(key))]
-    keys += [key.removeprefix(root) for key in keys for root in roots]
-    return [text, *(text.removeprefix(root) for root in roots), *(key + ending for key in keys)]
+    folder = re.sub(r"[/\\]\**$", "", text)
+    key = file_key(folder.translate(_UNESCAPE))
+    keys = [folder, key, unicodedata.normalize("NFD", key), file_key(os.path.abspath(key))]
+    keys += [key.removeprefix(root) for key in keys for root in roots if key.startswith(root)]
+    endings = ("", "/") if folder == text else ("/",)
+    return list(dict.fromkeys(key + ending for ending in endings for key in keys if key))
 
 
 def _named(name: str, ordered: list[str]) -> list[str]:
-    """Return the file of this name, or the files in the folder of this name."""
+    """Return the file of this name, or else the files of this folder or `*` pattern."""
     start = bisect_left(ordered, name)
     if name.endswith("/"):
         return ordered[start : bisect_left(ordered, name[:-1] + "0")]  # "0" follows "/"
-    return [name] if ordered[start : start + 1] == [name] else []
+    if ordered[start : start + 1] == [name]:
+        return [name]
+    return [each for each in ordered if fnmatchcase(each, name)] if "*" in name else []
 
 
 def _exists(root: Location, name: str) -> bool:
@@ -175,34 +213,104 @@ def _exists(root: Location, name: str) -> bool:
 
 
 def read_exclusions(path: Location) -> Exclusions:
-    entries = []
-    for number, line in enumerate(map(str.strip, read_lines(path)), 1):
+    """Read a list that has an entry on each line, or a table that has a column of entries."""
+    own: dict[int, str] = {}
+    copied: dict[int, str] = {}  # a scan copied these from another list, whose layout they may keep
+    scanned: dict[int, str] = {}  # whole lines, even below a user's table
+    previous = ""
+    for number, line in enumerate((line.strip("\r ") for line in read_lines(path)), 1):
         if len(line) > _LONGEST_LINE or "\0" in line:
             raise InputError(f"{path}, line {number}: this is no list of files. Save it as text.")
-        if not re.match(r"#|sep=.$", line) and line.strip(f'{_SEPARATORS}" '):
-            readings = _readings(line)
-            entries.append(Entry(readings[0], number, readings))
-    return Exclusions(entries, path)
+        # A spreadsheet may have put a comment in quotes.
+        if not re.match(r'\s*#|"# |sep=.$', line) and line.strip(f'{_SEPARATORS}" '):
+            if _SCANNED.match(f"{previous}\n"):
+                scanned[number] = _whole_line(line)
+            else:
+                (copied if previous == f"# {_ALREADY}" else own)[number] = line
+        previous = line
+    texts = _entries(own) | _entries(copied) | scanned
+    return Exclusions([Entry(texts[line], line) for line in sorted(texts) if texts[line]], path)
 
 
-def _readings(line: str) -> tuple[str, ...]:
-    """Return the line as it stands, without a comment, and as the cells of a spreadsheet's row."""
-    readings = [line, re.split(r"\s+#", line)[0]]
-    if line.startswith('"'):
-        readings = []
-        with suppress(ValueError):
-            readings.append(json.JSONDecoder().raw_decode(line)[0])
+def _entries(lines: dict[int, str]) -> dict[int, str]:
+    """Return each line's entry, under the layout in which the most entries look like paths.
+
+    The layout never depends on which files exist, so the entry of a deleted file can't come to
+    mean another. A name may hold a comma, so whole lines win a tie unless there is a clear table.
+    """
+
+    def score(texts: dict[int, str]) -> int:
+        return sum(bool(_LOOKS_LIKE_ENTRY.search(text)) for text in texts.values())
+
+    whole = {number: _whole_line(line.strip()) for number, line in lines.items()}
+    best, best_rank = whole, (score(whole), 1)
     for separator in _SEPARATORS:
-        (cells,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
-        # Nothing in a comment is a name, whatever commas it has.
-        for cell in takewhile(lambda cell: not cell.startswith("#"), map(str.strip, cells)):
-            name, *comment = re.split(r"\s+#", cell)
-            readings.append(name)
-            if comment:
-                break
-    readings = list(dict.fromkeys(filter(None, readings))) or [line]
+        if not any(separator in line for line in lines.values()):
+            continue
+        rows = {number: _row(line, separator) for number, line in lines.items()}
+        header = next((n for n in list(rows)[:_MOST_TITLE_LINES] if _is_header(rows[n])), 0)
+        names = rows.get(header, [])
+        if score({n: cell for n in rows if n < header for cell in rows[n]}):
+            header, names = 0, []  # it stands below entries
+        rows = {number: cells for number, cells in rows.items() if number > header}
+        is_clear = bool(header) or _is_clear_table(separator, rows, lines)
+        for column in range(min(_MOST_COLUMNS, max(map(len, rows.values()), default=0))):
+            texts = {
+                number: whole[number] if len(cells) == 1 else _cell(cells, column)
+                for number, cells in rows.items()
+            }
+            is_named = column < len(names) and _names_files(names[column])
+            rank = score(texts), 2 * is_clear + is_named
+            if rank > best_rank:
+                best, best_rank = texts, rank
+    return best
+
+
+def _whole_line(line: str) -> str:
+    """Return a line without its quotes and its comment. A name may itself hold a `#`."""
+    if quoted := re.fullmatch(r'"((?:[^"\\]|\\.)*\\?)"(?:\s*#.*)?', line):
+        with suppress(ValueError):
+            return str(json.loads(f'"{quoted[1]}"'))
+        return quoted[1]
+    cuts = [line[: mark.start()] for mark in re.finditer(r"\s+#", line)] + [line]
+    return next(filter(_LOOKS_LIKE_ENTRY.search, cuts), cuts[0])
+
+
+def _row(line: str, separator: str) -> list[str]:
+    """Return a line's cells, up to any comment. A line that is one quoted name stays whole."""
+    if re.fullmatch(r'"(?:[^"\\]|\\.)*"(?:\s*#.*)?', line):
+        return [line]
+    line = re.split(r"\s+#\s", line)[0]
+    return split_cells(line, separator) or [line]
+
+
+def _cell(cells: list[str], column: int) -> str:
+    cell, following, *_ = *cells[column:], "", ""
     # "a.jsonl, line 4" must not be taken for the whole of a.jsonl.
-    return tuple(filter(_PART.fullmatch, readings)) or tuple(readings)
+    return f"{cell} {following}" if re.match(r"(?i)(row|line) +\d", following) else cell
+
+
+def _names_files(cell: str) -> bool:
+    return bool(cell and _FILE_COLUMN.fullmatch(cell))
+
+
+def _is_header(cells: list[str]) -> bool:
+    has_entry = any(map(_LOOKS_LIKE_ENTRY.search, cells))
+    return len(cells) > 1 and any(map(_names_files, cells)) and not has_entry
+
+
+def _is_clear_table(separator: str, rows: dict[int, list[str]], lines: dict[int, str]) -> bool:
+    """Say whether every line is split in a way that a file's name hardly ever is."""
+    if any(len(cells) < 2 for cells in rows.values()):
+        return False
+    is_numbered = len(rows) > 1 and all(cells[0].isdecimal() for cells in rows.values())
+    suffixes = [(Path(cells[0]).suffix, Path(cells[-1]).suffix) for cells in rows.values()]
+    return (
+        separator == "\t"
+        or is_numbered
+        or all(f'{separator}"' in line for line in lines.values())
+        or all(first and first == last for first, last in suffixes)
+    )
 
 
 def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Iterable[Entry]) -> None:
@@ -221,7 +329,7 @@ def write_exclusions(path: Path, reasons: Mapping[str, str], earlier: Iterable[E
     kept = _SCANNED.sub(lambda old: old[0] * (old[2] != _checksum(old[1], old[3])), text)
     kept += newline * (kept[-1:] not in ("", "\n"))
 
-    entries = dict.fromkeys(sorted(entry.text for entry in earlier), "was excluded already")
+    entries = dict.fromkeys(sorted(entry.text for entry in earlier), _ALREADY)
     with replacing(path) as draft:
         draft.write_bytes(kept.encode(encoding, errors))
         listed = {entry.text for entry in read_exclusions(draft).entries}
@@ -245,5 +353,5 @@ def _checksum(reason: str, line: str) -> str:
 
 def _quote(entry: str) -> str:
     """Return the entry as a JSON string if it would not survive as a plain line."""
-    is_plain = entry.isprintable() and entry == entry.strip() and entry[0] not in '#"'
+    is_plain = entry.isprintable() and entry == entry.strip() and not set(entry) & set('#",;|')
     return entry if is_plain else json.dumps(entry)

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from harness.storage.location import Location, require_path
 from harness.storage.outputs import CACHE_MARKER, outputs_among
 from harness.storage.s3_path import S3Path
 from harness.system.errors import InputError
+
+_PLACEHOLDER = re.compile(r"(?i)\.|(readme|notes?|empty|keep|placeholder|thumbs|desktop)(\.|$)")
 
 
 class Listing(NamedTuple):
@@ -30,6 +33,11 @@ class Listing(NamedTuple):
 def file_key(name: str) -> str:
     """Return a file's name in the form that all ways of typing it share."""
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
+
+
+def name_extensions(extensions: Collection[str]) -> str:
+    """Return the first of these extensions, for a message."""
+    return ", ".join(list(extensions)[:10]) + " or similar" * (len(extensions) > 10)
 
 
 def file_version(path: str | Location) -> tuple[int, int]:
@@ -71,10 +79,30 @@ def list_files(path: Location, extensions: Collection[str]) -> Listing:
         s3_versions = {name: s3_versions[name] for name in names}
     if not names:
         raise InputError(
-            f"data.path: {path} holds no {', '.join(extensions)} file, at any depth. "
+            f"data.path: {path} holds no {name_extensions(extensions)} file, at any depth. "
             "Give the folder that holds the data."
         )
     return Listing(path, names, s3_versions)
+
+
+def empty_folders(root: Location, filled: Collection[str]) -> list[str]:
+    """Return the folders at the top of `root` that hold nothing, or only placeholder files.
+
+    Those in `filled` are known to hold data, and are not looked into.
+    """
+
+    def files_in(folder: Location) -> Iterator[str]:
+        if isinstance(folder, S3Path):
+            return (posixpath.basename(name) for name, _ in folder.walk())
+        return (name for _, _, names in os.walk(folder) for name in names)
+
+    names = root.folders() if isinstance(root, S3Path) else next(os.walk(root))[1]
+    return [
+        name
+        for name in set(names).difference(filled, ["", "lost+found"])
+        if not name.startswith((".", "__", "@", "$"))  # such as __MACOSX and $RECYCLE.BIN
+        and all(map(_PLACEHOLDER.match, files_in(root / name)))
+    ]
 
 
 def data_root(path: Location) -> Location:

@@ -84,6 +84,16 @@ class S3Path:
             if not entry["Key"].endswith("/"):
                 yield entry["Key"][len(self._prefix) :], _status(entry["Size"], entry)
 
+    def folders(self) -> Iterator[str]:
+        """Yield the names of the folders directly below this prefix, even if only a marker."""
+        page = self._list_page(Delimiter="/")
+        while True:
+            for entry in page.get("CommonPrefixes", ()):
+                yield entry["Prefix"][len(self._prefix) : -1]
+            if not page.get("IsTruncated"):
+                return
+            page = self._list_page(Delimiter="/", ContinuationToken=page["NextContinuationToken"])
+
     def open(self, mode: str = "rb") -> BinaryIO:
         if self in prefetched:
             return io.BytesIO(self.read_bytes())

@@ -1,6 +1,7 @@
 """Read the text files that people write, however their editor saved them."""
 
 import codecs
+import csv
 import io
 import json
 import math
@@ -101,6 +102,12 @@ def _read_whole(path: Location, limit: int, remedy: str) -> str:
 
 def read_lines(path: Location) -> list[str]:
     return _read_whole(path, MAX_LIST_BYTES, "Check that it is the right file.").split("\n")
+
+
+def split_cells(line: str, separator: str) -> list[str]:
+    """Return the cells of one line of a CSV file, without the spaces around them."""
+    (cells,) = csv.reader([line.replace("\r", " ")], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in cells]
 
 
 def read_json_array(path: Location) -> list[Any]:

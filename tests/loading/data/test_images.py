@@ -33,7 +33,12 @@ def test_every_kind_of_image_comes_upright_and_rgb(tmp_path, way):
     files = {f"turned-{tag}.jpg": encoded(image, orientation=tag) for tag in (3, 6, 8)}
     files |= {f"{mode}.jpg": encoded(image.convert(mode)) for mode in ("L", "CMYK")}
     files |= {f"{mode}.png": encoded(image.convert(mode), "PNG") for mode in ("RGB", "RGBA", "P")}
-    files |= {f"a.{kind}": encoded(image, kind) for kind in ("GIF", "WEBP", "BMP")}
+    files |= {
+        f"a.{kind}": encoded(image, kind) for kind in ("GIF", "WEBP", "BMP", "PPM", "TGA", "PCX")
+    }
+    files["a.jp2"] = encoded(image, "JPEG2000")
+    if "AVIF" in Image.registered_extensions().values():
+        files["a.avif"] = encoded(image, "AVIF")
     write_files(tmp_path, files | {"._a.jpg": b"", "README": b""})
     with images(tmp_path, *way.split()) as loader:
         pixels = by_path(loader)
@@ -47,6 +52,15 @@ def test_real_images(real_samples, way):
         pixels = by_path(loader)
     assert len(pixels) == 7
     assert_like_pillow(pixels, 224, 2.5)
+
+
+def test_a_picture_that_pillow_cannot_read_is_a_bad_file_and_keeps_its_class(tmp_path):
+    deep_grey = b"P5 1 1 65535 \x80\x00"
+    write_files(tmp_path, {"ant/a.HEIC": b"\0\0\0\x18ftypheic" + bytes(20), "bee/a.pgm": deep_grey})
+    with images(tmp_path, "data.on_error=skip", "backend.workers=0") as loader:
+        (pixels,) = by_path(loader).values()
+        assert (pixels == 128).all() and loader.classes == ["ant", "bee"]
+        assert "save it as JPEG or PNG" in loader.skipped[str(tmp_path / "ant/a.HEIC")]
 
 
 def bomb():

@@ -1,12 +1,18 @@
 """Labels come from folders or from a list, however a spreadsheet saved it."""
 
+import pickle
+import re
+import shutil
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from harness import HarnessError
-from harness.loading.data.label_list import read_label_list
+from harness.config.compose import compose
+from harness.loading.data.label_list import read_class_file, read_label_list
+from harness.system.progress import Progress
+from tests.support.images import encoded, images, picture, write_files
 from tests.support.loading import small_loader
 from tests.support.videos import write_video
 
@@ -38,7 +44,9 @@ SAVED = {
 
 def read(tmp_path, content):
     (tmp_path / "list.csv").write_bytes(content)
-    return read_label_list(tmp_path / "list.csv", Path("/data"), [".png"])
+    listed = read_label_list(tmp_path / "list.csv", Path("/data"), [".png"])
+    listed.require_single_labels((), [".png"])
+    return {key: row.label for key, row in listed.rows.items()}
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -53,6 +61,18 @@ def test_a_list_means_the_same_however_it_was_saved(tmp_path, form):
         (b"path,label\na.png,cat\nb.png,", "line 3: b.png has no label"),
         (b"a.png 1\nb 2", "line 2: it names no .png file"),
         (b"a.png 300 7", "several numbers"),
+        (b"path,split\na.png,cat", "no column of labels, only the column split"),
+        (b",path\n0,a.png", "no column of labels"),
+        (b"a.png train\nb.png val", "splits in the place of labels"),
+        (b"a.png,a_mask.png", "files in the place of labels"),
+        (b"".join(b"%d.png,a photo no%d\n" % (n, n) for n in range(20)), "another text"),
+        (b"path,label\na.png,cat\nb.png,cat,dog", "line 3: dog is a cell too many"),
+        (b"a.png,cat,\nb.png,cat,dog", "line 2: dog is a cell too many"),
+        (b"path,label,label_2\na.png,cat,\nb.png,cat,dog", "line 3: dog is a cell too many"),
+        (b"path,label\na.png,cat|dog", "line 2: cat.dog is several"),
+        (b"a.png cat\nb.png dog\nc.png cat dog", "line 3: cat dog is several"),
+        (b'path,label\na.png,"[1, 2, 3, 4]"', "several numbers"),
+        (b"path,PredictionString\na.png,n01 1 2 30 40", "several numbers"),
         (b"path,start,end\na.png,1,2", "unclear which holds the labels"),
         (b"youtube_id,label\nabc,cat", "names no .png file"),
         ("a.png,caf\xe9".encode("cp1252"), "line 1: this is not UTF-8"),
@@ -61,6 +81,44 @@ def test_a_list_means_the_same_however_it_was_saved(tmp_path, form):
 def test_a_bad_list_names_its_line(tmp_path, content, message):
     with pytest.raises(HarnessError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("cat\nbig dog", 0),
+        ("Class Name\r\ncat\r\nbig dog\r\n", 0),
+        ("My classes;\n;\nclass;\ncat;\nbig dog;", 0),
+        ("name,count\ncat,500\nbig dog,20", 0),
+        ("1 cat\n2 big dog", 1),
+        ("2: big dog\n1: cat", 1),
+        ("cat 1\nbig dog 2", 1),
+        ("Animals\n1\tcat\n2\tbig dog", 1),
+        (",id,name\n0,5,cat\n1,6,big dog", 5),
+        ("name;label\nbig dog;1\ncat;0", 0),
+    ],
+)
+@pytest.mark.parametrize("labels", [{"cat"}, {"1"}])
+def test_a_class_file_means_the_same_however_it_was_saved(tmp_path, text, first, labels):
+    (tmp_path / "classes").write_text(text)
+    numbers = read_class_file(tmp_path / "classes", labels).numbers
+    assert numbers == {"cat": first, "big dog": first + 1}
+
+
+@pytest.mark.parametrize(
+    ("names", "labels"),
+    [
+        (["label", "tag"], {"label"}),
+        (["1 cat", "2 dog"], {"2 dog"}),
+        (["Boeing 737", "Airbus 320"], {"0"}),
+        (["type 1", "type 2"], {"1"}),
+        (["tench, Tinca tinca", "goldfish, Carassius"], {"0"}),
+        (["cat", "7 up", "dog"], {"0"}),
+    ],
+)
+def test_names_that_resemble_a_header_or_a_number_stay_whole(tmp_path, names, labels):
+    (tmp_path / "classes").write_text("\n".join(names))
+    assert list(read_class_file(tmp_path / "classes", labels).numbers) == names
 
 
 @pytest.fixture(scope="module", params=["bdd_video", "image_folder"])
@@ -72,6 +130,12 @@ def labels_of(request, tmp_path_factory):
         path.parent.mkdir(parents=True)
         write_video(path, 4) if extension == "mp4" else Image.new("RGB", (4, 4)).save(path)
 
+    for name in ("ant/6", "cow/7"):
+        (root / "gap" / name).parent.mkdir(parents=True)
+        shutil.copy(root / f"val/ant/4.{extension}", root / f"gap/{name}.{extension}")
+    write_files(root / "gap", {"bee/.gitkeep": b"", "annotations/all.json": b"{}"})
+    (root / "gap/dog").mkdir()
+
     def load(folder, *overrides, listed=None):
         path = tmp_path_factory.mktemp("list") / "list.txt"
         path.write_text((listed or "").replace("EXT", extension))
@@ -79,8 +143,7 @@ def labels_of(request, tmp_path_factory):
         with small_loader(root / folder, *options, "backend.workers=0", *overrides) as loader:
             (batch,) = loader
             pairs = zip(batch["sample_id"].tolist(), batch["label"].tolist(), strict=True)
-            found = {Path(loader.describe(i)["path"]).stem if i >= 0 else "": n for i, n in pairs}
-            assert found.pop("") == -100
+            found = {Path(loader.describe(i)["path"]).stem: n for i, n in pairs if i >= 0}
             return found, loader.classes, loader.warnings
 
     return load
@@ -93,8 +156,121 @@ def test_classes_keep_their_numbers_in_a_folder_that_lacks_one(labels_of):
         labels_of("val", "data.classes=[ant,bee]")
 
 
-def test_the_parent_of_the_splits_gets_a_warning(labels_of):
-    assert "look like splits" in labels_of("")[2][0]
+def test_an_empty_folder_is_a_class(labels_of):
+    assert labels_of("gap") == ({"6": 0, "7": 2}, ["ant", "bee", "cow", "dog"], [])
+    assert labels_of("gap", "data.classes=[ant,cow]")[0] == {"6": 0, "7": 1}
+
+
+def test_the_parent_of_the_splits_is_refused(labels_of):
+    with pytest.raises(HarnessError, match="train, val would be classes, but look like splits"):
+        labels_of("")
+    assert labels_of("", "data.classes=[train,val,gap]")[0]["4"] == 1
+
+
+def folder_of(path, *names):
+    return write_files(path, {n: encoded(picture(at), "BMP") for at, n in enumerate(names)})
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("train/a.bmp", "look like splits"),
+        ("train2017/a.bmp val2017/a.bmp extra/a.bmp other/a.bmp", "look like splits"),
+        ("seg_train/a.bmp seg_test/a.bmp", "look like splits"),
+        ("TrainSet/a.bmp testset/a.bmp", "look like splits"),
+        ("cat/a.bmp b.bmp", r"no class.*b\.bmp"),
+    ],
+)
+def test_doubtful_folders_can_be_measured_but_not_trained_on(tmp_path, names, message):
+    folder_of(tmp_path, *names.split())
+    with pytest.raises(HarnessError, match=message):
+        images(tmp_path)
+    measured = compose(["data=image_folder", f"data.path={tmp_path}"])
+    assert re.search(message, measured.open_workload(Progress(), refresh=True).notes.warnings[0])
+    with images(tmp_path, "data.labels=none") as loader:
+        assert (loader.classes, loader.warnings) == ([], [])
+
+
+def test_classes_that_resemble_splits(tmp_path):
+    classes = ["bullet_train", "car", "test_tube", "train"]
+    with images(folder_of(tmp_path, *(f"{name}/a.bmp" for name in classes))) as loader:
+        assert loader.classes == classes
+
+
+@pytest.mark.parametrize("odd", ["-1", "NA", "2.5", "unknown"])
+def test_an_odd_label_is_a_bad_row(labels_of, odd):
+    listed = f"ant/1.EXT 10\nbee/2.EXT {odd}\ncow/3.EXT 2"
+    with pytest.raises(HarnessError, match=rf"2\.\w+: has the label {odd} in line 2"):
+        labels_of("train", listed=listed)
+    assert labels_of("train", "data.on_error=skip", listed=listed)[0] == {"1": 10, "3": 2}
+    named = labels_of("train", f"data.classes=['2','{odd}','10']", listed=listed)
+    assert named[0] == {"1": 2, "2": 1, "3": 0}
+
+
+def test_labels_from_one(labels_of, tmp_path):
+    listed = "ant/1.EXT 1\nbee/2.EXT 2"
+    (tmp_path / "classes").write_text("1 ant\n2 bee\n3 cow")
+    numbered = f"data.classes={tmp_path}/classes"
+    expected = {"1": 1, "2": 2}, ["0", "ant", "bee", "cow"], []
+    assert labels_of("train", numbered, listed=listed) == expected
+    assert labels_of("val", numbered)[0] == {"4": 1, "5": 3}
+    for names in ("[ant,bee,cow]", "[x,y,z]"):
+        with pytest.raises(HarnessError, match="may count from 1"):
+            labels_of("train", f"data.classes={names}", listed=listed)
+    assert labels_of("train", "data.classes=[ape,ant,bee]", listed=listed)[0] == expected[0]
+
+
+def test_labels_that_differ_only_in_case_are_refused(labels_of):
+    with pytest.raises(HarnessError, match="differ only in case"):
+        labels_of("train", listed="ant/1.EXT Ant\nbee/2.EXT ant")
+
+
+def test_a_large_label_makes_no_list_of_names(labels_of):
+    found, classes, _ = labels_of("train", listed="ant/1.EXT 9999999")
+    assert (found, len(classes), classes[-1], classes[:2]) == (
+        {"1": 9999999},
+        10**7,
+        "9999999",
+        ["0", "1"],
+    )
+    assert len(pickle.dumps(classes)) < 1000
+    assert labels_of("train", listed="ant/1.EXT 200000")[1] == list(map(str, range(200001)))
+
+
+@pytest.mark.parametrize("kind", ["bdd_video", "image_folder"])
+def test_a_state_of_version_1_resumes_unless_an_empty_folder_shifts_its_labels(tmp_path, kind):
+    folder_of(tmp_path, "b/1.bmp")
+    write_video(tmp_path / "b/1.mp4", 4)
+    options = f"data={kind}", "data.labels=folders", "backend.workers=0"
+    with small_loader(tmp_path, *options) as loader:
+        state = loader.state_dict() | {"version": 1}
+        state["fingerprint"] = state["fingerprint"] | {"data": loader.workload.v1_fingerprints()[0]}
+    (tmp_path / "a").mkdir()
+    with small_loader(tmp_path, *options, "data.classes=[b]") as loader:
+        loader.load_state_dict(state)
+    with small_loader(tmp_path, *options) as loader:
+        assert loader.classes == ["a", "b"]
+        with pytest.raises(HarnessError, match="data"):
+            loader.load_state_dict(state)
+
+
+def test_a_state_is_refused_once_its_ids_mean_other_images_or_labels(tmp_path):
+    folder = folder_of(tmp_path / "data", "a/1.bmp", "b/1.bmp")
+
+    def resume(state, *overrides):
+        with images(folder, "backend.workers=0", *overrides) as loader:
+            if state:
+                loader.load_state_dict(state)
+            return loader.state_dict()
+
+    state = resume(None)
+    (tmp_path / "list").write_text("b/1.bmp b\na/1.bmp a")  # ids follow the names, not the rows
+    assert resume(state, f"data.labels={tmp_path}/list") == state
+    with pytest.raises(HarnessError, match="data"):
+        resume(state, "data.classes=[b,a]")
+    folder_of(folder, "b/1.bmp", "a/1.bmp")  # the same names and sizes
+    with pytest.raises(HarnessError, match="data"):
+        resume(state)
 
 
 def test_a_list_chooses_the_files(labels_of):

@@ -1,31 +1,84 @@
 """The labels of videos and images, from their folders or from a list, and their numbering."""
 
+import hashlib
 import os
+import re
 import unicodedata
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
 
-from harness.loading.data.label_list import read_label_list
+from harness.loading.data.label_list import (
+    SPLIT_WORDS,
+    ClassList,
+    LabelList,
+    classes_in_order,
+    is_number,
+    read_class_file,
+    read_label_list,
+)
 from harness.loading.data.visual_config import VisualConfig
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
-from harness.storage.listing import file_key
+from harness.storage.listing import empty_folders, file_key
 from harness.storage.location import Location, locate
-from harness.storage.text import read_lines
 from harness.system.errors import InputError
 
 NO_CLASS = -100  # the label that torch's losses ignore
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
 _MOST_CLASSES = 10_000_000
+_MOST_UNNAMED_IN_LIST = 100_000
+# What tables have in the place of a missing label, and numbers that can't be one.
+_NO_LABEL = re.compile(r"(?i)#?n/?a|<na>|nan|null|[?-]|#\w+[!?]|-\d+|-?\d*[.,]\d+(e[-+]?\d+)?")
+_SPLIT_SUFFIXES = {"set", "data", "dataset", "split", "images", "imgs", "videos"}
+
+
+class SparseClasses(Sequence[str]):
+    """Class names that are made on demand. A label without a name is called by its number."""
+
+    def __init__(self, names: Mapping[int, str], count: int) -> None:
+        self._names, self._numbers = names, range(count)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, at: int) -> str: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[str]: ...
+    def __getitem__(self, at: int | slice) -> str | list[str]:
+        if isinstance(at, slice):
+            return list(map(self._name, self._numbers[at]))
+        return self._name(self._numbers[at])
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self._name, self._numbers)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, SparseClasses):
+            return (self._numbers, self._names) == (other._numbers, other._names)
+        if not isinstance(other, list):
+            return NotImplemented
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
+
+    def __repr__(self) -> str:
+        return f"[{self[0]!r}, {self[1]!r}, ..., {self[-1]!r}]"
+
+    def _name(self, number: int) -> str:
+        return self._names.get(number, str(number))
 
 
 class Labels(NamedTuple):
     numbers: Ids  # for each file
-    classes: list[str]
+    classes: Sequence[str]
     warnings: list[str]
+    renumbered: bool  # a state of version 1 was saved with other numbers for these files
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.numbers.astype("<i8").tobytes()).hexdigest()[:16]
 
 
 class LabelSource:
@@ -35,22 +88,24 @@ class LabelSource:
         self, config: VisualConfig, root: Location, extensions: Collection[str], seed: int
     ) -> None:
         self._config, self._root = config, root
-        self._listed: dict[str, str] | None = None
+        self._listed: _Numbering | None = None
         self.chosen: frozenset[str] | None = None  # by `file_key`, after `data.limit`
-        if config.labels is not None and config.labels.lower() != "folders":
-            path = locate(config.labels, config.access)
-            self._listed = read_label_list(path, root, extensions)
-            keys = sorted(self._listed)
+        if config.labels is not None and config.labels.lower() not in ("folders", "none"):
+            listed = read_label_list(locate(config.labels, config.access), root, extensions)
+            given = self._given_classes({row.label for row in listed.rows.values()})
+            listed.require_single_labels(given.numbers if given else (), extensions)
+            self._listed = _number_list(listed, given)
+            keys = sorted(self._listed.by_file)
             self.chosen = frozenset(keys[at] for at in subset(len(keys), config.limit, seed))
 
     def share_kept(self, files: int) -> float:
         """Return the part of the data that `data.limit` keeps, if the folder has so many files."""
-        available = files if self._listed is None else len(self._listed)
+        available = files if self._listed is None else len(self._listed.by_file)
         return min(1, (self._config.limit or available) / available)
 
     def absent(self, index: pa.Table) -> dict[str, str]:
-        """Return the listed files that the folder lacks, as bad files."""
-        if self.chosen is None:
+        """Return, as bad files, the listed files that the folder lacks or that have no label."""
+        if self.chosen is None or self._listed is None:
             return {}
         missing = self.chosen - set(map(file_key, _names(index)))
         if len(missing) == len(self.chosen):
@@ -58,82 +113,195 @@ class LabelSource:
                 f"No file of {self._config.labels}, such as {min(missing)}, is in {self._root}. "
                 "The list's paths start at data.path."
             )
-        missing -= self._config.excluded().files_among(missing, self._root) if missing else set()
-        why = f"is in {self._config.labels}, but is not there"
-        return {f"{str(self._root).rstrip('/')}/{key}": why for key in sorted(missing)}
+        bad = dict.fromkeys(missing, f"is in {self._config.labels}, but is not there")
+        bad |= self._listed.bad
+        excluded = self._config.excluded().files_among(bad, self._root) if bad else set()
+        root = str(self._root).rstrip("/")
+        return {f"{root}/{key}": bad[key] for key in sorted(bad.keys() - excluded)}
 
     def label(self, index: pa.Table, folders: Sequence[str]) -> Labels:
-        """Number the files of an index. `folders` are all those at the top of the data."""
+        """Number the files of an index. `folders` are those at the top that hold any such file."""
         names = _names(index)
+        if (self._config.labels or "").lower() == "none":
+            return Labels(np.zeros(len(names), np.int64), [], [], renumbered=False)
         if self._listed is None:
             return self._by_folder(names, folders)
-        present = sorted(set(self._listed.values()))
-        are_numbers = all(label.isascii() and label.isdecimal() for label in present)
-        classes = self._fixed_classes()
-        if classes is None and are_numbers:
-            if (count := max(map(int, present)) + 1) > _MOST_CLASSES:
-                raise InputError(
-                    f"{self._config.labels} has the label {count - 1}, which is past the limit of "
-                    f"{_MOST_CLASSES:,} classes. If such numbers are names, list them in "
-                    "data.classes."
-                )
-            classes = list(map(str, range(count)))
-        classes = classes or present
-        numbering = {name: number for number, name in enumerate(classes)}
-        if are_numbers and not numbering.keys() >= set(present):
-            numbering = {label: int(label) for label in present if int(label) < len(classes)}
-        self._require_known(present, numbering, self._config.labels)
-        numbers = [numbering[self._listed[file_key(name)]] for name in names]
-        return Labels(np.array(numbers, np.int64), classes, _alike(classes))
+        numbers = np.array([self._listed.by_file[file_key(name)] for name in names], np.int64)
+        doubts = self._refuse_for_training(self._listed.doubts)
+        return Labels(numbers, self._listed.classes, doubts, self._listed.renumbered)
 
     def _by_folder(self, names: list[str], folders: Sequence[str]) -> Labels:
-        classes = self._fixed_classes() or list(folders)
-        by_key = {file_key(name): number for number, name in enumerate(classes)}
-        numbering = {name: by_key[file_key(name)] for name in folders if file_key(name) in by_key}
-        if self._config.classes is None:
-            numbering = {name: number for number, name in enumerate(folders)}
-        self._require_known(folders, numbering, self._root)
+        given = self._given_classes({file_key(name) for name in folders})
+        if given:
+            by_key = {file_key(name): number for name, number in given.numbers.items()}
+            _require_known(list(map(file_key, folders)), by_key, self._root)
+            numbering = {name: by_key[file_key(name)] for name in folders}
+            classes, renumbered = _class_names(given.numbers), given.differs_from_lines
+        else:
+            # A split may have no file of some class, whose folder keeps the others' numbers.
+            classes = sorted([*folders, *empty_folders(self._root, folders)]) if folders else []
+            numbering = {name: number for number, name in enumerate(classes)}
+            renumbered = classes[: len(folders)] != list(folders)
         unlabelled = NO_CLASS if folders else 0  # a flat folder is one class
         numbers = np.array(
             [numbering.get(n.partition("/")[0], unlabelled) for n in names], np.int64
         )
-        warnings = []
-        if not folders and self._config.labels:
-            warnings.append(f"{self._root} has no class folders, so every label is 0.")
-        if stray := int((numbers == NO_CLASS).sum()):
-            warnings.append(
-                f"Files that lie beside the class folders get the label {NO_CLASS}: {stray:,}."
-            )
-        splits = [name for name in folders if name.lower() in _SPLITS]
-        if 2 * len(splits) > len(folders):
-            warnings.append(
-                f"The folders {', '.join(splits)} are taken for classes, but look like splits. "
-                f"Set data.path to one of them, such as {self._root / splits[0]}."
-            )
-        return Labels(numbers, classes, warnings)
 
-    def _fixed_classes(self) -> list[str] | None:
+        doubts, warnings = [], []
+        no_labels = "To go without labels, pass data.labels=none."
+        if not folders and (self._config.labels or len(classes) > 1):
+            doubts.append(
+                f"{self._root} has no class folders, so every label would be 0. Set data.path to "
+                f"the folder above them, or data.labels to a list. {no_labels}"
+            )
+        if not given and (splits := _splits_among(folders)):
+            doubts.append(
+                f"The folders {', '.join(splits)} would be classes, but look like splits. Set "
+                f"data.path to one of them, such as {self._root / splits[0]}. If they are classes, "
+                f"list them in data.classes. {no_labels}"
+            )
+        if len(stray := np.flatnonzero(numbers == NO_CLASS)):
+            (warnings if self._config.on_error == "skip" else doubts).append(
+                f"Files beside the class folders have no class, but the label {NO_CLASS}: "
+                f"{len(stray):,}, such as {self._root / names[stray[0]]}. Move them, or list them "
+                f"in data.exclude. {no_labels}"
+            )
+        return Labels(numbers, classes, self._refuse_for_training(doubts) + warnings, renumbered)
+
+    def _refuse_for_training(self, doubts: list[str]) -> list[str]:
+        """Raise the first doubt about the labels. If they are only measured, return them all."""
+        if doubts and self._config.is_for_training:
+            raise InputError(doubts[0])
+        return doubts
+
+    def _given_classes(self, labels: Collection[str]) -> ClassList | None:
         given = self._config.classes
         if given is None:
             return None
         if not isinstance(given, list):
-            lines = read_lines(locate(str(given), self._config.access))
-            given = [line.strip(" \t\r,;").strip('"') for line in lines]
-        classes = [unicodedata.normalize("NFC", str(name)) for name in given if name != ""]
-        if not classes or len(set(classes)) < len(classes):
-            raise InputError(
-                "data.classes must name each class once, in the order of their labels."
-            )
-        return classes
+            return read_class_file(locate(str(given), self._config.access), labels)
+        return classes_in_order([unicodedata.normalize("NFC", str(n)) for n in given if n != ""])
 
-    def _require_known(
-        self, found: Sequence[str], numbering: Collection[str], where: object
-    ) -> None:
-        if unknown := [name for name in found if name not in numbering]:
-            raise InputError(
-                f"{where} has the class {unknown[0]}, which data.classes lacks. Add it there, or "
-                "leave its files out with a list."
+
+class _Numbering(NamedTuple):
+    """The numbers of a list's labels. Files are named by their `file_key`."""
+
+    by_file: dict[str, int]
+    bad: dict[str, str]  # the files whose label is unusable, and why
+    classes: Sequence[str]
+    doubts: list[str]
+    renumbered: bool
+
+
+def _number_list(listed: LabelList, given: ClassList | None) -> _Numbering:
+    """Number a list's labels. Where they are mostly numbers, each keeps its value."""
+    known = given.numbers if given else {}
+    counts = Counter(row.label for row in listed.rows.values())
+    usable = [label for label in counts if label in known or not _NO_LABEL.fullmatch(label)]
+    digits = list(filter(is_number, usable))
+    are_numbers = bool(digits) and (
+        2 * len(digits) >= len(usable)
+        or 2 * sum(counts[label] for label in digits) >= sum(counts[label] for label in usable)
+    )
+    doubts = []
+    if are_numbers and not known.keys() >= set(digits):
+        numbering = {label: int(label) for label in digits}
+        if given:
+            _require_matching_numbers(listed, numbering, given)
+            numbering = known | numbering
+        classes = _class_names(known, max(numbering.values()) + 1, listed.path)
+    elif given:
+        _require_known(digits if are_numbers else usable, known, listed.path)
+        numbering, classes = known, _class_names(known)
+    else:
+        classes = sorted(usable)
+        numbering = {name: number for number, name in enumerate(classes)}
+        doubts = _alike(classes)
+
+    by_file, bad = {}, {}
+    expected = "a whole number from 0 on, as the others are" if are_numbers else "a class"
+    for key, (label, line) in listed.rows.items():
+        if label in numbering:
+            by_file[key] = numbering[label]
+        else:
+            bad[key] = (
+                f"has the label {label[:80]} in line {line} of {listed.path}, which is not "
+                f"{expected}. If it names a class, list the classes in data.classes"
             )
+    if not by_file:
+        raise InputError("No file has a usable label: {} {}.".format(*next(iter(bad.items()))))
+    renumbered = bool(given and given.differs_from_lines and not are_numbers)
+    return _Numbering(by_file, bad, classes, doubts, renumbered)
+
+
+def _require_matching_numbers(
+    listed: LabelList, numbering: Mapping[str, int], given: ClassList
+) -> None:
+    """Refuse numeric labels that `data.classes` lacks, or that may count from 1 unlike it."""
+    names = {number: name.casefold() for name, number in given.numbers.items()}
+    least = min(numbering.values())
+
+    def files_named_after_class(shift: int) -> int:
+        return sum(
+            names.get(numbering[row.label] - shift) in key.casefold().split("/")
+            for key, row in listed.rows.items()
+            if row.label in numbering
+        )
+
+    if least > 0 and not given.is_numbered and max(numbering.values()) <= len(names):
+        from_0, from_1 = map(files_named_after_class, (0, 1))
+        if from_1 > from_0 or (least == 1 and from_1 == from_0):
+            first = next(iter(given.numbers))
+            raise InputError(
+                f"{listed.path} has no label 0, so it may count from 1, while data.classes counts "
+                "from 0. Give data.classes a file with each class's number before its name: "
+                f"`1 {first}` or `0 {first}`."
+            )
+    _require_known(list(numbering), {k for k, n in numbering.items() if n in names}, listed.path)
+
+
+def _require_known(found: Sequence[str], known: Collection[str], where: object) -> None:
+    if unknown := [name for name in found if name not in known]:
+        raise InputError(
+            f"{where} has the class {unknown[0]}, which data.classes lacks. Add it there, or "
+            "leave its files out with a list."
+        )
+
+
+def _class_names(
+    numbers: Mapping[str, int], least_count: int = 0, where: object = "data.classes"
+) -> Sequence[str]:
+    """Return the name of every label up to the highest, in memory that does not grow with it."""
+    names = {number: name for name, number in numbers.items()}
+    count = max(least_count, max(names, default=-1) + 1)
+    if count > _MOST_CLASSES:
+        raise InputError(
+            f"{where} has the label {count - 1}, which is past the limit of {_MOST_CLASSES:,} "
+            "classes. If such numbers are names, list them in data.classes."
+        )
+    classes = SparseClasses(names, count)
+    return classes if count - len(names) > _MOST_UNNAMED_IN_LIST else list(classes)
+
+
+def _splits_among(folders: Sequence[str]) -> list[str]:
+    """Return the folders that are named like splits, if that can hardly be chance.
+
+    One `train` among other names is a class. So are `bullet_train` and `test_tube`, but not
+    `seg_train` and `seg_test`, which differ only in the split.
+    """
+    by_rest: dict[tuple[str, ...], dict[str, set[str]]] = {}
+    for name in folders:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=set$)", " ", name).lower()
+        words = re.findall(r"[^\W\d_]+", spaced)
+        if split := SPLIT_WORDS.intersection(words):
+            rest = tuple(word for word in words if word not in split | _SPLIT_SUFFIXES)
+            by_rest.setdefault(rest, {})[name] = split
+    for rest, splits in by_rest.items():
+        if len(set(map(frozenset, splits.values()))) > 1 or (
+            not rest and 2 * len(splits) > len(folders)
+        ):
+            return list(splits)
+    return []
 
 
 def top_folders(names: Sequence[str]) -> list[str]:
@@ -146,9 +314,12 @@ def _names(index: pa.Table) -> list[str]:
 
 
 def _alike(classes: Sequence[str]) -> list[str]:
-    """Return a warning if two classes differ only in letter case."""
+    """Return a doubt if two classes differ only in letter case."""
     seen: dict[str, str] = {}
     for name in classes:
         if (other := seen.setdefault(name.casefold(), name)) != name:
-            return [f"The labels {other} and {name} differ only in case, and count as two classes."]
+            return [
+                f"The labels {other} and {name} differ only in case. Spell them alike or, if they "
+                "are two classes, list the classes in data.classes."
+            ]
     return []

@@ -22,11 +22,13 @@ class VisualConfig(DataConfig):
     size: int
     layout: str
     labels: str | None
-    classes: Any  # a list of names, or a file with one on each line
+    classes: Any  # a list of names, or a class file
     fit: str
     short_side: int | None
     flip: float
     transform: str | None
+
+    is_for_training = False  # and not only for measuring, to which doubtful labels do no harm
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +73,10 @@ class VisualConfig(DataConfig):
                 "sampler.buckets chooses each sample's shape. Leave data.fit, data.layout and "
                 "data.transform out."
             )
+
+    def check_for_training(self) -> None:
+        super().check_for_training()
+        self.is_for_training = True  # the labels can be judged only once the files are listed
 
     def views(self, ids: Ids, seed: int, epoch: int) -> Any:
         """Return a row for each sample with the fields of its `View`, as float32.

@@ -4,7 +4,7 @@ import io
 import struct
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import cv2
@@ -18,7 +18,20 @@ from harness.loading.media.source import MediaError, Source, open_source
 from harness.system import usage
 
 MAX_PIXELS = 80_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+# A fixed list keeps sample ids independent of Pillow's version. Pillow can't read the formats
+# from .heic on, which are listed so that their files are reported as bad.
+EXTENSIONS = (
+    ".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".jpe",
+    ".jfif", ".jif", ".pjpeg", ".mpo", ".apng", ".avifs", ".pgm", ".pbm", ".pnm", ".pfm", ".dib",
+    ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".tga", ".icb", ".vda", ".vst", ".pcx", ".dcx",
+    ".qoi", ".psd", ".dds", ".blp", ".ico", ".icns", ".cur", ".sgi", ".rgb", ".rgba", ".bw", ".ras",
+    ".xbm", ".xpm", ".im", ".msp", ".pcd", ".pxr", ".gbr", ".fits", ".fit", ".fli", ".flc", ".ftc",
+    ".ftu", ".heic", ".heif", ".hif", ".jxl", ".jxr", ".pam", ".exr", ".hdr", ".dcm", ".svg",
+    ".eps", ".wmf", ".emf", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2",
+)  # fmt: skip
+_COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+# Pillow has no decoder of its own for these. For EPS it would run the file in Ghostscript.
+_REFUSED_FORMATS = ("EPS", "IPTC", "WMF", "MPEG", "HDF5", "GRIB", "BUFR")
 _EXIF_ORIENTATION = 0x0112
 _BY_EXIF = {2: 2, 3: 6, 4: 4, 5: 1, 6: 3, 7: 7, 8: 5}  # to Orientation's flags
 _REDUCTIONS = {
@@ -29,7 +42,18 @@ _REDUCTIONS = {
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _PNG_TAGS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
 _LONGEST_EXIF = 1 << 16
-_PILLOWS_ERRORS = OSError, ValueError, SyntaxError, EOFError, struct.error, TypeError, LookupError
+_PILLOWS_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    struct.error,
+    TypeError,
+    LookupError,
+    RuntimeError,
+    ArithmeticError,
+    AssertionError,
+)
 LOSES_TRANSPARENCY = (
     "Transparency is dropped, which shows whatever colour lies under it, often black. If that "
     "hides your pictures, flatten them onto a background first."
@@ -50,19 +74,29 @@ class ImageInfo(NamedTuple):
     has_alpha: bool = False
 
 
+@cache
+def _formats() -> tuple[str, ...]:
+    """Return the formats that Pillow may try, with the common ones first."""
+    Image.init()
+    others = [name for name in Image.ID if name not in (*_COMMON_FORMATS, *_REFUSED_FORMATS)]
+    return (*_COMMON_FORMATS, *others)
+
+
 def _with_image(file: BinaryIO, use: Callable[[Image.Image], T]) -> tuple[T, bool]:
     """Return what `use` makes of the image, and whether its metadata had to be removed for that."""
 
     def attempt(file: BinaryIO) -> T:
         try:
-            with Image.open(file, formats=_FORMATS) as image:
+            with Image.open(file, formats=_formats()) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 return use(image)
         except Image.DecompressionBombError:
             raise MediaError(f"has more than the limit of {MAX_PIXELS:,} pixels") from None
         except UnidentifiedImageError:
-            raise MediaError(f"is not an image in one of {', '.join(_FORMATS)}") from None
+            raise MediaError(
+                "is not an image that Pillow can read. If it is a picture, save it as JPEG or PNG"
+            ) from None
         except _PILLOWS_ERRORS as error:
             raise MediaError(f"is damaged ({error})") from None
 
@@ -160,7 +194,7 @@ def decode_image(
 def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
     """Scale a deep grey image, which Pillow's own conversion would clip."""
     values = np.asarray(image)
-    if image.mode.startswith("I;16") or image.format == "PNG":
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         return np.asarray(values >> 8).astype(np.uint8)
     least, greatest = values.min(), values.max()
     if not 0 <= least <= greatest <= 255:

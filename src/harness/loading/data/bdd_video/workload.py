@@ -38,6 +38,7 @@ from harness.loading.workload import (
     Slots,
     Tensors,
 )
+from harness.storage.cache import digest
 from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
@@ -108,6 +109,7 @@ class VideoClips(SampleWorkload):
                 "last frame."
             )
         self._labels: Ids | None = None  # by file
+        self._renumbered = False
         if config.labels is not None:
             folders = top_folders(list(map(os.fsdecode, all_names.to_pylist())))
             self._add_labels(label_source.label(videos, folders))
@@ -123,13 +125,15 @@ class VideoClips(SampleWorkload):
         self.notes |= layout_notes(self.config, clips.copy, source_bytes, self._share_kept)
 
     def v1_fingerprints(self) -> list[str]:
-        return self._clips.v1_fingerprints()
+        return [] if self._renumbered else self._clips.v1_fingerprints()
 
     def _add_labels(self, labels: Labels) -> None:
         self._labels, self.classes = labels.numbers, labels.classes
         self.fields, self.host_fields = ("video", "label"), ("label",)
         by_clip = np.repeat(labels.numbers.astype(np.int32), np.diff(self._clips.first_clips))
-        self.catalog = replace(self.catalog, labels=by_clip)
+        fingerprint = digest(self.catalog.fingerprint, labels.fingerprint)
+        self.catalog = replace(self.catalog, labels=by_clip, fingerprint=fingerprint)
+        self._renumbered = labels.renumbered
         self.notes |= Notes({"classes": len(labels.classes)}, labels.warnings)
 
     def _load_transform(self, reference: str) -> Transform:

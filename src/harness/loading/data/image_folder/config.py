@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from harness.loading.data.visual_config import VisualConfig
-from harness.storage.s3_path import SCHEME
 from harness.system.errors import InputError, UnsupportedError, require_at_least, require_one_of
 
 
@@ -22,7 +21,7 @@ class ImageFolderConfig(VisualConfig):
         if self.needs_plan and not self.decode:
             raise InputError(f"{self.needs_plan[0]} needs pixels. Leave data.decode=false out.")
         require_at_least("data.prefetch_queue_depth", self.prefetch_queue_depth, 1)
-        require_one_of("data.dali_reader", self.dali_reader, ("file", "external"))
+        require_one_of("data.dali_reader", self.dali_reader, ("auto", "file", "external"))
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed:
@@ -31,9 +30,3 @@ class ImageFolderConfig(VisualConfig):
                 "Leave it out, or list the images in a zoe_mix."
             )
         super().check(sampler, bucketed)
-
-
-def default_dali_reader(path: object, sampler: str, backend: str) -> str:
-    """Avoid DALI's reader where it follows a plan on S3: it asks for each size in turn."""
-    is_slow = str(path).lower().startswith(SCHEME) and sampler != "native"
-    return "external" if is_slow and backend.startswith("dali") else "file"

@@ -34,8 +34,11 @@ if TYPE_CHECKING:
 _first_environment: dict[str, str | None] = {}  # the variables that DALI reads once in a process
 
 
-def why_not_dali(reader: ImageReader) -> str | None:
-    """Return the reason why DALI's reader is not to fetch these files, or None if it is."""
+def why_not_dali(reader: ImageReader, sharded: bool) -> str | None:
+    """Return the reason why DALI's reader is not to fetch these files, or None if it is.
+
+    `sharded` says that DALI's reader chooses the order, so that no other can take its place.
+    """
     names = reader.index["name"]
     root = reader.root
     if reader.config.reads_copy:
@@ -43,7 +46,10 @@ def why_not_dali(reader: ImageReader) -> str | None:
     if reader.config.transform:
         return "data.transform runs in the workers, after they have decoded"
     if reader.config.dali_reader == "external":
-        return "data.dali_reader=external, the default on S3, asks for our storage layer"
+        return "data.dali_reader=external asks for our storage layer"
+    if reader.config.dali_reader == "auto" and isinstance(root, S3Path) and not sharded:
+        # To follow a plan, DALI's reader asks for each object's size in turn.
+        return "our storage layer is faster, and so the default on S3"
     try:
         names = names.cast(pa.string())
         str(root).encode()

@@ -1,36 +1,41 @@
 """The cached tables of an image folder: its files with their labels, and their headers."""
 
+import heapq
 import os
+import zlib
 from collections.abc import Iterator, Set
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.labels import top_folders
 from harness.loading.data.parallel import in_parallel
-from harness.loading.media.image import is_plain, probe_opened
+from harness.loading.media.image import EXTENSIONS, is_plain, probe_opened
 from harness.loading.media.source import MediaError, open_source
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
-from harness.storage.listing import file_key, list_files
+from harness.storage.listing import data_root, file_key, list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table, table_version
 from harness.system.progress import tracked
 
-EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_VERSION = 3
+_VERSION = 4
+_HASHED_FILES, _HASHED_BYTES = 16, 1 << 16
 _TAIL_BYTES = 1024
 # Names are bytes: not all are UTF-8. `files` counts all of them, chosen or not. Only the first row
-# has `folders`, which are all those at the top of the data.
+# has `folders`, which are all those at the top of the data. `checksum` is of a file's first bytes.
+# Only a few files have one, and it is -1 if the file could not be read.
 _SCHEMA = pa.schema(
     {
         "name": pa.binary(),
         "size": pa.int64(),
         "mtime": pa.int64(),
+        "checksum": pa.int64(),
         "files": pa.int64(),
         "folders": pa.list_(pa.binary()),
     }
@@ -57,20 +62,31 @@ def index_images(
             names = [name for name in listing.names if file_key(name) in only]
         return listing.names, names, list(map(listing.version, names))
 
+    def checksums_of(names: list[str]) -> Iterator[int]:
+        root = data_root(path)
+        return in_parallel(_checksum, [root / name for name in names], str, near=root)
+
+    def any_repaired(index: pa.Table) -> bool:
+        unread = index.filter(pc.equal(index["checksum"], -1))["name"].to_pylist()
+        return bool(unread) and max(checksums_of(list(map(os.fsdecode, unread)))) >= 0
+
     def build() -> Iterator[pa.RecordBatch]:
         all_names, names, versions = listed()
         folders = list(map(os.fsencode, top_folders(all_names)))
+        hashed = heapq.nsmallest(_HASHED_FILES, names, key=lambda n: zlib.crc32(os.fsencode(n)))
+        checksums = dict(zip(hashed, checksums_of(hashed), strict=True))
         columns = {
             "name": list(map(os.fsencode, names)),
             "size": [size for size, _ in versions],
             "mtime": [mtime for _, mtime in versions],
+            "checksum": list(map(checksums.get, names)),
             "files": [len(all_names)] * len(names),
             "folders": [None if row else folders for row in range(len(names))],
         }
         yield pa.RecordBatch.from_pydict(columns, _SCHEMA)
 
     entry = _entry("index", path, config, context, only)
-    return cached_table(entry, _SCHEMA, lambda: digest(listed()), build, context)
+    return cached_table(entry, _SCHEMA, lambda: digest(listed()), build, context, any_repaired)
 
 
 def vet_images(
@@ -112,6 +128,14 @@ def _entry(
     subset_key = None if config.limit is None else (config.limit, context.seed)
     name = digest(str(path.resolve()), config.path, subset_key, only and sorted(only))
     return context.cache_dir / "image_folder" / f"{kind}-v{_VERSION}-{name}.arrow"
+
+
+def _checksum(path: Location) -> int:
+    try:
+        with open_source(path) as file:
+            return zlib.crc32(file.read(_HASHED_BYTES))
+    except (MediaError, OSError):
+        return -1
 
 
 def _header(path: Location) -> dict[str, Any]:

@@ -17,11 +17,12 @@ from harness.loading.data.copies.copy import Copy, layout_notes
 from harness.loading.data.copies.originals import Originals
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
-from harness.loading.data.image_folder.index import EXTENSIONS, index_images, vet_images
+from harness.loading.data.image_folder.index import index_images, vet_images
 from harness.loading.data.image_folder.reading import ImageReader, open_original
 from harness.loading.data.image_folder.samples import sample_images
 from harness.loading.data.labels import NO_CLASS, LabelSource
 from harness.loading.data.stacking import column, stack
+from harness.loading.media.image import EXTENSIONS
 from harness.loading.plan import Catalog, Chunk, Shape
 from harness.loading.workload import (
     Block,
@@ -69,7 +70,7 @@ class ImageFolder(SampleWorkload):
             raise InputError(f"data.exclude leaves no image in {path}.")
         labels = label_source.label(index, folders)
         index = index.drop_columns("folders").append_column("label", pa.array(labels.numbers))
-        self.classes = labels.classes
+        self.classes, self._renumbered = labels.classes, labels.renumbered
         self._share_kept = label_source.share_kept(index["files"][0].as_py())
         self._originals = index.select(["name", "size", "mtime"])
         self._reader = ImageReader(root, index, config, context.seed)
@@ -88,7 +89,12 @@ class ImageFolder(SampleWorkload):
         self.catalog = Catalog(
             len(index),
             3 * config.size**2 if config.decode else data_bytes // len(index) + 1,
-            digest(index["name"].to_pylist(), index["size"].to_numpy().tobytes()),
+            # Neither the folder nor modification times count: a copy of the data resumes the run.
+            digest(
+                self._names_and_sizes(),
+                index["checksum"].drop_null().to_pylist(),
+                labels.fingerprint,
+            ),
             chunk_size=max(_CHUNK_SIZE, config.concurrency),
             labels=labels.numbers,
         )
@@ -100,6 +106,13 @@ class ImageFolder(SampleWorkload):
         }
         self.notes = Notes(details, labels.warnings)
         self._transform = self._load_transform(config.transform) if config.transform else None
+
+    def _names_and_sizes(self) -> str:
+        files = self._originals
+        return digest(files["name"].to_pylist(), files["size"].to_numpy().tobytes())
+
+    def v1_fingerprints(self) -> list[str]:
+        return [] if self._renumbered else [self._names_and_sizes()]
 
     def open_copy(self, cache_dir: Path, progress: Progress) -> None:
         reader, files, copy = self._reader, self._originals, None
@@ -201,7 +214,7 @@ class ImageFolder(SampleWorkload):
     def dali_graphs(self, device: str, sharded: bool) -> DaliGraphs | str:
         if not self._plain.any():
             return "no image is a whole RGB or grey JPEG or PNG file"
-        return why_not_dali(self._reader) or ImageGraphs(self._reader, self._plain, device)
+        return why_not_dali(self._reader, sharded) or ImageGraphs(self._reader, self._plain, device)
 
     def dali_stage(self, device: str) -> DaliStage | None:
         return (
@@ -225,7 +238,7 @@ def _headers_if_needed(
     if not config.decode:
         return None
     if context.scanning or (
-        context.for_dali and not why_not_dali(ImageReader(root, index, config))
+        context.for_dali and not why_not_dali(ImageReader(root, index, config), context.native)
     ):
         headers = vet_images(root, index, config, context, only)
         return config.excluded().drop_files(headers.append_column("name", index["name"]), root)
