@@ -147,7 +147,8 @@ class LabelSource:
             [numbering.get(n.partition("/")[0], unlabelled) for n in names], np.int64
         )
 
-        doubts, warnings = [], []
+        doubts: list[str] = []
+        warnings: list[str] = []
         no_labels = "To go without labels, pass data.labels=none."
         if not folders and (self._config.labels or len(classes) > 1):
             doubts.append(
