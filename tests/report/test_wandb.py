@@ -99,6 +99,21 @@ def test_a_dead_server_costs_a_warning_and_the_run_is_kept_offline(tmp_path, h26
     assert not any(KEY.encode() in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
+def test_variables_of_the_users_own_run_are_not_inherited(tmp_path, monkeypatch):
+    for name in ("WANDB_RESUME_FROM", "WANDB_FORK_FROM"):
+        monkeypatch.setenv(name, "theirrun?_step=5")
+    for name in ("WANDB_RUN_ID", "WANDB_NOTES", "WANDB_RUN_GROUP"):
+        monkeypatch.setenv(name, "theirrun")
+    monkeypatch.setenv("WANDB_ENTITY", "their-team")
+    write_result(tmp_path, details__sweep=None)
+    notes = publish.publish_result(WandbConfig("offline", "project", None, None), tmp_path)
+    assert notes.warnings == []
+    (log,) = Path(notes.details["wandb"].folder).glob("*.wandb")
+    assert b"their-team" in log.read_bytes()
+    assert b"theirrun" not in log.read_bytes()
+
+
 def test_a_client_that_hangs_is_ended(tmp_path, monkeypatch):
     write_result(tmp_path)
     monkeypatch.setattr(child, "_DEADLINE_S", 0.05)

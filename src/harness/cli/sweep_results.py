@@ -9,7 +9,6 @@ from harness.cli.job import save_and_show, send_to_wandb, sweep_details, wandb_s
 from harness.cli.sweep_jobs import PlannedJob, compare_jobs
 from harness.config.secrets import redact, secret_values
 from harness.report.comparison import Comparison
-from harness.report.spreadsheet import ranking_rows
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import console, plain
 from harness.report.wandb.publish import publish_ranking
@@ -65,8 +64,7 @@ def _send_ranking_to_wandb(comparison: Comparison, folder: Path) -> None:
     with suppress(KeyboardInterrupt):  # the user won't wait
         settings = wandb_settings(comparison.groups[0].runs[0].result)
         name = sweep_details(folder, "").name
-        rows = ranking_rows(comparison)
-        notes = publish_ranking(settings, folder, name, comparison.answers, rows)
+        notes = publish_ranking(settings, folder, name, comparison)
         print_warnings(redact(notes.warnings, secret_values({})))
         print_wandb(notes.details["wandb"])
 

@@ -145,7 +145,7 @@ def scan_remarks(result: Result) -> list[str]:
     if scan is None:
         return []
     return [
-        f"{remark.count:,} {remark.what}, such as {remark.examples[0]}"
+        f"{remark.count:,} {remark.what}"
+        + (f", such as {remark.examples[0]}" if remark.examples else "")
         for remark in scan.remarks.values()
-        if remark.examples
     ]

@@ -51,6 +51,7 @@ class Comparison:
     groups: list[Group]
     unmeasured: list[Run]
     differing: list[str]  # the settings that are not the same in every run
+    results: dict[Path, Result]  # as they were given, by file
     problems: list[str] = field(default_factory=list)  # files that were passed over
 
     @property
@@ -103,7 +104,8 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
     groups = [_rank(members, runs) for members in by_work]
     _title(groups)
     untimed = [run for run in runs if not _is_timed(run)]
-    return Comparison(groups, untimed, differing([run.settings for run in runs]), list(problems))
+    keys = differing([run.settings for run in runs])
+    return Comparison(groups, untimed, keys, results, list(problems))
 
 
 def _is_timed(run: Run) -> bool:

@@ -17,6 +17,7 @@ from harness.report.comparison import Comparison
 from harness.report.formatting import counted
 from harness.report.page_data import page_data
 from harness.report.runs import Run, differing
+from harness.report.shareable import shareable_comparison
 from harness.report.terminal import printable
 from harness.storage.atomic import replacing
 
@@ -26,6 +27,7 @@ _WIDEST_COLUMN = 48
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
+    comparison = shareable_comparison(comparison)  # a page is made to be passed on
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ASSETS),
         autoescape=True,

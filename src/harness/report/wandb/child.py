@@ -6,13 +6,38 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness.report.wandb.agent import AGENT_VARIABLES
 from harness.system.errors import HarnessError
 from harness.system.processes import ProcessGroup
 
 _DEADLINE_S = 60
-# An inherited id or service would merge every job into one W&B run.
-_NOT_INHERITED = (*AGENT_VARIABLES, "WANDB_RESUME", "WANDB_SERVICE")
+# The client reads any of its settings from a WANDB_ variable. Most of those describe the user's own
+# run: with them, we would resume or rewind it, or upload its notes and config.
+_INHERITED = {
+    # The server, and how to reach it
+    "WANDB_BASE_URL",
+    "WANDB_APP_URL",
+    "WANDB_HTTP_PROXY",
+    "WANDB_HTTPS_PROXY",
+    "WANDB_HTTP_TIMEOUT",
+    "WANDB_INSECURE_DISABLE_SSL",
+    "WANDB_X_EXTRA_HTTP_HEADERS",
+    "WANDB__EXTRA_HTTP_HEADERS",
+    # The account
+    "WANDB_API_KEY",
+    "WANDB_IDENTITY_TOKEN_FILE",
+    "WANDB_CREDENTIALS_FILE",
+    "WANDB_USERNAME",
+    "WANDB_USER_EMAIL",
+    # The project and the mode
+    "WANDB_ORGANIZATION",
+    "WANDB_ENTITY",
+    "WANDB_PROJECT",
+    "WANDB_MODE",
+    # Where the client finds the files that set the above, and where it may write
+    "WANDB_CONFIG_DIR",
+    "WANDB_DIR",
+    "WANDB_CACHE_DIR",
+}
 
 
 def run_in_child(module: str, request: dict[str, Any], env: dict[str, str]) -> Any:
@@ -21,8 +46,12 @@ def run_in_child(module: str, request: dict[str, Any], env: dict[str, str]) -> A
     The script's arguments are two JSON files: the request, and where to leave its answer. If it
     leaves none, the last line of its output becomes the error.
     """
-    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED} | env
-    env.setdefault("WANDB_ERROR_REPORTING", "false")
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _INHERITED or not name.startswith("WANDB_")
+    }
+    env = inherited | {"WANDB_ERROR_REPORTING": "false"} | env
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
         answer, log = Path(scratch, "answer"), Path(scratch, "log")
         Path(scratch, "request").write_text(json.dumps(request))

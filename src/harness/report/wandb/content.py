@@ -1,4 +1,4 @@
-"""What a W&B run holds, all of it taken from result.json."""
+"""What a W&B run holds, all of it taken from the shareable form of a result."""
 
 from typing import Any
 

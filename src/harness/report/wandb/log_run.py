@@ -1,6 +1,7 @@
 """The script that logs a result, or a ranking, as one W&B run, in a child process."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -9,12 +10,14 @@ from typing import Any
 
 import wandb
 
+from harness.report.shareable import shareable
 from harness.report.wandb import content
 from harness.results.reading import read_result
 from harness.results.result import RESULT_FILE
 
 
 def log_run(
+    scratch: Path,
     folder: str,
     mode: Any,
     project: str,
@@ -22,7 +25,10 @@ def log_run(
     group: str | None,
     ranking: dict[str, Any] | None = None,
 ) -> dict[str, str]:
-    """Log a sweep's ranking, or else the result in this folder. Return a `WandbRun`'s fields."""
+    """Log a sweep's ranking, or else the result in this folder. Return a `WandbRun`'s fields.
+
+    `scratch` is a temporary folder, which becomes the working directory.
+    """
     settings = wandb.Settings(
         # Left on, these would store this process's arguments, output and load as the run's.
         console="off",
@@ -31,8 +37,14 @@ def log_run(
         x_save_requirements=False,
         disable_git=True,
         save_code=False,
+        sagemaker_disable=True,  # it would add the training job's arguments to the config
         init_timeout=15,
     )
+    folder = os.path.abspath(folder)
+    # The client reads the project's W&B settings from the working directory, which we want. Once a
+    # run starts it would also upload any config-defaults.yaml there, so we leave before that.
+    wandb.setup()
+    os.chdir(scratch)
     start = partial(
         wandb.init, mode=mode, dir=folder, project=project, entity=entity, settings=settings
     )
@@ -50,7 +62,7 @@ def log_run(
 
 def _log_result(start: Callable[..., Any], group: str | None, path: Path) -> tuple[Any, int]:
     """Return the run that holds this result, and the result's exit status."""
-    result = read_result(path)
+    result = shareable(read_result(path))
     if not group and result.details.sweep:
         group = result.details.sweep.name
     run = start(
@@ -67,7 +79,8 @@ def _log_result(start: Callable[..., Any], group: str | None, path: Path) -> tup
         run.log({name: _table(rows)})
     run.summary.update(content.summary(result))
     artifact = wandb.Artifact(f"result-{run.id}", type="result")
-    artifact.add_file(str(path))
+    result.write(Path.cwd())
+    artifact.add_file(RESULT_FILE)
     run.log_artifact(artifact)
     return run, result.exit_code
 
@@ -92,4 +105,4 @@ def _table(rows: list[dict[str, Any]]) -> wandb.Table:
 
 if __name__ == "__main__":
     request = json.loads(Path(sys.argv[1]).read_text())
-    Path(sys.argv[2]).write_text(json.dumps(log_run(**request)))
+    Path(sys.argv[2]).write_text(json.dumps(log_run(Path(sys.argv[2]).parent, **request)))

@@ -4,6 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.settings import WandbConfig
+from harness.report.comparison import Comparison
+from harness.report.shareable import shareable_comparison
+from harness.report.spreadsheet import ranking_rows
 from harness.report.wandb.agent import agent_variables
 from harness.report.wandb.child import run_in_child
 from harness.report.wandb.server import choose_mode
@@ -31,11 +34,10 @@ def _is_agents_run(folder: Path) -> bool:
     return not result.details.sweep and result.config.get("task", {}).get("name") != "watch"
 
 
-def publish_ranking(
-    config: WandbConfig, folder: Path, sweep: str, answers: list[str], rows: list[dict[str, Any]]
-) -> Notes:
+def publish_ranking(config: WandbConfig, folder: Path, sweep: str, comparison: Comparison) -> Notes:
     """Log a sweep's answers and its table of runs as one run."""
-    ranking = {"sweep": sweep, "answers": answers, "rows": rows}
+    shared = shareable_comparison(comparison)
+    ranking = {"sweep": sweep, "answers": shared.answers, "rows": ranking_rows(shared)}
     return _publish(config, folder, {"ranking": ranking}, {})
 
 

@@ -1,0 +1,329 @@
+"""The form of a result that may leave the machine. W&B and the page get nothing else.
+
+No list of secrets can be complete, so this form is built from a list of what is allowed:
+`_Sharing.allowed`. A field that is not listed there is not shared. Before you list a new one, ask
+whether it can hold anything from the data or from the user's command.
+"""
+
+import re
+import shlex
+from collections.abc import Callable
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from harness.report.comparison import Comparison, compare
+from harness.report.own_words import OMITTED, own_words, words_of
+from harness.results.result import RESULT_FILE, Result
+from harness.results.settings import flatten
+from harness.system.shipped import shipped_folder
+
+# What becomes of a value: a function of it, or for an object the rule of each allowed field.
+_Rule = Callable[[Any], Any] | dict[str, "_Rule"]
+
+# Enough for 64, 0.95 and 3e-4, and too short for a key.
+_SMALL_NUMBER = re.compile(r"[-+]?(\d{1,4}(\.\d{0,2})?|\d?\.0{0,8}\d{1,4})([eE][-+]?\d\d?)?")
+_LONG_OPTION = re.compile(r"--[A-Za-z][\w.-]*", re.ASCII)
+_PLAIN_PATH = re.compile(r"[\w./~][\w./~+ -]*")
+_PYTHON = re.compile(r"python[\d.]*(\.exe)?")
+_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+# Options of Python and torchrun that take no value, so that a script may follow.
+_FLAGS = ("-u", "-B", "-O", "-OO", "-I", "-E", "-s", "--standalone", "--use-env", "--")
+_URL = re.compile(r"(\w+://)(.*@)?([^?#]*)([?#].*)?", re.DOTALL)
+_POSITION = re.compile(r"index \d+|[\d,]+ on rank \d+")  # examples that hold nothing of a sample
+
+
+def shareable(result: Result, numbering: dict[str, int] | None = None) -> Result:
+    """Return a copy of the result that holds only what is allowed.
+
+    Hidden values all read `<hidden>`. Results that share a `numbering` get `<hidden-1>` and so on,
+    so that settings which differ between them still differ.
+    """
+    rules = _Sharing(result, numbering).allowed()
+    return Result.model_validate(_apply(rules, result.model_dump(by_alias=True)))
+
+
+def shareable_comparison(comparison: Comparison) -> Comparison:
+    """Return the same ranking, made from the shareable form of each result."""
+    numbering: dict[str, int] = {}
+    results = {path: shareable(result, numbering) for path, result in comparison.results.items()}
+    problems = []
+    for problem in comparison.problems:  # each starts with the path of a result
+        path, suffix, cause = problem.partition(".json ")
+        problems.append(path + suffix + own_words(cause) if suffix else own_words(problem))
+    return compare(results, problems)
+
+
+def _apply(rule: _Rule, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [_apply(rule, each) for each in value]
+    if isinstance(rule, dict):
+        return {key: _apply(rule[key], each) for key, each in value.items() if key in rule}
+    return rule(value)
+
+
+def _as_is(names: str) -> dict[str, _Rule]:
+    """Allow these fields, which hold figures or names that come from no data and no command."""
+    return dict.fromkeys(names.split(), lambda value: value)
+
+
+class _Sharing:
+    """The rules for one result."""
+
+    def __init__(self, result: Result, numbering: dict[str, int] | None) -> None:
+        self._overrides, self._numbering = result.overrides, numbering
+        self._config = self._setting("", result.config)
+        shared = flatten(self._config)
+        self._commands = flatten(result.config).get("data.command"), shared.get("data.command")
+        # A message may repeat what the shared config says anyway.
+        self._setting_words = set(words_of(" ".join(f"{k} {v}" for k, v in shared.items())))
+
+    def allowed(self) -> dict[str, _Rule]:
+        """Return the list of what is allowed."""
+        audit = _as_is("verdict expected delivered missing duplicated padded skipped")
+        audit["findings"] = self._finding
+        rank = _as_is(
+            "rank host device cores init_s first_batch_s samples seconds wait_s step_s meet_s "
+            "cpu_s step_slowdown lost_cpu_s work_ms peak_pss_mb peak_gpu_mb"
+        )
+        trial = _as_is(
+            "repeat round samples seconds samples_per_s steps warmup_steps queue_depth epochs "
+            "turnover_s starting_s wait_p50_ms wait_p99_ms utilization resident_share idle_share "
+            "dali_stage_ms"
+        ) | {"audit": audit, "timeline": _as_is("seconds samples_per_s wait_ms"), "ranks": rank}
+        metrics = _as_is(
+            "init_s first_batch_s epoch_s wait_p50_ms wait_p99_ms cpu_ms_per_sample peak_pss_mb "
+            "peak_gpu_mb utilization idle_share tokens_per_s padding_share mb_per_s "
+            "requests_per_sample retries fetched_over_used characters_per_s label_0_share"
+        ) | {"samples_per_s": _as_is("mean low high")}
+        return _as_is("schema status exit_code started") | {
+            "error": self._message,
+            "warnings": self._message,
+            "overrides": self._override,
+            "config": lambda _: self._config,
+            "env": _as_is(
+                "versions host platform cpu cores usable_cores memory_mb gpus world_size"
+            ),
+            "metrics": metrics,
+            "trials": trial,
+            "audit": audit,
+            "details": self._allowed_details(),
+        }
+
+    def _allowed_details(self) -> dict[str, _Rule]:
+        words = self._words
+        diagnosis = _as_is("more_workers stage_ms workers_busy cores_used cores_per_gpu")
+        of_any_loader: dict[str, _Rule] = _as_is("workers bottleneck") | {
+            "counted_by": words,
+            "diagnosis": diagnosis | {"evidence": words, "advice": words},
+            "profile": _as_is("function share"),
+            "slow_samples": _as_is("index ms rank"),
+            "straggler": _as_is("rank host wait_share others_wait_share"),
+        }
+        watched = of_any_loader | _as_is(
+            "number dataset place is_evaluation ranks batches epochs seconds samples_per_s "
+            "wait_share verdict"
+        )
+        tune_trial = _as_is("role setting samples_per_s utilization peak_pss_mb")
+        tune = _as_is(
+            "gain finished speedup speedup_low speedup_high verdict reason rounds start target "
+            "overrides dataloader report"
+        ) | {"trials": tune_trial | {"outcome": words}}
+        plain = _as_is(
+            "index_s samples sample_unit data_fingerprint sample_data limit available files "
+            "data_bytes files_too_short sample_shape dtype classes records_out_of_range pieces "
+            "vocabulary_size device prefetch decoder dali_stages dali_reader dali_pipelines loader "
+            "as_is persistent pin_memory is_stream is_endless data_loaders epoch_steps batch_bytes "
+            "collectives may_be_more_swaps steps epochs_seen unchecked plan_checked has_state "
+            "resume_s best tune_trial failed_rank"
+        )
+        sections: dict[str, _Rule] = {
+            "sweep": _as_is("name most_repeats looks unfinished") | {"label": self._label},
+            "skipped_files": self._bad_places,
+            "bad_files": self._bad_places,
+            "layout": _as_is(
+                "name bytes source_bytes build_s psnr_db folder whole_bytes whole_build_s"
+            ),
+            "sources": self._sources,
+            "decoder_reason": words,
+            "batch_size": lambda size: size if isinstance(size, int) else None,
+            "batch_shapes": lambda shapes: self._renamed(shapes, "field"),
+            "cache": _as_is("mode resident_share verified"),
+            "baseline": _as_is("path samples_per_s ratio ratio_low ratio_high verdict slower"),
+            "told_apart_by": words,
+            "simulation": _as_is("ranks steps idle_share"),
+            "against": _as_is("backend steps greatest_pixel_gap contact_sheet"),
+            "against_loader": _as_is("samples matched_by") | {"target": words, "fields": words},
+            "watch": _as_is("main was_stopped trace report") | {"loaders": watched},
+            "scan": _as_is("decoded bad exclude") | {"remarks": self._remarks},
+            "tune": tune,
+        }
+        return plain | of_any_loader | sections
+
+    # Settings
+
+    def _hidden(self, value: object) -> str:
+        if self._numbering is None:
+            return "<hidden>"
+        return f"<hidden-{self._numbering.setdefault(str(value), len(self._numbering) + 1)}>"
+
+    def _if_small(self, value: Any) -> Any:
+        """Return a value of the user's own if it is a small number or a switch, else hide it."""
+        is_small = value is None or isinstance(value, bool) or _SMALL_NUMBER.fullmatch(str(value))
+        return value if is_small else self._hidden(value)
+
+    def _setting(self, key: str, value: Any) -> Any:
+        """Return a value of the config. Only those of our own keys may be text."""
+        if key == "data.command" and value is not None:
+            return self._command(str(value))
+        if isinstance(value, dict):
+            if key.endswith(".args"):  # the arguments' names are code, but deeper keys may be data
+                return {name: self._if_small(each) for name, each in value.items()}
+            if not key or key in _own_keys():
+                return {k: self._setting(f"{key}.{k}".lstrip("."), v) for k, v in value.items()}
+        if key not in _own_keys():
+            return self._if_small(value)
+        if isinstance(value, list):
+            return [self._setting(key, each) for each in value]
+        return _URL.sub(self._url, value) if isinstance(value, str) else value
+
+    def _url(self, url: re.Match[str]) -> str:
+        """Return a URL without its user and its query, where credentials go."""
+        scheme, user, place, query = url.groups()
+        user = f"{self._hidden(user)}@" if user else ""
+        return f"{scheme}{user}{place}{f'?{self._hidden(query)}' if query else ''}"
+
+    def _override(self, override: str) -> str:
+        name, equals, typed = override.partition("=")
+        key, value = name.lstrip("+~"), typed.strip("'\"")
+        if not equals or value in ("null", "true", "false") or key == "--config-dir":
+            return override
+        # A dictionary or an interpolation may hold the values of other keys.
+        if key not in _own_keys() or key == "data.command" or "{" in value:
+            return f"{name}={self._if_small(value)}"
+        shared = self._setting(key, value)
+        return override if shared == value else f"{name}={shared}"
+
+    def _label(self, label: str) -> str:
+        """Return a sweep job's label. It can't be split at spaces, which values may hold."""
+        swept = [each for each in self._overrides if f" {each} " in f" {label} "]
+        return " ".join(map(self._override, swept))
+
+    def _command(self, command: str) -> str:
+        """Return the program, the script, the names of long options, and small numbers."""
+        try:
+            words = shlex.split(command)
+        except ValueError:
+            return self._hidden(command)
+        code, shared = _program_and_script(words), []
+        for number, word in enumerate(words):
+            name, equals, value = word.partition("=")
+            if number in code or word == "--":
+                shared.append(word)
+            elif _LONG_OPTION.fullmatch(name) and "--" not in words[:number]:
+                shared.append(f"{name}={self._if_small(value)}" if equals else name)
+            else:
+                shared.append(self._if_small(word))
+        return shlex.join(shared)
+
+    # Text that may quote the data or the command
+
+    def _words(self, text: str) -> str:
+        whole, shared = self._commands
+        if not (isinstance(whole, str) and whole):
+            return own_words(text, self._setting_words)
+        parts = (own_words(part, self._setting_words) for part in text.split(whole))
+        return str(shared).join(parts)
+
+    def _message(self, text: str) -> str:
+        shared = self._words(text)
+        return f"{shared} (See the local {RESULT_FILE}.)" if OMITTED in shared else shared
+
+    def _finding(self, finding: dict[str, Any]) -> Any:
+        """Return a finding without the samples that it names. An id may be a small number."""
+        message = finding["message"]
+        positions = list(filter(_POSITION.fullmatch, finding["examples"]))
+        if positions != finding["examples"]:
+            examples = ", ".join(finding["examples"])
+            message = message.replace(f"such as {examples}", f"such as {OMITTED}")
+        rules = _as_is("kind severity count ranks workers") | {"fix": self._words}
+        return _apply(rules, finding) | {"message": self._message(message), "examples": positions}
+
+    def _bad_places(self, reasons: dict[str, str]) -> dict[str, str]:
+        """Return why files or rows are bad, without their paths: a path holds a class's name."""
+        shared = cache(self._words)
+        return {f"file or row {n}": shared(why) for n, why in enumerate(reasons.values(), 1)}
+
+    def _remarks(self, remarks: dict[str, Any]) -> dict[str, Any]:
+        rules = _as_is("count") | {"what": self._words}
+        shared = {kind: _apply(rules, each) | {"examples": []} for kind, each in remarks.items()}
+        return self._renamed(shared, "remark")
+
+    def _sources(self, sources: dict[str, Any]) -> dict[str, Any]:
+        rules = _as_is("asked delivered")
+        counts = {name: _apply(rules, n) for name, n in sources.items() if isinstance(n, dict)}
+        return self._renamed(counts, "source")
+
+    def _renamed(self, values: dict[str, Any], noun: str) -> dict[str, Any]:
+        """Replace each name that is not one of our own words by its number."""
+        return {
+            name if own_words(name) == name else f"{noun} {number}": value
+            for number, (name, value) in enumerate(values.items(), 1)
+        }
+
+
+def _program_and_script(words: list[str]) -> set[int]:
+    """Return the positions of the words that name code: programs, a script, or -m and a module.
+
+    The search ends wherever the next word might be an argument of the script's.
+    """
+    positions: set[int] = set()
+    in_python = in_torchrun = False
+    for number, word in enumerate(words):
+        before, name = words[number - 1] if number else "", PurePath(word).name
+        is_value = before.startswith("-") and "=" not in before and before not in _FLAGS
+        is_path = bool(_PLAIN_PATH.fullmatch(word))
+        if before == "-m" and is_path and (in_python or in_torchrun):
+            positions |= {number - 1, number}
+            if word not in _TORCHRUN_MODULES:
+                break
+            in_python, in_torchrun = False, True
+        elif in_python:
+            if word in (*_FLAGS, "-m", "-W", "-X") or before in ("-W", "-X"):
+                continue
+            return positions | {number} if is_path else positions
+        elif is_path and not is_value:
+            if word.endswith((".py", ".sh")):
+                return positions | {number}
+            in_python = bool(_PYTHON.fullmatch(name))
+            in_torchrun |= name == "torchrun"
+            is_program = all("=" in earlier for earlier in words[:number])
+            if is_program or in_python or name == "torchrun":
+                positions.add(number)
+    return positions
+
+
+@cache
+def _own_keys() -> set[str]:
+    """Return the keys that the shipped config files define, their sections and the groups."""
+    conf, launchers = shipped_folder("conf"), shipped_folder("launchers")
+    keys = {"launcher", "experiment", "hydra/launcher"}
+    for path in [*conf.glob("*.yaml"), *conf.glob("*/*.yaml"), *launchers.glob("*.yaml")]:
+        text = path.read_text("utf-8")
+        is_global = path.parent == conf or "@package _global_" in text
+        content = yaml.safe_load(text)
+        content = content if is_global else {path.parent.name: content}
+        keys |= _dotted_keys({key: value for key, value in content.items() if key != "hydra"})
+    return keys
+
+
+def _dotted_keys(section: dict[str, Any], prefix: str = "") -> set[str]:
+    keys = {prefix + key for key in section}
+    for key, value in section.items():
+        if isinstance(value, dict):
+            keys |= _dotted_keys(value, f"{prefix}{key}.")
+    return keys
