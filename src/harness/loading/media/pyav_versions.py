@@ -35,14 +35,13 @@ def reorder_depth(decoder: av.VideoCodecContext) -> int:
     return decoder.reorder_depth if CAN_USE_HEADER else 0
 
 
-def has_setup_data(packet: "av.Packet[Any]") -> bool:
+def has_setup_data(packet: Any) -> bool:
     """Say whether a packet's side data changes the decoder's state, as a palette does."""
     if hasattr(packet, "has_sidedata"):
         return any(map(packet.has_sidedata, ("palette", "new_extradata", "param_change")))
     # Older versions hide side data, so this names every packet that is likely to have some.
-    decoder: Any = packet.stream.codec_context
     is_flv_keyframe = packet.is_keyframe and packet.stream.container.format.name == "flv"
-    return is_flv_keyframe or decoder.pix_fmt == "pal8"
+    return bool(is_flv_keyframe or packet.stream.codec_context.pix_fmt == "pal8")
 
 
 def picture_type(frame: av.VideoFrame) -> str:

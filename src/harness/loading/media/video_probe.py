@@ -247,7 +247,7 @@ def _listed_packets(stream: av.VideoStream, file_size: int) -> NDArray[np.void]:
 
 def _demuxed_packets(path: Location, index: int) -> tuple[NDArray[np.void], str]:
     """Read the whole file. Return one stream's packets, and their kind of `VideoInfo.stamps`."""
-    demuxed = []
+    demuxed: list[tuple[int | None, int | None, bool, tuple[bool, int, int, bool]]] = []
     with_parameters = []  # the keyframes that hold the codec's parameters
     end_s = 0.0
     is_cut = False

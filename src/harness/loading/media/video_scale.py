@@ -1,6 +1,7 @@
 """Scaling decoded frames to RGB, antialiased and with their colour tags honoured."""
 
 from functools import cache
+from typing import Any
 
 import av
 import cv2
@@ -83,7 +84,7 @@ class Scaler:
     ) -> NDArray[np.uint16]:
         """Return the frame, or a box of it, as 16-bit RGB of this width and height."""
         first_size = (frame.width, frame.height) if box else size
-        pixels = resize_frame(self._reformatter, frame, first_size, "rgb48le").to_ndarray()
+        pixels: Any = resize_frame(self._reformatter, frame, first_size, "rgb48le").to_ndarray()
         if box:
             pixels = cv2.resize(box.cut(pixels), size, interpolation=cv2.INTER_AREA)
         return np.asarray(pixels, np.uint16)

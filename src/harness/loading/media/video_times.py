@@ -67,7 +67,7 @@ def read_timeline(path: Location, info: VideoInfo) -> Timeline | None:
     return Timeline(durations)
 
 
-def keeps_rate(seconds: NDArray[np.float64], fps: float, tick: float) -> bool:
+def keeps_rate(seconds: NDArray[Any], fps: float, tick: float) -> bool:
     """Say whether these times are `1 / fps` apart, but for rounding to a clock with this tick."""
     drift = seconds - np.arange(len(seconds)) / fps
     return bool(np.ptp(drift) <= min(tick, 0.25 / fps) + _EPSILON_S)
