@@ -66,7 +66,9 @@ def open_mix(mix):
     from harness import open_loader
 
     began = time.perf_counter()
-    with open_loader("data=zoe_mix", f"data.path={mix}", "data.pack=across") as loader:
+    with open_loader(
+        "data=zoe_mix", f"data.path={mix}", "data.pack=across", "data.tokenizer=bytes"
+    ) as loader:
         seconds = time.perf_counter() - began
         list(map(len, islice(loader, 15)))
         # Dirty pages only: the mapped rows are the page cache's, whoever touches them.

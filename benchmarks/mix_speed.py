@@ -100,7 +100,11 @@ def ordinary(path):
 
 def built_in(path, backend):
     with open_loader(
-        "data=zoe_mix", f"data.path={path}", f"backend={backend}", "device=cpu"
+        "data=zoe_mix",
+        f"data.path={path}",
+        "data.tokenizer=bytes",
+        f"backend={backend}",
+        "device=cpu",
     ) as loader:
         began = time.perf_counter()
         return sum(len(batch["input_ids"]) for batch in loader) / (time.perf_counter() - began)
@@ -109,7 +113,11 @@ def built_in(path, backend):
 def levels_apart(path):
     """Check that both loaders give the same tokens, and return their mean pixel difference."""
     with open_loader(
-        "data=zoe_mix", f"data.path={path}", "backend.workers=0", "device=cpu"
+        "data=zoe_mix",
+        f"data.path={path}",
+        "data.tokenizer=bytes",
+        "backend.workers=0",
+        "device=cpu",
     ) as loader:
         actual = next(iter(loader))
         rows = PerRow(path)

@@ -17,7 +17,7 @@ data:
   anonymous: false  # read S3 without keys
   requester_pays: false  # accept the charges of a requester-pays bucket
   media_root: null  # null: paths start at the file that names them
-  tokenizer: null   # a hub name or a tokenizer.json; null: one token for each byte
+  tokenizer: null   # a hub name, a tokenizer.json, or bytes; open_loader needs one
 
   image_size: 448
   image_token_length: 1024  # tokens for each tile
@@ -32,7 +32,7 @@ data:
 
   pack: none  # or source, across
   max_length: 32768
-  too_long: null  # fail, skip or truncate; null: such a row is a bad row, under on_error
+  too_long: ${.on_error}  # fail, skip or truncate
   variable_length: false  # true pads to the batch's longest, not to max_length
   position_ids: false
   reset_position_ids: false

@@ -10,6 +10,7 @@ from tests.compatibility.samples import read_with_paths_in
 READING = "sampler=sequential", "backend.workers=0", "device=cpu"
 IMAGES = "data=image_folder", "data.path=damaged/images", "data.size=16"
 ROWS = "data=zoe_mix", "data.path=damaged/rows.jsonl", "data.max_length=160"
+ROWS += ("data.tokenizer=bytes",)
 LINES = "data=pinyin_stream", "data.path=damaged/corpus.jsonl"
 
 

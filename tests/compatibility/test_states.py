@@ -21,7 +21,8 @@ def test_a_stored_state_resumes_with_the_same_samples(data, name, padding):
     sample = STATES[name]
     ranks = {"rank": sample["rank"], "world_size": sample["world_size"]}
     is_short = not padding and "padding=repeat" not in sample["overrides"]
-    with open_loader(*padding, *sample["overrides"], **ranks) as loader:
+    tokenizer = ["data.tokenizer=bytes"] if "data=zoe_mix" in sample["overrides"] else []
+    with open_loader(*padding, *tokenizer, *sample["overrides"], **ranks) as loader:
 
         def delivered(batches):
             """Return each batch with its ids, which leave out a short batch's filler."""

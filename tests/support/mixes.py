@@ -25,7 +25,7 @@ dataset:
 def mix_loader(path, *overrides, **ranks):
     device = [] if "backend=dali_gpu" in overrides else ["device=cpu"]
     basics = "data=zoe_mix", f"data.path={path}", "backend.workers=0", *SMALL, *device
-    return open_loader(*basics, *overrides, **ranks)
+    return open_loader(*basics, "data.tokenizer=bytes", *overrides, **ranks)
 
 
 def chat(question, answer="ok", **columns):
@@ -87,7 +87,7 @@ def write_mix(folder):
 
 
 def text_of(ids):
-    """Decode the default tokenizer's ids, with one character for each special token."""
+    """Decode the byte tokenizer's ids, with one character for each special token."""
     names = {START: b"<", END: b">", IMAGE: b"I", AUDIO: b"A", -100: b"_", 0: b""}
     return b"".join(names.get(i) if i in names else bytes([i - 1]) for i in ids.tolist()).decode()
 

@@ -34,6 +34,7 @@ def mix(folder):
     return (
         "mix.yaml",
         "data=zoe_mix",
+        "data.tokenizer=bytes",
         "data.image_size=28",
         "data.image_token_length=4",
         "data.max_length=200",

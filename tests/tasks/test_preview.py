@@ -6,8 +6,7 @@ from tests.support.mixes import chat, write_lines, write_mix
 
 def test_the_workbook_has_counts_conversations_and_thumbnails_and_no_formula(tmp_path):
     mix = write_mix(tmp_path / "data")
-    row = chat("<image>", image="=1+1")
-    row["messages"][0]["role"] = "=cmd|x"
+    row = chat("<image>", "=cmd|x", image="=1+1")
     write_lines(mix.with_name("odd.jsonl"), [row])
     mix.write_text(mix.read_text() + "  '{=A1/2}': {data_paths: [odd.jsonl]}\n")
     folder = run(tmp_path, "task=preview", "data=zoe_mix", f"data.path={mix}").folder
@@ -18,7 +17,7 @@ def test_the_workbook_has_counts_conversations_and_thumbnails_and_no_formula(tmp
     assert [sheet.max_row - 1 for sheet in book.worksheets[1:]] == [3, 3, 1]
     assert book["2 media"]._images
     assert list(book.worksheets[3].values)[1][1:3] == (
-        "=cmd|x: <image>\nassistant: ok",
+        "user: <image>\nassistant: =cmd|x",
         "=1+1 is missing",
     )
     assert not any(cell.data_type == "f" for sheet in book for line in sheet for cell in line)

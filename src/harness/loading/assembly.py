@@ -124,7 +124,7 @@ def assemble(
     depth = -(-ahead // footprint.batch) + READY_BATCHES
     notes |= backend.notes | Notes({"workers": workers, "device": device.type})
     notes |= device_notes(config, device)
-    return Loader(
+    loader = Loader(
         workload,
         batcher,
         device,
@@ -134,6 +134,8 @@ def assemble(
         workers,
         partial(_any_rank, group, placement.world_size, device),
     )
+    loader.reassemble = partial(assemble, config, placement=placement, group=group)
+    return loader
 
 
 def _any_rank(group: Any, world_size: int, device: torch.device, vote: bool) -> bool:

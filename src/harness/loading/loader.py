@@ -64,6 +64,7 @@ class Loader:
         self._is_epoch_spent = False  # `set_epoch` named that epoch, which has nothing left
         self._background: BackgroundThread | InForeground | None = None
         self._closed = False
+        self.reassemble: Callable[[Workload], Loader] | None = None  # with the same settings
         # Of the latest batch's rows, with -1 for padding and fillers. It serves any kind of batch.
         self.sample_id: torch.Tensor | None = None
 
@@ -135,10 +136,11 @@ class Loader:
         epoch is then exactly the samples that it still owed.
         """
         given: Any = state if isinstance(state, list | tuple) else [state]
-        v1_fingerprints = cache(self.workload.v1_fingerprints)
-        states = [from_state(each, self._fingerprint["data"], v1_fingerprints) for each in given]
+        states = _read_states(given, self.workload)
         if not states:
             raise InputError("The list of states is empty. Pass what state_dict() returned.")
+        if states[0].settings.get("data") != self._fingerprint["data"]:
+            states = self._renumber_for(given, strict) or states
         rank = self._fingerprint.get("rank")
         saved = next((each for each in states if each.settings.get("rank") == rank), states[0])
         for other in states:
@@ -156,6 +158,20 @@ class Loader:
         if has_ended:
             self._follows_last_batch, self._ended_epoch = True, position.epoch - 1
         self._ids_epoch = position.epoch
+
+    def _renumber_for(self, given: Sequence[Any], strict: bool) -> list[SavedState] | None:
+        """Switch to other sample ids for the same data if these states count in those."""
+        for workload in self.workload.other_numberings():
+            states, data = _read_states(given, workload), workload.catalog.fingerprint
+            if states[0].settings.get("data") == data and self.reassemble:
+                fingerprint = self._fingerprint | {"data": data}
+                must_resize(states[0].settings, fingerprint, strict)  # refuse before any change
+                batcher = self.reassemble(workload).batcher
+                self._stop()
+                self.batcher.backend.close()
+                self.workload, self.batcher, self._fingerprint = workload, batcher, fingerprint
+                return states
+        return None
 
     def describe(self, sample_id: SupportsInt) -> dict[str, Any]:
         """Return where a sample came from, such as its file and this epoch's frames."""
@@ -249,6 +265,11 @@ class Loader:
         # The thread holds the workers, so without this a forgotten loader would keep them.
         if self._background is not None:
             self._background.stop(0)
+
+
+def _read_states(given: Sequence[Any], workload: Workload) -> list[SavedState]:
+    v1_fingerprints = cache(workload.v1_fingerprints)
+    return [from_state(each, workload.catalog.fingerprint, v1_fingerprints) for each in given]
 
 
 def _batches(records: Iterator[BatchRecord]) -> Iterator[Tensors]:

@@ -15,7 +15,7 @@ plan.py explains the terms.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -38,6 +38,9 @@ Tensors: TypeAlias = dict[str, "torch.Tensor"]
 Slots: TypeAlias = Sequence[Sequence[Tensors | None]]
 # Amounts in a batch, such as its tokens. "cost" is the work that the batch makes for its rank.
 Counters: TypeAlias = dict[str, int]
+
+# In a block's `failures`: the sample is left out on purpose, so `data.on_error` does not apply.
+LEFT_OUT = "is left out"
 
 
 class Block(NamedTuple):
@@ -160,6 +163,13 @@ class Workload(Reader, Protocol):
         It is called only to accept such a state or baseline, so it may read the data again.
         """
         return [self.catalog.fingerprint]
+
+    def other_numberings(self) -> Iterable[Workload]:
+        """Return this same data with each other set of sample ids that a stored state may count in.
+
+        It is called only for a state that does not fit the catalog.
+        """
+        return ()
 
     def describe_in_epoch(self, sample_id: int, epoch: int) -> dict[str, Any]:
         """Do as `describe`, for a sample that may be another in each epoch."""

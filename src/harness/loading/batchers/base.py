@@ -16,7 +16,7 @@ from harness.loading.data.config import DataConfig
 from harness.loading.plan import PADDING, Chunk, Ids
 from harness.loading.record import BatchRecord
 from harness.loading.state import Position, SavedState
-from harness.loading.workload import Block, Counters, Tensors, Workload
+from harness.loading.workload import LEFT_OUT, Block, Counters, Tensors, Workload
 from harness.system import usage
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.torch_internals import tree_map_only
@@ -130,7 +130,8 @@ class BlockIntake:
     def admit(self, block: Block) -> Block:
         if block.error:
             raise block.error
-        bad = {self._batcher.workload.source(id_): why for id_, why in block.failures.items()}
+        source = self._batcher.workload.source
+        bad = {source(id_): why for id_, why in block.failures.items() if why != LEFT_OUT}
         self._batcher.skipped |= self._batcher.data.tolerate(bad | dict(block.flaws))
         self._usage.update(block.usage)
         return block

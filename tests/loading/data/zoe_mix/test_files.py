@@ -216,7 +216,9 @@ def test_only_what_changed_is_indexed_and_only_when_needed(tmp_path, monkeypatch
         return sorted(entry for entry in work if entry[-1])
 
     mix = write_mix(tmp_path)
-    assert work_for() == [("read", "chat.jsonl"), ("read", "media.json")]
+    with_audio = "measured", "media.json", 1  # no other row could be too long
+    assert work_for() == [with_audio, ("read", "chat.jsonl"), ("read", "media.json")]
+    assert work_for() == []
     assert sum(entry[2] for entry in work_for("data.pack=across", "data.limit=4")) == 4
     both = [("measured", "chat.jsonl", 30), ("measured", "media.json", 9)]
     assert work_for("data.pack=across") == both

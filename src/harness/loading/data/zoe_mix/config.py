@@ -53,7 +53,7 @@ class ZoeMixConfig(DataConfig):
     text_audio_interval_ratio: Any  # as typed; from __post_init__ on, None or a list of counts
     pack: str
     max_length: int
-    too_long: str | None
+    too_long: str
     variable_length: bool
     position_ids: bool
     reset_position_ids: bool
@@ -76,21 +76,28 @@ class ZoeMixConfig(DataConfig):
         require_one_of("data.process_type", self.process_type, ("anyres", "dynamic"))
         require_one_of("data.normalize_type", self.normalize_type, NORMALISATIONS)
         require_one_of("data.pack", self.pack, ("none", "source", "across"))
-        if self.too_long is not None:
-            require_one_of("data.too_long", self.too_long, ("fail", "skip", "truncate"))
+        require_one_of("data.too_long", self.too_long, ("fail", "skip", "truncate"))
         self.position_ids |= self.reset_position_ids
         self.causal_mask |= self.reset_attention_mask
         if self.text_audio_interval_ratio is not None:
             self.text_audio_interval_ratio = _parse_ratio(self.text_audio_interval_ratio)
 
     def for_scanning(self) -> DataConfig:
-        too_long = None if self.too_long == "fail" else self.too_long
+        too_long = "skip" if self.too_long == "fail" else self.too_long
         return replace(self, on_error="skip", too_long=too_long)
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if bucketed and self.pack != "none":
             raise UnsupportedError(
                 "sampler.buckets gives each batch one shape, so it can't pack. Use data.pack=none."
+            )
+
+    def check_for_training(self) -> None:
+        super().check_for_training()
+        if self.path is not None and not self.tokenizer:
+            raise InputError(
+                "Training on conversations needs your model's tokenizer. Pass data.tokenizer= with "
+                "a tokenizer.json or a hub name, or data.tokenizer=bytes for a token for each byte."
             )
 
     def layout_settings(self) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Read a record as a conversation, in whichever of the usual forms it has.
 
 The forms are OpenAI's messages, ShareGPT's and LLaVA's `conversations`, the content parts of Qwen
-and LLaMA-Factory, and Alpaca's columns. A field that may carry training signal and is not used
-becomes one of the conversation's notes.
+and LLaMA-Factory, and Alpaca's columns. A field that would be trained on wrongly becomes one of the
+conversation's faults, and any other field that is not used becomes one of its notes.
 """
 
 import json
@@ -22,6 +22,7 @@ _SYNONYMS = {
     "developer": "",
 }
 _ROLES = {name: role for role, others in _SYNONYMS.items() for name in (role, *others.split())}
+_ANSWERING = ("assistant", "tool_call")  # the roles that are trained on
 _WEIGHTS = ("weight", "loss_weight", "loss_scale", "loss", "train")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CONTENT = ("content", "value", "refusal")
@@ -30,6 +31,8 @@ _BOOKKEEPING = {"id", "index", "tool_call_id", "markdown"}
 _PROMPTS = ("instruction", "prompt", "query", "question")
 _ANSWERS = ("output", "response", "completion", "answer")
 _PREFERENCES = ("chosen", "rejected", "rejected_response")
+_MEDIA_KEY = re.compile("(image|video|audio)s?(_(url|path|file)s?)?")
+_LOSS_KEY = re.compile("mask|train|loss|weight")
 _LONGEST_NAME = 40
 
 
@@ -48,6 +51,8 @@ class Conversation:
     tools: list[Any] = field(default_factory=list)  # each a schema, or else text
     media: dict[str, list[Any]] = field(default_factory=dict)  # what its columns list, by kind
     notes: list[str] = field(default_factory=list)  # each is worded to follow a number of rows
+    faults: list[RowError] = field(default_factory=list)  # why it is a bad row, though it parses
+    is_switched_off: bool = False  # its label or weights say that none of it is to be trained on
 
 
 def read_conversation(record: Any) -> Conversation:
@@ -55,10 +60,10 @@ def read_conversation(record: Any) -> Conversation:
     record = _mapping(record, "is not a JSON object")
     conversation = Conversation()
     notes = conversation.notes
-    turns = conversation.turns = [_turn(turn, notes) for turn in _listed_turns(record)]
+    turns = conversation.turns = [_turn(turn, conversation) for turn in _listed_turns(record)]
 
     if system := _first(record, ("system", "system_prompt")):
-        prompt = _turn({"role": "system", "content": system}, notes)
+        prompt = _turn({"role": "system", "content": system}, conversation)
         if turns[0].role != "system":
             turns.insert(0, prompt)
         elif turns[0].pieces != prompt.pieces:
@@ -69,13 +74,21 @@ def read_conversation(record: Any) -> Conversation:
         listed = record.get(f"{kind}s") or record.get(kind) or []
         conversation.media[kind] = [item for item in _as_list(listed) if item]
 
-    if any(record.get(key) for key in _PREFERENCES):
-        notes.append("are preference pairs, whose `chosen` and `rejected` answers are not used")
-    is_unwanted = _is_false(record.get("label")) or not _weight(
-        record, ("kto_tag", "weight"), notes
-    )
-    for turn in turns if is_unwanted else ():
-        turn.is_trained = False
+    answers = [turn for turn in turns if turn.role in _ANSWERING]
+    is_preference = any(record.get(key) for key in _PREFERENCES)
+    if is_preference and turns[-1].role in _ANSWERING:
+        notes.append("have `chosen` or `rejected` answers beside their own, which are not used")
+    elif is_preference:
+        remedy = "To train on its `chosen` answer, make that the last turn."
+        conversation.faults.append(RowError("is a preference pair", remedy))
+    elif not answers:
+        remedy = "Add a turn with the role `assistant`."
+        conversation.faults.append(RowError("has no token that is trained on", remedy))
+
+    if _is_false(record.get("label")) or not _weight(record, ("kto_tag", "weight"), conversation):
+        conversation.is_switched_off = True
+    elif answers and not conversation.faults:
+        conversation.is_switched_off = not any(turn.is_trained for turn in answers)
     return conversation
 
 
@@ -107,7 +120,8 @@ def _listed_turns(record: dict[str, Any]) -> list[Any]:
     raise RowError("has no turn")
 
 
-def _turn(value: Any, notes: list[str]) -> Turn:
+def _turn(value: Any, conversation: Conversation) -> Turn:
+    notes, faults = conversation.notes, conversation.faults
     fields = _mapping(_parsed(value), "has a turn that is not an object")
     name, content = _first(fields, ("role", "from")), _first(fields, _CONTENT)
     calls = _as_list(_parsed(_first(fields, ("tool_calls", "function_call")) or []))
@@ -116,7 +130,8 @@ def _turn(value: Any, notes: list[str]) -> Turn:
         raise RowError("has a turn without `role` and `content`, or `from` and `value`")
     name = as_text(name).strip().lower()
     if name not in _ROLES:
-        notes.append(f"have the unknown role `{name[:_LONGEST_NAME]}`, which is not trained on")
+        remedy = "Use system, user, assistant or tool."
+        faults.append(RowError(f"has the unknown role `{name[:_LONGEST_NAME]}`", remedy))
     turn = Turn(_ROLES.get(name, name), reasoning=reasoning, calls=list(map(_call, calls)))
 
     if turn.role == "tool_call":
@@ -129,14 +144,23 @@ def _turn(value: Any, notes: list[str]) -> Turn:
     elif content is not None:
         turn.pieces = split_placeholders(as_text(content))
 
-    weight = _weight(fields, _WEIGHTS, notes)
-    turn.is_trained = turn.role in ("assistant", "tool_call") and bool(weight)
+    weight = _weight(fields, _WEIGHTS, conversation)
+    turn.is_trained = turn.role in _ANSWERING and bool(weight)
     if weight and not turn.is_trained and fields.keys() & _WEIGHTS:
-        notes.append("give a weight to a turn that is not the assistant's, which is not trained on")
+        why = "gives a weight to a turn that is not the assistant's, and so can't be trained on"
+        faults.append(RowError(why, "Remove the weight, or make it 0."))
     known = _TURN_KEYS | _BOOKKEEPING | ({"name"} if turn.role == "tool" else set())
-    for key in fields.keys() - known:
-        if fields[key] not in ("", [], {}):
-            notes.append(f"have a turn with `{key[:_LONGEST_NAME]}`, which is not used")
+    for key in sorted(fields.keys() - known):
+        if fields[key] in ("", [], {}):
+            continue
+        what = f"a turn with `{key[:_LONGEST_NAME]}`, which is not used"
+        if media := _MEDIA_KEY.fullmatch(key):
+            remedy = f"List the file in the row's `{media[1]}s`, and put <{media[1]}> in the turn."
+            faults.append(RowError(f"has {what}", remedy))
+        elif _LOSS_KEY.search(key):
+            faults.append(RowError(f"has {what}", "Give the turn a `weight` of 0 or 1 instead."))
+        else:
+            notes.append(f"have {what}")
     return turn
 
 
@@ -197,12 +221,13 @@ def _schema(tool: Any) -> Any:
     return {"type": "function", "function": tool} if is_bare else tool
 
 
-def _weight(fields: dict[str, Any], keys: tuple[str, ...], notes: list[str]) -> Any:
+def _weight(fields: dict[str, Any], keys: tuple[str, ...], conversation: Conversation) -> Any:
     """Return the first of these fields as a number, which is 1 if there is none."""
     weight = _first(fields, keys)
     weight = 1 if weight is None else _parsed(weight.lower() if isinstance(weight, str) else weight)
     if weight not in (0, 1):
-        notes.append("have weights other than 0 and 1, which count as 1")
+        why = "has a weight other than 0 or 1, which a batch's labels can't express"
+        conversation.faults.append(RowError(why, "Make it 0 or 1."))
         return 1
     return weight
 

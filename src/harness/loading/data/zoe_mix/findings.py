@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.rows import NO_LABELS
+from harness.loading.data.zoe_mix.rows import SWITCHED_OFF
 from harness.loading.plan import Ids
 from harness.loading.workload import Remark
 
@@ -27,20 +27,21 @@ class Findings:
                 self._add(note, file, rows)
 
     def _add(self, note: str, file: RowFile, rows: Ids) -> None:
-        if len(rows := np.setdiff1d(rows, file.left_out)):
+        hidden = list(file.excluded) if note == SWITCHED_OFF else file.left_out
+        if len(rows := np.setdiff1d(rows, hidden)):
             self._rows[note][file] = np.union1d(self._rows[note].get(file, rows), rows)
 
     def add_measured(self, file: RowFile, lengths: pa.Table, max_length: int) -> None:
         """Add what only the rows' tokens show."""
-        length, trained = lengths["length"].to_numpy(), lengths["trained"].to_numpy()
-        is_cut = lengths["too_long"].to_numpy() & (length > 0)
-        self._add(f"are cut to data.max_length={max_length}", file, np.flatnonzero(is_cut))
-        self._add(NO_LABELS, file, np.flatnonzero((length > 0) & (trained == 0)))
+        is_cut = lengths["too_long"].to_numpy() & (lengths["length"].to_numpy() > 0)
+        self._add(
+            f"are cut to data.max_length={max_length}", file, lengths["row"].to_numpy()[is_cut]
+        )
 
     def warnings(self) -> list[str]:
         counts = {note: sum(map(len, rows.values())) for note, rows in self._rows.items()}
         warnings = []
-        for note in sorted(counts, key=lambda note: (note != NO_LABELS, -counts[note])):
+        for note in sorted(counts, key=lambda note: (note != SWITCHED_OFF, -counts[note])):
             file, rows = next(iter(self._rows[note].items()))
             warnings.append(f"{counts[note]:,} of the rows {note}, such as {file.place(rows[0])}.")
         if (more := len(warnings) - _MOST_WARNINGS) > 0:
@@ -52,8 +53,8 @@ class Findings:
         return [file.place(row) for file, rows in by_file.items() for row in rows.tolist()]
 
     def remarks(self) -> dict[str, Remark]:
-        others = enumerate((note for note in self._rows if note != NO_LABELS), 1)
-        kinds = {"no_labels": NO_LABELS} | {f"rows_{number}": note for number, note in others}
+        others = enumerate((note for note in self._rows if note != SWITCHED_OFF), 1)
+        kinds = {"no_labels": SWITCHED_OFF} | {f"rows_{number}": note for number, note in others}
         return {kind: Remark(f"of the rows {n}", self.places(n)) for kind, n in kinds.items()}
 
 

@@ -24,7 +24,7 @@ from harness.loading.media.image import ImageInfo, probe_image
 from harness.loading.media.source import MediaError, Source, require_file
 from harness.loading.media.video_file import VideoInfo
 from harness.loading.media.video_probe import probe_video
-from harness.loading.plan import Shape
+from harness.loading.plan import Ids, Shape
 from harness.storage.location import Location
 
 # Each token has an id and these flags.
@@ -136,10 +136,7 @@ class LayoutBuilder:
                     body.append(_Span(encode(piece), labelled=is_trained))
                     continue
                 if is_url((item := next(unplaced[piece.kind]))["path"]):
-                    raise RowError(
-                        f"its {piece.kind} is a URL, which is never fetched",
-                        "Download it, and name the file.",
-                    )
+                    raise RowError(f"its {piece.kind} is a URL, which is never fetched")
                 media = self._probe(piece.kind, file.source(item))
                 if isinstance(media, Audio):
                     audios.append(media)
@@ -168,6 +165,20 @@ class LayoutBuilder:
         if shrunk:
             layout.tokens[0, 1] |= SHRUNK
         return self._cut(layout, spans) if length > config.max_length or is_huge else layout
+
+    def rows_that_may_not_fit(self, file: RowFile) -> Ids:
+        """Return the rows for which a cheap upper bound on the length is over `data.max_length`.
+
+        The bound needs no tokenizer and opens no media. It takes a token for each byte of text, one
+        tile for an image, which can shrink to that, and the most frames for a video. A sound may
+        have any length.
+        """
+        config = self.config
+        tiles = file.media_counts("image") + file.media_counts("video") * config.max_num_frame
+        bound = (
+            file.column("text_bytes").fill_null(0).to_numpy() + tiles * config.image_token_length
+        )
+        return np.flatnonzero((bound > config.max_length) | (file.media_counts("audio") > 0))
 
     def _cut(self, layout: Layout, spans: list[_Span]) -> Layout:
         """Cut a row to `data.max_length`, or to before the media that would be cut in two."""

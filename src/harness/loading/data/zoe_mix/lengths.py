@@ -1,10 +1,14 @@
-"""Measure each row's length in tokens, for packing and balancing, and cache it for each file."""
+"""Measure each row's length in tokens, and cache it for each file.
+
+Packing and balancing need all lengths. Otherwise only the rows that may be too long are measured.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from harness.loading.data.parallel import in_parallel
 from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder, TooLongError
@@ -17,12 +21,13 @@ from harness.storage.cache import digest
 from harness.storage.tables import cached_table
 from harness.system.progress import tracked
 
-_VERSION = 2
+_VERSION = 3
 _ROWS_PER_TASK = 500
 _EXTENT = ("frames", "height", "width")  # of a row's first visual
 _NUMBERS = ("length", "trained", *_EXTENT)  # `trained` counts the labelled tokens
 _SCHEMA = pa.schema(
-    dict.fromkeys(_NUMBERS, pa.int32()) | {"too_long": pa.bool_(), "error": pa.string()}
+    dict.fromkeys(_NUMBERS, pa.int32())
+    | {"row": pa.int64(), "too_long": pa.bool_(), "error": pa.string()}
 )
 
 
@@ -35,8 +40,7 @@ class Measurements(NamedTuple):
     lengths: Integers
     extents: Integers | None  # only when the sampler uses buckets
     files: Integers  # the number of the sample's file in the mix
-    errors: dict[str, str]  # the reason for each bad row, by its name
-    too_long: list[str]  # the names of those that are bad for their length
+    bad: dict[RowFile, pa.Table]  # the measurements of the rows that have an error
 
 
 def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext) -> Measurements:
@@ -45,7 +49,7 @@ def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext)
     lengths = np.empty(size, np.int32)
     files = np.empty(size, np.int32)
     extents = np.empty((size, 3), np.int32) if context.bucketed else None
-    errors, too_long = {}, []
+    bad: dict[RowFile, pa.Table] = {}
     file_tables = {}
     for number, ids, rows in selection.locate(np.arange(size)):
         file = selection.files[number]
@@ -60,41 +64,52 @@ def measure(selection: Selection, builder: LayoutBuilder, context: IndexContext)
         files[ids] = number
         if extents is not None:
             extents[ids] = np.column_stack([table[key].to_numpy() for key in _EXTENT])
-        for position, why in row_errors(table).items():
-            errors[name := file.row_name(rows[position])] = why
-            too_long += [name] * table["too_long"][position].as_py()
-    return Measurements(lengths, extents, files, errors, too_long)
+        failed = table.filter(table["error"].is_valid())
+        bad[file] = pa.concat_tables([bad.get(file, _SCHEMA.empty_table()), failed])
+    return Measurements(lengths, extents, files, bad)
 
 
-def bad_rows(lengths: dict[RowFile, pa.Table]) -> dict[str, str]:
-    """Return the reason for each row of these measured files that can't be laid out, by its name.
+def measured_errors(table: pa.Table, only_too_long: bool = False) -> dict[int, str]:
+    """Return the reason for each bad row among these measurements, by its number in the file."""
+    if only_too_long:
+        table = table.filter(table["too_long"])
+    rows = table["row"].to_numpy()
+    return {int(rows[position]): why for position, why in row_errors(table).items()}
 
-    This covers rows that the mix does not select too, because excluding one row draws another in.
-    """
+
+def bad_rows(lengths: dict[RowFile, pa.Table], only_too_long: bool = False) -> dict[str, str]:
+    """Return the reason for each measured row that is bad and not yet left out, by its name."""
     errors = {}
     for file, table in lengths.items():
         left_out = set(file.left_out)
-        for row, why in row_errors(table).items():
+        for row, why in sorted(measured_errors(table, only_too_long).items()):
             if row not in left_out:
                 errors[file.row_name(row)] = why
     return errors
 
 
-def measure_file(file: RowFile, builder: LayoutBuilder, context: IndexContext) -> pa.Table:
-    """Return the cached measurements of all the file's rows, so that any ratio can use them."""
+def measure_file(
+    file: RowFile, builder: LayoutBuilder, context: IndexContext, rows: Ids | None = None
+) -> pa.Table:
+    """Return the cached measurements of these rows, or of all so that any ratio can use them."""
+    numbers = np.arange(file.rows) if rows is None else rows
+    if not len(numbers):
+        return _SCHEMA.empty_table()
+    which = None if len(numbers) == file.rows else xxhash.xxh3_64_hexdigest(numbers.tobytes())
     settings = builder.config.layout_settings(), builder.tokenizer.fingerprint, builder.bucketed
-    name = digest(file.entry.name, str(file.media_root), settings)
+    name = digest(file.entry.name, str(file.media_root), settings, which)
     entry = file.entry.with_name(f"lengths-v{_VERSION}-{name}.arrow")
 
     def build() -> Iterator[pa.RecordBatch]:
-        return _measure_rows(file, np.arange(file.rows), builder, context)
+        return _measure_rows(file, numbers, builder, context)
 
     def any_repaired(table: pa.Table) -> bool:
-        """Measure the bad rows again, since the user may have put back missing media."""
-        failed = np.flatnonzero(
-            table["error"].is_valid().to_numpy() & ~table["too_long"].to_numpy()
-        )
-        batches = _measure_rows(file, failed, builder, context)
+        """Measure the bad rows again, since media may have been put back or shortened."""
+        failed = table.filter(table["error"].is_valid())
+        again = failed["row"].to_numpy()
+        has_duration = (file.media_counts("video") + file.media_counts("audio"))[again] > 0
+        again = again[has_duration | ~failed["too_long"].to_numpy()]
+        batches = _measure_rows(file, again, builder, context)
         return any(batch["error"].null_count for batch in batches)
 
     return cached_table(entry, _SCHEMA, lambda: file.version, build, context, any_repaired)
@@ -109,8 +124,9 @@ def _measure_rows(
         numbers = rows[start : start + _ROWS_PER_TASK]
         results = []
         for consecutive in np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1):
-            for row in file.read(int(consecutive[0]), len(consecutive)):
-                results.append(_measure_row(file, row, builder))
+            first = int(consecutive[0])
+            for number, row in enumerate(file.read(first, len(consecutive)), first):
+                results.append(_measure_row(file, row, builder) | {"row": number})
         return pa.RecordBatch.from_pylist(results, _SCHEMA)
 
     starts = range(0, len(rows), _ROWS_PER_TASK)
@@ -124,12 +140,18 @@ def _measure_rows(
 
 def _measure_row(file: RowFile, row: dict[str, Any], builder: LayoutBuilder) -> dict[str, Any]:
     zeros = dict.fromkeys(_NUMBERS, 0) | {"too_long": False}
-    if row["error"]:  # it could not be parsed, so it is never selected
+    if row["messages"] is None:  # it could not be parsed, so it is never selected
         return zeros
     try:
         layout = builder.build(file, row)
     except RowError as error:
         return zeros | {"error": why_bad(row, error), "too_long": isinstance(error, TooLongError)}
     extent = layout.visuals[0].extent if layout.visuals else (0, 0, 0)
-    numbers = len(layout.tokens), np.count_nonzero(layout.tokens[:, 1] & LABELLED), *extent
-    return dict(zip(_NUMBERS, numbers, strict=True)) | {"too_long": layout.is_cut}
+    trained = np.count_nonzero(layout.tokens[:, 1] & LABELLED)
+    numbers = len(layout.tokens), trained, *extent
+    result: dict[str, Any] = dict(zip(_NUMBERS, numbers, strict=True))
+    if layout.is_cut and not trained:
+        limit = f"data.max_length={builder.config.max_length}"
+        why = f"no token that is trained on is left after cutting the row to {limit}"
+        result["error"] = why_bad(row, RowError(why, "Raise that limit."))
+    return result | {"too_long": layout.is_cut}

@@ -45,8 +45,10 @@ def is_url(path: str | None) -> bool:
     return bool(path and _URL.match(path))
 
 
-def fill_slots(slots: list[Slot], listed: dict[str, list[Any]], notes: list[str]) -> dict[str, Any]:
-    """Return a row's media columns, given its slots and the media that its record lists."""
+def fill_slots(
+    slots: list[Slot], listed: dict[str, list[Any]]
+) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Return a row's media columns, and by kind the listed media that found no slot."""
     by_kind = {kind: [slot for slot in slots if slot.kind == kind] for kind in MEDIA_KINDS}
     if listed["video"] and not by_kind["video"] and not listed["image"]:  # as in LLaVA-Video
         by_kind["video"] = [slot for slot in by_kind["image"] if slot.source is None]
@@ -54,13 +56,13 @@ def fill_slots(slots: list[Slot], listed: dict[str, list[Any]], notes: list[str]
         for slot in by_kind["video"]:
             slot.kind, slot.spelling = "video", ""
 
-    columns: dict[str, Any] = {"unused_media": 0, "text_tags": []}
+    columns: dict[str, Any] = {"text_tags": []}
+    left_over = {}
     for kind, kind_slots in by_kind.items():
         media, tag = [_media(item, kind) for item in listed[kind]], f"<{kind}>"
         # HTML has <video> and <audio>. It has no <image>, so a lone one has lost its file.
         may_be_text = kind != "image" or any(slot.source is not None for slot in kind_slots)
         if not media and may_be_text and any(slot.spelling == tag for slot in kind_slots):
-            notes.append(f"mention {tag} with no {kind} to put there, so it is kept as text")
             columns["text_tags"].append(tag)
             kind_slots = [slot for slot in kind_slots if slot.spelling != tag]
             for slot in kind_slots:
@@ -74,10 +76,8 @@ def fill_slots(slots: list[Slot], listed: dict[str, list[Any]], notes: list[str]
             next(unplaced) if has_all or slot.source is None else _media(slot.source, kind)
             for slot in kind_slots
         ]
-        columns["unused_media"] += len(media) - len(taking)
-        if any(is_url(item.get("path")) for item in columns[kind]):
-            notes.append("name a URL, which is never fetched, so they can't be read")
-    return columns
+        left_over[kind] = list(unplaced)
+    return columns, left_over
 
 
 def _too_few(kind: str, placeholders: int, listed: int) -> RowError:
@@ -86,7 +86,6 @@ def _too_few(kind: str, placeholders: int, listed: int) -> RowError:
         f"has {placeholders} <{kind}> placeholder{plural}, but lists "
         + (f"only {listed} of the files" if listed else f"no {kind}"),
         f"List a file for each in `{kind}s`.",
-        as_released=f"has {placeholders} <{kind}> placeholders, but names only {listed}",
     )
 
 

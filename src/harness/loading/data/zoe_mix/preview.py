@@ -13,7 +13,7 @@ from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder
 from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.rows import NO_LABELS
+from harness.loading.data.zoe_mix.rows import SWITCHED_OFF
 from harness.loading.data.zoe_mix.workload import ZoeMix
 from harness.loading.media.image import decode_image, probe_image
 from harness.loading.media.source import MediaError, Source, read_bytes, require_file
@@ -61,9 +61,9 @@ def write_preview(workload: ZoeMix, path: Path) -> None:
         totals = ["total", None, None, available, None, None, sum(counts)]
         _write_line(summary, len(counts) + 1, totals, bold)
         summary.autofit()
-        if unlabelled := workload.findings.places(NO_LABELS):
+        if unlabelled := workload.findings.places(SWITCHED_OFF):
             sheet = book.add_worksheet("No labels")
-            _write_line(sheet, 0, [f"{len(unlabelled):,} of the rows {NO_LABELS}"], bold)
+            _write_line(sheet, 0, [f"{len(unlabelled):,} of the rows {SWITCHED_OFF}"], bold)
             for line, place in enumerate(unlabelled[:_MAX_LISTED], 1):
                 _write_line(sheet, line, [place])
 

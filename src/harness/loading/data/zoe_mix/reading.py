@@ -28,7 +28,7 @@ from harness.loading.media.source import Source, read_bytes
 from harness.loading.media.video_decode import read_frames
 from harness.loading.media.video_scale import Scaler
 from harness.loading.plan import Chunk, Shape
-from harness.loading.workload import Block, Reader
+from harness.loading.workload import LEFT_OUT, Block, Reader
 from harness.storage.location import fetched
 from harness.system import usage
 
@@ -67,7 +67,8 @@ class RowReader(Reader):
         small_media = (
             file.source(media) for _, file, row in rows for media in row["image"] + row["audio"]
         )
-        samples, failures = {}, {}
+        holes = set(chunk.ids.tolist()) - {id_ for id_, _, _ in rows}
+        samples, failures = {}, dict.fromkeys(holes, LEFT_OUT)
         with fetched(small_media):
             for id_, file, row in rows:
                 try:

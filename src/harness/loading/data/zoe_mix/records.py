@@ -22,23 +22,19 @@ _ROWS_TO_COMPARE = 10_000
 
 
 class RowError(Exception):
-    """A row can't be used. The message says why, and is worded to follow the row's name.
+    """A row can't be used. The message says why, and is worded to follow the row's name."""
 
-    The wording of an error in parsing is part of stored states, as `rows.fingerprint_size` says.
-    To change it, pass the earlier wording as `as_released`.
-    """
-
-    def __init__(self, why: str, remedy: str = "", as_released: str | None = None) -> None:
+    def __init__(self, why: str, remedy: str = "") -> None:
         super().__init__(f"{why}. {remedy}" if remedy else why)
-        self.as_released = as_released or why
+        self.why = why
 
 
 def as_text(value: Any) -> str:
     """Return a string or number as text, refusing the lone surrogates that bad bytes become."""
     if not isinstance(value, str | int | float):
-        found = "nothing" if value is None else "an object" if isinstance(value, dict) else "a list"
-        released = f"has a {type(value).__name__} where text should be"
-        raise RowError(f"has {found} where text should be", as_released=released)
+        kind = type(value).__name__
+        found = {"NoneType": "nothing", "dict": "an object"}.get(kind, f"a {kind}")
+        raise RowError(f"has {found} where text should be")
     try:
         return str(value).encode().decode()
     except UnicodeError:

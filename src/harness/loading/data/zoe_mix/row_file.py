@@ -1,17 +1,19 @@
 """One file of a mix, converted once into a memory-mapped Arrow table in the cache."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
 from harness.loading.data.zoe_mix.records import read_records
-from harness.loading.data.zoe_mix.rows import SCHEMA, fingerprint_size, to_row
+from harness.loading.data.zoe_mix.rows import SCHEMA, SWITCHED_OFF, to_row
 from harness.loading.media.source import Source
 from harness.loading.plan import Ids
 from harness.loading.workload import IndexContext
@@ -21,15 +23,15 @@ from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
 from harness.storage.tables import cached_table, map_table, table_version, values_by_row
 
-_VERSION = 2
-# This number is part of the fingerprint in stored loader states, through `fingerprint_size`.
+_VERSION = 3
 _BATCH_ROWS = 1000
 
 
 class RowFile:
     """The rows of one file of conversations, with random access by row number.
 
-    Bad and excluded rows keep their numbers. The other rows are the "usable" ones.
+    Rows that are bad, excluded or switched off keep their numbers, and are left out. The other rows
+    are the "usable" ones.
     """
 
     def __init__(
@@ -50,21 +52,40 @@ class RowFile:
         self._batches = table.to_batches()
         self.version = table_version(table)
         self.rows = len(table)
-        self.unused_media: int = pc.sum(table["unused_media"]).as_py() or 0
-        self.fingerprint_size = fingerprint_size(self._batches, self.version)
-        self.most_text_bytes: int = pc.max(table["text_bytes"]).as_py() or 0
 
         errors = row_errors(table)
-        excluded = _excluded_rows(config.excluded(), path, table["line"])
-        self.errors = {row: why for row, why in errors.items() if row not in excluded}
+        self.excluded = _excluded_rows(config.excluded(), path, table["line"])
+        self.errors = {row: why for row, why in errors.items() if row not in self.excluded}
+        self.holes: set[int] = set()  # rows that count as usable, but are never delivered
         self.left_out: list[int] = []
-        self.leave_out(errors.keys() | excluded)
+        switched_off = self.notes().get(SWITCHED_OFF, np.empty(0, np.int64))
+        self.leave_out([*errors, *self.excluded, *switched_off.tolist()])
 
     def leave_out(self, rows: Iterable[int]) -> None:
         self.left_out = sorted({*self.left_out, *rows})
         self.usable = self.rows - len(self.left_out)
         # For each row that is left out, the number of usable rows before it.
         self._usable_before = np.array(self.left_out, np.int64) - np.arange(len(self.left_out))
+
+    def with_holes(self, left_out: Iterable[int]) -> "RowFile":
+        """Return a copy that leaves out only these rows, and has holes for the others."""
+        file = copy(self)
+        file.left_out = []
+        file.leave_out(left_out)
+        file.holes = {*self.left_out, *self.holes} - {*file.left_out}
+        return file
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return pa.chunked_array([batch[name] for batch in self._batches], SCHEMA.field(name).type)
+
+    def media_counts(self, kind: str) -> Ids:
+        """Return how many images, videos or recordings each row has."""
+        return np.asarray(pc.list_value_length(self.column(kind)).fill_null(0), np.int64)
+
+    def fingerprint(self) -> str:
+        """Return a hash of the usable rows' content, in their order."""
+        hashes = np.delete(self.column("hash").fill_null(0).to_numpy(), self.left_out)
+        return xxhash.xxh3_64_hexdigest(hashes.tobytes())
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the rows, so that a spawned worker maps the same pages instead."""
@@ -98,7 +119,7 @@ class RowFile:
 
     def notes(self) -> dict[str, Ids]:
         """Return the rows that have each note."""
-        column = pa.Table.from_batches(self._batches, SCHEMA).select(["notes"])["notes"]
+        column = self.column("notes")
         pairs = pa.table({"note": pc.list_flatten(column), "row": pc.list_parent_indices(column)})
         grouped = pairs.group_by("note", use_threads=False).aggregate([("row", "list")])
         rows = (each.values.to_numpy() for each in grouped["row_list"])
@@ -129,10 +150,9 @@ class RowFile:
 
     def media_files(self) -> list[Location]:
         """Return the location of every media file that the rows name."""
-        table = pa.Table.from_batches(self._batches, SCHEMA)
         names = []
         for kind in MEDIA_KINDS:
-            paths = pc.struct_field(pc.list_flatten(table[kind]), "path")
+            paths = pc.struct_field(pc.list_flatten(self.column(kind)), "path")
             names += pc.unique(paths).drop_null().to_pylist()
         return [self._locate(name) for name in names]
 

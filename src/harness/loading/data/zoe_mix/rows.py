@@ -1,39 +1,43 @@
 """Convert every record to one typed row, so that files of any form and columns load together."""
 
-from collections.abc import Iterable
+import re
 from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
+import xxhash
 
 from harness.loading.data.zoe_mix.chatml import plain_turns
-from harness.loading.data.zoe_mix.conversation import read_conversation
+from harness.loading.data.zoe_mix.conversation import Conversation, read_conversation
 from harness.loading.data.zoe_mix.media_slots import (
     MEDIA_KINDS,
     Slot,
     fill_slots,
+    is_url,
     split_placeholders,
 )
 from harness.loading.data.zoe_mix.records import RowError, as_text
 
-NO_LABELS = "have no token that is trained on"
+SWITCHED_OFF = "are switched off by their label or weights, and are left out"
 
 _MEDIA = pa.list_(pa.struct({"path": pa.string(), "bytes": pa.large_binary()}))
-_CONTENT = {
+CONTENT = {
     "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.large_string()})),
     **dict.fromkeys(MEDIA_KINDS, _MEDIA),
-    "unused_media": pa.int32(),  # how many the record lists beyond its placeholders
+}
+_TOKENIZING = {
+    "trained": pa.list_(pa.bool_()),  # for each message
+    "text_tags": pa.list_(pa.string()),  # such as "<video>", where that is no placeholder
 }
 SCHEMA = pa.schema(
     {
-        **_CONTENT,
-        "trained": pa.list_(pa.bool_()),  # for each message
-        "text_tags": pa.list_(pa.string()),  # such as "<video>", where that is no placeholder
+        **CONTENT,
+        **_TOKENIZING,
+        "hash": pa.uint64(),  # of the columns above
         "text_bytes": pa.int64(),  # an upper bound on the tokens of its text
         "notes": pa.list_(pa.string()),  # what the user should know, as in `Conversation`
         "line": pa.int64(),  # in a JSON Lines file
-        "error": pa.string(),  # a bad row keeps its place, and has no content
-        "error_as_released": pa.string(),  # see `fingerprint_size`
+        "error": pa.string(),  # a bad row keeps its place. It has no content unless it parses
     }
 )
 _TOKENS_AROUND_TURN = 4
@@ -42,54 +46,93 @@ _TOKENS_AROUND_TURN = 4
 def to_row(record: Any, line: int | None) -> dict[str, Any]:
     """Convert what `read_records` yields into a row of SCHEMA. A bad record gives an error row."""
     try:
-        if isinstance(record, RowError):
-            raise record
-        try:
-            return _row(record) | {"line": line}
-        except RecursionError:
-            raise RowError("nests too deeply") from None
+        conversation, row, left_over = parse(record)
     except RowError as error:
-        where = f"line {line} " if line else ""
-        texts = {"error": str(error), "error_as_released": error.as_released}
-        return {key: _storable(where + text) for key, text in texts.items()} | {"line": line}
+        return {"line": line, "error": at_line(line, str(error))}
+    _place_left_over(conversation, row, left_over)
+    _check_media(conversation, row)
+    texts = (text for message in row["messages"] for text in message.values())
+    row["text_bytes"] = sum(len(text.encode()) for text in texts)
+    row["text_bytes"] += _TOKENS_AROUND_TURN * len(row["messages"])
+    # Unlike `repr`, `ascii` does not depend on Python's version of Unicode.
+    content = ascii([row[key] for key in (*CONTENT, *_TOKENIZING)])
+    row["hash"] = xxhash.xxh3_64_intdigest(content.encode())
+    if conversation.is_switched_off:
+        row["notes"] = [SWITCHED_OFF]
+    elif conversation.faults:
+        row["error"] = at_line(line, str(conversation.faults[0]))
+    else:
+        row["notes"] = list(dict.fromkeys(map(_storable, conversation.notes)))
+    return row | {"line": line}
 
 
-def _row(record: Any) -> dict[str, Any]:
-    conversation = read_conversation(record)
-    turns, notes = plain_turns(conversation), conversation.notes
+def at_line(line: int | None, why: str) -> str:
+    """Return the text to store for a bad row."""
+    return _storable(f"line {line} {why}" if line else why)
+
+
+def parse(record: Any) -> tuple[Conversation, dict[str, Any], dict[str, list[Any]]]:
+    """Return a record's conversation, its content, and the media that have no placeholder."""
+    if isinstance(record, RowError):
+        raise record
+    try:
+        conversation = read_conversation(record)
+        return conversation, *_content(conversation)
+    except RecursionError:
+        raise RowError("nests too deeply") from None
+
+
+def _content(conversation: Conversation) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    turns = plain_turns(conversation)
     for turn in turns:  # a schema, a call or reasoning may hold placeholders too
         runs = groupby(list(turn.pieces), lambda piece: isinstance(piece, str))
         turn.pieces = []
         for is_text, run in runs:
             turn.pieces += split_placeholders("".join(map(str, run))) if is_text else run
     slots = [piece for turn in turns for piece in turn.pieces if isinstance(piece, Slot)]
-    row = fill_slots(slots, conversation.media, notes)
+    row, left_over = fill_slots(slots, conversation.media)
     messages = [{"role": t.role, "content": as_text("".join(map(str, t.pieces)))} for t in turns]
-    if not any(turn.is_trained for turn in turns):
-        notes.append(NO_LABELS)
-    text_bytes = sum(len(text.encode()) for message in messages for text in message.values())
-    return row | {
-        "messages": messages,
-        "trained": [turn.is_trained for turn in turns],
-        "text_bytes": text_bytes + _TOKENS_AROUND_TURN * len(turns),
-        "notes": list(dict.fromkeys(map(_storable, notes))),
-    }
+    return row | {"messages": messages, "trained": [turn.is_trained for turn in turns]}, left_over
+
+
+def _place_left_over(
+    conversation: Conversation, row: dict[str, Any], left_over: dict[str, list[Any]]
+) -> None:
+    """Put images and videos that have no placeholder before the first question, as LLaVA does.
+
+    The place is not known if others of their kind have placeholders, nor for a sound, which may
+    be the question or the spoken answer.
+    """
+    for kind, media in reversed(left_over.items()):
+        if not media:
+            continue
+        question = next((turn for turn in row["messages"] if turn["role"] == "user"), None)
+        if question and kind != "audio" and not row[kind]:
+            question["content"] = f"<|{kind}|>\n" * len(media) + question["content"]
+            row[kind] = media
+        else:
+            why = f"has no placeholder for {len(media)} of its {kind} files"
+            conversation.faults.append(RowError(why, f"Put <{kind}> where each belongs."))
+
+
+def _check_media(conversation: Conversation, row: dict[str, Any]) -> None:
+    """Find the media that can't be read: URLs, and placeholders that have lost their file."""
+    for kind in MEDIA_KINDS:
+        if any(is_url(item.get("path")) for item in row[kind]):
+            why = f"gives its {kind} as a URL, which is never fetched"
+            conversation.faults.append(RowError(why, "Download it, and name the file."))
+    for tag in row["text_tags"]:
+        kind = tag.strip("<>")
+        # A placeholder opens a question or closes it. HTML stands in a sentence, or has an end tag.
+        placeholder = re.compile(rf"\A\s*{tag}(?! )|\n{tag}\s*\Z")
+        questions = (turn["content"] for turn in row["messages"] if turn["role"] == "user")
+        if any(placeholder.search(text) and f"</{kind}>" not in text for text in questions):
+            why = f"has the placeholder {tag}, but lists no {kind}"
+            conversation.faults.append(RowError(why, f"List its file in `{kind}s`."))
+        conversation.notes.append(
+            f"mention {tag} with no {kind} to put there, so it is kept as text"
+        )
 
 
 def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
-
-
-def fingerprint_size(batches: Iterable[pa.RecordBatch], version: str) -> int:
-    """Return the size that stands for a file's content in the fingerprint of stored states.
-
-    It is that of an Arrow stream of the content and the errors. So the `_CONTENT` of a record that
-    loads correctly, and a bad record's `RowError.as_released`, must keep their lengths.
-    """
-    schema = pa.schema(_CONTENT | {"error": pa.string()}, {"version": version})
-    sink = pa.MockOutputStream()
-    with pa.ipc.new_stream(sink, schema) as writer:
-        for batch in batches:
-            columns = [batch[name] for name in (*_CONTENT, "error_as_released")]
-            writer.write_batch(pa.record_batch(columns, schema=schema))
-    return int(sink.size())

@@ -1,6 +1,6 @@
 """Map each sample id to a row of a file. The map is computed on demand, so it takes no memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,11 +37,17 @@ class Selection:
             ingredient.quota(file.usable)
             for ingredient, file in zip(ingredients, files, strict=True)
         ]
+        if any(file.rows for file in files) and not any(file.usable for file in files):
+            paths = ", ".join(dict.fromkeys(str(file.path) for file in files[:3]))
+            raise InputError(
+                f"No row of {paths} can be trained on: each is bad, too long, excluded, or "
+                "switched off by its label or weights. data.on_error=fail names the bad ones."
+            )
         self.total = sum(self.quotas)  # before the limit
         if not 0 < self.total <= MAX_ROWS:
             raise InputError(
                 f"The mix gives {self.total:,} rows, of {sum(file.usable for file in files):,} "
-                f"that can be read; it must give 1 to {MAX_ROWS:,}. Check each ratio and num."
+                f"that can be used; it must give 1 to {MAX_ROWS:,}. Check each ratio and num."
             )
         self.size = min(self.total, limit or self.total)
         what, remedy = f"A mix of {self.size:,} rows", "Lower each ratio or num in the mix file."
@@ -71,11 +77,25 @@ class Selection:
                 yield number, some_ids[group], file.row_numbers(usable)
 
     def read(self, ids: Ids) -> Iterator[tuple[int, RowFile, dict[str, Any]]]:
-        """Yield each id with its file and its row, grouped by file."""
+        """Yield each id with its file and its row, grouped by file. Holes are passed over."""
         for number, file_ids, rows in self.locate(ids):
             file = self.files[number]
             for id_, row in zip(file_ids.tolist(), rows.tolist(), strict=True):
-                yield id_, file, file.read(row)[0]
+                if row not in file.holes:
+                    yield id_, file, file.read(row)[0]
+
+    def selected(self, rows: Mapping[RowFile, Ids]) -> dict[RowFile, Ids]:
+        """Return, for each file, those of these rows that the mix takes."""
+        taken = {file: np.zeros(file.rows, bool) for file in rows}
+        pairs = zip(self.files, self.quotas, strict=True)
+        whole = {file for file, quota in pairs if quota >= file.usable and not self.is_limited}
+        for file in whole & rows.keys():
+            taken[file][:] = True
+            taken[file][file.left_out] = False
+        if any(len(numbers) for file, numbers in rows.items() if file not in whole):
+            for number, _, numbers in self.locate(np.arange(self.size)):
+                taken[self.files[number]][numbers] = True
+        return {file: numbers[taken[file][numbers]] for file, numbers in rows.items()}
 
     def counts(self, ids: Ids | None = None) -> list[int]:
         """Count how many of these ids, or by default of all ids, each file holds."""

@@ -3,22 +3,31 @@
 `mix_file` lists the files, and `records` reads each. `conversation`, `chatml` and `media_slots`
 turn a record into a row of `rows`, which `row_file` caches, and `selection` maps sample ids to
 those. `layout` works out a row's tokens, `reading` decodes its media in a worker, and `batch`
-collates the results.
+collates the results. `v1_states` serves only to resume loader states of version 1.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from harness.loading.data.config import BadFilesError
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.data.zoe_mix.findings import Findings, marked_turns
 from harness.loading.data.zoe_mix.layout import LayoutBuilder
-from harness.loading.data.zoe_mix.lengths import bad_rows, measure, measure_file
+from harness.loading.data.zoe_mix.lengths import (
+    Measurements,
+    bad_rows,
+    measure,
+    measure_file,
+    measured_errors,
+)
 from harness.loading.data.zoe_mix.mix_file import read_mix
 from harness.loading.data.zoe_mix.reading import RowReader
 from harness.loading.data.zoe_mix.records import clashing_columns
@@ -27,6 +36,7 @@ from harness.loading.data.zoe_mix.samples import sample_mix
 from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.data.zoe_mix.tiling import anyres
 from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.loading.data.zoe_mix.v1_states import V1File, read_v1_file, rows_without_ids
 from harness.loading.plan import Catalog, Chunk, Ids, Packing, Shape
 from harness.loading.workload import (
     Block,
@@ -71,60 +81,80 @@ class ZoeMix(SampleWorkload):
         tokenizer = ChatTokenizer(config.tokenizer, context)
         self.layout_builder = LayoutBuilder(config, tokenizer, context.bucketed)
         self.notes = Notes()
-        measures_all = config.too_long in ("skip", "truncate") or (
-            context.scanning and not config.limit
-        )
+        self._context = context
+        self._needs_lengths = config.pack != "none" or context.balanced or context.bucketed
+        self._long_rows: dict[RowFile, set[int]] = {}
+        self._v1_files: dict[Location, V1File] = {}
 
-        def measure_files() -> dict[RowFile, pa.Table]:
-            builder = self.layout_builder
-            return {file: measure_file(file, builder, context) for file in files.values()}
-
-        lengths = measure_files() if measures_all else {}
-        if config.too_long == "skip":
-            self._skip_long_rows(lengths)
+        lengths = {}
+        measures_all = (context.scanning or self._needs_lengths) and not config.limit
+        if config.too_long != "fail":
+            for file in files.values():
+                rows = None if measures_all else self.layout_builder.rows_that_may_not_fit(file)
+                lengths[file] = measure_file(file, self.layout_builder, context, rows)
+            self._leave_out_long_rows(lengths)
         self.findings = Findings(files.values())
         for file, table in lengths.items():
             self.findings.add_measured(file, table, config.max_length)
 
-        ingredient_files = [files[ingredient.path] for ingredient in self.mix.ingredients]
-        self.selection = Selection(
-            self.mix.ingredients, ingredient_files, context.seed, config.limit
-        )
-        self._reader = RowReader(self.selection, self.layout_builder)
+        measured = self._select(files)
+        self._check_lengths(measured)
         self.decoder = self._reader.decoder
         self.fields = self._reader.fields
         self.host_fields = self._reader.host_fields
         self.growth = 1 if context.bucketed else 4  # tiles go from uint8 to float32
-        self.catalog = self._catalog(context)
         self.notes |= self._notes(list(files.values()))
         self._suspects = {}
         self._remarks = {}
         if context.scanning:
+            builder = self.layout_builder
             if self.selection.is_limited:
-                self._suspects = measure(self.selection, self.layout_builder, context).errors
-            else:
-                self._suspects = bad_rows(lengths or measure_files())
+                lengths = {}
+                self._suspects = bad_rows(measure(self.selection, builder, context).bad)
+            else:  # rows that are not selected count too, because excluding one draws another in
+                if not (lengths and measures_all):
+                    lengths = {
+                        file: measure_file(file, builder, context) for file in files.values()
+                    }
+                self._suspects = bad_rows(lengths)
             self._remarks = {"clashing_columns": clashing_columns(list(files), context)}
             self._remarks |= self.findings.remarks()
             self.notes |= self._trained_tokens(lengths)
 
-    def _skip_long_rows(self, lengths: dict[RowFile, pa.Table]) -> None:
-        """Leave these rows out before any are selected, so that no slot is planned for them."""
-        count = 0
-        for file, table in lengths.items():
-            rows = np.setdiff1d(
-                np.flatnonzero(table["too_long"].to_numpy()), file.left_out
-            ).tolist()
-            file.leave_out(rows)
-            self.skipped |= {
-                file.row_name(row): table["error"][row].as_py().partition(". ")[0] for row in rows
-            }
-            count += len(rows)
-        if count:
+    def _leave_out_long_rows(self, lengths: dict[RowFile, pa.Table]) -> None:
+        """Leave out the rows that don't fit, or that keep no label when they are cut to fit.
+
+        This comes before any row is selected, so that no slot is planned for them.
+        """
+        config, errors = self.config, bad_rows(lengths, only_too_long=True)
+        if config.too_long == "truncate":
+            config.tolerate(errors)
+        elif errors:
             self.notes.warnings.append(
-                f"{count:,} of the rows are longer than data.max_length={self.config.max_length}, "
+                f"{len(errors):,} of the rows are longer than data.max_length={config.max_length}, "
                 "and are left out."
             )
+        self.skipped |= {name: why.partition(". ")[0] for name, why in errors.items()}
+        for file, table in lengths.items():
+            self._long_rows[file] = set(measured_errors(table, only_too_long=True))
+            file.leave_out(self._long_rows[file])
+
+    def _check_lengths(self, measured: Measurements | None) -> None:
+        """Refuse selected rows that are too long now, so that none ends the run in mid-epoch."""
+        builder, selection = self.layout_builder, self.selection
+        if measured:
+            lengths = measured.bad
+        elif self.config.too_long == "fail":
+            doubtful = {file: builder.rows_that_may_not_fit(file) for file in selection.files}
+            lengths = {
+                file: measure_file(file, builder, self._context, rows)
+                for file, rows in selection.selected(doubtful).items()
+            }
+        else:
+            return
+        self.config.tolerate(bad_rows(lengths))
+        if too_long := bad_rows(lengths, only_too_long=True):
+            raise BadFilesError(too_long)
 
     def _trained_tokens(self, lengths: dict[RowFile, pa.Table]) -> Notes:
         """Return how many of each file's tokens are trained on, with an example."""
@@ -138,42 +168,75 @@ class ZoeMix(SampleWorkload):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the catalog, which grows with the rows and which no worker needs."""
-        return vars(self) | {"catalog": None, "findings": None}
+        return vars(self) | dict.fromkeys(("catalog", "findings", "_context", "_long_rows"))
 
-    def _catalog(self, context: IndexContext) -> Catalog:
-        """Return the catalog, measuring the rows only if the sampler needs their lengths."""
-        config, selection = self.config, self.selection
-        catalog = Catalog(
-            selection.size, self._typical_bytes(), self._fingerprint(), chunk_size=_CHUNK_SIZE
+    def _select(self, files: dict[Location, RowFile]) -> Measurements | None:
+        """Select the samples and build the catalog. Return any lengths that the plan needs."""
+        config, context, ingredients = self.config, self._context, self.mix.ingredients
+        ingredient_files = [files[ingredient.path] for ingredient in ingredients]
+        self.selection = Selection(ingredients, ingredient_files, context.seed, config.limit)
+        self._reader = RowReader(self.selection, self.layout_builder)
+        contents = [file.fingerprint() for file in ingredient_files]
+        fingerprint = self._fingerprint(contents, self.layout_builder.tokenizer.fingerprint)
+        self.catalog = Catalog(
+            self.selection.size, self._typical_bytes(), fingerprint, chunk_size=_CHUNK_SIZE
         )
-        plan_needs_lengths = config.pack != "none" or context.balanced or context.bucketed
-        # A long row that would end the run is better found now than in the middle of an epoch.
-        has_long_text = any(file.most_text_bytes > config.max_length for file in selection.files)
-        may_fail = config.too_long is None and config.on_error == "fail" and has_long_text
-        if not (plan_needs_lengths or may_fail or config.too_long == "fail"):
-            return catalog
+        if not self._needs_lengths:
+            return None
 
-        measured = measure(selection, self.layout_builder, context)
-        config.tolerate(measured.errors)
-        if config.too_long == "fail" and measured.too_long:
-            raise BadFilesError({name: measured.errors[name] for name in measured.too_long})
-        if not plan_needs_lengths:
-            return catalog
+        measured = measure(self.selection, self.layout_builder, context)
         if measured.extents is not None and not measured.extents.any():
+            config.tolerate(bad_rows(measured.bad))  # missing media would be the real cause
             raise UnsupportedError(
                 "sampler.buckets needs images or videos, and this mix has only text and audio. "
                 "Leave it out to balance by tokens."
             )
-        groups = measured.files if config.pack == "source" else None
-        packing = None if config.pack == "none" else Packing(config.max_length, groups)
-        return replace(catalog, costs=measured.lengths, packing=packing, extents=measured.extents)
+        self.catalog = replace(self.catalog, costs=measured.lengths, extents=measured.extents)
+        if config.pack != "none":
+            groups = measured.files if config.pack == "source" else None
+            # A media file of another size changes a length, and so which rows share a sequence.
+            fingerprint = digest(fingerprint, xxhash.xxh3_64_hexdigest(measured.lengths.tobytes()))
+            packing = Packing(config.max_length, groups)
+            self.catalog = replace(self.catalog, fingerprint=fingerprint, packing=packing)
+        return measured
 
-    def _fingerprint(self) -> str:
+    def _fingerprint(self, files: list[Any], tokenizer: str) -> str:
+        """Return the mix's fingerprint, given what stands for each file and for the tokenizer."""
         config, selection = self.config, self.selection
+        # The names count because they seed each file's shuffle. The folders don't.
         names = [(ingredient.source, ingredient.path.name) for ingredient in selection.ingredients]
-        sizes = [(file.rows, file.left_out, file.fingerprint_size) for file in selection.files]
-        settings = config.layout_settings(), config.pack, self.layout_builder.tokenizer.fingerprint
-        return digest((names, selection.quotas), sizes, selection.size, settings)
+        settings = config.layout_settings(), config.pack, tokenizer
+        return digest((names, selection.quotas), files, selection.size, settings)
+
+    def v1_fingerprints(self) -> Collection[str]:
+        sizes = []
+        for file in self.selection.files:
+            if file.path not in self._v1_files:
+                self._v1_files[file.path] = read_v1_file(file, self._context)
+            size, shorter_rows = self._v1_files[file.path]
+            if self._needs_lengths and shorter_rows.difference(file.left_out):
+                return []  # its plan was made from other lengths
+            sizes.append((file.rows, file.left_out, size))
+        tokenizers = self.layout_builder.tokenizer.v1_fingerprints(self._context)
+        return [self._fingerprint(sizes, tokenizer) for tokenizer in tokenizers]
+
+    def other_numberings(self) -> Iterator[ZoeMix]:
+        """Yield this mix with ids for the rows that have them in a state of version 1.
+
+        Long rows have ids there, unless the state was saved with `data.too_long=skip`.
+        """
+        seen = [{file.path: file.left_out for file in self.selection.files}]
+        for long_rows in ({}, self._long_rows if self.config.too_long == "skip" else {}):
+            files = {
+                file.path: file.with_holes(rows_without_ids(file) | long_rows.get(file, set()))
+                for file in dict.fromkeys(self.selection.files)
+            }
+            if (left_out := {path: file.left_out for path, file in files.items()}) not in seen:
+                seen.append(left_out)
+                other = copy(self)
+                vars(other).update(vars(self))  # a copy has only what is pickled
+                other._select(files)
+                yield other
 
     def _typical_bytes(self) -> int:
         """Estimate a sample's bytes from a few rows, taking images to be 720p and audio 10 s."""
@@ -195,8 +258,11 @@ class ZoeMix(SampleWorkload):
             "sample_unit": "rows",
         }
         notes = Notes(details)
-        if unused := sum(file.unused_media for file in files):
-            notes.warnings.append(f"{unused:,} media files have no placeholder, and are left out.")
+        if config.path is not None and not config.tokenizer:
+            notes.warnings.append(
+                "data.tokenizer is not set, so each byte of text is a token. Set it to your "
+                "model's to measure its real lengths and speed."
+            )
         notes.warnings += self.findings.warnings() + self.layout_builder.tokenizer.warnings()
         if config.causal_mask and config.max_length >= 8192:
             notes.warnings.append(
