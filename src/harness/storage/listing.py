@@ -79,8 +79,8 @@ def list_files(path: Location, extensions: Collection[str]) -> Listing:
         s3_versions = {name: s3_versions[name] for name in names}
     if not names:
         raise InputError(
-            f"data.path: {path} holds no {name_extensions(extensions)} file, at any depth. "
-            "Give the folder that holds the data."
+            f"data.path: {path} holds no {name_extensions(extensions) or 'data'} file, at any "
+            "depth. Give the folder that holds the data."
         )
     return Listing(path, names, s3_versions)
 

@@ -170,6 +170,12 @@ def test_a_packed_copy_beside_its_file_is_not_read_twice(tmp_path, packed):
     assert read(tmp_path) == (readable(TEXTS + TEXTS[:9]), {})
 
 
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_csv_file_with_another_delimiter(tmp_path, delimiter):
+    (tmp_path / "a.csv").write_text(f"id{delimiter}Text\n1{delimiter}银行,长城\n", "utf-8")
+    assert read(tmp_path) == (readable(["银行长城"]), {})
+
+
 def test_an_unquoted_comma_does_not_cut_a_document_short(tmp_path):
     (tmp_path / "a.csv").write_text("text\n银行,\n音乐,长城\n", "utf-8")
     with pytest.raises(HarnessError, match="more cells in record 3"):

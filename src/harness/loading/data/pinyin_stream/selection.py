@@ -83,7 +83,8 @@ def looks_like_data(path: Location, config: PinyinConfig) -> bool:
 def _is_text_table(text: str, name: str, config: PinyinConfig) -> bool:
     """Say whether a table that starts with this text has the text's column, or Chinese anywhere."""
     try:
-        choose_field(table_header(io.StringIO(text, newline=""), name), config.text_field)
+        header, _ = table_header(io.StringIO(text, newline=""), name, config.text_field)
+        choose_field(header, config.text_field)
     except (NoFieldError, csv.Error):
         return bool(_CHINESE.search(text)) and not _METADATA_TABLE.fullmatch(name)
     return True

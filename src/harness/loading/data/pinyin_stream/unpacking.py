@@ -10,6 +10,7 @@ import io
 import json
 import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -18,6 +19,7 @@ import pyarrow as pa
 from harness.loading.data.pinyin_stream.config import PinyinConfig
 from harness.loading.data.pinyin_stream.lines import (
     MAX_LINE_BYTES,
+    NoFieldError,
     choose_field,
     require_encoding,
 )
@@ -52,9 +54,19 @@ def decompressed(file: BinaryIO, name: str) -> Any:
     return gzip.GzipFile(fileobj=file) if head.startswith(GZIP_MAGIC) else file
 
 
-def table_header(text: TextIO, name: str) -> list[str]:
-    """Read the column names from the first line of a CSV or TSV file."""
-    return next(csv.reader([text.readline().lstrip("\ufeff")], delimiter=_delimiter(name) or ","))
+def table_header(text: TextIO, name: str, field: str | None) -> tuple[list[str], str]:
+    """Read a table's first line, and return its column names and its delimiter.
+
+    Spreadsheets save a .csv file with other delimiters too, so the first that gives `field` wins.
+    """
+    line = text.readline().lstrip("\ufeff")
+    usual = _delimiter(name) or ","
+    headers = {each: next(csv.reader([line], delimiter=each)) for each in usual + ",;\t|"}
+    for delimiter, header in headers.items():
+        with suppress(NoFieldError):
+            choose_field(header, field)
+            return header, delimiter
+    return headers[usual], usual
 
 
 def unpack(file: BinaryIO, name: str, copy: Path, config: PinyinConfig) -> None:
@@ -80,11 +92,11 @@ def _write_column(
     # A bad byte is passed on, so that only its record is bad.
     text = io.TextIOWrapper(table, encoding, "surrogateescape", newline="")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    header = table_header(text, name)
+    header, delimiter = table_header(text, name, config.text_field)
     field = choose_field(header, config.text_field)
     column = header.index(field)
     output.write(b"\n")  # in place of the header, so that each record keeps its number
-    records = csv.reader(text, delimiter=_delimiter(name) or ",", strict=True)
+    records = csv.reader(text, delimiter=delimiter, strict=True)
     for number, record in enumerate(records, 2):
         if any(map(str.strip, record[len(header) :])):
             raise DamageError(

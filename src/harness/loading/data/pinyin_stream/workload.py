@@ -85,7 +85,8 @@ class PinyinStream(StreamWorkload):
         if config.max_samples and config.max_samples > 2 * pieces * piece_samples:
             self.notes.warnings.append(
                 f"data.max_samples={config.max_samples} is likely far more than the corpus holds. "
-                "A lone rank then stops before len(loader), and several ranks pad up to it."
+                "A lone rank then stops before len(loader), and several ranks repeat samples up to "
+                "it. Lower it, or leave it out."
             )
 
     def __getstate__(self) -> dict[str, Any]:
