@@ -87,7 +87,7 @@ def test_unpacking_an_epoch_gives_back_each_row_once(mix, pack, sampler):
 def test_every_batch_has_the_same_keys_and_types_whatever_it_holds(mix):
     batches = []
     for rank in (0, 39):
-        with mix_loader(mix, "batch_size=1", rank=rank, world_size=40) as loader:
+        with mix_loader(mix, "batch_size=1", "padding=mask", rank=rank, world_size=40) as loader:
             batches += loader
     with mix_loader(mix, "batch_size=1") as loader:
         batches += loader
@@ -217,7 +217,9 @@ def test_through_the_command_on_two_ranks(tmp_path, mix):
 def test_the_generated_mix():
     from harness import open_loader
 
-    with open_loader("data=zoe_mix", "data.image_size=32", "backend.workers=0") as loader:
+    with open_loader(
+        "data=zoe_mix", "data.generated=true", "data.image_size=32", "backend.workers=0"
+    ) as loader:
         sources = Counter(loader.describe(i)["source"] for i in range(loader.workload.catalog.size))
         assert next(iter(loader))["input_ids"].shape == (4, 32768)
     assert sources == {"chat": 260, "captions": 96, "video": 4, "speech": 24}
