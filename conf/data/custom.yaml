@@ -15,8 +15,3 @@ set_epoch: false  # call a ready loader's set_epoch, as your training loop does
 rebuild: false    # give a ready DataLoader the backend's workers, prefetch and so on
 limit: null       # of a dataset, a seeded subset of this many samples
 on_error: fail    # or skip a dataset's sample that raises
-path: null        # these are for the built-in workloads
-exclude: null
-concurrency: 32
-anonymous: false
-requester_pays: false

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.loading.data.config import DataConfig
-from harness.storage.s3_client import Access
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.user_code import check_reference
 
@@ -37,13 +36,5 @@ class CustomConfig(DataConfig):
             check_reference("data.target", self.target)
         if self.collate is not None:
             check_reference("data.collate", self.collate)
-        if self.path is not None or self.exclude is not None or self.access != Access():
-            raise InputError(
-                "data.path, data.exclude and the S3 settings don't reach your code. Pass it what "
-                "it needs as +data.args.NAME=VALUE."
-            )
         if bucketed:
             raise UnsupportedError("sampler.buckets can't resize your samples. Leave it out.")
-
-    def check_for_training(self) -> None:
-        """Accept any settings: the user's code is the data."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.loading.backends.config import BackendConfig, DaliConfig
-from harness.loading.data.config import DataConfig
+from harness.loading.data.config import DataConfig, FileDataConfig
 from harness.loading.samplers.config import FlopBalanceConfig, NativeConfig, SamplerConfig
 from harness.loading.workload import IndexContext, Workload
 from harness.storage.cache import cache_folder
@@ -91,5 +91,6 @@ class LoaderConfig:
             isinstance(self.sampler, NativeConfig),
         )
         workload: Workload = self.data.build(context)
+        assert isinstance(self.data, FileDataConfig)
         workload.notes.warnings += self.data.excluded().check_matches()
         return workload

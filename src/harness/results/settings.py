@@ -27,6 +27,7 @@ _INCIDENTAL = (
 # These change where or how the data is read, and not which samples come out.
 _HOW_IT_IS_READ = (
     "data.path",
+    "data.generated",
     "data.on_error",
     "data.concurrency",
     "data.anonymous",
@@ -101,6 +102,8 @@ def work_of(result: Result, any_version: bool = False) -> dict[str, str]:
     """
     settings = flatten(result.config)
     settings = _data_defaults().get(str(settings.get("data")), {}) | settings
+    if settings.get("data.too_long", "") is None:  # a stored null meant the value of on_error
+        settings["data.too_long"] = settings["data.on_error"]
     work = {
         key: value
         for key, value in settings.items()

@@ -10,6 +10,7 @@ from typing import Any
 
 from harness.config.schema import Config
 from harness.loading.config import LoaderConfig
+from harness.loading.data.config import FileDataConfig
 from harness.loading.workload import Workload
 from harness.results.result import Result
 from harness.storage.cache import cache_folder
@@ -82,7 +83,9 @@ def prepare(
         return workload
 
     workload = supervisors.run_together(open_here)
-    if data.path is not None and not scanning:  # a scan's leader also lists the bad files
+    if (
+        getattr(data, "path", None) is not None and not scanning
+    ):  # a scan's leader also lists the bad files
         _require_same_data(supervisors, workload)
     return workload
 
@@ -123,6 +126,7 @@ def _require_same_data(supervisors: SupervisorGroup, workload: Workload | None) 
 def _index(job: Job, config: LoaderConfig, refresh: bool, scanning: bool) -> Workload:
     data, began = config.data, time.perf_counter()
     workload = config.index_workload(job.progress, refresh, scanning)
+    assert isinstance(data, FileDataConfig)
     notes = Notes(
         {
             "index_s": time.perf_counter() - began,

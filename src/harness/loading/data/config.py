@@ -17,13 +17,43 @@ _MOST_REQUESTS = 1024
 
 @dataclass
 class DataConfig(ComponentConfig):
-    """The base of each workload's settings. The files in conf/data/ explain the fields."""
+    """The settings of any data, a user's included. The files in conf/data/ explain the fields."""
+
+    limit: int | None
+    on_error: str
+
+    def __post_init__(self) -> None:
+        require_at_least("data.limit", self.limit, 1)
+        require_one_of("data.on_error", self.on_error, ("fail", "skip"))
+
+    def for_scanning(self) -> "DataConfig":
+        """Return settings under which an epoch reads everything, and no bad file stops it."""
+        return replace(self, on_error="skip")
+
+    def check(self, sampler: str, bucketed: bool) -> None:
+        """Refuse settings that can't work with the sampler's."""
+
+    def check_for_training(self) -> None:
+        """Refuse defaults that are fine for measuring, but that nobody means to train on."""
+
+    def locations(self) -> list[Location]:
+        """Return the files and folders that the data is known to be in."""
+        return []
+
+    def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
+        """Return these bad files or rows if `data.on_error=skip`. Otherwise raise, naming them."""
+        if bad_files and self.on_error == "fail":
+            raise BadFilesError(bad_files)
+        return bad_files
+
+
+@dataclass
+class FileDataConfig(DataConfig):
+    """The base of the built-in workloads' settings, which read files from a disk or from S3."""
 
     takes_several_paths: ClassVar[bool] = False
 
     path: Any
-    limit: int | None
-    on_error: str
     exclude: str | None
     concurrency: int
     anonymous: bool
@@ -32,7 +62,7 @@ class DataConfig(ComponentConfig):
     generated: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        require_at_least("data.limit", self.limit, 1)
+        super().__post_init__()
         if not 1 <= self.concurrency <= _MOST_REQUESTS:
             raise InputError(
                 f"data.concurrency={self.concurrency} is out of range: use 1 to {_MOST_REQUESTS}."
@@ -41,7 +71,6 @@ class DataConfig(ComponentConfig):
             raise InputError(
                 "data.requester_pays=true needs keys that say who pays. Leave out data.anonymous."
             )
-        require_one_of("data.on_error", self.on_error, ("fail", "skip"))
         if isinstance(self.path, dict | list) and not self.takes_several_paths:
             raise InputError(f"data={self.name} takes one data.path, not a list.")
         if self.path in ("", []):
@@ -71,13 +100,6 @@ class DataConfig(ComponentConfig):
             return Exclusions()
         return read_exclusions(locate(self.exclude, self.access))
 
-    def for_scanning(self) -> "DataConfig":
-        """Return settings under which an epoch reads everything, and no bad file stops it."""
-        return replace(self, on_error="skip")
-
-    def check(self, sampler: str, bucketed: bool) -> None:
-        """Refuse settings that can't work with the sampler's."""
-
     def check_for_training(self) -> None:
         """Refuse defaults that are fine for measuring, but that nobody means to train on."""
         if self.path is None and not self.generated:
@@ -85,12 +107,6 @@ class DataConfig(ComponentConfig):
                 "open_loader needs data.path. To try it on generated samples instead, pass "
                 "data.generated=true."
             )
-
-    def tolerate(self, bad_files: dict[str, str]) -> dict[str, str]:
-        """Return these bad files or rows if `data.on_error=skip`. Otherwise raise, naming them."""
-        if bad_files and self.on_error == "fail":
-            raise BadFilesError(bad_files)
-        return bad_files
 
 
 def require_image_size(size: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from harness.loading.data.config import DataConfig, require_image_size
+from harness.loading.data.config import FileDataConfig, require_image_size
 from harness.loading.plan import Ids
 from harness.loading.shuffle import uniform
 from harness.system.errors import InputError, UnsupportedError, require_one_of
@@ -16,7 +16,7 @@ _LEAST_AREA = 0.08  # of a random resized crop, as in torchvision
 
 
 @dataclass
-class VisualConfig(DataConfig):
+class VisualConfig(FileDataConfig):
     layouts: ClassVar[tuple[str, ...]] = ("source", "h264", "jpeg", "raw")
 
     size: int

@@ -28,11 +28,13 @@ class BenchRun:
         self._baseline = _load_baseline(job)  # before indexing, which may take long
         self._benchmark = Benchmark(job)
         if self._baseline:
+            self._benchmark.migrate_fingerprint(self._baseline.result)
             self._baseline.require_same_work(job.result)
 
     def continue_from(self, earlier: Result) -> bool:
         """Adopt an earlier result's repeats, unless the data has changed. Say whether it did."""
         result = self.job.result
+        self._benchmark.migrate_fingerprint(earlier)
         if earlier.details.data_fingerprint != result.details.data_fingerprint:
             return False
         result.trials, result.started = list(earlier.trials), earlier.started

@@ -39,7 +39,7 @@ class Benchmark:
         cache_mode = job.config.measure.cache
         if job.config.runs_user_code and cache_mode == "cold":
             raise UnsupportedError("measure.cache=cold can't tell which files your code reads.")
-        workload = prepare(job)
+        workload = self._workload = prepare(job)
         # One supervisor on each node has the workload, and looks after that node's page cache.
         self._cache = job.supervisors.run_together(
             lambda: CacheState(cache_mode, workload) if workload else None
@@ -50,6 +50,12 @@ class Benchmark:
         self._fits_in_memory = True in fits_by_node and False not in fits_by_node
         if self._cache:
             self._cache.fits_in_memory = self._fits_in_memory
+
+    def migrate_fingerprint(self, earlier: Result) -> None:
+        """Give a stored result today's fingerprint, if it holds an older one of the same data."""
+        stored, today = earlier.details.data_fingerprint, self._job.result.details.data_fingerprint
+        if self._workload and stored != today and stored in self._workload.v1_fingerprints():
+            earlier.details.data_fingerprint = today
 
     def start_share(self, offset: float) -> float:
         """Return how far into the epoch a trial starts, given its own offset from 0 to 1.

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from harness.loading.data.config import DataConfig
+from harness.loading.data.config import FileDataConfig
 from harness.system.errors import InputError, UnsupportedError, require_at_least, require_one_of
 
 MAX_REPEATS = 100_000
 
 
 @dataclass
-class MotionConfig(DataConfig):
+class MotionConfig(FileDataConfig):
     takes_several_paths: ClassVar[bool] = True
 
     duplicate_meta: Any  # one count, or one for each file

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from harness.loading.data.config import DataConfig
+from harness.loading.data.config import FileDataConfig
 from harness.storage.location import Location
 from harness.system.errors import InputError, UnsupportedError, require_at_least
 
@@ -21,7 +21,7 @@ UNPACKED_EXTENSIONS = (
 
 
 @dataclass
-class PinyinConfig(DataConfig):
+class PinyinConfig(FileDataConfig):
     """Where a corpus's text is, and how its spans are typed and turned into token ids."""
 
     takes_several_paths: ClassVar[bool] = True
@@ -67,7 +67,7 @@ class PinyinConfig(DataConfig):
     def locations(self) -> list[Location]:
         return [] if self.hub_name else super().locations()
 
-    def for_scanning(self) -> DataConfig:
+    def for_scanning(self) -> FileDataConfig:
         return replace(self, on_error="skip", max_samples=None)
 
     def check(self, sampler: str, bucketed: bool) -> None:

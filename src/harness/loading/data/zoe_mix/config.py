@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from harness.loading.data.config import DataConfig
+from harness.loading.data.config import FileDataConfig
 from harness.system.errors import InputError, UnsupportedError, require_at_least, require_one_of
 
 # The mean and the standard deviation of each channel, on a scale of 0 to 1.
@@ -36,7 +36,7 @@ _BATCH_SETTINGS = (
 
 
 @dataclass
-class ZoeMixConfig(DataConfig):
+class ZoeMixConfig(FileDataConfig):
     """How a conversation becomes tokens and tiles, and how rows are put into a batch."""
 
     media_root: str | None
@@ -82,7 +82,7 @@ class ZoeMixConfig(DataConfig):
         if self.text_audio_interval_ratio is not None:
             self.text_audio_interval_ratio = _parse_ratio(self.text_audio_interval_ratio)
 
-    def for_scanning(self) -> DataConfig:
+    def for_scanning(self) -> FileDataConfig:
         too_long = "skip" if self.too_long == "fail" else self.too_long
         return replace(self, on_error="skip", too_long=too_long)
 
@@ -105,7 +105,7 @@ class ZoeMixConfig(DataConfig):
 
         Their names and their order are part of the fingerprint in stored loader states.
         """
-        common = [field.name for field in fields(DataConfig) if field.name != "name"]
+        common = [field.name for field in fields(FileDataConfig) if field.name != "name"]
         irrelevant = (*_BATCH_SETTINGS, *common, "tokenizer", "media_root")
         irrelevant += () if self.too_long == "truncate" else ("too_long",)
         keys = [field.name for field in fields(self) if field.name not in irrelevant]
