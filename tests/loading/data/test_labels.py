@@ -83,6 +83,11 @@ def test_a_bad_list_names_its_line(tmp_path, content, message):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize("number", ["+10", "10.0", "10,00", "1.000000e+01", "\uff11\uff10"])
+def test_ways_to_write_a_whole_number(tmp_path, number):
+    assert read(tmp_path, f"a.png;{number}".encode()) == {"a.png": "10"}
+
+
 @pytest.mark.parametrize(
     ("text", "first"),
     [
@@ -92,6 +97,7 @@ def test_a_bad_list_names_its_line(tmp_path, content, message):
         ("name,count\ncat,500\nbig dog,20", 0),
         ("1 cat\n2 big dog", 1),
         ("2: big dog\n1: cat", 1),
+        ("id,name\n1.0,cat\n2.000e+00,big dog", 1),
         ("cat 1\nbig dog 2", 1),
         ("Animals\n1\tcat\n2\tbig dog", 1),
         (",id,name\n0,5,cat\n1,6,big dog", 5),

@@ -7,6 +7,7 @@ line, with or without its number. Each file is read in one layout, and refused i
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
+from decimal import Decimal
 from itertools import islice
 from typing import NamedTuple
 
@@ -103,7 +104,7 @@ def read_label_list(path: Location, root: Location, extensions: Collection[str])
     for number, name, label in cells:
         if not label:
             raise InputError(f"{path}, line {number}: {name} has no label. Add one after it.")
-        label = _clean(path, number, re.sub(r"^\+?(-?\d+)(?:[.,]0+)?$", r"\1", label))
+        label = _clean(path, number, _plain_number(label))
         earlier = rows.setdefault(file_key(name).removeprefix(prefix), Row(label, number))
         if earlier.label != label:
             raise InputError(
@@ -127,6 +128,15 @@ def _clean(path: Location, number: int, name: str) -> str:
     if not name.isascii() and any(0xD800 <= ord(character) <= 0xDFFF for character in name):
         raise InputError(f"{path}, line {number}: this is not UTF-8. Save it as CSV UTF-8.")
     return unicodedata.normalize("NFC", name)
+
+
+def _plain_number(text: str) -> str:
+    """Return a whole number saved as `+2`, `2,0` or `2.0e+00` as `2`, or else the text."""
+    if not is_number(text) and re.fullmatch(r"[-+]?\d{1,18}([.,]0+|(\.\d+)?[eE]\+\d\d?)?", text):
+        value = Decimal(text.replace(",", "."))
+        if value == int(value):
+            return str(int(value))
+    return text
 
 
 def _words(text: str) -> list[str]:
@@ -336,7 +346,7 @@ def _class_cells(line: str, separator: str) -> list[str]:
         match = re.fullmatch(r"(\d+)(?::\s*|[.)]?\s+)(.+)", line)
         match = match or re.fullmatch(r"(.+?):?\s+(\d+)", line)
         return [cell.strip("\"'") for cell in match.groups()] if match else [line]
-    return split_cells(line, separator)
+    return list(map(_plain_number, split_cells(line, separator)))
 
 
 def _has_number(cells: list[str]) -> bool:
