@@ -27,7 +27,7 @@ def epoch(path, cache, *overrides):
 
 
 def shards_in(cache):
-    return {path: path.stat().st_mtime_ns for path in cache.glob("*/*-v1-*/*.arrow")}
+    return {path: path.stat().st_mtime_ns for path in cache.glob("*/*-v[0-9]*-*/*.arrow")}
 
 
 def wrong_frames(path, cache, *overrides):

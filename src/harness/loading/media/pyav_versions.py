@@ -21,7 +21,12 @@ def open_container(source: str | BinaryIO, options: dict[str, str]) -> InputCont
     """Open a media file for reading, whatever the encoding of its metadata."""
     # Version 19 always tolerates metadata that is not UTF-8, and has dropped the argument.
     tolerant: dict[str, Any] = {"metadata_errors": "ignore"} if _MAJOR < 19 else {}
-    container: InputContainer = av.open(source, "r", options=options, **tolerant)
+    # Given `options`, older versions crash on a file whose streams appear only as it is read, such
+    # as an MPG. So those hold nothing but what is meant for the decoders.
+    decoding = {key: value for key, value in options.items() if key == "skip_frame"}
+    container: InputContainer = av.open(
+        source, "r", options=decoding, container_options=options, **tolerant
+    )
     return container
 
 

@@ -54,11 +54,13 @@ def open_video(path: Location, header_only: bool = False) -> InputContainer:
     """Open a video for decoding on one thread.
 
     FFmpeg decodes a file's first frames to learn about it, which takes a tenth of a chunk's time.
-    An MP4's header says enough, so `header_only` skips that.
+    An MP4's header says enough, so `header_only` skips that, and refuses other containers.
     """
     # "file:" keeps FFmpeg from taking a name with a colon for a protocol, and the whitelist keeps
     # a playlist that poses as a video from reaching the network.
     options = {"protocol_whitelist": "file"}
+    if header_only:
+        options["format_whitelist"] = "mp4"
     if header_only and CAN_USE_HEADER:
         options |= {"probesize": "32", "formatprobesize": "1048576", "skip_frame": "all"}
     source = f"file:{path}" if isinstance(path, Path) else path.open("rb")

@@ -1,5 +1,6 @@
 """Probing a video for its true frame count and its keyframes. Headers lie about both."""
 
+import errno
 import math
 import re
 import struct
@@ -61,10 +62,14 @@ def probe_video(path: Location) -> VideoInfo:
     try:
         if not (size := path.stat().st_size):
             raise MediaError("is empty")
-        with open_video(path, header_only=True) as container:
-            # To choose among several streams, FFmpeg needs a closer look.
-            if "mp4" in container.format.name and len(container.streams.video) == 1:
-                return _probe(path, size, container)
+        try:
+            with open_video(path, header_only=True) as container:
+                # To choose among several streams, FFmpeg needs a closer look.
+                if len(container.streams.video) == 1:
+                    return _probe(path, size, container)
+        except av.FFmpegError as error:
+            if error.errno != errno.EINVAL:  # which says that it is no MP4
+                raise
         with open_video(path) as container:
             return _probe(path, size, container)
     except av.InvalidDataError:
