@@ -167,11 +167,13 @@ def test_a_split_that_lacks_a_class_may_not_shift_the_labels(tmp_path):
             return sorted(next(iter(loader))["label"].tolist())
 
     splits = {"train": ["cat", "dog", "fox"], "val": ["cat", "fox"], "other": ["fox", "owl"]}
+    splits["test"] = ["cat", "fox", "yak"]
     names = [f"{split}/{name}/0.png" for split, classes in splits.items() for name in classes]
     write_files(tmp_path, dict.fromkeys(names, encoded(picture(1))))
     assert labels("train") == [0, 1, 2]
-    with pytest.raises(HarnessError, match=r"'fox' has the label 1 here, and 2 .* data\.classes"):
-        labels("val")
+    for split in ("val", "test"):
+        with pytest.raises(HarnessError, match=r"'fox' has the label 1 here, and 2 .*data.classes"):
+            labels(split)
     assert labels("val", "data.classes=[cat,dog,fox]") == [0, 2]
     assert labels("other") == [0, 1]
 

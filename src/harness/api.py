@@ -71,7 +71,7 @@ def open_loader(
             "share a node, set that variable or backend.workers."
         )
     if not has_own_ranks:
-        loader.before_epoch = partial(_require_same_world, placement.world_size)
+        loader.before_epoch.append(partial(_require_same_world, placement.world_size))
     try:
         _require_same_class_numbers(loader, config.data)
         loader.start_warning()
@@ -98,9 +98,10 @@ def _require_same_class_numbers(loader: Loader, data: DataConfig) -> None:
     """
     classes, is_chosen = loader.workload.classes, getattr(data, "classes", None) is not None
     for earlier in _class_lists:
-        fewer, more = sorted((classes, earlier.names), key=len)
-        moved = next((a for a, b in zip(fewer, more, strict=False) if a != b), None)
-        if moved is None or set(fewer).difference(more) or (is_chosen and earlier.is_chosen):
+        if is_chosen and earlier.is_chosen:
+            continue
+        moved = _renumbered_class(classes, earlier.names)
+        if moved is None:
             continue
         message = (
             f"The class {moved!r} has the label {classes.index(moved)} here, and "
@@ -112,6 +113,17 @@ def _require_same_class_numbers(loader: Loader, data: DataConfig) -> None:
         loader.notes.warnings.append(message)
     if classes and _ClassList(classes, is_chosen) not in _class_lists:
         _class_lists.append(_ClassList(classes, is_chosen))
+
+
+def _renumbered_class(first: Sequence[str], second: Sequence[str]) -> str | None:
+    """Return a class that two lists number differently, if they share most of the shorter."""
+    fewer, more = sorted((first, second), key=len)
+    if all(a == b for a, b in zip(fewer, more, strict=False)):
+        return None
+    shared = set(fewer).intersection(more)
+    if 2 * len(shared) <= len(fewer):
+        return None
+    return next((a for a, b in zip(fewer, more, strict=False) if a != b and a in shared), None)
 
 
 def _overrides_for_dataset(dataset: Any, overrides: tuple[str, ...]) -> list[str]:

@@ -24,7 +24,7 @@ def rebuild(loader, *overrides):
 def test_only_the_given_key_changes(key, value):
     loader = DataLoader(range(8), num_workers=1, prefetch_factor=5)
     before = settings_of(loader)
-    assert rebuild(loader, f"backend.{key}={value}") == []
+    assert bool(rebuild(loader, f"backend.{key}={value}")) == (key == "persistent")
     assert settings_of(loader) == before | {key: value}
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from harness import HarnessError, open_loader
 from tests.support.command import Command, wait_for
@@ -119,6 +119,38 @@ def test_workers_see_what_the_loop_changed_between_epochs():
     with numbers("backend.workers=1", dataset=dataset) as loader:
         for dataset.size in (128, 160, 224):
             assert values(loader) == [dataset.size] * 8
+
+
+def test_a_dataset_that_has_grown_is_refused():
+    dataset = list(range(8))
+    with numbers(dataset=dataset) as loader:
+        dataset.append(8)
+        with pytest.raises(HarnessError, match=r"had 8 samples.* now has 9"):
+            iter(loader)
+
+
+class Curriculum(Growing):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = self.size = epoch
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_is_told_the_epoch_unless_the_loop_tells_it(workers):
+    dataset = Curriculum()
+    with numbers(f"backend.workers={workers}", dataset=dataset) as loader:
+        assert [values(loader)[0] for _ in range(3)] == [0, 1, 2]
+        dataset.set_epoch(7)
+        assert values(loader) == [7] * 8
+
+
+def test_a_state_of_another_split_is_refused():
+    with numbers(dataset=Subset(NINE, [0, 1, 2])) as loader:
+        state = stored(loader)
+    with numbers(dataset=Subset(NINE, [0, 1, 5])) as loader:
+        with pytest.raises(HarnessError, match="another data"):
+            loader.load_state_dict(state)
 
 
 def test_a_filler_is_never_a_sample_that_the_sampler_holds_out():

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.batch_contents import apparent_batch_size
@@ -51,6 +51,7 @@ class MapDatasetAdapter(BuiltinAdapter):
             raise UnsupportedError("A dataset has no order of its own. Use sampler=distributed.")
         self._workload = DatasetWorkload(data, target.value, config.seed, target.probing)
         super().__init__(assemble(config, self._workload, target.placement), config, data.id_key)
+        self.loader.before_epoch.append(self._workload.look_for_changes)
         self._may_hold_batches = data.per_batch is None and data.collate is None
 
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
@@ -93,10 +94,15 @@ class DatasetWorkload(Workload):
             length = len(dataset)
         if not length:
             raise InputError(f"data.target={config.target} is an empty dataset.")
+        self._length, self._loop_sets_epoch = length, False
         self._subset = subset(length, config.limit, seed) if config.limit else None
         self._probe = Probe(collate_function(config), probing)
         size = min(length, config.limit or length)
-        fingerprint = digest(str(config.target).rpartition(":")[2], length, size)
+        fingerprint = self._v1_fingerprint = digest(
+            str(config.target).rpartition(":")[2], length, size
+        )
+        if isinstance(dataset, Subset):  # such as from a random_split with another seed
+            fingerprint = digest(fingerprint, np.asarray(dataset.indices, np.int64).tobytes())
         # A sample's bytes are unknown: reading one here might open what the workers must open.
         self.catalog = Catalog(
             size,
@@ -108,6 +114,21 @@ class DatasetWorkload(Workload):
             settings={"data.args": digest(json.dumps(config.args, sort_keys=True, default=str))},
         )
         self.notes = Notes({"samples": size, "available": f"{length:,} samples"})
+
+    def v1_fingerprints(self) -> list[str]:
+        return [self._v1_fingerprint]
+
+    def look_for_changes(self) -> None:
+        """Take note, before an epoch, of what the training loop has done to the dataset."""
+        with user_code():
+            length = len(self.dataset)
+        if length != self._length:
+            raise InputError(
+                f"The dataset had {self._length:,} samples when the loader was opened, and now has "
+                f"{length:,}. Open a new loader, and call its set_epoch."
+            )
+        for epoch in (getattr(self.dataset, name, None) for name in ("epoch", "_epoch")):
+            self._loop_sets_epoch |= isinstance(epoch, int) and 0 < epoch != self._epoch
 
     def index_of(self, sample_id: int) -> int:
         """Return the dataset's index of a sample. Under `data.limit` it differs from the id."""
@@ -142,7 +163,8 @@ class DatasetWorkload(Workload):
 
     def _set_epoch_and_seeds(self, chunk: Chunk) -> None:
         """Make what is random in a batch depend only on that batch and its epoch."""
-        if hasattr(self.dataset, "set_epoch") and chunk.epoch != self._epoch:
+        takes_epoch = hasattr(self.dataset, "set_epoch") and not self._loop_sets_epoch
+        if takes_epoch and chunk.epoch != self._epoch:
             self._epoch = chunk.epoch
             with user_code():
                 self.dataset.set_epoch(chunk.epoch)

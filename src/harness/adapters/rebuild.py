@@ -53,9 +53,13 @@ def apply_settings(loader: Any, settings: WorkerSettings, has_gpu: bool) -> list
     warnings, had_workers = [], loader.num_workers
     workers = had_workers if settings.workers is None else settings.workers
     persistent = loader.persistent_workers if settings.persistent is None else settings.persistent
-    if persistent and not loader.persistent_workers and hasattr(loader.dataset, "set_epoch"):
-        persistent = False
-        warnings.append("The workers were not kept alive, since they would miss set_epoch.")
+    if persistent and workers and not loader.persistent_workers:
+        persistent = not hasattr(loader.dataset, "set_epoch")
+        warnings.append(
+            "Persistent workers won't see what the script changes in its dataset between epochs."
+            if persistent
+            else "The workers were not kept alive, since they would miss set_epoch."
+        )
     if isinstance(loader.dataset, IterableDataset) and max(1, had_workers) != max(1, workers):
         warnings.append(
             f"data.rebuild changed a stream's workers from {had_workers} to {workers}. Each worker "

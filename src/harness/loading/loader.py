@@ -52,7 +52,7 @@ class Loader:
         self.queue_depth = queue_depth  # batches that may be read ahead of the caller
         self.workers = workers
         self._any_rank = any_rank
-        self.before_epoch: Callable[[], None] = lambda: None  # may raise, to refuse the epoch
+        self.before_epoch: list[Callable[[], None]] = []  # each may raise, to refuse the epoch
         self._warned: set[str] | None = None  # None until `start_warning` is called
         self._ids_epoch = 0  # that `describe` speaks of
         self._fingerprint = fingerprint
@@ -187,7 +187,8 @@ class Loader:
         """Start an epoch as iterating does, and give each batch with the facts about it."""
         if self._closed:
             raise InputError("This loader is closed. Open a new one.")
-        self.before_epoch()
+        for check in self.before_epoch:
+            check()
         self._stop()
         if self._is_epoch_spent:
             self._is_epoch_spent, self._ended_epoch = False, None

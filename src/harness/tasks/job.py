@@ -83,9 +83,8 @@ def prepare(
         return workload
 
     workload = supervisors.run_together(open_here)
-    if (
-        getattr(data, "path", None) is not None and not scanning
-    ):  # a scan's leader also lists the bad files
+    # A scan's leader also lists the bad files, so its index differs.
+    if getattr(data, "path", None) is not None and not scanning:
         _require_same_data(supervisors, workload)
     return workload
 

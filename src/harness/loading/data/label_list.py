@@ -29,6 +29,8 @@ _OTHER_COLUMNS = SPLIT_WORDS | {
     "box", "boxes", "bbox", "bboxes", "mask", "caption", "text", "description", "prompt", "url",
     "hash", "md5", "weight", "score", "confidence", "count", "unnamed",
 }  # fmt: skip
+# The name of a column that identifies the row. Others, such as `person_id`, may well be labels.
+_ROW_ID = re.compile(r"(image|img|video|clip|file|sample|row)?(id|idx|index|uid|uuid)")
 _NUMBER_COLUMNS = frozenset(["id", "idx", "index", "ind", "number", "num", "no"])
 _CLASS_HEADER = {
     *_LABEL_COLUMNS,
@@ -215,6 +217,7 @@ def _label_column(
     words = {at: _words(header[at]) if at < len(header) else [] for at in others}
     filled = [at for at in others if at < len(cells) and cells[at]]
     possible = [at for at in others if not _OTHER_COLUMNS.intersection(words[at])]
+    possible = [at for at in possible if not _ROW_ID.fullmatch("".join(words[at]))]
     possible = [at for at in possible if words[at] or at or not header]  # not pandas' row numbers
     exact = [at for word in _LABEL_COLUMNS for at in others if words[at] == [word]]
     similar = [at for at in possible if {*_LABEL_COLUMNS, "labels"}.intersection(words[at])]

@@ -33,6 +33,7 @@ def log_run(
         # Left on, these would store this process's arguments, output and load as the run's.
         console="off",
         x_disable_meta=True,
+        symlink=False,  # `latest-run` and `debug.log` may be those of the user's own run
         x_disable_stats=True,
         x_save_requirements=False,
         disable_git=True,

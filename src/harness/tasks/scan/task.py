@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.config.compose import backend_named, compose
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
+from harness.loading.data.config import FileDataConfig
 from harness.loading.workload import Workload
 from harness.results.details import ScanDetails, ScanRemark
 from harness.storage.exclusions import read_exclusions, write_exclusions
@@ -21,7 +22,7 @@ _NEVER_A_LIST = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".py", ".sh", ".md
 def scan(task: ComponentConfig, job: Job) -> None:
     """Index the data, read it all if `scan.decode` says so, and list what is bad in a file."""
     config = _scanning_config(job.config)
-    if config.runs_user_code:
+    if not isinstance(config.data, FileDataConfig):
         raise UnsupportedError(
             "task=scan knows only the built-in workloads' files. Use task=audit."
         )
