@@ -4,10 +4,9 @@ import sys
 
 import pytest
 
-from harness import HarnessError
 from harness.config.secrets import command_to_show
 from harness.system import script
-from tests.support.command import run
+from tests.support.command import HARNESS, Command, run
 from tests.support.ranks import LOADERS
 
 SCRIPT = LOADERS.with_name("train_script.py")
@@ -19,7 +18,7 @@ ONE_EPOCH = "measure.epochs=1", "measure.repeats=1"
 def test_a_loader_is_timed_in_place_of_training(tmp_path, options, samples):
     command = run(tmp_path, *ONE_EPOCH, *options, "--", sys.executable, SCRIPT, "--workers", "2")
     assert command.result["trials"][0]["samples"] == samples
-    log = (command.folder / "logs/trial-0.log").read_text()
+    log = (command.folder / "logs/script.log").read_text()
     assert "took" not in log  # its `finally` never ran
 
 
@@ -28,7 +27,7 @@ def test_a_loader_is_timed_in_place_of_training(tmp_path, options, samples):
     ("mistake", "kinds"), [((), []), (("--mistake=set_epoch",), ["same_order_every_epoch"])]
 )
 def test_a_torchrun_script_is_audited_on_its_ranks(tmp_path, mistake, kinds):
-    command = run(tmp_path, "task=audit", "--", "torchrun", "--nproc_per_node", 2, SCRIPT, *mistake)
+    command = run(tmp_path, "task=audit", "--", *TORCHRUN, SCRIPT, *mistake)
     audit = command.result["audit"]
     assert (command.result["env"]["world_size"], audit["delivered"]) == (2, 128)
     assert [finding["kind"] for finding in audit["findings"]] == kinds
@@ -72,38 +71,94 @@ def test_a_pick_that_never_comes_lists_the_loaders(tmp_path):
     assert "data.pick=1 (Plain of 24 samples, at train_script.py:" in command.output
 
 
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        (
-            "python3.11 -u -W ignore train_script.py -m 1",
-            ("train_script.py", False, ["-m", "1"], None),
-        ),
-        ("python -m pkg.train --lr=1", ("pkg.train", True, ["--lr=1"], None)),
-        ("./train_script.py a", ("./train_script.py", False, ["a"], None)),
-        ("torchrun --standalone --nproc-per-node 4 -m train a", ("train", True, ["a"], 4)),
-        (
-            "python -m torch.distributed.run --nproc_per_node=2 train_script.py",
-            ("train_script.py", False, [], 2),
-        ),
-    ],
-)
-def test_the_script_in_a_command(line, expected):
-    assert script.python_script(script.Command(line.split(), str(SCRIPT.parent)))[:4] == expected
+STARTS_ONCE = """
+import os, sys, time, torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+class Files:
+    def __init__(self):
+        self.cache = {}
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if "hang" in sys.argv and (torch.utils.data.get_worker_info() or 0) and RANK == "1":
+            time.sleep(600)
+        assert self.cache.setdefault("reader", os.getpid()) == os.getpid()
+        return index
+
+RANK = os.environ.get("RANK", "0")
+os.mkdir(f"started-{RANK}")
+sampler = None
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    sampler = DistributedSampler(Files())
+    sampler.set_epoch(0)
+try:
+    list(DataLoader(Files(), 8, sampler=sampler))
+finally:
+    os.mkdir("went-on")
+"""
+TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
 
+def traces(folder):
+    return sorted(path.name for path in folder.iterdir() if path.is_dir() and path.name != "out")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("ranks", "options", "words", "launcher"),
     [
-        ("bash run.sh", "can't run bash.*ranks=8 -- python train.py"),
-        ("torchrun --nnodes 2 train_script.py", "can't run torchrun with these options"),
-        ("python -c pass", "can't run python -c"),
-        ("python absent.py", "no file .*absent.py"),
+        (1, (), ("sh", "-c", f"{sys.executable} once.py; mkdir next-stage"), HARNESS),
+        (2, (), (*TORCHRUN, "once.py"), HARNESS),
+        (2, ("ranks=2",), (sys.executable, "once.py"), HARNESS),
+        (2, (), (sys.executable, "once.py"), (*TORCHRUN, "-m", "--", "harness")),
+    ],
+    ids=["a shell", "torchrun", "our ranks", "torchrun around the harness"],
+)
+def test_all_repeats_run_in_one_start(tmp_path, ranks, options, words, launcher):
+    (tmp_path / "once.py").write_text(STARTS_ONCE)
+    options = "measure.epochs=1", "measure.repeats=3", *options
+    result = run(tmp_path, *options, "--", *words, launcher=launcher).result
+    assert [trial["samples"] for trial in result["trials"]] == [64] * 3
+    assert result["env"]["world_size"] == len(result["trials"][0]["ranks"]) == ranks
+    assert traces(tmp_path) == [f"started-{rank}" for rank in range(ranks)]
+
+
+@pytest.mark.slow
+def test_a_sweep_shares_one_start_and_each_trial_gets_the_dataset_as_it_was_built(tmp_path):
+    (tmp_path / "once.py").write_text(STARTS_ONCE)
+    options = "--multirun", *ONE_EPOCH, "data.rebuild=true", "backend.workers=0,1"
+    results = run(tmp_path, *options, "--", sys.executable, "once.py").results
+    assert [(each["status"], each["details"]["workers"]) for each in results] == [
+        ("ok", 0),
+        ("ok", 1),
+    ]
+
+
+@pytest.mark.slow
+def test_the_ranks_outlive_a_trial_that_hangs(tmp_path):
+    (tmp_path / "once.py").write_text(STARTS_ONCE)
+    options = "--multirun", *ONE_EPOCH, "data.rebuild=true", "backend.workers=1,0", "ranks=2"
+    words = "measure.timeout_s=5", "--", sys.executable, "once.py", "hang"
+    hung, fine = Command(tmp_path, *options, *words).finish().results
+    assert (hung["status"], hung["details"]["failed_rank"]) == ("timeout", 1)
+    assert (fine["status"], fine["trials"][0]["samples"]) == ("ok", 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("print('This run exists.')", "without iterating a torch DataLoader"),
+        ("raise SystemExit('This run exists.')", "exited with status 1"),
     ],
 )
-def test_a_command_that_names_no_script_is_refused(line, message):
-    with pytest.raises(HarnessError, match=message):
-        script.python_script(script.Command(line.split(), str(SCRIPT.parent)))
+def test_a_script_that_ends_early_is_quoted(tmp_path, code, message):
+    error = run(tmp_path, "--", sys.executable, "-c", code, expect=2).result["error"]
+    assert message in error and error.endswith("This run exists.")
 
 
 def test_a_commands_secrets_are_never_shown(monkeypatch):

@@ -1,5 +1,6 @@
 """The settings of `data=custom`."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ class CustomConfig(DataConfig):
 
     def check(self, sampler: str, bucketed: bool) -> None:
         if self.command is not None:
+            parse_pick(self.pick)
             if self.target or self.args or self.collate:
                 raise InputError(
                     "A script builds its own loader. Leave out data.target, data.args and "
@@ -38,3 +40,16 @@ class CustomConfig(DataConfig):
             check_reference("data.collate", self.collate)
         if bucketed:
             raise UnsupportedError("sampler.buckets can't resize your samples. Leave it out.")
+
+
+def parse_pick(pick: str | None) -> int | str | None:
+    """Return a loader's number, or its place in the script, which holds on every rank."""
+    if pick is None or re.fullmatch(r"[^/]+:\d+", pick):
+        return pick
+    if not pick.isdecimal():
+        raise InputError(
+            f"data.pick={pick} is no number, and no place such as train.py:42. A script's loaders "
+            "are numbered from 0 in the order that it first iterates them, and task=watch lists "
+            "them."
+        )
+    return int(pick)

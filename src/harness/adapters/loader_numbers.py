@@ -1,6 +1,5 @@
 """Numbering the DataLoaders of a script, in the order in which it first iterates them."""
 
-import re
 import sys
 import weakref
 from contextlib import suppress
@@ -12,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from harness.adapters.config import parse_pick
 from harness.adapters.loader_traits import batch_size_of, samplers_of
-from harness.system.errors import InputError
 from harness.system.user_code import is_library
 
 
@@ -75,19 +74,6 @@ class LoaderNumbers:
         if self._pick is not None:
             return self._pick in (numbered.number, numbered.place)
         return numbered is next((each for each in self.loaders if not each.is_evaluation), None)
-
-
-def parse_pick(pick: str | None) -> int | str | None:
-    """Return a loader's number, or its place in the script, which holds on every rank."""
-    if pick is None or re.fullmatch(r"[^/]+:\d+", pick):
-        return pick
-    if not pick.isdecimal():
-        raise InputError(
-            f"data.pick={pick} is no number, and no place such as train.py:42. A script's loaders "
-            "are numbered from 0 in the order that it first iterates them, and task=watch lists "
-            "them."
-        )
-    return int(pick)
 
 
 def _size_of(dataset: Any) -> int | None:

@@ -7,7 +7,8 @@ loader itself, and all code around it, stay as they are.
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -66,6 +67,16 @@ def stop_observing(observer: LoaderObserver) -> None:
     for loader, its_observer in list(_observer_by_loader.items()):
         if its_observer is observer:
             del _observer_by_loader[loader]
+
+
+@contextmanager
+def outside_any_start() -> Iterator[None]:
+    """Let an observer that is inside a loader's `start` iterate that loader afresh."""
+    outer, _starting.loader = _starting.loader, None
+    try:
+        yield
+    finally:
+        _starting.loader = outer
 
 
 def _observer_of(loader: Any) -> LoaderObserver | None:

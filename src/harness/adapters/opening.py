@@ -16,7 +16,7 @@ from harness.adapters.lightning import lightning_package
 from harness.adapters.map_dataset import MapDatasetAdapter
 from harness.adapters.probe import Probing
 from harness.adapters.rebuild import apply_backend
-from harness.adapters.script import loader_of_script
+from harness.adapters.script import taken_loader
 from harness.adapters.target import Target, call_target, find_target
 from harness.loading.assembly import assemble
 from harness.loading.config import LoaderConfig
@@ -70,7 +70,8 @@ def open_adapter(
         )
     if not in_trial():  # this is a user's training job, whose libraries are left alone
         return _open_target(config, data, placement, probing, inner)
-    forget_accelerates_ranks()
+    if not taken_loader():
+        forget_accelerates_ranks()
     with inner:  # a prefetcher may start its DataLoader as soon as it is built
         return _open_target(config, data, placement, probing, inner)
 
@@ -93,14 +94,19 @@ def _open_target(
     inner: InnerLoaders,
 ) -> LoaderAdapter:
     if data.command is not None:
-        script = loader_of_script(data.pick, placement.world_size)
-        sets_epoch = data.set_epoch or script.sets_epoch
+        script = taken_loader()
+        assert script, "only a trial inside the script's own process can open its loader"
+        is_default, sets_epoch = data.pick is None, data.set_epoch or script.sets_epoch
         data = replace(data, target=data.command, pick=None, set_epoch=sets_epoch)
-        loader = script.loader
+        loader = script.restored(inner)
         adapter = _choose_adapter(
             Target(loader, config, data, placement, probing, inner, lambda: loader, _choose_adapter)
         )
-        adapter.notes.warnings += script.warnings
+        if is_default:
+            adapter.notes.warnings.append(
+                "This is the first loader that the script iterates with gradients on: "
+                f"{script.numbered}. task=watch lists them all, and data.pick chooses another."
+            )
         return adapter
     found, is_function = find_target(data, placement.rank, placement.world_size)
     make: Callable[[], Any] = partial(call_target, found, data) if is_function else lambda: found

@@ -1,23 +1,23 @@
-"""Taking the loader out of a training script, by running the script until it iterates that loader.
+"""Taking over a training script's process at the first iteration of one of its DataLoaders.
 
-The script runs on a thread of its own, which then sleeps for ever. Unwinding it instead would run
-its `finally` blocks, which may close the loader's files or save an untrained model.
+The script never gets control back. Unwinding it would run its `finally` blocks, which may close
+the loader's files or save an untrained model. Every trial then uses that one loader object, which
+is first put back as the script had built it.
 """
 
-import os
-import runpy
-import signal
+import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import dataclass
+from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 from unittest.mock import patch
 
-from torch.utils.data import DistributedSampler
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 from harness.adapters.loader_numbers import LoaderNumbers, NumberedLoader
 from harness.adapters.loader_traits import samplers_of
@@ -26,112 +26,102 @@ from harness.adapters.observing import (
     TakeBatch,
     hand_over,
     observe_new_loaders,
+    outside_any_start,
     stop_observing,
 )
-from harness.adapters.target import reusing_process_group
-from harness.system.errors import InputError
-from harness.system.script import (
-    PythonScript,
-    is_another_environment,
-    python_script,
-    require_command,
-)
-from harness.system.user_code import user_code
+from harness.system.torch_internals import held_iterators, stop_workers
 
-_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-_has_run_on_several_ranks = False
+_PART_NAMES = ("dataset", "sampler", "batch_sampler")  # whose values need not be torch's classes
+_MOST_ITEMS = 10_000  # a longer list or dict is taken for data, and not for state
 
 
-class ScriptLoader(NamedTuple):
+@dataclass(frozen=True)
+class ScriptLoader:
+    """The loader at which a script was stopped."""
+
     loader: Any
+    numbered: NumberedLoader
     sets_epoch: bool  # the script tells its sampler the epoch
-    warnings: list[str]
+    snapshot: "_Snapshot"
+
+    def restored(self, observer: LoaderObserver) -> Any:
+        """Return the loader as the script built it, with this observer for its next iterators."""
+        self.snapshot.restore()
+        for loader in self.snapshot.data_loaders:
+            hand_over(loader, observer)
+            # Such as timm's MultiEpochsDataLoader, which keeps one iterator for all its epochs.
+            for name in held_iterators(loader):
+                vars(loader)[name] = DataLoader.__iter__(loader)
+        return self.loader
 
 
-def loader_of_script(pick: str | None, world_size: int) -> ScriptLoader:
-    """Run the command's script up to the loader that `pick` means, and return that loader."""
-    global _has_run_on_several_ranks
-    command = require_command()
-    script = python_script(command)
-    os.chdir(command.folder)  # an earlier run of the script may have left it
-    os.environ["WANDB_MODE"] = "disabled"  # a trial is no run of the user's
-    _has_run_on_several_ranks |= world_size > 1
-    if not (_has_run_on_several_ranks or script.torchrun_ranks):
-        for name in _RANK_VARIABLES:  # or it would take itself for a job of torchrun's
-            os.environ.pop(name, None)
+_taken: ScriptLoader | None = None
 
-    told_epoch: list[Any] = []
-    set_epoch = DistributedSampler.set_epoch
 
-    def note_epoch(sampler: Any, epoch: int) -> None:
-        told_epoch.append(sampler)
-        set_epoch(sampler, epoch)
+def taken_loader() -> ScriptLoader | None:
+    """Return the loader at which this process was taken over, if it is a script's."""
+    return _taken
 
-    with ExitStack() as stack:
-        finder = _Finder(LoaderNumbers(pick), stack)
-        finder.next_observer = observe_new_loaders(finder)
-        stack.callback(observe_new_loaders, finder.next_observer)
-        stack.callback(stop_observing, finder)
-        stack.enter_context(reusing_process_group())
-        stack.enter_context(patch.object(DistributedSampler, "set_epoch", note_epoch))
-        # Only the main thread may set a handler, and the script's would have nothing to handle.
-        stack.enter_context(patch.object(signal, "signal", lambda *_: signal.SIG_DFL))
-        threading.Thread(target=finder.run, args=(script,), daemon=True).start()
-        loader, numbered = finder.found.result()
 
-    warnings = []
-    if pick is None:
-        warnings.append(
-            f"This is the first loader that the script iterates with gradients on: {numbered}. "
-            "task=watch lists them all, and data.pick chooses another."
-        )
-    if is_another_environment(script.interpreter):
-        warnings.append(f"The script ran in the harness's Python, and not in {script.interpreter}.")
-    samplers = [sampler for sampler in samplers_of(loader) if hasattr(sampler, "set_epoch")]
-    sets_epoch = any(sampler is told for sampler in samplers for told in told_epoch)
-    sets_epoch |= finder.is_in_lightning and bool(samplers)
-    return ScriptLoader(loader, sets_epoch, warnings)
+def take_over_at(
+    pick: str | None,
+    on_passed: Callable[[list[NumberedLoader]], None],
+    on_taken: Callable[[], NoReturn],
+) -> None:
+    """Call `on_taken` in place of the first iteration of the loader that `pick` means.
+
+    Earlier loaders run as usual. At each, `on_passed` is given those seen so far.
+    """
+    observe_new_loaders(_Finder(LoaderNumbers(pick), on_passed, on_taken))
 
 
 class _Finder(LoaderObserver):
-    """Lets a script's other loaders run as they are, and stops it at the picked one."""
+    def __init__(
+        self,
+        numbers: LoaderNumbers,
+        on_passed: Callable[[list[NumberedLoader]], None],
+        on_taken: Callable[[], NoReturn],
+    ) -> None:
+        self._numbers, self._on_passed, self._on_taken = numbers, on_passed, on_taken
+        self._told_epoch: list[Any] = []  # samplers
+        self._patches, set_epoch = ExitStack(), DistributedSampler.set_epoch
 
-    def __init__(self, numbers: LoaderNumbers, patches: ExitStack) -> None:
-        self.next_observer: LoaderObserver | None = None  # of the loader, once it is found
-        self.found: Future[tuple[Any, NumberedLoader]] = Future()
-        self.is_in_lightning = False  # which calls set_epoch only after it has begun to iterate
-        self._numbers, self._patches = numbers, patches
+        def note_epoch(sampler: Any, epoch: int) -> None:
+            self._told_epoch.append(sampler)
+            set_epoch(sampler, epoch)
 
-    def run(self, script: PythonScript) -> None:
-        try:
-            with user_code():
-                _run_as_main(script)
-            self.found.set_exception(self._not_found())
-        except BaseException as error:
-            if not self.found.done():
-                self.found.set_exception(error)
+        self._patches.enter_context(patch.object(DistributedSampler, "set_epoch", note_epoch))
 
     def start(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         numbered = self._numbers.find(loader)
         if not self._numbers.is_picked(numbered):
+            self._on_passed(self._numbers.loaders)
             return make_iterator()
-        if not (_is_being_built(loader) and self.next_observer):
-            self._stop_at(loader, numbered)
-        # Such as timm's MultiEpochsDataLoader, which keeps this iterator for all its epochs.
-        iterate = type(loader).__iter__
+        if not _is_being_built(loader):
+            self._take(loader, numbered)
+        iterate = type(loader).__iter__  # let its constructor finish first
 
-        def stop_or_iterate(instance: Any) -> Any:
-            return self._stop_at(loader, numbered) if instance is loader else iterate(instance)
+        def take_or_iterate(instance: Any) -> Any:
+            return self._take(loader, numbered) if instance is loader else iterate(instance)
 
-        self._patches.enter_context(patch.object(type(loader), "__iter__", stop_or_iterate))
-        hand_over(loader, self.next_observer)
-        return self.next_observer.start(loader, make_iterator)
+        self._patches.enter_context(patch.object(type(loader), "__iter__", take_or_iterate))
+        return make_iterator()
 
-    def _stop_at(self, loader: Any, numbered: NumberedLoader) -> NoReturn:
-        self.is_in_lightning = _is_in_lightnings_loop()
-        self.found.set_result((_outermost(loader), numbered))
-        while True:
-            threading.Event().wait()
+    def _take(self, loader: Any, numbered: NumberedLoader) -> NoReturn:
+        global _taken
+        self._patches.close()
+        observe_new_loaders(None)
+        stop_observing(self)
+        samplers = [sampler for sampler in samplers_of(loader) if hasattr(sampler, "set_epoch")]
+        sets_epoch = any(sampler is told for sampler in samplers for told in self._told_epoch)
+        # Lightning calls set_epoch only after it has begun to iterate.
+        sets_epoch |= bool(samplers) and _is_in_lightnings_loop()
+        for name in held_iterators(loader):
+            stop_workers(vars(loader)[name])
+        outermost = _outermost(loader)
+        _taken = ScriptLoader(outermost, numbered, sets_epoch, _Snapshot(outermost))
+        with outside_any_start():
+            self._on_taken()
 
     def probe_for(self, loader: Any, iterator: Any) -> None:
         return None
@@ -139,30 +129,54 @@ class _Finder(LoaderObserver):
     def new_epoch(self, loader: Any) -> TakeBatch:
         return lambda next_batch: next_batch()
 
-    def _not_found(self) -> InputError:
-        if not self._numbers.loaders:
-            return InputError(
-                "The script ended without iterating a torch DataLoader. To measure another kind of "
-                "loader, name it with data=custom data.target=file.py:name."
-            )
-        choices = "; ".join(f"data.pick={each.number} ({each})" for each in self._numbers.loaders)
-        return InputError(f"The script ended without iterating such a loader. Choose: {choices}.")
+
+class _Snapshot:
+    """The attributes of a loader, its datasets and its samplers, to be put back between trials.
+
+    Without this, a trial with no workers would leave a warm cache or an open file in the dataset,
+    and the next trial's workers would inherit it. The objects are restored in place and not
+    copied, since a `worker_init_fn` may refer to them.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.data_loaders: list[Any] = []
+        self._restorers: list[Callable[[], Any]] = []
+        self._seen: set[int] = set()
+        self._add(loader, is_part=True)
+
+    def restore(self) -> None:
+        for restore in self._restorers:
+            restore()
+
+    def _add(self, value: Any, is_part: bool = False) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if type(value) in (list, dict, set):
+            if len(value) <= _MOST_ITEMS:
+                self._restorers.append(partial(_refill, value, value.copy()))
+                for item in value.values() if type(value) is dict else value:
+                    if isinstance(item, Dataset | Sampler):
+                        self._add(item)
+        elif isinstance(value, torch.Generator | np.random.RandomState):
+            self._restorers.append(partial(value.set_state, value.get_state()))
+        elif isinstance(value, np.random.Generator):
+            bits = value.bit_generator
+            self._restorers.append(partial(setattr, bits, "state", bits.state))
+        elif type(value) is random.Random:
+            self._restorers.append(partial(value.setstate, value.getstate()))
+        elif is_part or isinstance(value, DataLoader | Dataset | Sampler):
+            if issubclass(type(value), DataLoader):
+                self.data_loaders.append(value)
+            if attributes := getattr(value, "__dict__", None):
+                self._restorers.append(partial(_refill, attributes, attributes.copy()))
+                for name, attribute in attributes.items():
+                    self._add(attribute, name in _PART_NAMES)
 
 
-def _run_as_main(script: PythonScript) -> None:
-    sys.argv = [script.name, *script.arguments]
-    sys.path.insert(0, os.getcwd() if script.is_module else str(Path(script.name).resolve().parent))
-    try:
-        if script.is_module:
-            runpy.run_module(script.name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(script.name), run_name="__main__")
-    except SystemExit as ending:
-        if ending.code:
-            raise InputError(
-                f"The script exited with {ending.code!r} before it iterated its loader. Its output "
-                "is in the logs folder beside the result."
-            ) from None
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 def _callers() -> Iterator[FrameType]:

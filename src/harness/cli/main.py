@@ -86,13 +86,7 @@ def _overrides_for_command(words: list[str], overrides: list[str]) -> list[str]:
         raise InputError(f"A script brings its own data. Leave data={given['data']} out.")
     if given.get("task", "bench") in ("scan", *SHOWING_TASKS):
         raise InputError(f"task={given['task']} takes no command. Leave out `--` and what follows.")
-    implied = [script.OVERRIDE] if "data" in given else ["data=custom", script.OVERRIDE]
-    if given.get("task") != "watch":
-        ranks = script.python_script(script.require_command()).torchrun_ranks
-        if ranks and given.get("ranks", str(ranks)) != str(ranks):
-            raise InputError(f"torchrun starts {ranks} ranks, so leave ranks={given['ranks']} out.")
-        implied += [f"ranks={ranks}"] if ranks and "ranks" not in given else []
-    return implied
+    return [script.OVERRIDE] if "data" in given else ["data=custom", script.OVERRIDE]
 
 
 def _run_hydra(arguments: list[str]) -> None:

@@ -33,7 +33,6 @@ from harness.loading.samplers.config import (
     SamplerConfig,
 )
 from harness.system.errors import InputError, require_at_least
-from harness.system.script import python_script, require_command
 from harness.system.user_code import check_reference
 
 
@@ -72,8 +71,6 @@ class Config(LoaderConfig):
         super().check_inputs()
         if self.measure.step:
             check_reference("measure.step", self.measure.step)
-        if getattr(self.data, "command", None) and self.task.name != "watch":
-            python_script(require_command())
 
 
 _SCHEMAS = {

@@ -35,6 +35,11 @@ class LoaderConfig:
         """Whether the data comes from the user's code, which has no index and no known files."""
         return self.data.name == "custom"
 
+    @property
+    def runs_script(self) -> bool:
+        """Whether the loader is that of the command after `--`, which starts only once."""
+        return getattr(self.data, "command", None) is not None
+
     def check(self) -> None:
         """Refuse what can't work, before any work starts."""
         has_reader = isinstance(self.backend, DaliConfig) or self.runs_user_code

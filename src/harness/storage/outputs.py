@@ -45,7 +45,7 @@ _DEFAULT_NAMES = (
 )
 # These are taken for ours by their place in a run's folder. W&B's client writes most of them.
 _IN_RUN_FOLDER = (
-    r"logs/trial-\d[^/]*\.log|contact_sheet\.png"
+    r"logs/(trial-\d|script)[^/]*\.log|contact_sheet\.png"
     r"|wandb/((offline-)?run-\d{8}_[^/]+/.+|(latest-run|artifacts)/.+|debug[^/]*\.log)"
 )
 _MAY_BE_OURS = re.compile(rf"(?:^|/)(?:(?P<placed>{_IN_RUN_FOLDER})|{_DEFAULT_NAMES})$")

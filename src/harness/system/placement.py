@@ -1,10 +1,11 @@
 """This process's place among the ranks of a job."""
 
 import os
+import platform
 import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import psutil
@@ -39,6 +40,24 @@ def launcher_placement() -> Placement:
         return Placement(rank, world_size, local_rank, task.local_size, task.cores)
     local_rank, local_size = _first_number(_LOCAL_RANKS) or 0, local_size or 1
     return Placement(rank, world_size, local_rank, local_size, max(1, cores // local_size))
+
+
+def script_placement() -> Placement:
+    """Return a training script's place: that in its process group, or else its launcher's."""
+    import torch.distributed as dist  # the script has imported it
+
+    placement = launcher_placement()
+    if not (dist.is_available() and dist.is_initialized()):
+        return placement
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    if world_size == placement.world_size:
+        return replace(placement, rank=rank)
+    # The script started its ranks itself, as with torch.multiprocessing.spawn.
+    return Placement(rank, world_size, rank, world_size, max(1, usable_cores() // world_size))
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME", platform.node())
 
 
 def is_local_size_unknown() -> bool:

@@ -28,6 +28,12 @@ def start_profiling(every_s: float = _EVERY_S) -> None:
     _is_profiling, _every_s = True, every_s
 
 
+def stop_profiling() -> None:
+    global _is_profiling
+    _is_profiling = False
+    os.environ.pop(_VARIABLE, None)
+
+
 def profile_spawned_workers() -> None:
     os.environ[_VARIABLE] = "1"
 

@@ -20,6 +20,15 @@ def stop_workers(iterator: Any) -> None:
         shutdown()
 
 
+def held_iterators(loader: Any) -> list[str]:
+    """Return the attributes in which a DataLoader's subclass keeps an iterator of its own."""
+    return [
+        name
+        for name, value in vars(loader).items()
+        if isinstance(value, _BaseDataLoaderIter) and name != "_iterator"
+    ]
+
+
 def index_sampler(loader: Any) -> Iterable[Any]:
     """Return the sampler that gives a DataLoader the indices of each batch."""
     sampler: Iterable[Any] = loader._index_sampler

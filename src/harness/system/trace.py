@@ -24,14 +24,14 @@ def trace_reading(source: str) -> None:
     answers even while a decoder spins.
     """
     if in_trial():
-        note = _open_traces(os.getpid())
+        note = _open_traces(os.getpid(), Path(os.environ[FOLDER_VARIABLE]))
         os.lseek(note, 0, os.SEEK_SET)
         os.write(note, os.fsencode(source)[:_NOTE_BYTES] + b"\0")
 
 
 @cache
-def _open_traces(pid: int) -> int:
-    folder, flags = Path(os.environ[FOLDER_VARIABLE]), os.O_WRONLY | os.O_CREAT
+def _open_traces(pid: int, folder: Path) -> int:
+    flags = os.O_WRONLY | os.O_CREAT
     if hasattr(faulthandler, "register"):
         faulthandler.register(signal.SIGUSR1, os.open(folder / f"{pid}.stacks", flags))
     return os.open(folder / f"{pid}.reading", flags)

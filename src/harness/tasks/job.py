@@ -18,6 +18,7 @@ from harness.system.errors import InputError
 from harness.system.notes import Notes
 from harness.system.progress import Progress
 from harness.trials.protocol import TrialSpec
+from harness.trials.script_job import ScriptJob, script_job
 from harness.trials.supervisor import RankResult, run_trial
 from harness.trials.supervisor_group import SupervisorGroup
 
@@ -42,14 +43,24 @@ class Job:
         memory_mb: float | None = None,
         budget_key: str | None = None,
     ) -> list[RankResult]:
-        """Call `function(rank_context, *arguments)` on every rank, in fresh processes."""
+        """Call `function(rank_context, *arguments)` on every rank: a script's, or new ones."""
         timeout_s = timeout_s or self.config.measure.timeout_s
         # A user's loader must run with the threads that it has in their checked job.
         single_threaded = not self.config.runs_user_code
         spec = TrialSpec(
             function, arguments, title, number, timeout_s, memory_mb, single_threaded, budget_key
         )
-        return run_trial(spec, self.supervisors, self.folder / "logs", self.progress)
+        return run_trial(spec, self.supervisors, self.folder / "logs", self.progress, self.script())
+
+    def script(self) -> ScriptJob | None:
+        """Return the user's command, which the first call starts, or None if there is none."""
+        config = self.config
+        if not config.runs_script:
+            return None
+        pick, timeout_s = getattr(config.data, "pick", None), config.measure.timeout_s
+        script = script_job(self.supervisors, pick, self.folder, timeout_s, self.progress)
+        self.result.env["world_size"] = script.world_size
+        return script
 
 
 def prepare(
@@ -58,7 +69,8 @@ def prepare(
     """Check the settings and index the data, outside any trial and its deadline.
 
     This returns the workload on one supervisor of each node, and None on the others. It also
-    returns None for a user's loader, whose code runs only in trials.
+    returns None for a user's loader, whose code runs only in trials, after it has started
+    any script and waited for that to reach its loader.
     """
     config, supervisors = config or job.config, job.supervisors
     supervisors.run_together(config.check)
@@ -67,6 +79,7 @@ def prepare(
     if config.runs_user_code:
         if data.limit is not None:
             job.result.warnings.append(f"This is a subset: data.limit={data.limit}.")
+        job.script()
         return None
     # The leader checks the index against the files. Nodes that share its cache take its word.
     checked = supervisors.run_together(

@@ -22,6 +22,10 @@ SPEC_FILE = "spec"
 REPORT_FILE = "report"
 EXITS_FILE = "exits"
 _HEARTBEAT_FILE = "heartbeat"
+# Only for trials inside a script. See script_job.py.
+ALIVE_FILE = "alive"
+ABORT_FILE = "abort"
+IDLE_FILE = "idle"
 
 
 class StoreAddress(NamedTuple):
@@ -61,13 +65,39 @@ class RankReport:
     memory_bytes: int = 0
 
 
+class ScriptInstructions(NamedTuple):
+    """What each Python process of the user's command is told, for a task that takes it over."""
+
+    folder: str
+    pick: str | None
+    supervisor_host: str
+    supervisor_pid: int
+
+
+class ReadyRank(NamedTuple):
+    """A rank of the user's command that has reached the chosen loader, and waits for trials."""
+
+    rank: int
+    world_size: int
+    host: str
+    store_port: int | None  # of the TCPStore that rank 0 of several serves
+
+
+def has_file(path: Path) -> bool:
+    """Say whether a file exists. NFS remembers that a name was missing, so list its folder."""
+    try:
+        return path.name in os.listdir(path.parent)
+    except FileNotFoundError:
+        return False
+
+
 def send(path: Path, message: object) -> None:
     with replacing(path) as draft:
         draft.write_bytes(pickle.dumps(message))
 
 
 def receive(path: Path) -> Any:
-    return pickle.loads(path.read_bytes()) if path.exists() else None
+    return pickle.loads(path.read_bytes()) if has_file(path) else None
 
 
 class RankStatus(NamedTuple):
@@ -87,11 +117,13 @@ class Heartbeat:
 
     _LAYOUT = struct.Struct("qqqd?d40s")
 
-    def __init__(self, folder: Path) -> None:
-        with (folder / _HEARTBEAT_FILE).open("wb+") as file:
+    def __init__(self, folder: Path, is_remote: bool = False) -> None:
+        """`is_remote` is for a supervisor on another machine, which sees only `publish`."""
+        self._path = folder / _HEARTBEAT_FILE
+        with self._path.open("wb+") as file:
             file.truncate(self._LAYOUT.size)
-            self._memory = mmap.mmap(file.fileno(), self._LAYOUT.size)
-        self._pid, self._beats, self._done = os.getpid(), 0, 0.0
+            self._memory = mmap.mmap(-1 if is_remote else file.fileno(), self._LAYOUT.size)
+        self._pid, self._beats, self._done = 0 if is_remote else os.getpid(), 0, 0.0
         self.stage, self._stage_number = RankStatus().stage, 0
         self.due = math.inf
         self.beat()
@@ -107,6 +139,10 @@ class Heartbeat:
         self._beats += 1
         numbers = self._pid, self._beats, self._stage_number, self._done, is_waiting, self.due
         self._LAYOUT.pack_into(self._memory, 0, *numbers, self.stage.encode())
+
+    def publish(self) -> None:
+        with self._path.open("rb+") as file:
+            file.write(self._memory[:])
 
     @classmethod
     def read(cls, folder: Path) -> RankStatus:
@@ -125,6 +161,7 @@ class RankContext:
     heartbeat: Heartbeat
     store: StoreAddress | None = None
     memory_bytes: int = 0
+    ranks: Any = None  # in a script's process, the `RankGroup` that the trial is to use
 
     def sample_memory(self) -> None:
         """Measure this rank and its workers now. A short trial may end before it is sampled."""

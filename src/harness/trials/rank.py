@@ -44,22 +44,26 @@ def main(trial_folder: Path) -> None:
     supervisor = psutil.Process(spec.supervisor_pid)
     threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
 
-    # Imported once the pulse is beating, and not by spawned workers, which import this module.
-    from harness.trials.rank_group import LostPeerError
-
-    function = resolve_name(spec.function)
-    context = RankContext(placement, heartbeat, spec.store)
-    try:
-        value = function(context, *spec.arguments)
-        report = RankReport(value, memory_bytes=context.memory_bytes)
-    except Exception as error:
-        report = RankReport(error=_explain(error), lost_peer=isinstance(error, LostPeerError))
-        if not isinstance(error, UserCodeError):  # the result shows it, with secrets removed
-            traceback.print_exception(error)
+    report = run_function(spec, RankContext(placement, heartbeat, spec.store))
     send(folder / REPORT_FILE, report)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(1 if report.error else 0)  # tearing down torch takes a second, and can hang
+
+
+def run_function(spec: TrialSpec, context: RankContext) -> RankReport:
+    """Call the trial's function, and return its value or its error."""
+    # Imported once the heartbeat is going, and not by spawned workers, which import this module.
+    from harness.trials.rank_group import LostPeerError
+
+    function = resolve_name(spec.function)
+    try:
+        value = function(context, *spec.arguments)
+        return RankReport(value, memory_bytes=context.memory_bytes)
+    except Exception as error:
+        if not isinstance(error, UserCodeError):  # the result shows it, with secrets removed
+            traceback.print_exception(error)
+        return RankReport(error=_explain(error), lost_peer=isinstance(error, LostPeerError))
 
 
 def _explain(error: Exception) -> HarnessError:

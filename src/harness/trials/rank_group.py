@@ -1,8 +1,9 @@
 """The ranks of one trial, as one of them sees the others."""
 
 import os
+import pickle
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +19,7 @@ from harness.system.gpu_faults import explaining_gpu_faults
 from harness.trials.protocol import RankContext
 
 FOREVER = timedelta(days=7)  # deadlines are the supervisor's job
+_INTERRUPTIBLE = timedelta(seconds=0.5)
 
 
 class LostPeerError(HarnessError):
@@ -128,11 +130,62 @@ class RankGroup:
         self._heartbeat.beat()
 
 
+class ScriptRankGroup(RankGroup):
+    """The ranks of a trial inside a training script. It leaves the script's own group alone.
+
+    Its waits are short and repeated, so that a signal can end the trial and spare the process.
+    """
+
+    def __init__(self, context: RankContext) -> None:
+        placement, store = context.placement, context.store
+        self._size, self._rank = placement.world_size, placement.rank
+        self._heartbeat, self._leaving = context.heartbeat, ExitStack()
+        self.transport, self.group, self.warnings = None, None, []
+        if self._size > 1:
+            assert store
+            with self._meeting():
+                client = dist.TCPStore(store.host, store.port, timeout=FOREVER)
+                shared = dist.PrefixStore(store.prefix, client)
+                self.group = dist.ProcessGroupGloo(shared, self._rank, self._size, FOREVER)
+            self.transport = "gloo"
+
+    def meet(self, vote: bool) -> bool:
+        return bool(self._largest(vote))
+
+    def gather(self, value: Any) -> list[Any]:
+        if self._size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        size = self._largest(len(data))  # unpickling ignores what follows a pickle
+        own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self._size if self._rank == 0 else 0)]
+        self._wait(self.group.gather([parts] if parts else [], [own], dist.GatherOptions()))
+        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+
+    def _largest(self, number: int) -> int:
+        if self._size == 1:
+            return number
+        numbers, options = torch.tensor([int(number)], device="cpu"), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+        self._wait(self.group.allreduce([numbers], options))
+        return int(numbers)
+
+    def _wait(self, work: Any) -> None:
+        with self._meeting():
+            while not work.is_completed():
+                with suppress(RuntimeError):  # it timed out, or else it raises again below
+                    work.wait(_INTERRUPTIBLE)
+            work.wait()
+
+
 def join_ranks(context: RankContext, config: LoaderConfig, has_step: bool = False) -> RankGroup:
     """Take this rank's GPU, if it has one, and join the other ranks.
 
     `has_step` says that a training step of the user's will run, and may use the process group.
     """
+    if context.ranks is not None:  # the script has chosen its GPU
+        ranks: RankGroup = context.ranks
+        return ranks
     # DALI refuses to fork a pipeline's Python workers once CUDA has started, so a user's code goes
     # first. Several ranks can't wait: each must choose its GPU before that code takes the default.
     starts_later = config.runs_user_code and context.placement.world_size == 1

@@ -1,4 +1,4 @@
-"""Runs one trial in fresh processes and watches it from outside, where no hang can reach."""
+"""Runs one trial on every rank, and watches it from outside, where no hang can reach."""
 
 import os
 import tempfile
@@ -29,6 +29,7 @@ from harness.trials.protocol import (
     receive,
     send,
 )
+from harness.trials.script_job import ScriptJob
 from harness.trials.supervisor_group import SupervisorGroup
 
 _POLL_S = 0.25
@@ -46,20 +47,25 @@ class RankResult(NamedTuple):
 
 
 def run_trial(
-    spec: TrialSpec, supervisors: SupervisorGroup, logs: Path, progress: Progress
+    spec: TrialSpec,
+    supervisors: SupervisorGroup,
+    logs: Path,
+    progress: Progress,
+    script: ScriptJob | None = None,
 ) -> list[RankResult]:
     """Run the function on every rank, and return what each gave, in order of rank.
 
+    The ranks are the `script`'s, or else fresh processes.
     If any rank fails, this raises a HarnessError that names the one at fault.
     """
-    logs.mkdir(exist_ok=True)
-    has_all_ranks = len(supervisors.ranks) == supervisors.world_size
-    suffix = "" if has_all_ranks else f"-rank-{supervisors.ranks[0]}"
-    log = free_path(logs / f"trial-{spec.number}{suffix}.log")
-    log.write_text(LOG_HEADER)
     spec = replace(spec, store=supervisors.next_store())
-    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
-        local_outcomes = _supervise(spec, supervisors, Path(scratch), log, progress)
+    if script:
+        folder, store = script.new_trial()
+        spec = replace(spec, store=spec.store or store)
+        by_folder = _announce(spec, folder, script.ranks, script.log)
+        local_outcomes = _supervise(spec, supervisors, folder, script, by_folder, progress)
+    else:
+        local_outcomes = _run_in_fresh_processes(spec, supervisors, logs, progress)
     outcomes = list(chain(*supervisors.all_gather(local_outcomes)))
     if error := blame(outcomes, spec):
         raise error
@@ -70,19 +76,44 @@ def run_trial(
     ]
 
 
-def _supervise(
-    spec: TrialSpec, supervisors: SupervisorGroup, folder: Path, log: Path, progress: Progress
+def _run_in_fresh_processes(
+    spec: TrialSpec, supervisors: SupervisorGroup, logs: Path, progress: Progress
 ) -> list[RankOutcome]:
-    """Start this supervisor's ranks, watch them to their end, and leave no process behind."""
-    send(folder / SPEC_FILE, spec)
-    outcomes = {folder / str(rank): RankOutcome(rank, log) for rank in supervisors.ranks}
+    logs.mkdir(exist_ok=True)
+    has_all_ranks = len(supervisors.ranks) == supervisors.world_size
+    suffix = "" if has_all_ranks else f"-rank-{supervisors.ranks[0]}"
+    log = free_path(logs / f"trial-{spec.number}{suffix}.log")
+    log.write_text(LOG_HEADER)
+    env = (SINGLE_THREADED if spec.single_threaded else {}) | os.environ
+    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
+        outcomes = _announce(spec, Path(scratch), supervisors.ranks, log)
+        if len(outcomes) == 1:
+            group = ProcessGroup("harness.trials.rank", [scratch], log, env)
+        else:
+            group = ProcessGroup("harness.trials.elastic", [scratch, str(len(outcomes))], log, env)
+        return _supervise(spec, supervisors, Path(scratch), group, outcomes, progress)
+
+
+def _announce(
+    spec: TrialSpec, folder: Path, ranks: Iterable[int], log: Path
+) -> dict[Path, RankOutcome]:
+    """Lay out the trial's folder, and return a blank outcome for each rank by its subfolder."""
+    outcomes = {folder / str(rank): RankOutcome(rank, log) for rank in ranks}
     for rank_folder in outcomes:
         rank_folder.mkdir()
-    env = (SINGLE_THREADED if spec.single_threaded else {}) | os.environ
-    if len(outcomes) == 1:
-        group = ProcessGroup("harness.trials.rank", [str(folder)], log, env)
-    else:
-        group = ProcessGroup("harness.trials.elastic", [str(folder), str(len(outcomes))], log, env)
+    send(folder / SPEC_FILE, spec)
+    return outcomes
+
+
+def _supervise(
+    spec: TrialSpec,
+    supervisors: SupervisorGroup,
+    folder: Path,
+    group: ProcessGroup | ScriptJob,
+    outcomes: dict[Path, RankOutcome],
+    progress: Progress,
+) -> list[RankOutcome]:
+    """Watch this supervisor's ranks to the trial's end, and leave none of them running it."""
     try:
         exit_code, late = _watch(spec, supervisors, group, outcomes, progress)
         if exit_code != 0:
@@ -112,7 +143,7 @@ def _supervise(
 def _watch(
     spec: TrialSpec,
     supervisors: SupervisorGroup,
-    group: ProcessGroup,
+    group: ProcessGroup | ScriptJob,
     outcomes: dict[Path, RankOutcome],
     progress: Progress,
 ) -> tuple[int | None, bool]:

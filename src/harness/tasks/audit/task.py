@@ -34,10 +34,19 @@ def audit(task: ComponentConfig, job: Job) -> None:
     config, result = job.config, job.result
     if config.audit.simulate_ranks and job.supervisors.world_size > 1:
         raise InputError("audit.simulate_ranks runs in one process. Leave ranks and nodes out.")
+    if config.runs_script and config.audit.simulate_ranks:
+        result.warnings.append(
+            "Not checked: audit.simulate_ranks, which would start the script once for each rank. "
+            f"To audit real ranks, pass ranks={config.audit.simulate_ranks}."
+        )
+        config = replace(config, audit=replace(config.audit, simulate_ranks=None))
     other = loader_to_compare_with(config)
     if other:
         prepare(job, other)
     prepare(job)
+    if other and (script := job.script()) and script.world_size > 1:
+        result.warnings.append("Not checked: audit.against, which needs the script on one rank.")
+        other = None
     report = audit_in_trial(job, config, config.audit, other)
     result.audit = report.audit
     result.add(report.notes)

@@ -1,7 +1,5 @@
 """One rank's work in a benchmark trial: open the loader, time it, and count what it gave."""
 
-import os
-import platform
 import time
 from collections import ChainMap, Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -23,6 +21,7 @@ from harness.results.statistics import idle_share
 from harness.system import profile, usage
 from harness.system.errors import InputError
 from harness.system.notes import Notes
+from harness.system.placement import node_name
 from harness.system.processes import CpuUse
 from harness.system.progress import Progress
 from harness.system.torch_internals import tree_leaves
@@ -70,6 +69,8 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     if spec.profile:
         profile.start_profiling()
         profile.profile_spawned_workers()
+    else:  # a script's process runs one trial after another
+        profile.stop_profiling()
     progress = _HeartbeatProgress(heartbeat)
     began = time.perf_counter()
     with closing(open_adapter(config, placement, progress, ranks.group)) as adapter:
@@ -121,7 +122,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         measurement,
         _total(counters_by_step),
         rank=placement.rank,
-        host=os.environ.get("SLURMD_NODENAME", platform.node()),
+        host=node_name(),
         device=str(device),
         cores=placement.cores,
         init_s=init_s,

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +44,7 @@ class TrialRunner:
         self._job = job
         self._benchmark = Benchmark(job)
         self._blank_result = job.result.model_copy(deep=True)  # all that is known of the data
-        self._deadline = time.monotonic() + job.config.tune.budget_s  # indexing is not counted
+        self._deadline = time.monotonic() + job.config.tune.budget_s  # start-up is not counted
         usable_mb = _USABLE_SHARE * self.supervisors.free_memory_mb()
         self._memory_mb = job.config.tune.memory_mb or usable_mb
         self._prepared_backends = {job.config.backend.name}
@@ -51,6 +52,7 @@ class TrialRunner:
         self._audits: dict[Setting | None, SettingAudit] = {}
         self._trial_number = 0  # audits count too
         self._batch_bytes: float = 0
+        self._ranks_per_node = 1
 
     def time_left(self) -> float:
         """Return the seconds left by the leader's clock, so that all supervisors decide alike."""
@@ -112,7 +114,7 @@ class TrialRunner:
         if setting is None or not config.runs_user_code:  # a built-in backend checks for itself
             return
         free = self.supervisors.free_shared_bytes()
-        batches = self.supervisors.ranks_per_node * setting.workers * (setting.prefetch + 1)
+        batches = self._ranks_per_node * setting.workers * (setting.prefetch + 1)
         needed = batches * self._batch_bytes
         if needed > _USABLE_SHARE * free:
             raise HarnessError(
@@ -125,6 +127,7 @@ class TrialRunner:
         trial = result.trials[-1]
         single = result.model_copy(deep=True, update={"trials": [trial]})
         self._benchmark.conclude(single)
+        self._ranks_per_node = max(Counter(rank.host for rank in trial.ranks).values())
         self._batch_bytes = single.details.batch_bytes or 0
         peak_mb = single.metrics.peak_pss_mb or 0
         if peak_mb > (self._job.config.tune.memory_mb or math.inf):

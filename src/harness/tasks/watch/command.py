@@ -5,15 +5,15 @@ import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from dataclasses import asdict
 
 import psutil
 
-from harness.system.errors import InputError
 from harness.system.processes import kill, process_tree
-from harness.system.script import STARTING_ENVIRONMENT, Command
-from harness.tasks.watch.files import INSTRUCTIONS_VARIABLE, Instructions, instructions_as_json
+from harness.system.script import Command, attaching_environment, start_command
+from harness.tasks.watch.files import Instructions
 
+_WATCHER = "harness.tasks.watch.watcher"
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
 _TERMINATE_S = 10
@@ -22,14 +22,8 @@ _TERMINATE_S = 10
 @contextmanager
 def running(command: Command, instructions: Instructions) -> Iterator[subprocess.Popen[bytes]]:
     """Start the command on our terminal and files, and pass signals on to it within the block."""
-    env = dict(STARTING_ENVIRONMENT)
-    paths = [str(Path(__file__).with_name("startup")), env.get("PYTHONPATH")]
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    env[INSTRUCTIONS_VARIABLE] = instructions_as_json(instructions)
-    try:
-        process = subprocess.Popen(command.words, cwd=command.folder, env=env, close_fds=False)
-    except OSError as error:
-        raise InputError(f"Can't run {command.words[0]}: {error.strerror}.") from None
+    env = attaching_environment(_WATCHER, asdict(instructions), is_required=False)
+    process = start_command(command, env=env, close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:
         # The terminal sends Ctrl-C to the script too, and a second would cut its clean-up short.

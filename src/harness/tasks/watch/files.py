@@ -6,7 +6,7 @@ loader keeps a few files of bounded size in one folder, which must be visible on
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ import numpy as np
 from harness.loading.plan import Ids
 from harness.storage.atomic import replacing
 
-INSTRUCTIONS_VARIABLE = "HARNESS_WATCH"
 STOP_FILE = "stop"  # holds the step at which all ranks end, under watch.steps or watch.seconds
 AUDITED_EPOCHS = 2
 # A row of the trace: the loader, its worker, when the batch was asked for and when it arrived, and
@@ -141,7 +140,3 @@ def read_figures(folder: Path, since: float) -> list[ProcessFigures]:
 
 def _loader_from_json(fields: Any) -> LoaderFigures:
     return LoaderFigures(**fields | {"audited": [EpochFigures(**e) for e in fields["audited"]]})
-
-
-def instructions_as_json(instructions: Instructions) -> str:
-    return json.dumps(asdict(instructions))

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.adapters.config import CustomConfig
-from harness.adapters.loader_numbers import parse_pick
 from harness.adapters.rebuild import worker_settings
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
@@ -78,7 +77,6 @@ def _instructions(config: Config, placement: Placement, folder: Path) -> Instruc
     if not data.rebuild and config.backend.workers is not None:
         raise InputError("backend.workers changes the script's loader only with data.rebuild=true.")
     config.check_inputs()
-    parse_pick(data.pick)
     rebuild = worker_settings(config)._asdict() if data.rebuild else None
     return Instructions(str(folder), config.watch.steps, config.watch.seconds, data.pick, rebuild)
 

@@ -4,10 +4,8 @@ A fault of ours ends the watching with a warning, and the job goes on. Files are
 thread, so that a slow disk never delays a step, and a job that hangs has left its last figures.
 """
 
-import json
 import multiprocessing.util
 import os
-import platform
 import sys
 import threading
 import time
@@ -19,7 +17,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from harness.adapters.batch_contents import count_samples
 from harness.adapters.loader_numbers import LoaderNumbers
@@ -28,8 +25,7 @@ from harness.adapters.probe import Probe
 from harness.adapters.rebuild import WorkerSettings, apply_settings
 from harness.loading.record import BatchRecord
 from harness.system import profile, usage
-from harness.system.cores import usable_cores
-from harness.system.placement import launcher_placement
+from harness.system.placement import node_name, script_placement
 from harness.system.processes import CpuCounters
 from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
@@ -50,15 +46,14 @@ _MOST_TRACED = 2000  # batches of each loader
 _MOST_WARNINGS = 10
 
 
-def attach() -> None:
+def attach(fields: dict[str, Any]) -> None:
     """Watch every DataLoader of this process, and of those that it forks."""
-    if (text := os.environ.get(files.INSTRUCTIONS_VARIABLE)) is not None:
-        usage.start_timing()
-        profile.start_profiling(_PROFILE_EVERY_S)
-        instructions = Instructions(**json.loads(text))
-        if instructions.steps or instructions.seconds:
-            prepare_exit()
-        observe_new_loaders(Watcher(instructions))
+    usage.start_timing()
+    profile.start_profiling(_PROFILE_EVERY_S)
+    instructions = Instructions(**fields)
+    if instructions.steps or instructions.seconds:
+        prepare_exit()
+    observe_new_loaders(Watcher(instructions))
 
 
 class Watcher(LoaderObserver):
@@ -314,11 +309,5 @@ class _Recording:
 
 
 def _this_process() -> ProcessFigures:
-    placement = launcher_placement()
-    rank, world_size, cores = placement.rank, placement.world_size, placement.cores
-    if dist.is_available() and dist.is_initialized():
-        if dist.get_world_size() != world_size:  # the script started its ranks itself
-            cores = max(1, usable_cores() // dist.get_world_size())
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-    host = os.environ.get("SLURMD_NODENAME", platform.node())
-    return ProcessFigures(f"{host}-{os.getpid()}", rank, world_size, host, cores)
+    place, host = script_placement(), node_name()
+    return ProcessFigures(f"{host}-{os.getpid()}", place.rank, place.world_size, host, place.cores)

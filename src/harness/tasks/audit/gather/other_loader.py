@@ -17,11 +17,10 @@ from harness.loading.global_generators import (
     seed_global_generators,
 )
 from harness.loading.record import BatchRecord
-from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement
 from harness.system.progress import Progress
 from harness.tasks.audit.evidence import LoaderDifferences
-from harness.tasks.audit.gather.recording import ENDLESS_SAMPLES, TimeBudget
+from harness.tasks.audit.gather.recording import ENDLESS_SAMPLES, TimeBudget, as_rank
 from harness.tasks.audit.gather.sample_matching import SampleMatcher
 
 _CONTROL_STEPS = 4
@@ -32,7 +31,7 @@ def compare_loaders(
 ) -> LoaderDifferences:
     """Read an epoch through both loaders, and return how their samples differ."""
     names = _name_of(config), _name_of(other)
-    with fake_process_group(0, 1, cores) as placement:
+    with as_rank(config, 0, 1, cores) as placement:
         seeds = config.seed, config.seed
         matcher, ended = _read_both((config, other), seeds, placement, budget)
         differences = matcher.finish(names, ended)

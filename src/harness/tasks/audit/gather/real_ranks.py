@@ -109,6 +109,10 @@ def gather_from_ranks(
     notes = Notes({"skipped_files": skipped, "has_state": bool(tester and not tester.refusal)})
     if tester and tester.refusal:
         notes.warnings.append(f"Resuming was not tested, since state_dict {tester.refusal}")
+    elif tester and config.runs_script:
+        notes.warnings.append(
+            "Not checked: resuming in a new process, which would start the script a second time."
+        )
     return evidence, adapter.notes | notes | _describe(evidence)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from harness.loading.config import LoaderConfig
 from harness.loading.plan import PADDING, Ids, Integers
 from harness.loading.record import BatchRecord
 from harness.system.fake_process_group import fake_process_group
+from harness.system.placement import Placement, script_placement
 from harness.system.progress import Progress
 from harness.tasks.audit.epoch_log import EpochLog, KeyKind
 
@@ -133,12 +134,28 @@ def record_steps(
     return log
 
 
+class SecondStartError(Exception):
+    """A check needs a script's loader as another rank would build it, and so can't be made."""
+
+
+def as_rank(
+    config: LoaderConfig, rank: int, world_size: int, cores: int
+) -> AbstractContextManager[Placement]:
+    """Return a context in which a user's code takes this process for that rank of such a job."""
+    if not config.runs_script:
+        return fake_process_group(rank, world_size, cores)
+    placement = script_placement()
+    if (rank, world_size) != (placement.rank, placement.world_size):
+        raise SecondStartError
+    return nullcontext(placement)
+
+
 @contextmanager
 def open_as_rank(
     config: LoaderConfig, rank: int, world_size: int, cores: int
 ) -> Iterator[LoaderAdapter]:
     """Open the loader in this process, as if it were that rank of a job of that size."""
-    with fake_process_group(rank, world_size, cores) as placement:
+    with as_rank(config, rank, world_size, cores) as placement:
         adapter = open_adapter(config, placement, Progress(), inspect_samples=True)
         with closing(adapter):
             yield adapter

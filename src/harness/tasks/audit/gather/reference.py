@@ -22,7 +22,12 @@ from harness.tasks.audit.epoch_log import (
 )
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.expected import infer_expected
-from harness.tasks.audit.gather.recording import TimeBudget, open_as_rank, record_epoch
+from harness.tasks.audit.gather.recording import (
+    SecondStartError,
+    TimeBudget,
+    open_as_rank,
+    record_epoch,
+)
 
 
 def evidence_from_epochs(
@@ -46,6 +51,12 @@ def evidence_from_epochs(
             reference = _record_reference(config, cores, budget)
             if not reference.ended:
                 reference, is_complete = None, False
+    except SecondStartError:
+        if not (traits.is_sharded and has_indices):
+            doubt = (
+                "Not checked: what the whole data holds. That needs the script on one rank, and "
+                "it is started only once. Audit it on one rank too."
+            )
     except UserCodeError as error:  # it may insist on its number of ranks, as Lightning does
         if not (traits.is_sharded and has_indices):
             doubt = (

@@ -82,6 +82,8 @@ class ResumeTester:
             checkpoint = self._checkpoints.get("mid_epoch" if starts_mid_epoch else scenario)
             if checkpoint is None or checkpoint.epoch >= len(self._original.logs):
                 continue
+            if scenario == "new_process" and config.runs_script:  # it starts only once
+                continue
             if budget.is_spent():
                 return outcomes, False
             budget.report(f"resuming {RESUME_SCENARIOS[scenario]}")

@@ -1,6 +1,6 @@
-"""Attaches the harness's watcher to this process, once it has imported torch.
+"""Attaches the harness to a process of the user's command, once that has imported torch.
 
-`task=watch` puts this folder first on PYTHONPATH, so Python runs this file as it starts. It runs
+The harness puts this folder first on PYTHONPATH, so Python runs this file as it starts. It runs
 in every Python process of the job, of any version, and so imports next to nothing.
 """
 
@@ -19,7 +19,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 class _TorchFinder:
-    """An import hook that finds torch as usual, and attaches the watcher after it has loaded."""
+    """An import hook that finds torch as usual, and attaches the harness after it has loaded."""
 
     _is_looking = False
 
@@ -44,13 +44,21 @@ class _TorchFinder:
 
 
 def _attach() -> None:
+    """Call the function that `system.script.attaching_environment` named."""
+    import json
+
+    if "HARNESS_ATTACH" not in os.environ:
+        return
+    module, is_required, instructions = json.loads(os.environ["HARNESS_ATTACH"])
     try:
         package = find_spec("harness")
         folders = (package.submodule_search_locations or []) if package else []
-        if not any(os.path.isdir(os.path.join(each, "tasks", "watch")) for each in folders):
+        if not any(os.path.isdir(os.path.join(each, "adapters", "startup")) for each in folders):
             raise ImportError(f"`harness` is not installed for {sys.executable}, or is shadowed")
-        import_module("harness.tasks.watch.watcher").attach()
+        import_module(module).attach(instructions)
     except Exception as error:
+        if is_required:  # or the script would go on to train
+            sys.exit(f"harness: can't attach to this process: {error}.")
         print(f"harness: this process is not watched: {error}.", file=sys.stderr)
 
 
