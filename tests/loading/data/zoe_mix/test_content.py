@@ -145,3 +145,10 @@ def test_positions_boundaries_and_masks_of_a_packed_sequence(tmp_path, reset):
     assert torch.equal(
         batch["causal_mask"][0], torch.block_diag(*rows, torch.zeros(2, 2)).tril().bool()
     )
+
+
+def test_video_frames_are_sampled_by_their_timestamps(tmp_path):
+    write_video(tmp_path / "v.mp4", 75, times=[*range(60), *range(60, 120, 4)])
+    overrides = "data.image_size=64", "data.max_fps=1"
+    tiles = batch_of(tmp_path, [chat("<video>", video="v.mp4")], *overrides)["images"]
+    assert [read_marks(tile[16:48])[1] for tile in pixels_of(tiles)] == [0, 30, 60, 67]

@@ -7,6 +7,7 @@ import pytest
 
 from harness import HarnessError
 from tests.support.mixes import chat, mix_loader, write_image, write_lines
+from tests.support.videos import write_video
 
 ROWS = [chat("q", "a"), chat("q", "b"), chat("<image>", "c", image="a.png")]
 TOKENIZER = {"version": "1.0", "model": {"type": "WordLevel", "unk_token": "?"}}
@@ -57,3 +58,13 @@ def test_a_state_fits_a_copy_of_the_same_content_that_is_saved_differently(folde
     with packed(copy) as loader:
         loader.load_state_dict(state)
         assert loader.state_dict() == state
+
+
+@pytest.mark.parametrize("pack", ["none", "across"])
+@pytest.mark.parametrize(
+    "row", [chat("<video>", video="v.mkv"), {"instruction": "i", "question": "q", "answer": "a"}]
+)
+def test_a_state_of_version_1_is_refused_only_if_its_plan_used_other_lengths(tmp_path, row, pack):
+    write_video(tmp_path / "v.mkv", 40, times=[*range(20), *range(150, 170)])
+    with mix_loader(write_lines(tmp_path / "a", [row]), f"data.pack={pack}") as loader:
+        assert bool(loader.workload.v1_fingerprints()) == (pack == "none")

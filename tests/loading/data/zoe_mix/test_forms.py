@@ -105,7 +105,7 @@ def delivered_rows(loader):
         (answered(USER | {"images": ["a.png"]}, {"content": "a"}), "has a turn with `images`"),
         (chat("<image>", images=["a.png", "b.png"]), "has no placeholder for 1 of its image"),
         (chat("q", audio="a.wav"), "has no placeholder for 1 of its audio"),
-        (chat("<video>\nWhy?", video_path="v.mp4"), "has the placeholder <video>, but lists no"),
+        (chat("<video>\nWhy?"), "has the placeholder <video>, but lists no"),
         (chat("<image>", image="http://127.0.0.1:9/a.png"), "gives its image as a URL"),
     ],
 )

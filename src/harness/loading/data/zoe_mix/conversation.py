@@ -28,8 +28,8 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CONTENT = ("content", "value", "refusal")
 _TURN_KEYS = {"role", "from", "tool_calls", "function_call", *_WEIGHTS, *_REASONING, *_CONTENT}
 _BOOKKEEPING = {"id", "index", "tool_call_id", "markdown"}
-_PROMPTS = ("instruction", "prompt", "query", "question")
-_ANSWERS = ("output", "response", "completion", "answer")
+PROMPTS = ("instruction", "prompt", "query", "question")
+ANSWERS = ("output", "response", "completion", "answer")
 _PREFERENCES = ("chosen", "rejected", "rejected_response")
 _MEDIA_KEY = re.compile("(image|video|audio)s?(_(url|path|file)s?)?")
 _LOSS_KEY = re.compile("mask|train|loss|weight")
@@ -57,22 +57,22 @@ class Conversation:
 
 def read_conversation(record: Any) -> Conversation:
     """Return the conversation in a record, or raise a RowError."""
-    record = _mapping(record, "is not a JSON object")
+    record = mapping(record, "is not a JSON object")
     conversation = Conversation()
     notes = conversation.notes
     turns = conversation.turns = [_turn(turn, conversation) for turn in _listed_turns(record)]
 
-    if system := _first(record, ("system", "system_prompt")):
+    if system := first(record, ("system", "system_prompt")):
         prompt = _turn({"role": "system", "content": system}, conversation)
         if turns[0].role != "system":
             turns.insert(0, prompt)
         elif turns[0].pieces != prompt.pieces:
             notes.append("have a `system` column that is not used, since a turn is the system's")
-    tools = _parsed(_first(record, ("tools", "functions")) or [])
-    conversation.tools = [_schema(_parsed(tool)) for tool in _as_list(tools)]
+    tools = parsed(first(record, ("tools", "functions")) or [])
+    conversation.tools = [_schema(parsed(tool)) for tool in as_list(tools)]
     for kind in MEDIA_KINDS:
         listed = record.get(f"{kind}s") or record.get(kind) or []
-        conversation.media[kind] = [item for item in _as_list(listed) if item]
+        conversation.media[kind] = [item for item in as_list(listed) if item]
 
     answers = [turn for turn in turns if turn.role in _ANSWERING]
     is_preference = any(record.get(key) for key in _PREFERENCES)
@@ -93,10 +93,10 @@ def read_conversation(record: Any) -> Conversation:
 
 
 def _listed_turns(record: dict[str, Any]) -> list[Any]:
-    turns = _parsed(record.get("messages") or record.get("conversations"))
+    turns = parsed(record.get("messages") or record.get("conversations"))
     if turns and isinstance(turns, list):
         return turns
-    prompt, answer = _first(record, _PROMPTS), _first(record, _ANSWERS)
+    prompt, answer = first(record, PROMPTS), first(record, ANSWERS)
     if prompt is None and answer is not None:
         prompt = "" if record.get("input") else None
     if prompt is None or (answer is None and not record.keys() & _PREFERENCES):
@@ -108,9 +108,9 @@ def _listed_turns(record: dict[str, Any]) -> list[Any]:
         parts = prompt, record.get("context", ""), record.get("input", "")
         prompt = [{"role": "user", "content": "\n".join(filter(None, map(as_text, parts)))}]
     if answer is not None and not isinstance(answer, list):
-        answer = [{"role": "assistant", "content": answer, "reasoning": _first(record, _REASONING)}]
+        answer = [{"role": "assistant", "content": answer, "reasoning": first(record, _REASONING)}]
     history = []
-    for pair in _as_list(_parsed(record.get("history") or [])):
+    for pair in as_list(parsed(record.get("history") or [])):
         if isinstance(pair, list) and len(pair) == 2:
             history += [{"from": "user", "value": pair[0]}, {"from": "gpt", "value": pair[1]}]
         else:
@@ -122,10 +122,10 @@ def _listed_turns(record: dict[str, Any]) -> list[Any]:
 
 def _turn(value: Any, conversation: Conversation) -> Turn:
     notes, faults = conversation.notes, conversation.faults
-    fields = _mapping(_parsed(value), "has a turn that is not an object")
-    name, content = _first(fields, ("role", "from")), _first(fields, _CONTENT)
-    calls = _as_list(_parsed(_first(fields, ("tool_calls", "function_call")) or []))
-    reasoning = as_text(_first(fields, _REASONING) or "")
+    fields = mapping(parsed(value), "has a turn that is not an object")
+    name, content = first(fields, ("role", "from")), first(fields, _CONTENT)
+    calls = as_list(parsed(first(fields, ("tool_calls", "function_call")) or []))
+    reasoning = as_text(first(fields, _REASONING) or "")
     if not isinstance(name, str) or (content is None and not calls and not reasoning):
         raise RowError("has a turn without `role` and `content`, or `from` and `value`")
     name = as_text(name).strip().lower()
@@ -168,11 +168,11 @@ def _add_part(turn: Turn, part: Any, notes: list[str]) -> None:
     """Add one part of a `content` list to its turn."""
     if isinstance(part, str):
         part = {"text": part}
-    part = _mapping(part, "has a `content` list with a part that is not an object")
+    part = mapping(part, "has a `content` list with a part that is not an object")
     untyped = next((key for key in ("text", *MEDIA_KINDS) if key in part), "")
     name = as_text(part.get("type", untyped)).strip().lower()
     kind = name.removeprefix("input_").removeprefix("output_").removesuffix("_url")
-    value = _first(part, (name, kind, f"{kind}_url", "value", "url", "path", "bytes", "text"))
+    value = first(part, (name, kind, f"{kind}_url", "value", "url", "path", "bytes", "text"))
     if kind == "video" and isinstance(value, list):
         notes.append("list a video as frames, which are read as separate images")
         turn.pieces += [Slot("image", frame) for frame in value]
@@ -200,19 +200,19 @@ def _add_calls(turn: Turn, content: Any) -> None:
     if isinstance(content, str) and "<tool_call>" in content:
         turn.pieces.append(as_text(content))
     elif content is not None:
-        turn.calls += map(_call, _as_list(_parsed(content)))
+        turn.calls += map(_call, as_list(parsed(content)))
 
 
 def _call(call: Any) -> Any:
-    call = _parsed(call)
+    call = parsed(call)
     if isinstance(call, dict) and isinstance(call.get("function"), dict):
         call = call["function"]
     if not isinstance(call, dict) or "name" not in call:
         return call
-    arguments = _first(call, ("arguments", "parameters", "args", "input"))
+    arguments = first(call, ("arguments", "parameters", "args", "input"))
     return {
         "name": call["name"],
-        "arguments": {} if arguments in (None, "") else _parsed(arguments),
+        "arguments": {} if arguments in (None, "") else parsed(arguments),
     }
 
 
@@ -223,8 +223,8 @@ def _schema(tool: Any) -> Any:
 
 def _weight(fields: dict[str, Any], keys: tuple[str, ...], conversation: Conversation) -> Any:
     """Return the first of these fields as a number, which is 1 if there is none."""
-    weight = _first(fields, keys)
-    weight = 1 if weight is None else _parsed(weight.lower() if isinstance(weight, str) else weight)
+    weight = first(fields, keys)
+    weight = 1 if weight is None else parsed(weight.lower() if isinstance(weight, str) else weight)
     if weight not in (0, 1):
         why = "has a weight other than 0 or 1, which a batch's labels can't express"
         conversation.faults.append(RowError(why, "Make it 0 or 1."))
@@ -242,15 +242,15 @@ def _is_text_or_parts(content: Any) -> bool:
     return all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """Parse a string that holds JSON, which is how a table stores a column of mixed types."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -258,7 +258,7 @@ def _parsed(value: Any) -> Any:
         return value
 
 
-def _mapping(value: Any, complaint: str) -> dict[str, Any]:
+def mapping(value: Any, complaint: str) -> dict[str, Any]:
     """Return an object with its keys in lower case and without its nulls."""
     if not isinstance(value, dict):
         raise RowError(complaint)

@@ -17,13 +17,20 @@ from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS, is_url, split_placeholders
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.tiling import Tiling, anyres, dynamic, sampled_frames
+from harness.loading.data.zoe_mix.tiling import (
+    Tiling,
+    anyres,
+    dynamic,
+    sampled_frames,
+    timed_frames,
+)
 from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
 from harness.loading.media.audio import audio_seconds
 from harness.loading.media.image import ImageInfo, probe_image
 from harness.loading.media.source import MediaError, Source, require_file
 from harness.loading.media.video_file import VideoInfo
 from harness.loading.media.video_probe import probe_video
+from harness.loading.media.video_times import read_timeline
 from harness.loading.plan import Ids, Shape
 from harness.storage.location import Location
 
@@ -137,7 +144,7 @@ class LayoutBuilder:
                     continue
                 if is_url((item := next(unplaced[piece.kind]))["path"]):
                     raise RowError(f"its {piece.kind} is a URL, which is never fetched")
-                media = self._probe(piece.kind, file.source(item))
+                media = self.probe(piece.kind, file.source(item))
                 if isinstance(media, Audio):
                     audios.append(media)
                     body.append(_Span(media.slots))
@@ -198,7 +205,8 @@ class LayoutBuilder:
             is_cut=True,
         )
 
-    def _probe(self, kind: str, source: Source) -> Visual | Audio:
+    def probe(self, kind: str, source: Source) -> Visual | Audio:
+        """Return what a row's layout needs to know of one piece of media."""
         config = self.config
         with as_row_error(source):
             if kind == "image":
@@ -209,8 +217,11 @@ class LayoutBuilder:
             assert not isinstance(source, bytes)  # a row that embeds a video is a bad row
             require_file(source)
             info = probe_video(source)
-        frames = sampled_frames(info.frames, info.fps, config.max_num_frame, config.max_fps)
-        return Video(source, info, frames)
+            timeline = None if self.bucketed else read_timeline(source, info)
+        limits = config.max_num_frame, config.max_fps
+        if timeline:
+            return Video(source, info, timed_frames(timeline, *limits))
+        return Video(source, info, sampled_frames(info.frames, info.fps, *limits))
 
     def _length(self, span: _Span) -> int:
         content = span.content

@@ -21,7 +21,7 @@ from harness.storage.cache import digest
 from harness.storage.tables import cached_table
 from harness.system.progress import tracked
 
-_VERSION = 3
+_VERSION = 4
 _ROWS_PER_TASK = 500
 _EXTENT = ("frames", "height", "width")  # of a row's first visual
 _NUMBERS = ("length", "trained", *_EXTENT)  # `trained` counts the labelled tokens

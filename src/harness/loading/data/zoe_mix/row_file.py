@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from harness.loading.data.zoe_mix.columns import LabelMeaning, meaning_of_labels
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
 from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
 from harness.loading.data.zoe_mix.records import read_records
@@ -23,7 +25,7 @@ from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
 from harness.storage.tables import cached_table, map_table, table_version, values_by_row
 
-_VERSION = 3
+_VERSION = 4
 _BATCH_ROWS = 1000
 
 
@@ -100,9 +102,14 @@ class RowFile:
         return digest(*map(listing.version, listing.names))
 
     def _convert(self, context: IndexContext) -> Iterator[pa.RecordBatch]:
+        @cache
+        def label_meaning() -> LabelMeaning:
+            """Read the file once more, which only a row with a `label` of 0 calls for."""
+            return meaning_of_labels(record for record, _ in read_records(self.path, context))
+
         records = read_records(self.path, context)
         done = 0
-        while rows := [to_row(record, line) for record, line in islice(records, _BATCH_ROWS)]:
+        while rows := [to_row(*each, label_meaning) for each in islice(records, _BATCH_ROWS)]:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
             done += len(rows)
             context.progress.update(f"Reading {self.path.name}", done, None)

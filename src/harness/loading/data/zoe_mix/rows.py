@@ -1,6 +1,7 @@
 """Convert every record to one typed row, so that files of any form and columns load together."""
 
 import re
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -8,7 +9,8 @@ import pyarrow as pa
 import xxhash
 
 from harness.loading.data.zoe_mix.chatml import plain_turns
-from harness.loading.data.zoe_mix.conversation import Conversation, read_conversation
+from harness.loading.data.zoe_mix.columns import LabelMeaning, read_whole
+from harness.loading.data.zoe_mix.conversation import Conversation
 from harness.loading.data.zoe_mix.media_slots import (
     MEDIA_KINDS,
     Slot,
@@ -43,10 +45,12 @@ SCHEMA = pa.schema(
 _TOKENS_AROUND_TURN = 4
 
 
-def to_row(record: Any, line: int | None) -> dict[str, Any]:
+def to_row(
+    record: Any, line: int | None, label_meaning: Callable[[], LabelMeaning]
+) -> dict[str, Any]:
     """Convert what `read_records` yields into a row of SCHEMA. A bad record gives an error row."""
     try:
-        conversation, row, left_over = parse(record)
+        conversation, row, left_over = parse(record, lambda each: read_whole(each, label_meaning))
     except RowError as error:
         return {"line": line, "error": at_line(line, str(error))}
     _place_left_over(conversation, row, left_over)
@@ -71,12 +75,14 @@ def at_line(line: int | None, why: str) -> str:
     return _storable(f"line {line} {why}" if line else why)
 
 
-def parse(record: Any) -> tuple[Conversation, dict[str, Any], dict[str, list[Any]]]:
+def parse(
+    record: Any, read: Callable[[Any], Conversation]
+) -> tuple[Conversation, dict[str, Any], dict[str, list[Any]]]:
     """Return a record's conversation, its content, and the media that have no placeholder."""
     if isinstance(record, RowError):
         raise record
     try:
-        conversation = read_conversation(record)
+        conversation = read(record)
         return conversation, *_content(conversation)
     except RecursionError:
         raise RowError("nests too deeply") from None

@@ -5,6 +5,10 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
+from harness.loading.media.video_times import Timeline
+
 
 class Tiling(NamedTuple):
     """A grid of square tiles, and the height and width of the image that is centred on it."""
@@ -79,3 +83,10 @@ def sampled_frames(frames: int, fps: float, max_frames: int, max_fps: float) -> 
     step = max(frames / (max_frames + 1), fps / max_fps)
     numbers = (math.floor(i * step) for i in range(max_frames))
     return [number for number in numbers if number < frames]
+
+
+def timed_frames(timeline: Timeline, max_frames: int, max_fps: float) -> list[int]:
+    """Return the frames on screen at evenly spaced times, for a video whose rate varies."""
+    step = max(timeline.seconds / (max_frames + 1), 1 / max_fps)
+    times = np.arange(max_frames) * step
+    return [int(number) for number in timeline.frames_at(times[times < timeline.seconds])] or [0]

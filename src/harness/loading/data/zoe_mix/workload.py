@@ -1,9 +1,9 @@
 """The zoe_mix workload, which joins the other modules of this package.
 
-`mix_file` lists the files, and `records` reads each. `conversation`, `chatml` and `media_slots`
-turn a record into a row of `rows`, which `row_file` caches, and `selection` maps sample ids to
-those. `layout` works out a row's tokens, `reading` decodes its media in a worker, and `batch`
-collates the results. `v1_states` serves only to resume loader states of version 1.
+`mix_file` lists the files, and `records` reads each. `conversation`, `columns`, `chatml` and
+`media_slots` turn a record into a row of `rows`, which `row_file` caches, and `selection` maps
+sample ids to those. `layout` works out a row's tokens, `reading` decodes its media in a worker, and
+`batch` collates the results. `v1_states` serves only to resume loader states of version 1.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from harness.loading.data.zoe_mix.samples import sample_mix
 from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.data.zoe_mix.tiling import anyres
 from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
-from harness.loading.data.zoe_mix.v1_states import V1File, read_v1_file, rows_without_ids
+from harness.loading.data.zoe_mix.v1_states import V1File, has_other_frame_counts, read_v1_file
 from harness.loading.plan import Catalog, Chunk, Ids, Packing, Shape
 from harness.loading.workload import (
     Block,
@@ -208,13 +208,19 @@ class ZoeMix(SampleWorkload):
         settings = config.layout_settings(), config.pack, tokenizer
         return digest((names, selection.quotas), files, selection.size, settings)
 
+    def _v1_file(self, file: RowFile) -> V1File:
+        if file.path not in self._v1_files:
+            self._v1_files[file.path] = read_v1_file(file, self._context)
+        return self._v1_files[file.path]
+
     def v1_fingerprints(self) -> Collection[str]:
         sizes = []
         for file in self.selection.files:
-            if file.path not in self._v1_files:
-                self._v1_files[file.path] = read_v1_file(file, self._context)
-            size, shorter_rows = self._v1_files[file.path]
-            if self._needs_lengths and shorter_rows.difference(file.left_out):
+            size, shorter_rows, _ = self._v1_file(file)
+            if self._needs_lengths and (
+                shorter_rows.difference(file.left_out)
+                or has_other_frame_counts(file, self.layout_builder)
+            ):
                 return []  # its plan was made from other lengths
             sizes.append((file.rows, file.left_out, size))
         tokenizers = self.layout_builder.tokenizer.v1_fingerprints(self._context)
@@ -228,7 +234,9 @@ class ZoeMix(SampleWorkload):
         seen = [{file.path: file.left_out for file in self.selection.files}]
         for long_rows in ({}, self._long_rows if self.config.too_long == "skip" else {}):
             files = {
-                file.path: file.with_holes(rows_without_ids(file) | long_rows.get(file, set()))
+                file.path: file.with_holes(
+                    self._v1_file(file).unparsed_rows.union(file.excluded, long_rows.get(file, ()))
+                )
                 for file in dict.fromkeys(self.selection.files)
             }
             if (left_out := {path: file.left_out for path, file in files.items()}) not in seen:
