@@ -38,7 +38,7 @@ def test_a_python_example_runs(code, h264):
     names = {}
     exec(code.replace("/videos", str(h264)), names)
     assert names["clips"].shape[1:] == (4, 224, 224, 3)
-    assert names["state"]["version"] == 1
+    assert names["state"]["version"] == 2
 
 
 @pytest.fixture(scope="module")

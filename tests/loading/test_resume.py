@@ -99,9 +99,9 @@ def test_a_copy_of_the_data_resumes(h264, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "Upgrade"), ({"position": -1}, "damaged"), ({"epoch": None}, "not a loader")],
+    [({"version": 3}, "Upgrade"), ({"position": -1}, "damaged"), ({"epoch": None}, "not a loader")],
 )
 def test_a_bad_state_is_refused(change, message):
     state = {"version": 1, "fingerprint": {}, "epoch": 0, "position": 0, "bookmark": None}
     with pytest.raises(HarnessError, match=message):
-        from_state(state | change)
+        from_state(state | change, "", list)

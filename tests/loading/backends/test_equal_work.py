@@ -48,7 +48,8 @@ def test_backends_agree(request, backend, codec, overrides):
     assert ids_of(batches) == ids_of(expected)
     dtype = torch.float32 if "data.dtype=float32" in overrides else torch.uint8
     for batch, reference in zip(batches, expected, strict=True):
-        assert (batch["video"].shape, batch["video"].dtype) == ((8, 4, 32, 32, 3), dtype)
+        assert batch["video"].shape == (len(batch["sample_id"]), 4, 32, 32, 3)
+        assert batch["video"].dtype == dtype
         difference = (batch["video"].cpu().float() - reference["video"].float()).abs().mean()
         assert difference <= (0 if decoder == "pyav" else 3)
 
@@ -107,7 +108,7 @@ def test_dalis_reader_follows_a_plan_through_many_pipelines(vp9):
     overrides = "backend=dali_cpu", "backend.workers=1", "sampler=distributed", "data.step=2"
     with small_loader(vp9, *overrides) as loader:
         batches = list(loader)
-        assert ids_of(batches) == [ids.tolist() for ids in loader.batcher.planned(0, 0)]
+        assert ids_of(batches) == [ids[ids >= 0].tolist() for ids in loader.batcher.planned(0, 0)]
         assert_true_frames(loader, batches)
 
 

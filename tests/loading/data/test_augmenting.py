@@ -142,7 +142,7 @@ def test_a_transform_draws_alike_whatever_reads(discs, data, backend):
 
 def test_a_transforms_fields_are_padded(tmp_path):
     options = "data=image_folder", f"data.transform={TRAINING}:jitter", INLINE
-    with small_loader(write_files(tmp_path, photos()), *options) as loader:
+    with small_loader(write_files(tmp_path, photos()), *options, "padding=mask") as loader:
         *_, last = loader
     assert last["weight"].tolist() == [0.5] * 5 + [0] * 3 and last["label"][-1] == -100
 

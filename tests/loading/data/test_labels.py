@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from harness import HarnessError
+from harness import HarnessError, api
 from harness.config.compose import compose
 from harness.loading.data.label_list import read_class_file, read_label_list
 from harness.system.progress import Progress
@@ -62,6 +62,7 @@ def test_a_list_means_the_same_however_it_was_saved(tmp_path, form):
         (b"a.png 1\nb 2", "line 2: it names no .png file"),
         (b"a.png 300 7", "several numbers"),
         (b"path,split\na.png,cat", "no column of labels, only the column split"),
+        (b"id,file\n10,a.png", "no column of labels"),
         (b",path\n0,a.png", "no column of labels"),
         (b"a.png train\nb.png val", "splits in the place of labels"),
         (b"a.png,a_mask.png", "files in the place of labels"),
@@ -254,6 +255,7 @@ def test_a_state_of_version_1_resumes_unless_an_empty_folder_shifts_its_labels(t
     (tmp_path / "a").mkdir()
     with small_loader(tmp_path, *options, "data.classes=[b]") as loader:
         loader.load_state_dict(state)
+    api._class_lists.clear()  # as in a later run
     with small_loader(tmp_path, *options) as loader:
         assert loader.classes == ["a", "b"]
         with pytest.raises(HarnessError, match="data"):

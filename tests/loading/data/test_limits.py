@@ -59,7 +59,7 @@ def test_what_would_not_fit_in_memory_is_refused_by_its_key(tmp_path, monkeypatc
     with pytest.raises(HarnessError, match=r"needs about 32\.0 GB .* Lower each ratio"):
         mix_loader(tmp_path / "m.yaml")
     with mix_loader(path, "data.causal_mask=true", "data.max_length=100000") as loader:
-        with pytest.raises(HarnessError, match=r"data\.causal_mask.* 40\.0 GB"):
+        with pytest.raises(HarnessError, match=r"data\.causal_mask.* 10\.0 GB"):
             next(iter(loader))
 
 

@@ -48,7 +48,7 @@ def test_a_batch_is_standardised_padded_and_masked(meta):
     np.save(meta.with_name("mean.npy"), mean)
     np.save(meta.with_name("std.npy"), std)
     statistics = [f"data.{name}_path={meta.with_name(name + '.npy')}" for name in ("mean", "std")]
-    with motion_loader(meta, "sampler=sequential", *statistics) as loader:
+    with motion_loader(meta, "sampler=sequential", "padding=mask", *statistics) as loader:
         (batch,) = loader
         assert loader.notes.details["records_out_of_range"] == 2
         assert loader.describe(1)["caption"] == "走 2"
@@ -100,7 +100,7 @@ def test_the_test_split_is_in_order_and_never_for_training(meta):
         {"prompt": "b", "global_id": "x", "motion_path": "0.npy"},
     ]
     meta.write_text(json.dumps(records * 2))
-    with motion_loader(meta, "data.split=test") as loader:
+    with motion_loader(meta, "data.split=test", "padding=mask") as loader:
         for _ in range(2):
             (batch,) = loader
             assert batch["sample_id"].tolist() == [0, 1, 2, 3, -1]

@@ -102,7 +102,8 @@ class OneBatch:
 
     def __init__(self, sample_id=7, image=GRADIENT, label=0):
         batch = {"image": image, "label": torch.tensor([label])}
-        self.record = BatchRecord(batch, 1, ids=np.array([sample_id]))
+        ids = np.array([sample_id])
+        self.record = BatchRecord(batch, 1, ids=ids, row_ids=ids)
 
     def epoch(self, number):
         yield self.record

@@ -11,6 +11,7 @@ from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.notes import Notes
 from harness.system.progress import Progress
+from harness.tasks.audit.task import AuditReport
 from harness.tasks.job import Job
 from harness.tasks.tune import trials
 from harness.tasks.tune.task import tune
@@ -56,13 +57,14 @@ class ModelledLoader:
         if self.workers(config) >= self.repeats_from:
             finding = Finding(kind="duplicated", message="Twice.", count=48)
             audit = Audit(verdict="fail", delivered=96, findings=[finding])
-        return SimpleNamespace(audit=audit, notes=Notes({"epochs_seen": 1}))
+        return AuditReport(audit, Notes({"epochs_seen": 1}))
 
 
 @pytest.fixture
 def tuned(tmp_path, monkeypatch):
     def run(loader, *overrides):
         monkeypatch.setattr(Job, "run_trial", loader.run_trial)
+        monkeypatch.setattr(Job, "script", lambda job: None)
         monkeypatch.setattr(trials, "audit_in_trial", loader.audit)
         monkeypatch.setattr(trials, "time", SimpleNamespace(monotonic=lambda: loader.now))
         config = compose(["task=tune", "data=custom", f"data.target={__file__}:any", *overrides])

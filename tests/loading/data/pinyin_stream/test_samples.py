@@ -77,7 +77,9 @@ def test_each_character_is_a_target_once_and_each_span_ends_once(
 
 def test_a_row_holds_the_context_the_typing_and_the_history(tmp_path):
     text = "长" * 200 + "a😀银行，行走的女儿" + "城" * 50
-    with stream(write_corpus(tmp_path / "a.txt", [text]), "batch_size=1024") as loader:
+    with stream(
+        write_corpus(tmp_path / "a.txt", [text]), "batch_size=1024", "padding=mask"
+    ) as loader:
         (batch,) = loader
         ids = loader.workload._vocabulary.ids
         spelled = {}
