@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from harness.adapters.base import LoaderAdapter, LoaderTraits, RankPlan
+from harness.adapters.base import LoaderAdapter, LoaderPlan, LoaderTraits, RankPlan
 from harness.adapters.batch_contents import ids_at
 from harness.loading.assembly import sharding_of
-from harness.loading.batchers.base import EpochCounts
 from harness.loading.batchers.sampled import NativeBatcher
 from harness.loading.config import LoaderConfig
 from harness.loading.loader import Loader
 from harness.loading.plan import PADDING, Ids, Sharding
-from harness.loading.record import BatchRecord
+from harness.loading.record import BatchRecord, EpochCounts
 from harness.loading.resizing import resized_plan
 from harness.loading.samplers.choose import build_sampler, plan_pieces
 from harness.loading.samplers.listed import Sequential
@@ -33,8 +32,8 @@ class BuiltinAdapter(LoaderAdapter):
         self.notes = loader.notes
         self.queue_depth = loader.queue_depth
         self.steps = loader.batcher.steps
-        self._config, self._id_key = config, id_key
-        self._catalog = catalog = loader.workload.catalog
+        self._id_key = id_key
+        catalog = loader.workload.catalog
         is_native = isinstance(loader.batcher, NativeBatcher)
         in_order = config.sampler.name == "sequential" or catalog.ordered
         is_custom, sampler = (
@@ -46,7 +45,7 @@ class BuiltinAdapter(LoaderAdapter):
         self.traits = LoaderTraits(
             size=None if catalog.stream else catalog.size,
             is_builtin=True,
-            has_plan=not is_native,
+            knows_order=not is_native,
             is_opaque=is_native,
             shows_workers=True,
             is_sharded=True,
@@ -58,7 +57,10 @@ class BuiltinAdapter(LoaderAdapter):
             drop_last=config.drop_last,
             packs=catalog.packing is not None,
             pieces=catalog.size if catalog.stream else None,
+            reads_with_dali=loader.notes.details.get("dali_stages") not in (None, "transport only"),
+            uses_nvdec=loader.notes.details.get("decoder") == "nvdec",
         )
+        self.plan = _BuiltinPlan(loader, config, self.traits.knows_order)
 
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
         self.loader.set_epoch(number)
@@ -71,19 +73,23 @@ class BuiltinAdapter(LoaderAdapter):
     def close(self) -> None:
         self.loader.close()
 
+
+class _BuiltinPlan(LoaderPlan):
+    def __init__(self, loader: Loader, config: LoaderConfig, knows_order: bool) -> None:
+        self._loader, self._config, self._knows_order = loader, config, knows_order
+        self._catalog = loader.workload.catalog
+
     def start_at(self, epoch: int, fraction: float) -> Position:
-        if not self.traits.has_plan:
+        if not self._knows_order:
             return Position()
-        step = 0 if self._catalog.stream else int(fraction * len(self.loader))
-        self.loader.seek(Position(epoch, step))
+        step = 0 if self._catalog.stream else int(fraction * len(self._loader))
+        self._loader.seek(Position(epoch, step))
         return Position(epoch, step)
 
-    def planned_ids(self, epoch: int, start: int) -> Iterator[Ids] | None:
-        return self.loader.batcher.planned(epoch, start)
+    def ids(self, epoch: int, start: int) -> Iterator[Ids] | None:
+        return self._loader.batcher.planned(epoch, start)
 
-    def plan_of(self, rank: int, world_size: int, epoch: int) -> RankPlan | None:
-        if not self.traits.has_plan:
-            return None
+    def of_rank(self, rank: int, world_size: int, epoch: int) -> RankPlan:
         sampler, catalog = self._config.sampler, self._catalog
         sharding = sharding_of(self._config, rank, world_size)
         if catalog.stream:
@@ -92,9 +98,9 @@ class BuiltinAdapter(LoaderAdapter):
         return RankPlan((step.ids for step in steps), catalog.costs)
 
     def resized_ids(self, epoch: int, step: int, world_size: int, batch_size: int) -> Ids | None:
-        if not self.traits.has_plan or self._catalog.stream:
+        if not self._knows_order or self._catalog.stream:
             return None
-        batcher: Any = self.loader.batcher
+        batcher: Any = self._loader.batcher
         entries = [[batcher.sharding.world_size, batcher.sharding.batch_size, step]]
         shape = replace(batcher.sharding, world_size=world_size, batch_size=batch_size)
         plans = (
@@ -110,29 +116,29 @@ class BuiltinAdapter(LoaderAdapter):
     def read_alone(self, record: BatchRecord, epoch: int, step: int) -> BatchRecord | None:
         if record.ids is None:
             return None
-        return self.loader.batcher.read_alone(record.ids, epoch, step)
+        return self._loader.batcher.read_alone(record.ids, epoch, step)
 
     def skipped(self) -> dict[str, str]:
-        return self.loader.skipped
+        return self._loader.skipped
 
     def reading_warnings(self) -> dict[str, str]:
-        return self.loader.batcher.warnings
+        return self._loader.batcher.warnings
 
     def failed_ids(self) -> set[int]:
-        return self.loader.batcher.failed
+        return self._loader.batcher.failed
 
     def epoch_counts(self, epoch: int) -> EpochCounts:
-        return self.loader.batcher.epoch_counts(epoch)
+        return self._loader.batcher.epoch_counts(epoch)
 
     def summarise(self, delivered: Ids) -> Notes:
-        return self.loader.workload.summarise(delivered)
+        return self._loader.workload.summarise(delivered)
 
     def untimed_stage_ms(self) -> dict[str, float]:
         if self._catalog.stream:
             return {}
-        self.loader.seek(Position())
+        self._loader.seek(Position())
         sampler = Sequential(self._config.sampler, self._catalog, Sharding(_TIMED_BATCH_SIZE))
         chunks = (chunk for step in sampler.plan(0).walk(0) for chunk in step.chunks)
         with suppress(RuntimeError):  # DALI can't pass over a bad file, as the timed loader did
-            return self.loader.batcher.backend.stage_ms(chunks)
+            return self._loader.batcher.backend.stage_ms(chunks)
         return {}

@@ -8,8 +8,9 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.inner_loaders import Arrival
-from harness.adapters.iterable import END, IterableAdapter
+from harness.adapters.epochs import EpochSetting
+from harness.adapters.inner_loaders import Arrival, InnerLoaders
+from harness.adapters.iterable import END, InnerDataset, IterableAdapter
 from harness.adapters.target import Target
 from harness.loading.plan import Ids
 from harness.loading.record import BatchRecord
@@ -40,13 +41,8 @@ class DataLoaderAdapter(IterableAdapter):
             if not self.traits.is_stream:
                 with suppress(TypeError):  # its sampler has no length
                     self.steps = len(self.loader)
-
-    def sampler_indices(self, epoch: int) -> Iterator[Ids] | None:
-        if self.traits.is_stream or self.steps is None:
-            return None
-        with user_code():
-            self.epoch_setting.begin(epoch)
-            return iter([np.array(step, np.int64, ndmin=1) for step in index_sampler(self.loader)])
+        if self.steps is not None:
+            self.dataset = _SampledDataset(self._inner, self._data_loaders, self.epoch_setting)
 
     def _next_batch(self, batches: Iterator[Any]) -> Any:
         return next(batches, END)
@@ -56,3 +52,17 @@ class DataLoaderAdapter(IterableAdapter):
 
     def _record_of(self, origins: list[Arrival]) -> BatchRecord:
         return origins[0].record if origins else BatchRecord(None)
+
+
+class _SampledDataset(InnerDataset):
+    """The dataset of a bare DataLoader, whose sampler can be asked without reading a sample."""
+
+    def __init__(self, inner: InnerLoaders, data_loaders: list[Any], epochs: EpochSetting) -> None:
+        super().__init__(inner, data_loaders)
+        self._epochs = epochs
+
+    def sampler_indices(self, epoch: int) -> Iterator[Ids]:
+        with user_code():
+            self._epochs.begin(epoch)
+            steps = index_sampler(self._data_loaders[0])
+            return iter([np.array(step, np.int64, ndmin=1) for step in steps])

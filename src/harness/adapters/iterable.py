@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.adapters.base import LoaderAdapter, LoaderTraits
+from harness.adapters.base import LoaderAdapter, LoaderTraits, UserDataset
 from harness.adapters.batch_contents import count_samples, ids_at
 from harness.adapters.epochs import EpochSetting
-from harness.adapters.inner_loaders import Arrival
+from harness.adapters.inner_loaders import Arrival, InnerLoaders
 from harness.adapters.loader_traits import keep_last_batch, queue_depth_of, settings_of, traits_of
 from harness.adapters.rebuild import set_workers, torch_backend
 from harness.adapters.target import Target
@@ -35,6 +35,24 @@ def adapt(target: Target) -> LoaderAdapter | None:
     return IterableAdapter(target)
 
 
+class InnerDataset(UserDataset):
+    """The dataset of the first DataLoader that runs inside a user's loader."""
+
+    def __init__(self, inner: InnerLoaders, data_loaders: list[Any]) -> None:
+        self._inner = inner
+        self._data_loaders = data_loaders  # the adapter fills this list when they start
+
+    def read_sample(self, index: int) -> Any:
+        return self._data_loaders[0].dataset[index]
+
+    def read_everything_in_one_worker(self) -> None:
+        def simplify(loader: Any) -> None:
+            set_workers(loader, min(1, loader.num_workers))
+            keep_last_batch(loader)
+
+        self._inner.before_iterating.append(simplify)
+
+
 class IterableAdapter(LoaderAdapter):
     """Runs a user's loader, and learns about it from its batches and the DataLoaders inside it.
 
@@ -53,6 +71,7 @@ class IterableAdapter(LoaderAdapter):
         self._has_run = False
         self._left_to_compare = _COMPARED_BATCHES
         self._data_loaders: list[Any] = []  # that ran for the first batch
+        self.dataset = InnerDataset(self._inner, self._data_loaders)
         self._inner_epoch: object = None  # from which this epoch's first batch came
         self._recent_sizes: deque[int | None] = deque(maxlen=_RECENT_BATCHES)  # of inner batches
         self.queue_depth = _ASSUMED_QUEUE_DEPTH
@@ -84,10 +103,6 @@ class IterableAdapter(LoaderAdapter):
                 "data.rebuild=true gives a DataLoader the backend's settings."
             )
 
-    @property
-    def sets_epoch(self) -> bool:
-        return self.epoch_setting.is_called
-
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
         self._inner.take_arrivals()  # they were read while the target was built, or never used
         self._inner.started.clear()
@@ -103,29 +118,15 @@ class IterableAdapter(LoaderAdapter):
             record = self._next_record(batches)
         self._has_run = True
         while record is not None:
+            self.traits.sets_epoch = self.epoch_setting.is_called
             yield record
             del record  # or its batch would live on while the next one is made
             record = self._next_record(batches)
 
-    def complete_traits(self) -> LoaderTraits:
-        if self.traits.is_opaque and not self._has_run:
-            next(self.epoch(0), None)
-        return self.traits
-
-    def read_sample(self, index: int) -> Any:
-        return self._data_loaders[0].dataset[index]
-
-    def read_everything_in_one_worker(self) -> None:
-        def simplify(loader: Any) -> None:
-            set_workers(loader, min(1, loader.num_workers))
-            keep_last_batch(loader)
-
-        self._inner.before_iterating.append(simplify)
-
     def close(self) -> None:
         self._inner.close()
         self.loader = self.stateful = None
-        self._data_loaders = []
+        self._data_loaders.clear()
         self.epoch_setting.close()
         self._target = replace(self._target, value=None)
 
@@ -190,7 +191,7 @@ class IterableAdapter(LoaderAdapter):
 
     def _describe(self, loaders: Sequence[Any], passes_batches_on: bool) -> None:
         """Fill in the traits and details from the DataLoaders that make the batches."""
-        self._data_loaders = list(loaders)
+        self._data_loaders[:] = loaders
         self.queue_depth = max(map(queue_depth_of, loaders))
         self.traits.workers = max(loader.num_workers for loader in loaders)
         self.traits.shows_workers = True

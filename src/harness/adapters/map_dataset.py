@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from harness.adapters.base import LoaderAdapter
+from harness.adapters.base import LoaderAdapter, UserDataset
 from harness.adapters.batch_contents import apparent_batch_size
 from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.config import CustomConfig
@@ -49,9 +49,9 @@ class MapDatasetAdapter(BuiltinAdapter):
         config, data = target.config, target.data
         if config.sampler.name == "native":
             raise UnsupportedError("A dataset has no order of its own. Use sampler=distributed.")
-        self._workload = DatasetWorkload(data, target.value, config.seed, target.probing)
-        super().__init__(assemble(config, self._workload, target.placement), config, data.id_key)
-        self.loader.before_epoch.append(self._workload.look_for_changes)
+        self.dataset = workload = DatasetWorkload(data, target.value, config.seed, target.probing)
+        super().__init__(assemble(config, workload, target.placement), config, data.id_key)
+        self.loader.before_epoch.append(workload.look_for_changes)
         self._may_hold_batches = data.per_batch is None and data.collate is None
 
     def epoch(self, number: int) -> Generator[BatchRecord, None, None]:
@@ -72,11 +72,8 @@ class MapDatasetAdapter(BuiltinAdapter):
                 "Say which it is with data.per_batch=true or data.per_batch=false."
             )
 
-    def read_sample(self, index: int) -> Any:
-        return self._workload.dataset[self._workload.index_of(index)]
 
-
-class DatasetWorkload(Workload):
+class DatasetWorkload(Workload, UserDataset):
     """A user's dataset as a workload. Each chunk is a whole batch, which its worker collates."""
 
     decoder = "your dataset"
@@ -133,6 +130,9 @@ class DatasetWorkload(Workload):
     def index_of(self, sample_id: int) -> int:
         """Return the dataset's index of a sample. Under `data.limit` it differs from the id."""
         return sample_id if self._subset is None else int(self._subset[sample_id])
+
+    def read_sample(self, index: int) -> Any:
+        return self.dataset[self.index_of(index)]
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         return {"path": self.config.target, "row": self.index_of(sample_id)}

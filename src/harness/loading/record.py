@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.loading.plan import Ids
 from harness.loading.workload import Counters
-from harness.system.torch_internals import pin_memory
 
 
 @dataclass(slots=True)
@@ -43,6 +42,9 @@ class BatchRecord:
 
     def pin_memory(self) -> "BatchRecord":
         """Pin the batch. A DataLoader with `pin_memory=True` calls this."""
+        # Imported late, so that code which only reads records does not load torch.
+        from harness.system.torch_internals import pin_memory
+
         self.batch = pin_memory(self.batch)
         return self
 
@@ -52,3 +54,10 @@ class BatchRecord:
 
 
 _ALL_FIELDS = attrgetter(*(each.name for each in fields(BatchRecord)))
+
+
+class EpochCounts(NamedTuple):
+    """What only the loader knows about an epoch that it has read."""
+
+    owed: int | None = None  # of a stream: the samples that this rank had to deliver
+    skipped: int = 0  # without a plan: the slots that became padding because of a bad sample

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +14,12 @@ import torch
 from harness.loading.backends.interface import BackendBase
 from harness.loading.data.config import DataConfig
 from harness.loading.plan import PADDING, Chunk, Ids
-from harness.loading.record import BatchRecord
+from harness.loading.record import BatchRecord, EpochCounts
 from harness.loading.state import Position, SavedState
 from harness.loading.workload import LEFT_OUT, Block, Counters, Tensors, Workload
 from harness.system import usage
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.torch_internals import tree_map_only
-
-
-class EpochCounts(NamedTuple):
-    """What only the loader knows about an epoch that it has read."""
-
-    owed: int | None = None  # of a stream: the samples that this rank had to deliver
-    skipped: int = 0  # without a plan: the slots that became padding because of a bad sample
 
 
 @dataclass

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from harness.loading.backends.interface import Backend, NativeReader
-from harness.loading.batchers.base import Batcher, BlockIntake, EpochCounts, record_of, to_device
+from harness.loading.batchers.base import Batcher, BlockIntake, record_of, to_device
 from harness.loading.plan import PADDING, Chunk, Ids, Plan, Sampler, Shape, Sharding, Step
-from harness.loading.record import BatchRecord
+from harness.loading.record import BatchRecord, EpochCounts
 from harness.loading.resizing import earlier_shapes, resized_plan, resized_position
 from harness.loading.samplers.custom import CustomSampler
 from harness.loading.samplers.listed import padded

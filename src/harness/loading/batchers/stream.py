@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from harness.loading.backends.interface import Backend
-from harness.loading.batchers.base import Batcher, BlockIntake, EpochCounts, record_of
+from harness.loading.batchers.base import Batcher, BlockIntake, record_of
 from harness.loading.plan import Chunk, Ids
-from harness.loading.record import BatchRecord
+from harness.loading.record import BatchRecord, EpochCounts
 from harness.loading.resizing import earlier_shapes, resized_stream_position
 from harness.loading.samplers.listed import padded
 from harness.loading.samplers.pieces import PiecePlan, Window

@@ -15,6 +15,7 @@ from harness.adapters.batch_contents import field_shapes
 from harness.adapters.opening import open_adapter
 from harness.loading.assembly import choose_device, device_notes
 from harness.loading.record import BatchRecord
+from harness.loading.state import Position
 from harness.loading.workload import Counters
 from harness.results.result import RankFigures, Trial
 from harness.results.statistics import idle_share
@@ -80,7 +81,8 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
             start_cuda(device)
         if spec.measure.epochs and adapter.traits.is_endless:
             raise InputError("A batch function has no epochs. Leave measure.epochs out.")
-        start = adapter.start_at(spec.repeat, spec.start_share)
+        plan = adapter.plan
+        start = plan.start_at(spec.repeat, spec.start_share) if plan else Position()
         ranks.meet(False)  # waiting is harmless here: nothing is read ahead until it is iterated
         usage.drain()  # opening is no part of any batch
         loop = _StepLoop(adapter, start.epoch, train_step)
@@ -94,8 +96,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
             show_progress=lambda done: heartbeat.enter("timing" if done else "warming up", done),
             train=loop.train if train_step else None,
         )
-        uses_nvdec = adapter.notes.details.get("decoder") == "nvdec"
-        with DecoderSampler(gpu_uuid(device) if uses_nvdec else None) as decoders:
+        with DecoderSampler(gpu_uuid(device) if adapter.traits.uses_nvdec else None) as decoders:
             measurement = meter.run()
         window_s = measurement.column("end")[-1]
         loop.counters_by_step[measurement.warmup_steps].update(decoders.counters(window_s))
@@ -109,7 +110,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         )
         ranks.meet(False)
         times_stages = spec.times_stages and placement.rank == 0
-        dali_stage_ms = adapter.untimed_stage_ms() if times_stages else {}
+        dali_stage_ms = plan.untimed_stage_ms() if plan and times_stages else {}
 
     alone_s: list[float] = []
     if train_step:
@@ -134,8 +135,8 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
             figures,
             counters_by_step,
             epoch_log,
-            adapter.skipped(),
-            adapter.reading_warnings(),
+            plan.skipped() if plan else {},
+            plan.reading_warnings() if plan else {},
         )
     )
     if placement.rank != 0:
@@ -154,7 +155,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     warned_of = ChainMap(*(rank.reading_warnings for rank in outcomes))
     warnings = ranks.warnings + usage.worded_warnings(warned_of)
     notes = Notes(details, warnings) | device_notes(config, device)
-    return trial, adapter.notes | notes | adapter.summarise(delivered)
+    return trial, adapter.notes | notes | (plan.summarise(delivered) if plan else Notes())
 
 
 def _trial_of(outcomes: Sequence[_RankOutcome], adapter: LoaderAdapter, repeat: int) -> Trial:

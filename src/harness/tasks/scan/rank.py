@@ -17,4 +17,4 @@ def scan_rank(context: RankContext, config: LoaderConfig) -> dict[str, str]:
         for step, _ in enumerate(adapter.epoch(0)):
             context.heartbeat.enter("reading", step / adapter.steps if adapter.steps else 0)
             ranks.meet(False)
-        return adapter.skipped()
+        return adapter.plan.skipped() if adapter.plan else {}

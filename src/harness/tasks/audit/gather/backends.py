@@ -66,15 +66,16 @@ def compare_backends(
 
 def compare_with_reading_alone(adapter: LoaderAdapter) -> list[str]:
     """Return where an epoch's first batches differ from their samples, each read by itself."""
-    has_dali = adapter.notes.details.get("dali_stages") not in (None, "transport only")
-    comparer = _BatchComparer(_MAX_GAP_ALONE_DALI if has_dali else _MAX_GAP_ALONE)
-    if adapter.traits.pieces:  # a stream's samples have no place from which to read them alone
+    plan, traits = adapter.plan, adapter.traits
+    # Only a built-in workload can be read alone, and a stream's samples have no place to read from.
+    if plan is None or adapter.dataset is not None or traits.pieces:
         return []
-    adapter.start_at(0, 0)
+    comparer = _BatchComparer(_MAX_GAP_ALONE_DALI if traits.reads_with_dali else _MAX_GAP_ALONE)
+    plan.start_at(0, 0)
     samples = 0
     with closing(adapter.epoch(0)) as records:
         for step, record in enumerate(records):
-            if alone := adapter.read_alone(record, 0, step):
+            if alone := plan.read_alone(record, 0, step):
                 comparer.add(alone, record)
             samples += record.samples
             if samples >= _SAMPLES_READ_ALONE:

@@ -52,13 +52,13 @@ def gather_from_ranks(
         require_one_loader(adapter)
         traits = adapter.traits
         has_other_backend = other is not None and other.data is config.data
-        if has_other_backend and not traits.is_builtin:
+        if has_other_backend and adapter.plan is None:
             raise UnsupportedError(
                 "A ready loader runs on no backend of the harness. To compare it with another "
                 "loader, pass audit.against=file.py:name."
             )
         plan_logs = []
-        if traits.has_plan:
+        if traits.knows_order:
             budget.report("walking the plan")
             for_plan = budget.portion(_PLAN_PORTION)
             plan_logs = [
@@ -71,12 +71,10 @@ def gather_from_ranks(
 
         epochs = [peers.gather(log) for log in logs]
         plan_epochs = [peers.gather(log) for log in plan_logs]
-        skipped_by_rank = peers.gather(adapter.skipped())
+        skipped_by_rank = peers.gather(adapter.plan.skipped() if adapter.plan else {})
         budget.report("reading some samples again")
         swaps = find_swaps(epochs[0], adapter, budget.portion(0.5)) if rank == 0 else Swaps()
-        misread = (
-            compare_with_reading_alone(adapter) if rank == 0 and not config.runs_user_code else []
-        )
+        misread = compare_with_reading_alone(adapter) if rank == 0 else []
         # A plan holds indices, which can't be compared with the ids at `data.id_key`.
         has_user_ids = bool(getattr(config.data, "id_key", None))
         resized = resume_resized(adapter, epochs[0]) if rank == 0 and not has_user_ids else []

@@ -11,7 +11,7 @@ from harness.adapters.base import LoaderAdapter
 from harness.adapters.opening import open_adapter
 from harness.loading.config import LoaderConfig
 from harness.loading.plan import PADDING, Ids, Integers
-from harness.loading.record import BatchRecord
+from harness.loading.record import BatchRecord, EpochCounts
 from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement, script_placement
 from harness.system.progress import Progress
@@ -54,19 +54,19 @@ class EpochRecorder:
         self, adapter: LoaderAdapter, rank: int, epoch: int, inspect_samples: bool, start: int = 0
     ) -> None:
         self.log = EpochLog(rank)
-        self._adapter = adapter
+        self._plan = adapter.plan
         self._epoch = epoch
         self._inspect_samples = inspect_samples
-        self._plan = adapter.planned_ids(epoch, start)
+        self._planned_ids = adapter.plan.ids(epoch, start) if adapter.plan else None
 
     def add(self, record: BatchRecord) -> None:
         self.log.add(record, self._inspect_samples)
-        if self._plan is not None and record.ids is not None:
-            self.log.compare_with_plan(record.ids, self._plan, self._adapter.failed_ids())
+        if self._plan and self._planned_ids is not None and record.ids is not None:
+            self.log.compare_with_plan(record.ids, self._planned_ids, self._plan.failed_ids())
 
     def finish(self, ended: bool) -> EpochLog:
         """Add the counts that the loader kept itself, and return the log."""
-        counts = self._adapter.epoch_counts(self._epoch)
+        counts = self._plan.epoch_counts(self._epoch) if self._plan else EpochCounts()
         self.log.ended = ended
         self.log.stream_samples = counts.owed if ended else None
         self.log.skipped += counts.skipped
@@ -109,9 +109,9 @@ def record_plan(
     adapter: LoaderAdapter, rank: int, world_size: int, epoch: int, budget: TimeBudget
 ) -> EpochLog:
     """Log the built-in loader's plan for any rank of any job, without reading a sample."""
-    plan = None if budget.is_spent() else adapter.plan_of(rank, world_size, epoch)
-    if plan is None:
+    if adapter.plan is None or budget.is_spent():
         return EpochLog(rank, "id")
+    plan = adapter.plan.of_rank(rank, world_size, epoch)
     return record_steps(plan.steps, rank, "id", budget, plan.costs)
 
 

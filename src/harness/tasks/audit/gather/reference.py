@@ -45,7 +45,9 @@ def evidence_from_epochs(
     try:
         if config.runs_user_code and has_indices and world_size > 1:
             with open_as_rank(config, 0, 1, cores) as adapter:
-                single_rank_traits = adapter.complete_traits()
+                if adapter.traits.is_opaque:  # a wrapper shows its DataLoader only by running
+                    next(adapter.epoch(0), None)
+                single_rank_traits = adapter.traits
             traits = _traits_of_whole_job(traits, single_rank_traits, epochs)
         if all_ended(epochs[0]) and needs_reference(traits, world_size):
             reference = _record_reference(config, cores, budget)
@@ -75,7 +77,8 @@ def needs_reference(traits: LoaderTraits, world_size: int) -> bool:
 
 def _record_reference(config: LoaderConfig, cores: int, budget: TimeBudget) -> EpochLog:
     with open_as_rank(config, 0, 1, cores) as adapter:
-        adapter.read_everything_in_one_worker()
+        if adapter.dataset:
+            adapter.dataset.read_everything_in_one_worker()
         log = record_epoch(adapter, 0, 0, budget)
     log.key_by_content()
     return log

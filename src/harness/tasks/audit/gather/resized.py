@@ -15,10 +15,10 @@ from harness.tasks.audit.keys import without
 def resume_resized(adapter: LoaderAdapter, logs: Sequence[EpochLog]) -> list[ResumeOutcome]:
     """Compare the second half of the first epoch, as delivered, with its plan after resizing."""
     step, began = logs[0].steps // 2, time.perf_counter()
-    if not step or not all_ended(logs) or any(log.skipped for log in logs):
+    if adapter.plan is None or not step or not all_ended(logs) or any(log.skipped for log in logs):
         return []
     world_size = 3 if len(logs) == 2 else 2
-    resized = adapter.resized_ids(0, step, world_size, (adapter.traits.batch_size or 0) + 1)
+    resized = adapter.plan.resized_ids(0, step, world_size, (adapter.traits.batch_size or 0) + 1)
     if resized is None:
         return []
     rest = [log.keys.load()[int(log.step_sizes.load(step).sum()) :] for log in logs]

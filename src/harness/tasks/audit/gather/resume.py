@@ -39,7 +39,7 @@ class ResumeTester:
         self.refusal: str | None = None  # why the loader gave no state, though it has a state_dict
         self._adapter = adapter
         self._checkpoints: dict[str, Checkpoint] = {}
-        self._original = UninterruptedRun(adapter.traits.is_builtin, sets_epoch=False)
+        self._original = UninterruptedRun(adapter.plan is not None, sets_epoch=False)
 
     def after_step(self, step: int) -> None:
         epoch = len(self._original.logs)
@@ -62,7 +62,7 @@ class ResumeTester:
             self.refusal = f"raised {error.__context__!r}."
 
     def after_epoch(self, log: EpochLog, ended_everywhere: bool) -> None:
-        self._original.sets_epoch = self._adapter.sets_epoch  # a wrapper shows it only by running
+        self._original.sets_epoch = self._adapter.traits.sets_epoch  # known only after running
         self._original.logs.append(log)
         self._original.first_keys.append(log.keys.load(FIRST_KEYS))
         if not ended_everywhere:

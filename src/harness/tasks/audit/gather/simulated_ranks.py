@@ -34,7 +34,7 @@ def simulate_ranks(
     for rank in range(1, world_size):
         if budget.is_spent():
             logs_by_rank.append([EpochLog(rank), EpochLog(rank)])
-        elif adapter.traits.has_plan:  # rank 0's adapter knows the plan of every rank
+        elif adapter.traits.knows_order:  # rank 0's adapter knows the plan of every rank
             logs_by_rank.append(record_rank(adapter, rank))
         else:
             with open_as_rank(config, rank, world_size, cores) as adapter:
@@ -52,10 +52,11 @@ def _record_cheaply(
     adapter: LoaderAdapter, rank: int, world_size: int, epoch: int, budget: TimeBudget
 ) -> EpochLog:
     """Log an epoch from the plan or the sampler if possible, and otherwise read it."""
-    if adapter.traits.has_plan:
+    if adapter.traits.knows_order:
         return record_plan(adapter, rank, world_size, epoch, budget)
+    dataset = adapter.dataset
     # Without a DistributedSampler, only content shows whether the ranks share one dataset.
-    steps = adapter.sampler_indices(epoch) if adapter.traits.is_sharded else None
+    steps = dataset.sampler_indices(epoch) if dataset and adapter.traits.is_sharded else None
     if steps is None:
         return record_epoch(adapter, rank, epoch, budget)
     return record_steps(steps, rank, "index", budget)
@@ -74,7 +75,7 @@ def _describe(evidence: Evidence) -> Notes:
     }
     if traits.pieces:
         notes.details["sample_unit"] = "pieces"
-    limit = "reads no sample" if traits.has_plan else "collectives in your code exchange nothing"
+    limit = "reads no sample" if traits.knows_order else "collectives in your code exchange nothing"
     notes.warnings.append(
         f"This is a simulation of {len(logs):,} ranks on one machine. It does not test resuming, "
         f"and {limit}."

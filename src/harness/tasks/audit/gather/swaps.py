@@ -180,10 +180,12 @@ def _reread(adapter: LoaderAdapter, index: int, hashing: _Hash) -> _Reread:
                 calls.pop()
         return trace
 
+    if adapter.dataset is None:
+        return _Reread(None)
     previous_trace = sys.gettrace()
     sys.settrace(trace)
     try:
-        sample = adapter.read_sample(index)
+        sample = adapter.dataset.read_sample(index)
     except Exception:  # it may work only in a worker
         return _Reread(None)
     finally:
