@@ -13,7 +13,6 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from harness.cli.rounds import RepeatLimits
 from harness.cli.slurm import outside_this_job
 from harness.config.compose import compose_node, resolved, without_hydra
 from harness.config.hydra_private import expand_sweep, submit_through
@@ -22,6 +21,7 @@ from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.report.comparison import Comparison, compare
 from harness.results.reading import read_results
 from harness.results.result import RESULT_FILE, Result
+from harness.results.rounds import RepeatLimits
 from harness.results.settings import flatten, job_settings, launched_ranks
 from harness.storage.outputs import is_replaceable, is_run_folder
 from harness.system.errors import InputError

@@ -9,12 +9,12 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from harness.cli.job import JobRun
-from harness.cli.rounds import schedule
 from harness.cli.sweep_jobs import PlannedJob, compare_jobs, launch
 from harness.config.secrets import without_secrets
 from harness.report.formatting import figure, unit_of
 from harness.report.terminal import console, plain
 from harness.results.result import Result
+from harness.results.rounds import rounds_until_decided, take_turns
 from harness.system.errors import EXIT_INTERRUPTED
 from harness.system.notes import Notes
 from harness.tasks.bench.task import BenchRun
@@ -48,7 +48,8 @@ def run_in_turns(
     earlier = (trial for job in all_jobs if job.earlier for trial in job.earlier.trials)
     first_round = 1 + max((trial.round or 0 for trial in earlier), default=-1)
     console().print(plain(f"\n{len(jobs)} jobs take their repeats in turns.", "bold"))
-    for number, job in schedule(list(jobs.values()), contenders, first_round):
+    rounds = rounds_until_decided(list(jobs.values()), contenders)
+    for number, job in take_turns(rounds, first_round):
         job.take_turn(number)
 
     ranked = {run.folder: run.result for run in compare_jobs(all_jobs).runs}

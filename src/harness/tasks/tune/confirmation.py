@@ -4,11 +4,13 @@ The best of many noisy trials is biased upward, so the search's own figures prov
 """
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from harness.results.ratios import SAME_WITHIN, Ratio, Repeats, compare_rates
 from harness.results.result import Result
+from harness.results.rounds import RepeatLimits, take_turns
 from harness.tasks.tune.search import REAL_GAIN
 from harness.tasks.tune.setting import Score, Setting
 from harness.tasks.tune.trials import TrialRunner
@@ -101,36 +103,31 @@ class Confirmation:
 
     def run(self, runner: TrialRunner, most_rounds: int) -> None:
         """Run rounds until there is a verdict, the rounds or the time are spent, or one fails."""
-        planned = most_rounds = max(most_rounds, _FEWEST_ROUNDS)
-        round_s = 2 * runner.last_trial_s
-        while self.rounds < planned and (left_s := runner.time_left()) >= round_s:
-            if not self._run_round(runner):
+        most_rounds = max(most_rounds, _FEWEST_ROUNDS)
+        for number, side in take_turns(self._rounds(runner, most_rounds)):
+            if side.result is None:
+                side.result = runner.new_result(side.setting, "confirmation")
+            score = runner.run(side.setting, side.result, runner.time_left())
+            if score is None:
                 break
+            side.result.trials[-1].round = number
+            side.scores.append(score)
+        has_failed = self.winner.has_failed or self.start.has_failed
+        self.lacked_time = self.rounds < most_rounds and not has_failed and not self._is_settled()
+
+    def _rounds(self, runner: TrialRunner, most_rounds: int) -> Iterator[list[Contender]]:
+        """Yield both sides for each round, while there is time and no verdict."""
+        planned, round_s = most_rounds, 2 * runner.last_trial_s
+        while self.rounds < planned and (left_s := runner.time_left()) >= round_s:
+            yield [self.winner, self.start]
             round_s = left_s - runner.time_left()
             if self.rounds <= _FEWEST_ROUNDS:
                 # Each look widens the interval, so allow only for those that there is time for.
                 # The plan is fixed from the first look on.
                 planned = min(most_rounds, self.rounds - 1 + int(left_s / round_s))
-                self._looks = max(1, planned - _FEWEST_ROUNDS + 1)
+                self._looks = max(1, RepeatLimits(_FEWEST_ROUNDS, planned).looks)
             if self.rounds >= _FEWEST_ROUNDS and self._is_settled():
                 return
-        has_failed = self.winner.has_failed or self.start.has_failed
-        self.lacked_time = self.rounds < most_rounds and not has_failed and not self._is_settled()
-
-    def _run_round(self, runner: TrialRunner) -> bool:
-        """Run one trial of each side, and return whether both succeeded."""
-        number, sides = self.rounds, [self.winner, self.start]
-        if number % 2:  # so that a drift in the machine's speed favours neither
-            sides.reverse()
-        for side in sides:
-            if side.result is None:
-                side.result = runner.new_result(side.setting, "confirmation")
-            score = runner.run(side.setting, side.result, runner.time_left())
-            if score is None:
-                return False
-            side.result.trials[-1].round = number
-            side.scores.append(score)
-        return True
 
     def _is_settled(self) -> bool:
         ratio = self.ratio

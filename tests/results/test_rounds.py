@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 
-from harness.cli.rounds import RepeatLimits, schedule
 from harness.results.ratios import Repeats, compare_rates
+from harness.results.rounds import RepeatLimits, rounds_until_decided, take_turns
 
 DEFAULT = RepeatLimits(3, 8)
 
@@ -36,7 +36,7 @@ def sweep(speeds, random, noise=0.1, drift=0.25, drift_trials=None, limits=DEFAU
         return [[ranked[0][0], *(job for job, ratio in ranked[1:] if ratio.verdict == "undecided")]]
 
     last_trial = (drift_trials or limits.most * len(jobs)) - 1
-    for trial, (number, job) in enumerate(schedule(jobs, contenders)):
+    for trial, (number, job) in enumerate(take_turns(rounds_until_decided(jobs, contenders))):
         machine = 1 - drift * min(1, trial / last_trial)
         job.rates.append(job.speed * machine * random.normal(1, noise))
         job.rounds.append(number)
@@ -71,7 +71,7 @@ def test_only_undecided_jobs_and_the_best_get_more_rounds():
 def test_the_order_is_reversed_in_each_round_and_a_failed_job_drops_out():
     jobs = [SimulatedJob(speed, RepeatLimits(3, 3)) for speed in (1, 2, 3)]
     order = []
-    for number, job in schedule(jobs, list, first_round=5):
+    for number, job in take_turns(rounds_until_decided(jobs, list), first_round=5):
         order.append((number, job.speed))
         job.rates.append(1)
         job.has_failed = (number, job.speed) == (6, 2)
