@@ -13,8 +13,7 @@ from benchmarks.rig import DATA, Claim, alternate, ratio
 from harness import open_loader
 from harness.loading.data.bdd_video.samples import scene
 from harness.loading.data.zoe_mix.config import NORMALISATIONS
-from harness.loading.data.zoe_mix.tiling import anyres
-from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.loading.data.zoe_mix.layout import ChatTokenizer, anyres
 from harness.loading.workload import IndexContext
 from harness.system.cores import usable_cores
 from harness.system.progress import Progress

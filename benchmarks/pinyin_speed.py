@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from benchmarks.rig import DATA, Claim, alternate, ratio
 from harness import open_loader
-from harness.loading.data.pinyin_stream.samples import json_lines
+from harness.loading.data.pinyin_stream.files import json_lines
 from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary
 from harness.system.cores import usable_cores
 from harness.system.processes import memory_bytes, process_tree

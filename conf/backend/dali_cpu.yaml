@@ -2,7 +2,7 @@ defaults:
   - /hydra/harness_schema/dali@_here_
   - _self_
 
-_target_: harness.loading.backends.dali.choose.open_dali
+_target_: harness.loading.backends.dali.planned_reader.open_dali
 name: dali_cpu
 device: cpu
 workers: null  # null: this rank's share of the usable cores

@@ -15,10 +15,10 @@ from harness import HarnessError, open_loader
 from harness.config.compose import compose
 from harness.loading.data.bdd_video.samples import write_drive
 from harness.loading.plan import Chunk
-from harness.storage import s3_client, s3_request
+from harness.storage import s3_client
 from harness.storage.location import locate
 from harness.storage.s3_client import Access
-from harness.storage.s3_listing import list_objects
+from harness.storage.s3_path import list_objects
 from harness.system import usage
 from harness.system.progress import Progress
 from tests.support.command import run
@@ -129,8 +129,8 @@ def test_transient_faults_lose_nothing(server, proxy, backend):
 @pytest.fixture
 def _impatient(monkeypatch):
     monkeypatch.setattr(s3_client, "_READ_TIMEOUT_S", 0.5)
-    monkeypatch.setattr(s3_request, "_RETRY_FOR_S", 0.4)
-    monkeypatch.setattr(s3_request, "_RETRY_THROTTLED_FOR_S", 0.4)
+    monkeypatch.setattr(s3_client, "_RETRY_FOR_S", 0.4)
+    monkeypatch.setattr(s3_client, "_RETRY_THROTTLED_FOR_S", 0.4)
     monkeypatch.setattr(s3_client, "_connections", {})
 
 
@@ -176,7 +176,7 @@ def pauses(monkeypatch):
     """The pauses between attempts, which pass on a clock that waits for nothing."""
     taken = []
     clock = SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken))
-    monkeypatch.setattr(s3_request, "time", clock)
+    monkeypatch.setattr(s3_client, "time", clock)
     return taken
 
 

@@ -5,7 +5,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from harness.loading.media.orientation import write_display_matrix
+from harness.loading.media.view import write_display_matrix
 
 COLOUR = (200, 40, 60)
 _BITS = 8

@@ -16,12 +16,16 @@ plan.py explains the terms.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.loading.plan import Catalog, Chunk, Ids, Shape
 from harness.storage.cache import CacheContext
@@ -31,7 +35,6 @@ from harness.system.progress import Progress
 
 if TYPE_CHECKING:
     import torch
-
 
 Tensors: TypeAlias = dict[str, "torch.Tensor"]
 # The samples in each slot of a batch: one, or several under packing. None is padding.
@@ -301,3 +304,24 @@ class DaliStage(Protocol):
 
     def finish(self, sample: Tensors, outputs: Sequence[Sequence[torch.Tensor]]) -> Tensors:
         """Return the sample as `collate` takes it, given the graph's outputs for each item."""
+
+
+Allocate = Callable[[int], NDArray[np.uint8]]  # returns so many bytes
+
+_allocate: ContextVar[Allocate | None] = ContextVar("allocate", default=None)
+
+
+def block_array(shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Return an uninitialised array for a block's pixels. Call it at most once for a chunk."""
+    allocate = _allocate.get()
+    return np.empty(shape, np.uint8) if allocate is None else allocate(prod(shape)).reshape(shape)
+
+
+@contextmanager
+def allocating(allocate: Allocate) -> Iterator[None]:
+    """Have `block_array` take its memory from this function."""
+    token = _allocate.set(allocate)
+    try:
+        yield
+    finally:
+        _allocate.reset(token)

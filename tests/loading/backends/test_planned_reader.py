@@ -47,7 +47,7 @@ def test_each_file_is_indexed_only_once(tmp_path):
 
 
 def test_no_thread_of_pythons_reads_the_files(tmp_path):
-    from harness.loading.backends.dali.lane import Lane
+    from harness.loading.backends.dali.planned_reader import Lane
 
     size = write_long_video(tmp_path / "data/a.mp4", 4, 15_000).stat().st_size
     graph = (

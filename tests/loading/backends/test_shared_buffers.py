@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from harness.loading.backends import torch_loader
-from harness.loading.backends.shared_buffers import Receiver, Sender
+from harness.loading.backends.torch_loader import Receiver, Sender
 from tests.support.loading import small_loader
 
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from harness import HarnessError
-from harness.loading.media.orientation import write_display_matrix
+from harness.loading.media.view import write_display_matrix
 from tests.support.images import photos, write_files
 from tests.support.loading import CPU_BACKENDS, small_loader
 from tests.support.ranks import LOADERS

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from harness import HarnessError
-from harness.loading.data.copies import building, shards
+from harness.loading.data import copies, copy_shards
 from tests.support.command import ONE_EPOCH, Command, run, wait_for, with_startup_code
 from tests.support.images import by_path, images, photos, write_files
 from tests.support.loading import CPU_BACKENDS, ids_of, real_ids, small_loader
@@ -53,7 +53,7 @@ def videos(tmp_path):
 
 @pytest.fixture
 def _a_shard_for_each_file(monkeypatch):
-    monkeypatch.setattr(building, "_LEAST_PIXELS", 1)
+    monkeypatch.setattr(copies, "_LEAST_PIXELS", 1)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -148,7 +148,7 @@ def test_a_small_disk_is_refused_before_any_work(videos, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("_a_shard_for_each_file")
 def test_a_disk_that_fills_up_is_named_and_what_was_built_is_kept(videos, tmp_path, monkeypatch):
-    cache, add = tmp_path / "cache", shards.ShardWriter.add
+    cache, add = tmp_path / "cache", copy_shards.ShardWriter.add
 
     def add_until_full(writer, segment):
         if len(shards_in(cache)) >= 2:
@@ -156,7 +156,7 @@ def test_a_disk_that_fills_up_is_named_and_what_was_built_is_kept(videos, tmp_pa
         add(writer, segment)
 
     with monkeypatch.context() as patch:
-        patch.setattr(shards.ShardWriter, "add", add_until_full)
+        patch.setattr(copy_shards.ShardWriter, "add", add_until_full)
         with pytest.raises(HarnessError, match=f"copy in {cache}.*No space left on device"):
             epoch(videos, cache, "data.layout=raw")
     kept = shards_in(cache)
@@ -172,14 +172,14 @@ def slow_builds(folder, host="one"):
         f"""
 import socket, sys, time
 if "harness.trials.rank" not in sys.orig_argv:
-    from harness.loading.data.copies import building
-    building._LEAST_PIXELS, store = 1, building.Builder._store
+    from harness.loading.data import copies
+    copies._LEAST_PIXELS, store = 1, copies.Builder._store
     socket.gethostname = lambda: {host!r}
     def slowly(*arguments):
         print({host!r}, file=open({str(folder.parent / "stored.txt")!r}, "a"), flush=True)
         time.sleep(1.5)
         return store(*arguments)
-    building.Builder._store = slowly
+    copies.Builder._store = slowly
 """,
     )
 

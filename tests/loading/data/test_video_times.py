@@ -8,8 +8,8 @@ import pytest
 
 from harness import HarnessError
 from harness.config.compose import compose
+from harness.loading.media.video_file import read_timeline
 from harness.loading.media.video_probe import probe_video
-from harness.loading.media.video_times import read_timeline
 from harness.system.progress import Progress
 from tests.support.loading import CPU_BACKENDS, small_loader
 from tests.support.videos import read_marks, write_video

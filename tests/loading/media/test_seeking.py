@@ -8,12 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.loading.media.orientation import Orientation
-from harness.loading.media.video_decode import read_frames
+from harness.loading.media.video_decode import read_frames, seeks_exactly
 from harness.loading.media.video_probe import probe_video
 from harness.loading.media.video_scale import Scaler
-from harness.loading.media.video_seek import seeks_exactly
-from harness.loading.media.view import View
+from harness.loading.media.view import Orientation, View
 from tests.support.videos import read_marks, write_video
 
 FRAMES, SIZE = 40, (32, 32)

@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 from av.video.reformatter import Interpolation
 
-from harness.loading.media.orientation import Orientation
 from harness.loading.media.pyav_versions import FULL_CHROMA
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import read_frames
+from harness.loading.media.video_decode import _decode_from, read_frames
 from harness.loading.media.video_probe import probe_video
 from harness.loading.media.video_scale import Scaler
-from harness.loading.media.video_seek import _decode_from
+from harness.loading.media.view import Orientation
 from tests.support.videos import COLOUR, damage_frames, read_marks, write_video
 
 FRAMES = 64

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from harness import HarnessError
 from harness.config.compose import compose
 from harness.loading.plan import PADDING, Catalog, Packing, Sharding
-from harness.loading.samplers.buckets import choices
 from harness.loading.samplers.choose import build_sampler
 from harness.loading.samplers.config import (
     DEFAULT_BUCKETS,
@@ -21,6 +20,7 @@ from harness.loading.samplers.config import (
     FlopBalanceConfig,
     SamplerConfig,
 )
+from harness.loading.samplers.flop_balance import choices
 from harness.loading.samplers.packing import pack
 from harness.loading.shuffle import permute
 from harness.results.statistics import idle_share

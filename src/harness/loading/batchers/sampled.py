@@ -15,8 +15,7 @@ from harness.loading.batchers.base import Batcher, BlockIntake, record_of, to_de
 from harness.loading.plan import PADDING, Chunk, Ids, Plan, Sampler, Shape, Sharding, Step
 from harness.loading.record import BatchRecord, EpochCounts
 from harness.loading.resizing import earlier_shapes, resized_plan, resized_position
-from harness.loading.samplers.custom import CustomSampler
-from harness.loading.samplers.listed import padded
+from harness.loading.samplers.listed import CustomSampler, padded
 from harness.loading.shuffle import uniform
 from harness.loading.state import Position, SavedState
 from harness.loading.workload import Block, SampleWorkload, Tensors

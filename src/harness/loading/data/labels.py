@@ -11,6 +11,7 @@ from typing import NamedTuple, overload
 import numpy as np
 import pyarrow as pa
 
+from harness.loading.data.config import VisualConfig
 from harness.loading.data.label_list import (
     SPLIT_WORDS,
     ClassList,
@@ -20,7 +21,6 @@ from harness.loading.data.label_list import (
     read_class_file,
     read_label_list,
 )
-from harness.loading.data.visual_config import VisualConfig
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.storage.listing import empty_folders, file_key

@@ -1,4 +1,8 @@
-"""Decoding and resizing images: upright by EXIF, and RGB whatever the source."""
+"""Decoding and resizing images: upright by EXIF, and RGB whatever the source.
+
+Pillow may refuse an image for its metadata although the pixels are sound, so the metadata can be
+stripped.
+"""
 
 import io
 import struct
@@ -12,9 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from harness.loading.media.image_metadata import without_metadata
-from harness.loading.media.orientation import Orientation, upright_image
 from harness.loading.media.source import MediaError, Source, open_source
+from harness.loading.media.view import Orientation, upright_image
 from harness.system import usage
 
 MAX_PIXELS = 80_000_000
@@ -219,3 +222,30 @@ def resize_image(image: NDArray[np.uint8], height: int, width: int) -> NDArray[n
         planes, (height, width), mode="bilinear", antialias=True
     )
     return np.ascontiguousarray(scaled[0].permute(1, 2, 0).numpy())
+
+
+_PNG = b"\x89PNG\r\n\x1a\n"
+_JPEG_METADATA = {*range(0xE1, 0xEE), 0xEF, 0xFE}  # APP14 stays, since it names the colour space
+_JPEG_SCAN = 0xDA
+
+
+def without_metadata(data: bytes) -> bytes:
+    """Return a PNG or JPEG file with only what its pixels need. Any other is returned as it is."""
+    if data.startswith(_PNG):
+        parts, at = [_PNG], len(_PNG)
+        while at < len(data):
+            end = at + 12 + int.from_bytes(data[at : at + 4], "big")
+            kind = data[at + 4 : at + 8]
+            if kind[:1].isupper() or kind == b"tRNS":  # a capital marks an essential chunk
+                parts.append(data[at:end])
+            at = end
+        return b"".join(parts)
+    if data.startswith(b"\xff\xd8"):
+        parts, at = [data[:2]], 2
+        while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _JPEG_SCAN:
+            end = at + 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+            if data[at + 1] not in _JPEG_METADATA:
+                parts.append(data[at:end])
+            at = end
+        return b"".join([*parts, data[at:]])
+    return data

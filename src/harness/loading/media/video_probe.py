@@ -14,7 +14,6 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from harness.loading.media.orientation import Orientation, from_display_matrix
 from harness.loading.media.pyav_versions import (
     CAN_USE_HEADER,
     FULL_RANGE,
@@ -24,9 +23,15 @@ from harness.loading.media.pyav_versions import (
     reorder_depth,
 )
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_file import VideoInfo, is_shown, numbered_frames, open_video
-from harness.loading.media.video_hdr import HLG, PQ
-from harness.loading.media.video_times import keeps_rate
+from harness.loading.media.video_file import (
+    VideoInfo,
+    is_shown,
+    keeps_rate,
+    numbered_frames,
+    open_video,
+)
+from harness.loading.media.video_scale import HLG, PQ
+from harness.loading.media.view import Orientation, from_display_matrix
 from harness.storage.location import Location
 
 _TRUNCATED = "is cut short: part of its data is missing"

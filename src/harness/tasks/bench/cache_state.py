@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.loading.data.parallel import in_parallel
+from harness.loading.data.indexing import in_parallel
 from harness.loading.workload import Workload
 from harness.results.details import CacheDetails
 from harness.results.result import Trial

@@ -10,7 +10,7 @@ from pypinyin import lazy_pinyin
 from pypinyin.constants import PINYIN_DICT
 
 from harness import HarnessError
-from harness.loading.data.pinyin_stream.spans import cut_spans
+from harness.loading.data.pinyin_stream.batch import cut_spans
 from tests.support.command import run
 from tests.support.corpora import characters, documents, readable, stream, write_corpus
 from tests.support.loading import CPU_BACKENDS, ids_of, real_ids

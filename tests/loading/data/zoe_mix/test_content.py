@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from harness import HarnessError
-from harness.loading.data.zoe_mix import tiling
+from harness.loading.data.zoe_mix import layout
 from harness.loading.data.zoe_mix.config import NORMALISATIONS
 from tests.support.mixes import chat, mix_loader, text_of, write_image, write_lines, write_tone
 from tests.support.videos import read_marks, write_video
@@ -57,14 +57,14 @@ def test_a_tokenizer_from_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("choose", "height", "width", "grid", "tiles"),
     [
-        (tiling.anyres, 720, 1280, (2, 3), 7),
-        (tiling.anyres, 1280, 720, (3, 2), 7),
-        (tiling.anyres, 448, 448, (1, 1), 1),
-        (tiling.anyres, 1, 9000, (1, 1), 1),
-        (tiling.anyres, 6000, 6000, (6, 6), 37),
-        (tiling.dynamic, 720, 1280, (1, 2), 3),
-        (tiling.dynamic, 300, 300, (1, 1), 1),
-        (tiling.dynamic, 900, 900, (2, 2), 5),
+        (layout.anyres, 720, 1280, (2, 3), 7),
+        (layout.anyres, 1280, 720, (3, 2), 7),
+        (layout.anyres, 448, 448, (1, 1), 1),
+        (layout.anyres, 1, 9000, (1, 1), 1),
+        (layout.anyres, 6000, 6000, (6, 6), 37),
+        (layout.dynamic, 720, 1280, (1, 2), 3),
+        (layout.dynamic, 300, 300, (1, 1), 1),
+        (layout.dynamic, 900, 900, (2, 2), 5),
     ],
 )
 def test_grids(choose, height, width, grid, tiles):

@@ -1,8 +1,8 @@
-"""DALI's own reader, following a sampler's plan.
+"""DALI's own reader following a sampler's plan, and `open_dali`, which prefers it to the others.
 
 A reader's list of samples is fixed when its pipeline is built, and building opens every listed
-file. So the plan is cut into segments, and each gets short-lived pipelines that are built while
-the segment before it is read.
+file. So the plan is cut into segments, and each gets short-lived pipelines that are built while the
+segment before it is read.
 
 A video reader decodes on one thread, or one NVDEC engine. So a segment has several pipelines, its
 lanes, which take the chunks in turn.
@@ -21,15 +21,59 @@ import numpy as np
 import torch
 
 from harness.loading.backends.config import DaliConfig
-from harness.loading.backends.dali.lane import Lane
-from harness.loading.backends.dali.pipeline import cause_of, scratch_folder
-from harness.loading.backends.dali.stage_times import time_graphs
+from harness.loading.backends.dali.external_source import ExternalSource, StagedSource
+from harness.loading.backends.dali.pipeline import (
+    cause_of,
+    check_count,
+    define_pipeline,
+    scratch_folder,
+    tensors_of,
+    time_graphs,
+)
 from harness.loading.backends.interface import Backend, Resources
 from harness.loading.plan import Chunk, Ids
-from harness.loading.workload import Block, DaliGraphs, Reader
+from harness.loading.workload import Block, DaliGraph, DaliGraphs, Reader, Workload
 from harness.system import usage
 from harness.system.errors import UnsupportedError
 from harness.system.notes import Notes
+
+
+class Lane:
+    """A pipeline that starts to read as soon as it is built, and stops at its last sample.
+
+    `Pipeline.build` and `reader_meta` hold the GIL, so they must not be the ones to open the files.
+    The graph's reader has `lazy_init`, which leaves that to DALI's threads, and it is asked for its
+    count only once it has given an output.
+    """
+
+    def __init__(
+        self, graph: DaliGraph, gpu: int | None, output_size: int, threads: int, ahead: int
+    ) -> None:
+        self._graph = graph
+        outputs = -(-graph.samples // output_size)
+        depth = min(ahead, outputs)
+        self._unscheduled = outputs - depth
+        self._is_counted = False
+        self._pipeline = define_pipeline(
+            graph.define,
+            device_id=gpu,
+            batch_size=output_size,
+            num_threads=threads,
+            prefetch_queue_depth=depth,
+        )
+        self._pipeline.schedule_run()  # the first call builds it, and fills its queue
+
+    def next_tensors(self, device: torch.device, ragged: bool) -> list[Any]:
+        """Wait for the next output, and return a copy of it on the device."""
+        outputs = self._pipeline.outputs()
+        if not self._is_counted:
+            check_count(self._pipeline, self._graph)
+            self._is_counted = True
+        if self._unscheduled:  # past the end, the reader would start on its list again
+            self._unscheduled -= 1
+            self._pipeline.schedule_run()
+        return tensors_of(outputs, device, ragged)
+
 
 # Unless backend.workers says otherwise. An H100 has 7 decoders, and each lane takes GPU memory.
 _GPU_LANES = 7
@@ -179,3 +223,13 @@ def _concatenate(parts: Sequence[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     return list(chain(*parts)) if isinstance(parts[0], list) else torch.cat(list(parts))
+
+
+def open_dali(config: DaliConfig, workload: Workload, resources: Resources) -> Backend:
+    """Return the backend that leaves the most of this workload's work to DALI."""
+    graphs_or_reason = workload.dali_graphs(config.device, sharded=False)
+    if not isinstance(graphs_or_reason, str):
+        return PlannedReader(config, graphs_or_reason, workload, resources)
+    if stage := workload.dali_stage(config.device):
+        return StagedSource(config, stage, resources, reason=graphs_or_reason)
+    return ExternalSource(config, workload, resources, reason=graphs_or_reason)

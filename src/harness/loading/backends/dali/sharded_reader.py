@@ -10,8 +10,8 @@ from harness.loading.backends.dali.pipeline import (
     build_reader,
     cause_of,
     tensors_of,
+    time_graphs,
 )
-from harness.loading.backends.dali.stage_times import time_graphs
 from harness.loading.backends.interface import NativeReader, Resources
 from harness.loading.plan import PADDING, Chunk, Sharding
 from harness.loading.workload import Block, DaliGraph, Workload

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.loading.data.visual_config import VisualConfig
+from harness.loading.data.config import VisualConfig
 from harness.system.errors import InputError, require_at_least, require_one_of
 
 _MOST_FPS = 1000

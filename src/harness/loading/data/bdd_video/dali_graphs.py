@@ -13,12 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.bdd_video.clips import ClipTable
-from harness.loading.data.dali_views import corners, per_sample, resize_within
-from harness.loading.media.orientation import Orientation, upright_tensor
 from harness.loading.media.video_decode import stored_view
 from harness.loading.media.video_probe import BT709
 from harness.loading.media.video_scale import rgb_matrix
-from harness.loading.media.view import Box, View
+from harness.loading.media.view import (
+    Box,
+    Orientation,
+    View,
+    corners,
+    per_sample,
+    resize_within,
+    upright_tensor,
+)
 from harness.loading.plan import PADDING, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs
 from harness.system.errors import UnsupportedError

@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from harness.loading.data.parallel import in_parallel
+from harness.loading.data.indexing import in_parallel
 from harness.loading.media.source import MediaError
+from harness.loading.media.video_file import read_timeline
 from harness.loading.media.video_probe import probe_video
-from harness.loading.media.video_times import read_timeline
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.loading.media.orientation import write_display_matrix
+from harness.loading.media.view import write_display_matrix
 from harness.loading.workload import IndexContext
 from harness.storage.atomic import replacing
 from harness.storage.cache import load_or_build

@@ -11,21 +11,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow.compute as pc
 
-from harness.loading.block_memory import block_array
 from harness.loading.data.bdd_video.clips import ClipTable
 from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
 from harness.loading.data.bdd_video.index import EXTENSIONS, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
-from harness.loading.data.copies.copy import Copy, layout_notes
-from harness.loading.data.copies.originals import Originals
+from harness.loading.data.copies import Copy, Originals, layout_notes
+from harness.loading.data.indexing import in_parallel
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
-from harness.loading.data.parallel import in_parallel
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
-from harness.loading.media.video_decode import crop_multiple, read_frames
+from harness.loading.media.video_decode import crop_multiple, read_frames, seeks_exactly
 from harness.loading.media.video_scale import Scaler
-from harness.loading.media.video_seek import seeks_exactly
 from harness.loading.media.view import View
 from harness.loading.plan import Chunk, Ids, Shape
 from harness.loading.workload import (
@@ -37,6 +34,7 @@ from harness.loading.workload import (
     SampleWorkload,
     Slots,
     Tensors,
+    block_array,
 )
 from harness.storage.cache import digest
 from harness.storage.listing import data_root

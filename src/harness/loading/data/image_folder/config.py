@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.loading.data.visual_config import VisualConfig
+from harness.loading.data.config import VisualConfig
 from harness.system.errors import InputError, UnsupportedError, require_at_least, require_one_of
 
 

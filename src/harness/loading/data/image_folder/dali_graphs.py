@@ -18,9 +18,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from harness.loading.data.dali_views import corners_in_graph, per_sample, resize_within
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.reading import ImageReader
+from harness.loading.media.view import corners_in_graph, per_sample, resize_within
 from harness.loading.plan import Chunk, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs, DaliStage, Tensors
 from harness.storage.s3_client import Access, client_for

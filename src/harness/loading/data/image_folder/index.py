@@ -1,4 +1,4 @@
-"""The cached tables of an image folder: its files with their labels, and their headers."""
+"""The index of an image folder, its images' headers, and generated sample photographs."""
 
 import heapq
 import os
@@ -8,17 +8,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from harness.loading.data.bdd_video.samples import scene
 from harness.loading.data.image_folder.config import ImageFolderConfig
+from harness.loading.data.indexing import in_parallel
 from harness.loading.data.labels import top_folders
-from harness.loading.data.parallel import in_parallel
 from harness.loading.media.image import EXTENSIONS, is_plain, probe_opened
 from harness.loading.media.source import MediaError, open_source
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
-from harness.storage.cache import digest
+from harness.storage.cache import cached_folder, digest
 from harness.storage.listing import data_root, file_key, list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table, table_version
@@ -150,3 +153,29 @@ def _header(path: Location) -> dict[str, Any]:
             }
     except MediaError as error:
         return {"plain": False, "turned": False, "alpha": False, "error": str(error)}
+
+
+_CLASSES = ("dawn", "day", "dusk", "night")
+_SCENES, _COPIES = 16, 16
+
+
+def sample_images(context: IndexContext) -> Path:
+    """Return the folder of sample images, generating it on first use."""
+
+    def fill(folder: Path) -> None:
+        for number in range(_SCENES):
+            context.progress.update("Generating sample images", number, _SCENES)
+            label = number % len(_CLASSES)
+            data = photograph(number, light=1 - label / 5)
+            (folder / _CLASSES[label]).mkdir(exist_ok=True)
+            for copy in range(_COPIES):
+                (folder / _CLASSES[label] / f"{number:02}-{copy:02}.jpg").write_bytes(data)
+
+    return cached_folder(context.cache_dir / "image_folder" / "samples-v1", fill, context.progress)
+
+
+def photograph(seed: int, light: float = 1) -> bytes:
+    """Return a generated JPEG. `light` scales its brightness."""
+    pixels = cv2.convertScaleAbs(scene(np.random.default_rng(seed))[..., ::-1], alpha=light)
+    large = cv2.resize(pixels, (1920, 1440))
+    return cv2.imencode(".jpg", large, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes()

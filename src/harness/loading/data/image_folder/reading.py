@@ -9,16 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from harness.loading.block_memory import block_array
-from harness.loading.data.copies.copy import Copy
-from harness.loading.data.copies.originals import Original, Resolution
+from harness.loading.data.copies import Copy, Original, Resolution
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.media.image import ImageInfo, decode_image, is_plain, probe_image, resize_image
-from harness.loading.media.orientation import Orientation, upright_image
 from harness.loading.media.source import MediaError, read_bytes, unreadable
-from harness.loading.media.view import View
+from harness.loading.media.view import Orientation, View, upright_image
 from harness.loading.plan import Chunk
-from harness.loading.workload import Block, Reader
+from harness.loading.workload import Block, Reader, block_array
 from harness.storage.location import Location, fetch_all
 from harness.storage.s3_path import S3Path
 from harness.system import usage

@@ -13,13 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from harness.loading.data.copies.copy import Copy, layout_notes
-from harness.loading.data.copies.originals import Originals
+from harness.loading.data.copies import Copy, Originals, layout_notes
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
-from harness.loading.data.image_folder.index import index_images, vet_images
+from harness.loading.data.image_folder.index import index_images, sample_images, vet_images
 from harness.loading.data.image_folder.reading import ImageReader, open_original
-from harness.loading.data.image_folder.samples import sample_images
 from harness.loading.data.labels import NO_CLASS, LabelSource
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.image import EXTENSIONS

@@ -1,22 +1,29 @@
-"""The cached index of motion records: the files that each names, and what its motion holds."""
+"""The files of a motion dataset: loading its tensors, indexing its records, and generating samples.
 
+The .npy and .pt files are loaded without running pickles.
+"""
+
+import io
+import json
+import pickle
 import posixpath
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from harness.loading.data.indexing import in_parallel
 from harness.loading.data.motion.config import MotionConfig
-from harness.loading.data.motion.tensors import FEATURES, finite_float32, load_matrix
-from harness.loading.data.parallel import in_parallel
-from harness.loading.media.source import MediaError
+from harness.loading.media.source import MediaError, read_bytes, require_file
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
-from harness.storage.cache import digest
+from harness.storage.cache import cached_folder, digest
 from harness.storage.listing import file_version
 from harness.storage.location import Location, locate
 from harness.storage.s3_client import Access
@@ -24,6 +31,59 @@ from harness.storage.tables import cached_table
 from harness.storage.text import read_json_array
 from harness.system.errors import InputError
 from harness.system.progress import tracked
+
+FEATURES = 276  # the only width whose reference is a part of the columns
+REFERENCE_COLUMNS = np.r_[0:126, 258:270]
+EMBEDDING_WIDTH = 4096
+MAX_EMBEDDING_TOKENS = 226
+
+
+def load_matrix(path: Location, width: int | None) -> NDArray[Any]:
+    """Return the file's array as [rows, width], or raise a MediaError. None takes any width.
+
+    A local .npy file is memory-mapped, so that a header that claims a huge shape costs no memory.
+    """
+    require_file(path)
+    file = path if isinstance(path, Path) else io.BytesIO(read_bytes(path))
+    try:
+        if path.suffix.lower() in (".pt", ".pth"):
+            array = _load_torch(file)
+        else:
+            array = np.load(file, "r" if isinstance(file, Path) else None)
+    except pickle.UnpicklingError:
+        raise MediaError("is damaged, or holds pickled objects, which are never loaded") from None
+    except (OSError, ValueError, EOFError, RuntimeError, KeyError, IndexError):
+        raise MediaError("is damaged, or is not a plain .npy or .pt tensor") from None
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
+        raise MediaError("holds no tensor of numbers")
+    width = width or max(array.shape[-1:] or (1,)) or 1
+    if array.shape[-1:] != (width,) or array.size != np.prod(array.shape[-2:]):
+        raise MediaError(f"has the shape {list(array.shape)}, where [n, {width}] is needed")
+    return array.reshape(-1, width)
+
+
+def finite_float32(matrix: NDArray[Any]) -> NDArray[np.float32]:
+    """Return a float32 copy of the matrix, or raise a MediaError if a value is not finite."""
+    with np.errstate(over="ignore"):
+        values = np.array(matrix, np.float32)
+    is_finite = np.isfinite(values)
+    if not is_finite.all():
+        row, column = np.unravel_index(is_finite.argmin(), values.shape)
+        raise MediaError(
+            f"holds NaN, infinity or a number too large for float32, first at [{row}, {column}]"
+        )
+    return values
+
+
+def _load_torch(file: Path | io.BytesIO) -> Any:
+    """Return the file's tensor as an array: the only one, or a dict's "motion". Else None."""
+    import torch
+
+    loaded = torch.load(file, map_location="cpu", weights_only=True)
+    if isinstance(loaded, dict):
+        loaded = next(iter(loaded.values())) if len(loaded) == 1 else loaded.get("motion")
+    return loaded.detach().float().numpy() if isinstance(loaded, torch.Tensor) else None
+
 
 BLANK_FRAMES = 100  # for a test record with no motion
 FILE_COLUMNS = ("motion", "reference", "embedding")
@@ -164,3 +224,31 @@ def _of_one_width(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
                 f"{record['motion']} has the shape {shape}, where [n, {usual}] is needed"
             )
     return records
+
+
+_MOTIONS = 256
+_PROMPTS = 16
+
+
+def sample_motions(split: str, context: IndexContext) -> Path:
+    """Return the JSON file of this split's sample records, generating all on first use."""
+    folder = context.cache_dir / "motion" / "samples-v1"
+    return cached_folder(folder, _write_files, context.progress) / f"{split}.json"
+
+
+def _write_files(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    for number in range(_PROMPTS):
+        embedding = random.normal(size=(random.integers(8, 120), EMBEDDING_WIDTH))
+        np.save(folder / f"prompt-{number}.npy", embedding.astype(np.float16))
+    train, test = [], []
+    for number in range(_MOTIONS):
+        walk = random.normal(0, 0.05, (random.integers(30, 211), FEATURES)).cumsum(axis=0)
+        np.save(folder / f"motion-{number}.npy", walk.astype(np.float32))
+        caption = f"random walk {number}"
+        embedding_path = f"prompt-{number % _PROMPTS}.npy"
+        paths = {"motion_path": f"motion-{number}.npy", "prompt_emb_path": embedding_path}
+        train.append(paths | {"caption": caption})
+        test.append({"prompt": caption, "global_id": number, "prompt_emb_path": embedding_path})
+    for split, records in (("train", train), ("test", test[:64])):
+        (folder / f"{split}.json").write_text(json.dumps(records, indent=1))

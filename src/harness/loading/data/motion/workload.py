@@ -10,15 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from harness.loading.data.motion.config import MotionConfig
-from harness.loading.data.motion.index import BLANK_FRAMES, FILE_COLUMNS, index_motions
-from harness.loading.data.motion.samples import sample_motions
-from harness.loading.data.motion.tensors import (
+from harness.loading.data.motion.index import (
+    BLANK_FRAMES,
     EMBEDDING_WIDTH,
     FEATURES,
+    FILE_COLUMNS,
     MAX_EMBEDDING_TOKENS,
     REFERENCE_COLUMNS,
     finite_float32,
+    index_motions,
     load_matrix,
+    sample_motions,
 )
 from harness.loading.data.stacking import column, stack_ragged
 from harness.loading.media.source import MediaError

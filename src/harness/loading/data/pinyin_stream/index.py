@@ -15,36 +15,32 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as parquet
 
-from harness.loading.data.parallel import STALL_S, in_parallel
+from harness.loading.data.indexing import STALL_S, in_parallel
 from harness.loading.data.pinyin_stream import hub
 from harness.loading.data.pinyin_stream.config import EXTENSIONS, PinyinConfig
-from harness.loading.data.pinyin_stream.lines import (
-    LineError,
-    NoFieldError,
-    choose_field,
-    document_in,
-    lines_of_piece,
-    require_encoding,
-)
-from harness.loading.data.pinyin_stream.pieces import (
-    GZIP_MAGIC,
-    DamageError,
-    GzipPieces,
-    PlainPieces,
-)
-from harness.loading.data.pinyin_stream.samples import sample_corpus
-from harness.loading.data.pinyin_stream.selection import (
+from harness.loading.data.pinyin_stream.files import (
     HEAD_BYTES,
     UNREADABLE_EXTENSIONS,
     candidate_names,
     is_packed_copy,
-    looks_like_data,
-)
-from harness.loading.data.pinyin_stream.unpacking import (
     is_table,
+    looks_like_data,
     needs_unpacking,
+    sample_corpus,
     unpack,
     unpacked_name,
+)
+from harness.loading.data.pinyin_stream.lines import (
+    GZIP_MAGIC,
+    DamageError,
+    GzipPieces,
+    LineError,
+    NoFieldError,
+    PlainPieces,
+    choose_field,
+    document_in,
+    lines_of_piece,
+    require_encoding,
 )
 from harness.loading.data.saved_dataset import is_saved_dataset, load_saved, local_split
 from harness.loading.shuffle import subset

@@ -1,8 +1,8 @@
 """The pinyin_stream workload, which joins the other modules of this package.
 
-`selection` tells which files are data, `index` describes them, and `corpus` divides them into
-pieces. A worker reads a piece's documents (`pieces`, `lines`) and cuts them into typed spans
-(`spans`, `readings`). `batch` then gathers the samples of those spans into batches.
+`files` tells which files are data, `index` describes them, and `corpus` divides them into pieces.
+A worker reads a piece's documents (`lines`), and `batch` cuts them into typed spans, with readings
+and token ids from `vocabulary`. It then gathers the samples of those spans into batches.
 """
 
 from __future__ import annotations
@@ -16,14 +16,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from harness.loading.data.pinyin_stream import hub
-from harness.loading.data.pinyin_stream.batch import SamplePool, encode, join_parts
+from harness.loading.data.pinyin_stream.batch import (
+    SamplePool,
+    Spans,
+    cut_spans,
+    encode,
+    join_parts,
+)
 from harness.loading.data.pinyin_stream.config import PinyinConfig
-from harness.loading.data.pinyin_stream.corpus import Corpus, CorpusReader, Documents
-from harness.loading.data.pinyin_stream.excluded_lines import excluded_documents
+from harness.loading.data.pinyin_stream.corpus import (
+    Corpus,
+    CorpusReader,
+    Documents,
+    excluded_documents,
+)
 from harness.loading.data.pinyin_stream.index import index_corpus
-from harness.loading.data.pinyin_stream.readings import readable
-from harness.loading.data.pinyin_stream.spans import Spans, cut_spans
-from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary
+from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary, readable
 from harness.loading.plan import PLACE_BITS, Catalog, Chunk, Stream
 from harness.loading.workload import Block, Counters, IndexContext, Pool, StreamWorkload, Tensors
 from harness.storage.cache import digest

@@ -3,15 +3,123 @@
 The forms are OpenAI's messages, ShareGPT's and LLaVA's `conversations`, the content parts of Qwen
 and LLaMA-Factory, and Alpaca's columns. A field that would be trained on wrongly becomes one of the
 conversation's faults, and any other field that is not used becomes one of its notes.
+
+Placeholders are matched with the conversation's images, videos and audio. Tools, tool calls and
+reasoning are written into the turns' text, as Qwen's ChatML template does.
 """
 
+import base64
+import binascii
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
+from urllib.parse import unquote
 
-from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS, Piece, Slot, split_placeholders
 from harness.loading.data.zoe_mix.records import RowError, as_text
+
+MEDIA_KINDS = ("image", "video", "audio")
+_PLACEHOLDER = re.compile(r"(<\|?(?:image|video|audio)\|?>)")
+_URL = re.compile(r"(?i)(?!s3:|file:)[a-z][a-z0-9+.-]+://")
+
+
+@dataclass
+class Slot:
+    """A place in a turn for an image, a video or a recording."""
+
+    kind: str
+    source: Any = None  # if a content part names one
+    spelling: str = ""  # in the text; a content part has none
+
+    def __str__(self) -> str:
+        return self.spelling or f"<{self.kind}>"
+
+
+Piece: TypeAlias = str | Slot
+
+
+def split_placeholders(text: str, text_tags: Iterable[str] = ()) -> list[Piece]:
+    """Split a text at its placeholders. Those spelt as one of `text_tags` are ordinary text."""
+    pieces: list[Piece] = [""]
+    for number, part in enumerate(_PLACEHOLDER.split(text)):
+        if number % 2 and part not in text_tags:
+            pieces += [Slot(part.strip("<|>"), spelling=part), ""]
+        else:
+            pieces[-1] = f"{pieces[-1]}{part}"
+    return pieces
+
+
+def is_url(path: str | None) -> bool:
+    return bool(path and _URL.match(path))
+
+
+def fill_slots(
+    slots: list[Slot], listed: dict[str, list[Any]]
+) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """Return a row's media columns, and by kind the listed media that found no slot."""
+    by_kind = {kind: [slot for slot in slots if slot.kind == kind] for kind in MEDIA_KINDS}
+    if listed["video"] and not by_kind["video"] and not listed["image"]:  # as in LLaVA-Video
+        by_kind["video"] = [slot for slot in by_kind["image"] if slot.source is None]
+        by_kind["image"] = [slot for slot in by_kind["image"] if slot.source is not None]
+        for slot in by_kind["video"]:
+            slot.kind, slot.spelling = "video", ""
+
+    columns: dict[str, Any] = {"text_tags": []}
+    left_over = {}
+    for kind, kind_slots in by_kind.items():
+        media, tag = [_media(item, kind) for item in listed[kind]], f"<{kind}>"
+        # HTML has <video> and <audio>. It has no <image>, so a lone one has lost its file.
+        may_be_text = kind != "image" or any(slot.source is not None for slot in kind_slots)
+        if not media and may_be_text and any(slot.spelling == tag for slot in kind_slots):
+            columns["text_tags"].append(tag)
+            kind_slots = [slot for slot in kind_slots if slot.spelling != tag]
+            for slot in kind_slots:
+                slot.spelling = f"<|{kind}|>"
+        has_all = len(media) >= len(kind_slots)
+        taking = [slot for slot in kind_slots if has_all or slot.source is None]
+        if len(taking) > len(media):
+            raise _too_few(kind, len(taking), len(media))
+        unplaced = iter(media)
+        columns[kind] = [
+            next(unplaced) if has_all or slot.source is None else _media(slot.source, kind)
+            for slot in kind_slots
+        ]
+        left_over[kind] = list(unplaced)
+    return columns, left_over
+
+
+def _too_few(kind: str, placeholders: int, listed: int) -> RowError:
+    plural = "s" * (placeholders > 1)
+    return RowError(
+        f"has {placeholders} <{kind}> placeholder{plural}, but lists "
+        + (f"only {listed} of the files" if listed else f"no {kind}"),
+        f"List a file for each in `{kind}s`.",
+    )
+
+
+def _media(item: Any, kind: str) -> dict[str, Any]:
+    """Return an item's `path`, or its `bytes` if it is embedded."""
+    if isinstance(item, dict):  # as `datasets` and OpenAI give it
+        if isinstance(item.get("data"), str):
+            item = f"data:;base64,{item['data']}"
+        else:
+            embedded = item.get("bytes")
+            item = embedded if isinstance(embedded, bytes) else item.get("path") or item.get("url")
+    if isinstance(item, str) and item.startswith("data:") and ";base64," in item[:100]:
+        try:
+            item = base64.b64decode(item.partition(",")[2])
+        except (binascii.Error, ValueError):
+            raise RowError(f"embeds its {kind} in damaged base64") from None
+    if isinstance(item, bytes):
+        if kind == "video":
+            raise RowError("embeds a video; videos must be files")
+        return {"bytes": item}
+    if not isinstance(item, str) or "\0" in item:
+        raise RowError(f"has a {type(item).__name__} where the path of its {kind} should be")
+    is_file_url = item.lower().startswith("file://")
+    return {"path": as_text(unquote(item[len("file://") :]) if is_file_url else item)}
+
 
 _SYNONYMS = {
     "user": "human prompter",
@@ -263,3 +371,51 @@ def mapping(value: Any, complaint: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RowError(complaint)
     return {key.strip().lower(): item for key, item in value.items() if item is not None}
+
+
+# Models are trained on these exact words, so they are part of the format.
+_TOOLS = (
+    "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
+    "You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n{}\n"
+    "</tools>\n\nFor each function call, return a json object with function name and arguments "
+    "within <tool_call></tool_call> XML tags:\n<tool_call>\n"
+    '{{"name": <function-name>, "arguments": <args-json-object>}}\n</tool_call>'
+)
+
+
+def plain_turns(conversation: Conversation) -> list[Turn]:
+    """Return turns that have only a role and pieces of text or media."""
+    turns: list[Turn] = []
+    previous = ""  # the role of the turn before, as it was given
+    for turn in conversation.turns:
+        role, pieces = turn.role, list(turn.pieces)
+        for call in turn.calls:
+            pieces += ["\n" * any(pieces), f"<tool_call>\n{_json(call)}\n</tool_call>"]
+        if turn.reasoning:
+            reasoning = turn.reasoning.strip("\n")
+            pieces.insert(0, f"<think>\n{reasoning}\n</think>\n\n")
+        if role == "tool":
+            role, pieces = "user", ["<tool_response>\n", *pieces, "\n</tool_response>"]
+            goes_on = previous == "tool"
+        else:
+            follows_assistant = previous in ("assistant", "tool_call")
+            goes_on = role == "tool_call" and follows_assistant
+            goes_on = goes_on and turns[-1].is_trained == turn.is_trained
+            role = "assistant" if role == "tool_call" else role
+        if goes_on:
+            turns[-1].pieces += ["\n" * any(turns[-1].pieces), *pieces]
+        else:
+            turns.append(Turn(role, pieces, is_trained=turn.is_trained))
+        previous = turn.role
+
+    if conversation.tools:
+        if turns[0].role != "system":
+            turns.insert(0, Turn("system"))
+        tools = _TOOLS.format("\n".join(map(_json, conversation.tools)))
+        turns[0].pieces += ["\n\n" * any(turns[0].pieces), tools]
+    return turns
+
+
+def _json(value: Any) -> str:
+    """Write a call or a schema. One that was not JSON stays as it was written."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,38 +1,186 @@
 """Work out a row's tokens, and the media that fill its slots, without decoding any media.
 
-Measuring lengths and reading rows both use this module, so they can't disagree.
+That takes the tokenizer with its special tokens, and the geometry of tiles: how an image is cut,
+and which frames of a video are taken. Measuring lengths and reading rows both use this module, so
+they can't disagree.
 """
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate, chain, cycle, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer, decoders, models
 
+from harness.loading.data.tokenizer_file import (
+    TextEncoder,
+    as_version_0_writes,
+    parse_tokenizer,
+    read_tokenizer,
+)
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
-from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS, is_url, split_placeholders
+from harness.loading.data.zoe_mix.conversation import MEDIA_KINDS, is_url, split_placeholders
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.tiling import (
-    Tiling,
-    anyres,
-    dynamic,
-    sampled_frames,
-    timed_frames,
-)
-from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
 from harness.loading.media.audio import audio_seconds
 from harness.loading.media.image import ImageInfo, probe_image
 from harness.loading.media.source import MediaError, Source, require_file
-from harness.loading.media.video_file import VideoInfo
+from harness.loading.media.video_file import Timeline, VideoInfo, read_timeline
 from harness.loading.media.video_probe import probe_video
-from harness.loading.media.video_times import read_timeline
 from harness.loading.plan import Ids, Shape
+from harness.loading.workload import IndexContext
+from harness.storage.cache import digest
 from harness.storage.location import Location
+from harness.system.errors import InputError
+
+_SPECIAL_TOKENS = ("<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|audio_pad|>")
+_BYTES_FINGERPRINT = "ecf914fd60d5cb24"  # stored loader states hold it
+
+
+class ChatTokenizer:
+    """The tokenizer that `data.tokenizer` names. `bytes` and None give a token for each byte.
+
+    `start`, `end`, `image` and `audio` are the ids of the special tokens. `added` lists those that
+    the user's tokenizer lacked.
+    """
+
+    def __init__(self, name: str | None, context: IndexContext) -> None:
+        self._name = None if name == "bytes" else name
+        self.fingerprint = _BYTES_FINGERPRINT
+        try:
+            if self._name:
+                text = read_tokenizer(self._name, "data.tokenizer", context)
+                tokenizer = parse_tokenizer(text)
+                # It is of the file, since `to_str` differs between versions of `tokenizers`.
+                self.fingerprint = digest(json.dumps(json.loads(text), sort_keys=True))
+            else:
+                tokenizer = _byte_tokenizer()
+            self._encoder = TextEncoder(tokenizer, _SPECIAL_TOKENS)
+        except ValueError as error:
+            raise InputError(f"data.tokenizer={name} is no tokenizer.json: {error}") from None
+        self.added = self._encoder.added if self._name else []
+        self.start, self.end, self.image, self.audio = self._encoder.special_ids
+
+    def v1_fingerprints(self, context: IndexContext) -> list[str]:
+        """Return the fingerprints in states of version 1, under this `tokenizers` and under 0.x."""
+        if not self._name:
+            return [_BYTES_FINGERPRINT]
+        text = read_tokenizer(self._name, "data.tokenizer", context)
+        tokenizer = parse_tokenizer(text)
+        ids = TextEncoder(tokenizer, _SPECIAL_TOKENS).special_ids
+        special_tokens = dict(zip(_SPECIAL_TOKENS, ids, strict=True))
+        return [digest(tokenizer.to_str()), digest(as_version_0_writes(text, special_tokens))]
+
+    def warnings(self) -> list[str]:
+        ids = dict(zip(_SPECIAL_TOKENS, self._encoder.special_ids, strict=True))
+        if not self.added:
+            return []
+        tokens = ", ".join(f"{token} (id {ids[token]})" for token in self.added)
+        return [
+            f"The tokenizer lacks {tokens}, which got new ids after its vocabulary. The model's "
+            f"embedding needs at least {max(ids.values()) + 1} rows."
+        ]
+
+    def encode(self, text: str) -> list[int]:
+        return self._encoder.encode(text) if text else []
+
+
+def _byte_tokenizer() -> Tokenizer:
+    """Return a tokenizer in which id 0 pads, and id b + 1 is the UTF-8 byte b."""
+    vocabulary = {"<|pad|>": 0} | {f"<0x{byte:02X}>": byte + 1 for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    return tokenizer
+
+
+class Tiling(NamedTuple):
+    """A grid of square tiles, and the height and width of the image that is centred on it."""
+
+    rows: int
+    columns: int
+    height: int
+    width: int
+
+    @property
+    def has_overview(self) -> bool:
+        """Whether a view of the whole image comes before the grid."""
+        return self.rows * self.columns > 1
+
+    @property
+    def tiles(self) -> int:
+        return self.rows * self.columns + self.has_overview
+
+    def corner(self, size: int) -> tuple[int, int]:
+        """Return the image's top and left offsets on a grid whose tiles have this side."""
+        return (self.rows * size - self.height) // 2, (self.columns * size - self.width) // 2
+
+
+def fit(height: int, width: int, rows: int, columns: int, size: int) -> Tiling:
+    """Scale an image to be as large as the grid allows, keeping its aspect ratio."""
+    scale = min(Fraction(rows * size, height), Fraction(columns * size, width))
+    return Tiling(rows, columns, math.ceil(height * scale), math.ceil(width * scale))
+
+
+@lru_cache(4096)
+def anyres(height: int, width: int, size: int, min_grid: int, max_grid: int) -> Tiling:
+    """Choose the grid that keeps the most pixels of an image, and of those the smallest.
+
+    `min_grid` and `max_grid` bound the number of tiles on each side.
+    """
+
+    def merit(grid: tuple[int, int]) -> tuple[int, int]:
+        rows, columns = grid
+        if rows * width <= columns * height:
+            kept = rows * size * (width * rows * size // height)
+        else:
+            kept = columns * size * (height * columns * size // width)
+        return min(kept, height * width), -rows * columns
+
+    sides = range(min_grid, max_grid + 1)
+    grids = [(rows, columns) for columns in sides for rows in sides]
+    return fit(height, width, *max(grids, key=merit), size)
+
+
+@lru_cache(4096)
+def dynamic(height: int, width: int, size: int, min_grid: int, max_grid: int) -> Tiling:
+    """Choose the grid with the nearest aspect ratio, and stretch the image to fill it.
+
+    Of grids with that ratio, it takes the largest that the image's pixels would half fill.
+    `min_grid` and `max_grid` bound the number of tiles in all.
+    """
+    sides = range(1, max_grid + 1)
+    grids = [(r, c) for r in sides for c in sides if min_grid <= r * c <= max_grid]
+
+    def merit(grid: tuple[int, int]) -> tuple[float, bool, int]:
+        rows, columns = grid
+        tiles = rows * columns
+        half_filled = 2 * height * width > tiles * size * size
+        return -abs(columns / rows - width / height), half_filled, tiles if half_filled else -tiles
+
+    rows, columns = max(grids, key=merit)
+    return Tiling(rows, columns, rows * size, columns * size)
+
+
+def sampled_frames(frames: int, fps: float, max_frames: int, max_fps: float) -> list[int]:
+    """Return evenly spaced frame numbers: at most `max_frames`, and at most `max_fps` a second."""
+    step = max(frames / (max_frames + 1), fps / max_fps)
+    numbers = (math.floor(i * step) for i in range(max_frames))
+    return [number for number in numbers if number < frames]
+
+
+def timed_frames(timeline: Timeline, max_frames: int, max_fps: float) -> list[int]:
+    """Return the frames on screen at evenly spaced times, for a video whose rate varies."""
+    step = max(timeline.seconds / (max_frames + 1), 1 / max_fps)
+    times = np.arange(max_frames) * step
+    return [int(number) for number in timeline.frames_at(times[times < timeline.seconds])] or [0]
+
 
 # Each token has an id and these flags.
 LABELLED = 1  # the model is trained to predict it

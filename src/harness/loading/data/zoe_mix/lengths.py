@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from harness.loading.data.parallel import in_parallel
+from harness.loading.data.indexing import in_parallel
 from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder, TooLongError
+from harness.loading.data.zoe_mix.mix_file import Selection
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile, row_errors, why_bad
-from harness.loading.data.zoe_mix.selection import Selection
 from harness.loading.plan import Ids, Integers
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest

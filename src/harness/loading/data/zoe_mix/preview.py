@@ -9,8 +9,8 @@ import numpy as np
 import xlsxwriter
 from PIL import Image
 
+from harness.loading.data.zoe_mix.conversation import MEDIA_KINDS
 from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder
-from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import RowFile
 from harness.loading.data.zoe_mix.rows import SWITCHED_OFF

@@ -14,14 +14,15 @@ from harness.loading.data.zoe_mix.layout import (
     Image,
     Layout,
     LayoutBuilder,
+    Tiling,
     Video,
     Visual,
     as_row_error,
+    fit,
 )
+from harness.loading.data.zoe_mix.mix_file import Selection
 from harness.loading.data.zoe_mix.records import RowError
 from harness.loading.data.zoe_mix.row_file import why_bad
-from harness.loading.data.zoe_mix.selection import Selection
-from harness.loading.data.zoe_mix.tiling import Tiling, fit
 from harness.loading.media.audio import decode_audio
 from harness.loading.media.image import decode_image, is_plain, resize_image
 from harness.loading.media.source import Source, read_bytes

@@ -1,5 +1,9 @@
-"""One file of a mix, converted once into a memory-mapped Arrow table in the cache."""
+"""One file of a mix, converted once into a memory-mapped Arrow table in the cache.
 
+`Findings` gathers what the user should know about the rows, for warnings and for a scan.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import cache
@@ -11,14 +15,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from harness.loading.data.zoe_mix.columns import LabelMeaning, meaning_of_labels
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
-from harness.loading.data.zoe_mix.media_slots import MEDIA_KINDS
+from harness.loading.data.zoe_mix.conversation import MEDIA_KINDS
 from harness.loading.data.zoe_mix.records import read_records
-from harness.loading.data.zoe_mix.rows import SCHEMA, SWITCHED_OFF, to_row
+from harness.loading.data.zoe_mix.rows import (
+    SCHEMA,
+    SWITCHED_OFF,
+    LabelMeaning,
+    meaning_of_labels,
+    to_row,
+)
 from harness.loading.media.source import Source
 from harness.loading.plan import Ids
-from harness.loading.workload import IndexContext
+from harness.loading.workload import IndexContext, Remark
 from harness.storage.cache import digest
 from harness.storage.exclusions import Exclusions
 from harness.storage.listing import list_files
@@ -187,3 +196,59 @@ def why_bad(row: dict[str, Any], error: Exception) -> str:
     """Return the reason to report for a row that was parsed, but can't be used."""
     why = f"line {row['line']}: {error}" if row["line"] else str(error)
     return why.encode(errors="replace").decode()
+
+
+_MOST_WARNINGS = 10
+_EXAMPLE_CHARACTERS = 40  # of each turn
+_EXAMPLE_TURNS = 6
+
+
+class Findings:
+    """The rows that each note applies to. A note is worded to follow a number of rows."""
+
+    def __init__(self, files: Iterable[RowFile]) -> None:
+        self._rows: dict[str, dict[RowFile, Ids]] = defaultdict(dict)
+        for file in files:
+            for note, rows in file.notes().items():
+                self._add(note, file, rows)
+
+    def _add(self, note: str, file: RowFile, rows: Ids) -> None:
+        hidden = list(file.excluded) if note == SWITCHED_OFF else file.left_out
+        if len(rows := np.setdiff1d(rows, hidden)):
+            self._rows[note][file] = np.union1d(self._rows[note].get(file, rows), rows)
+
+    def add_measured(self, file: RowFile, lengths: pa.Table, max_length: int) -> None:
+        """Add what only the rows' tokens show."""
+        is_cut = lengths["too_long"].to_numpy() & (lengths["length"].to_numpy() > 0)
+        self._add(
+            f"are cut to data.max_length={max_length}", file, lengths["row"].to_numpy()[is_cut]
+        )
+
+    def warnings(self) -> list[str]:
+        counts = {note: sum(map(len, rows.values())) for note, rows in self._rows.items()}
+        warnings = []
+        for note in sorted(counts, key=lambda note: (note != SWITCHED_OFF, -counts[note])):
+            file, rows = next(iter(self._rows[note].items()))
+            warnings.append(f"{counts[note]:,} of the rows {note}, such as {file.place(rows[0])}.")
+        if (more := len(warnings) - _MOST_WARNINGS) > 0:
+            warnings[_MOST_WARNINGS:] = [f"task=scan lists {more:,} more remarks on the rows."]
+        return warnings
+
+    def places(self, note: str) -> list[str]:
+        by_file = self._rows.get(note, {})
+        return [file.place(row) for file, rows in by_file.items() for row in rows.tolist()]
+
+    def remarks(self) -> dict[str, Remark]:
+        others = enumerate((note for note in self._rows if note != SWITCHED_OFF), 1)
+        kinds = {"no_labels": SWITCHED_OFF} | {f"rows_{number}": note for number, note in others}
+        return {kind: Remark(f"of the rows {n}", self.places(n)) for kind, n in kinds.items()}
+
+
+def marked_turns(row: dict[str, Any]) -> str:
+    """Return the start of a row's turns on one line, with what is trained on in brackets."""
+    turns = []
+    for message, is_trained in zip(row["messages"][:_EXAMPLE_TURNS], row["trained"], strict=False):
+        text = " ".join(message["content"][: 4 * _EXAMPLE_CHARACTERS].split())
+        text = text[:_EXAMPLE_CHARACTERS] + "…" * (len(text) > _EXAMPLE_CHARACTERS)
+        turns.append(f"{message['role']}: " + (f"⟦{text}<|im_end|>⟧" if is_trained else text))
+    return " | ".join(turns)

@@ -14,11 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from harness.loading.data.zoe_mix.conversation import read_conversation
-from harness.loading.data.zoe_mix.layout import LayoutBuilder, Video
+from harness.loading.data.zoe_mix.layout import LayoutBuilder, Video, sampled_frames
 from harness.loading.data.zoe_mix.records import RowError, read_records
 from harness.loading.data.zoe_mix.row_file import RowFile
 from harness.loading.data.zoe_mix.rows import CONTENT, at_line, parse
-from harness.loading.data.zoe_mix.tiling import sampled_frames
 from harness.loading.workload import IndexContext
 
 _BATCH_ROWS = 1000

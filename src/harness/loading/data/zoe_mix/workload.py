@@ -1,9 +1,9 @@
 """The zoe_mix workload, which joins the other modules of this package.
 
-`mix_file` lists the files, and `records` reads each. `conversation`, `columns`, `chatml` and
-`media_slots` turn a record into a row of `rows`, which `row_file` caches, and `selection` maps
-sample ids to those. `layout` works out a row's tokens, `reading` decodes its media in a worker, and
-`batch` collates the results. `v1_states` serves only to resume loader states of version 1.
+`mix_file` lists the files and maps sample ids to their rows, and `records` reads each file.
+`conversation` and `rows` turn a record into a row, which `row_file` caches. `layout` works out a
+row's tokens, `reading` decodes its media in a worker, and `batch` collates the results.
+`v1_states` serves only to resume loader states of version 1.
 """
 
 from __future__ import annotations
@@ -19,8 +19,7 @@ import xxhash
 
 from harness.loading.data.config import BadFilesError
 from harness.loading.data.zoe_mix.config import ZoeMixConfig
-from harness.loading.data.zoe_mix.findings import Findings, marked_turns
-from harness.loading.data.zoe_mix.layout import LayoutBuilder
+from harness.loading.data.zoe_mix.layout import ChatTokenizer, LayoutBuilder, anyres
 from harness.loading.data.zoe_mix.lengths import (
     Measurements,
     bad_rows,
@@ -28,14 +27,10 @@ from harness.loading.data.zoe_mix.lengths import (
     measure_file,
     measured_errors,
 )
-from harness.loading.data.zoe_mix.mix_file import read_mix
+from harness.loading.data.zoe_mix.mix_file import Selection, read_mix, sample_mix
 from harness.loading.data.zoe_mix.reading import RowReader
 from harness.loading.data.zoe_mix.records import clashing_columns
-from harness.loading.data.zoe_mix.row_file import RowFile
-from harness.loading.data.zoe_mix.samples import sample_mix
-from harness.loading.data.zoe_mix.selection import Selection
-from harness.loading.data.zoe_mix.tiling import anyres
-from harness.loading.data.zoe_mix.tokenizer import ChatTokenizer
+from harness.loading.data.zoe_mix.row_file import Findings, RowFile, marked_turns
 from harness.loading.data.zoe_mix.v1_states import V1File, has_other_frame_counts, read_v1_file
 from harness.loading.plan import Catalog, Chunk, Ids, Packing, Shape
 from harness.loading.workload import (
@@ -320,6 +315,6 @@ class ZoeMix(SampleWorkload):
         return Notes({"sources": sources})
 
     def dali_stage(self, device: str) -> DaliStage | None:
-        from harness.loading.data.zoe_mix.dali_stage import ImageStage
+        from harness.loading.data.zoe_mix.batch import ImageStage
 
         return None if self.layout_builder.bucketed else ImageStage(self._reader, device)
