@@ -14,6 +14,7 @@ from pathlib import Path
 
 from harness.loading.data.bdd_video.samples import write_drive
 from harness.results.ratios import Ratio, Repeats, compare_rates
+from harness.results.rounds import take_turns
 from harness.storage.cache import cache_folder
 from harness.system.cores import SINGLE_THREADED
 
@@ -63,11 +64,8 @@ def alternate(contenders, unit, rounds=ROUNDS):
     round, so that a drift in the machine's speed hits all alike.
     """
     figures = {name: [] for name in contenders}
-    order = list(contenders)
-    for _ in range(rounds):
-        for name in order:
-            figures[name].append(in_fresh_process(*contenders[name]))
-        order.reverse()
+    for _, name in take_turns([list(contenders)] * rounds):
+        figures[name].append(in_fresh_process(*contenders[name]))
     for name, values in figures.items():
         each = ", ".join(f"{value:.4g}" for value in values)
         print(f"        {name}: {statistics.fmean(values):.4g} {unit} ({each})", flush=True)

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from harness.cli import slurm_jobs
-from harness.cli.slurm import explain_state
-from harness.cli.slurm_jobs import Cluster, NoAnswerError
+from harness.cli import slurm
+from harness.cli.slurm import Cluster, NoAnswerError, explain_state
 
 GONE = "!slurm_load_jobs error: Invalid job id specified"
 DOWN = "!Unable to contact slurm controller"
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
 @pytest.fixture
 def answer(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(slurm_jobs, "_LONGEST_PAUSE_S", 0)
+    monkeypatch.setattr(slurm, "_LONGEST_PAUSE_S", 0)
 
     def answer(**answers):
         for program, lines in answers.items():
@@ -54,6 +53,6 @@ def test_a_job_that_squeue_has_forgotten_has_ended(answer, recorded, state):
 
 def test_a_controller_that_stays_away_ends_the_wait(answer, monkeypatch):
     answer(squeue=[DOWN])
-    monkeypatch.setattr(slurm_jobs, "_LONGEST_OUTAGE_S", -1)
+    monkeypatch.setattr(slurm, "_LONGEST_OUTAGE_S", -1)
     with pytest.raises(NoAnswerError, match="Unable to contact"):
         Cluster().wait("7", print)

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from harness.report.comparison import compare
-from harness.report.own_words import own_words
 from harness.report.page import write_page
-from harness.report.shareable import shareable, shareable_comparison
+from harness.report.shareable import own_words, shareable, shareable_comparison
 from harness.results.reading import read_result, read_results
 from harness.results.result import Result
 from harness.tasks.audit.findings import make_finding

@@ -8,8 +8,7 @@ import pytest
 from rich.cells import cell_len
 
 from harness.report.comparison import compare
-from harness.report.spreadsheet import ranking_rows
-from harness.report.table import print_comparison
+from harness.report.table import print_comparison, ranking_rows
 from harness.results.reading import read_results
 from tests.support.results import FAILED_AUDIT, write_job, write_mixed, write_result
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from harness.config.settings import WandbConfig
-from harness.report.wandb import child, content, publish, server
-from harness.report.wandb.agent import with_agent_overrides
+from harness.report.wandb import client, publish
+from harness.report.wandb.client import with_agent_overrides
 from harness.results.reading import read_result
 from tests.support.command import ONE_EPOCH, run
 from tests.support.results import write_result
@@ -65,7 +65,7 @@ def test_a_sweep_with_one_failure_gives_three_runs_and_leaks_no_secret(tmp_path,
     assert good["samples_per_s"] == result["metrics"]["samples_per_s"]["mean"]
     assert (good["audit/verdict"], good["ranks.nrows"]) == ("pass", 1)
     assert (bad["status"], bad["error"]) == ("failed", command.results[1]["error"])
-    history = [row["item"] for row in runs[0]["history"] if content.TIME_AXIS in row["item"]]
+    history = [row["item"] for row in runs[0]["history"] if publish.TIME_AXIS in row["item"]]
     timeline = result["trials"][0]["timeline"]
     assert [row["timeline/samples_per_s"] for row in history] == timeline["samples_per_s"]
     assert [row["timeline/wait_ms"] for row in history] == timeline["wait_ms"]
@@ -116,7 +116,7 @@ def test_variables_of_the_users_own_run_are_not_inherited(tmp_path, monkeypatch)
 
 def test_a_client_that_hangs_is_ended(tmp_path, monkeypatch):
     write_result(tmp_path)
-    monkeypatch.setattr(child, "_DEADLINE_S", 0.05)
+    monkeypatch.setattr(client, "_DEADLINE_S", 0.05)
     notes = publish.publish_result(WandbConfig("offline", "project", None, None), tmp_path)
     assert notes.details["wandb"].mode == "failed"
     assert "did not finish" in notes.warnings[0]
@@ -141,9 +141,9 @@ def save_key(host):
 @pytest.mark.slow
 def test_a_key_is_found_in_netrc_for_the_right_host_only(listening):
     save_key("example.invalid")
-    assert server.choose_mode("auto") == ("offline", None)
+    assert client.choose_mode("auto") == ("offline", None)
     save_key(listening)
-    assert server.choose_mode("auto") == ("online", None)
+    assert client.choose_mode("auto") == ("online", None)
 
 
 @pytest.mark.slow
@@ -155,7 +155,7 @@ def test_a_key_is_found_for_the_clients_default_host(monkeypatch):
     monkeypatch.delenv("WANDB_BASE_URL")
     default = wandb.Settings().base_url
     save_key(default.partition("//")[2])
-    assert server.client_settings() == ("online", default, True)
+    assert client.client_settings() == ("online", default, True)
 
 
 @pytest.mark.slow
@@ -163,8 +163,8 @@ def test_a_key_is_found_for_the_clients_default_host(monkeypatch):
 def test_wandbs_own_command_stops_uploads_unless_our_key_says_online(tmp_path, listening, mode):
     subprocess.run([sys.executable, "-m", "wandb", mode], check=True, timeout=60)
     save_key(listening)
-    assert server.choose_mode("auto") == (mode, None)
-    assert server.choose_mode("online") == ("online", None)
+    assert client.choose_mode("auto") == (mode, None)
+    assert client.choose_mode("online") == ("online", None)
 
 
 @pytest.mark.parametrize(
@@ -182,14 +182,14 @@ def test_wandbs_own_command_stops_uploads_unless_our_key_says_online(tmp_path, l
 def test_the_mode_from_the_environment_and_our_key(monkeypatch, variable, key, expected):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("WANDB_MODE", variable)
-    assert server.choose_mode(key) == (expected, None)
+    assert client.choose_mode(key) == (expected, None)
 
 
 @pytest.mark.slow
 def test_a_mistyped_mode_uploads_nothing(listening, monkeypatch):
     save_key(listening)
     monkeypatch.setenv("WANDB_MODE", "ofline")
-    mode, obstacle = server.choose_mode("auto")
+    mode, obstacle = client.choose_mode("auto")
     assert mode == "offline"
     assert "settings can't be read" in obstacle
 
@@ -225,8 +225,8 @@ def test_the_workspace_names_only_metrics_that_we_log(tmp_path):
     from harness.report.wandb.workspace import comparison_workspace
 
     result = read_result(write_result(tmp_path, metrics__utilization=0.9))
-    logged = {*content.summary(result), *content.history(result)[0], content.RANKS_TABLE}
-    logged.add(content.RANKING_TABLE)
+    logged = {*publish.summary(result), *publish.history(result)[0], publish.RANKS_TABLE}
+    logged.add(publish.RANKING_TABLE)
     workspace = comparison_workspace("team", "project")
     settings = workspace.runset_settings
     named = [column[8:] for column in settings.pinned_columns if column.startswith("summary:")]

@@ -28,8 +28,8 @@ from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import TerminalProgress
 from harness.report.wandb.publish import publish_result
 from harness.results.details import SweepJob
-from harness.results.environment import describe_environment
 from harness.results.result import RESULT_FILE, Result
+from harness.results.settings import describe_environment
 from harness.storage.outputs import is_replaceable, remove_if_ours
 from harness.system.errors import DeadlineError, InputError
 from harness.system.placement import is_local_size_unknown, launcher_placement

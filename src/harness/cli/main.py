@@ -1,10 +1,12 @@
-"""The `harness` command: Hydra's command line, with our messages and exit statuses."""
+"""The `harness` command: Hydra's command line, with our help, messages and exit statuses."""
 
 import io
 import os
 import re
 import sys
+import textwrap
 import time
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -15,15 +17,19 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from harness.cli.help import help_text
-from harness.config.compose import register_launchers
-from harness.config.error_messages import as_input_errors
-from harness.config.quoting import quote, quote_paths
+from harness.config.compose import (
+    as_input_errors,
+    compose_node,
+    quote,
+    quote_paths,
+    register_launchers,
+    resolved,
+)
 from harness.config.schema import register_schemas
-from harness.config.secrets import refuse_literal_secrets
+from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.config.settings import SHOWING_TASKS
 from harness.report.terminal import print_error
-from harness.report.wandb.agent import with_agent_overrides
+from harness.report.wandb.client import with_agent_overrides
 from harness.results.result import RESULT_FILE
 from harness.storage.outputs import require_replaceable
 from harness.system import script
@@ -33,6 +39,28 @@ from harness.system.shipped import shipped_folder
 
 _OVERRIDE = re.compile(r"[+~]*[\w./@]+=|~")
 _MAY_START_A_SWEEP = re.compile(r"launcher=|experiment=|hydra\.mode=MULTIRUN")
+
+_HELP = """\
+The commonest commands:
+
+  harness task=watch -- python train.py               How long does my job wait for data?
+  harness task=tune -- python train.py                Which loader settings end the wait?
+  harness task=audit ranks=2 -- python train.py       Does every sample arrive exactly once?
+  harness data.path=/videos                           How fast is the built-in loader, and why?
+  harness --multirun data.path=/videos data.layout=source,h264     Which of these is faster?
+
+The harness says how fast a data loader is, whether it delivers the right samples, why it is slow,
+and what to change. To measure a loader that you can import, pass data=custom data.target=a.py:fn.
+The manual is in the project's docs folder.
+
+Choose with group=option:
+
+{groups}
+
+Change any of these with key=value, as in backend.workers=4:
+
+{settings}
+Hydra's own flags: --hydra-help"""
 
 
 def main() -> int:
@@ -61,7 +89,7 @@ def main() -> int:
         if command is not None:
             overrides += _overrides_for_command(command, overrides)
         if "--help" in flags or "-h" in flags:
-            print(help_text(overrides))
+            print(_help_text(overrides))
         else:
             if command is None and "task=watch" in overrides:
                 script.require_command()
@@ -157,3 +185,29 @@ def _require_fixed_names_free(config: DictConfig) -> None:
     own_folder = f"hydra.run.dir={quote(str(folder / 'harness'))}"
     for path in paths:
         require_replaceable(path, f"Give the run a folder of its own, such as {own_folder}")
+
+
+def _help_text(overrides: Sequence[str]) -> str:
+    """Return the help, with the values that the settings have under these overrides.
+
+    Hydra's own help takes seconds, because it copies its whole store for every group that it lists.
+    """
+    return _HELP.format(groups=_list_groups(), settings=_list_settings(overrides))
+
+
+def _list_groups() -> str:
+    folders = {path.name: path for path in shipped_folder("conf").iterdir() if path.is_dir()}
+    folders["launcher"] = shipped_folder("launchers")
+    return "\n".join(
+        f"  {group}: {', '.join(sorted(option.stem for option in folder.glob('*.yaml')))}"
+        for group, folder in sorted(folders.items())
+        if group != "hydra"
+    )
+
+
+def _list_settings(overrides: Sequence[str]) -> str:
+    config = resolved(compose_node(overrides))
+    text = OmegaConf.to_yaml(redact(config, secret_values(config)))
+    text = re.sub(r"(?m)^ +(_target_|name):.*\n", "", text)  # choosing a group sets these
+    text = re.sub(r"(?m)^\w+:\n(?! )", "", text)  # sections that are now empty
+    return textwrap.indent(text, "  ")

@@ -1,8 +1,9 @@
-"""Planning a sweep: the config of each job, its folder, and any result that it has there."""
+"""The jobs of a sweep: planning each one, launching it, collecting its result, and ranking all."""
 
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,19 +14,23 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
-from harness.cli.slurm import outside_this_job
-from harness.config.compose import compose_node, resolved, without_hydra
+from harness.cli import slurm
+from harness.cli.job import save_and_show, send_to_wandb, sweep_details, wandb_settings
+from harness.config.compose import compose_node, quote, resolved, without_hydra
 from harness.config.hydra_private import expand_sweep, submit_through
-from harness.config.quoting import quote
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values
 from harness.report.comparison import Comparison, compare
+from harness.report.summary import print_summary, print_wandb, print_warnings
+from harness.report.terminal import console, plain
+from harness.report.wandb.publish import publish_ranking
 from harness.results.reading import read_results
 from harness.results.result import RESULT_FILE, Result
 from harness.results.rounds import RepeatLimits
 from harness.results.settings import flatten, job_settings, launched_ranks
 from harness.storage.outputs import is_replaceable, is_run_folder
-from harness.system.errors import InputError
+from harness.system.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.system.placement import launcher_placement
+from harness.tasks.report import PAGE_FILE, show_comparison
 
 # The keys whose defaults were others in these releases. A job that one of them began keeps its
 # values when it is resumed.
@@ -174,7 +179,7 @@ def submit(
 ) -> str:
     """Queue a function as this job in Slurm, with these launcher settings. Return the job's id."""
     launcher = Plugins.instance().instantiate_launcher(context, function, job.composed)
-    with outside_this_job():
+    with slurm.outside_this_job():
         return submit_through(launcher, settings, job.overrides, job.number)
 
 
@@ -294,3 +299,72 @@ def _is_free(folder: Path) -> bool:
     if os.path.lexists(folder / RESULT_FILE) or not all(map(is_replaceable, configs)):
         return False
     return all(name.startswith(".") for name in os.listdir(folder)) or is_run_folder(folder)
+
+
+def collect_result(
+    job: PlannedJob, launch_error: Exception | None = None, slurm_state: str | None = None
+) -> Result:
+    """Return the result of a job that has ended, after writing a failed one if it left none."""
+    ended_by_slurm = slurm.explain_state(slurm_state)
+    result = read_results([job.folder])[0].get(job.folder / RESULT_FILE)
+    if result is None:
+        result = Result(overrides=job.task_overrides, config=job.config)
+        result.details.sweep = sweep_details(Path(job.composed.hydra.sweep.dir), job.label)
+        result.fail(ended_by_slurm or slurm.explain_lost_job(launch_error, job.folder))
+        job.folder.mkdir(parents=True, exist_ok=True)
+        result = save_and_show(result, job.folder)
+    elif ended_by_slurm and result.exit_code == EXIT_INTERRUPTED:  # the job saw only a signal
+        result.fail(ended_by_slurm)
+        result = save_and_show(result, job.folder)
+    elif slurm.is_submitted(job.composed):  # its own summary went to its log
+        print_summary(result, job.folder)
+    if result.details.wandb is None:  # the job was ended before it got that far
+        send_to_wandb(result, job.folder)
+    return result
+
+
+def conclude(jobs: Sequence[PlannedJob], folder: Path, has_news: bool) -> int:
+    """Show and write the ranking, and return the sweep's exit status.
+
+    `has_news` says that some job ran this time, so that W&B lacks this ranking.
+    """
+    comparison = show_ranking(jobs, folder)
+    if has_news and len(jobs) > 1 and comparison.groups:
+        _send_ranking_to_wandb(comparison, folder)
+    job_folders = {job.folder for job in jobs}
+    return _exit_code([run.result for run in comparison.runs if run.folder in job_folders])
+
+
+def show_ranking(jobs: Sequence[PlannedJob], folder: Path) -> Comparison:
+    comparison = compare_jobs(jobs)
+    if comparison.runs:
+        show_comparison(comparison, folder / PAGE_FILE)
+    return comparison
+
+
+def _send_ranking_to_wandb(comparison: Comparison, folder: Path) -> None:
+    """Log the ranking as one more W&B run, in the group of the sweep's jobs."""
+    with suppress(KeyboardInterrupt):  # the user won't wait
+        settings = wandb_settings(comparison.groups[0].runs[0].result)
+        name = sweep_details(folder, "").name
+        notes = publish_ranking(settings, folder, name, comparison)
+        print_warnings(redact(notes.warnings, secret_values({})))
+        print_wandb(notes.details["wandb"])
+
+
+def _exit_code(results: Sequence[Result]) -> int:
+    """Return the status that the failed jobs share, or the general one if they differ.
+
+    A job that this machine can't run is no failure, unless none could run.
+    """
+    codes = {result.exit_code for result in results if result.status != "unsupported"}
+    if not codes:
+        return EXIT_BAD_INPUT
+    if len(codes - {0}) > 1 or EXIT_INTERRUPTED in codes:
+        return EXIT_FAILED
+    return max(codes)
+
+
+def say(text: str) -> None:
+    """Print a line about the sweep itself, which stands out from its jobs' output."""
+    console().print(plain(text, "bold"))

@@ -13,11 +13,10 @@ from hydra.types import HydraContext
 
 from harness.cli import slurm
 from harness.cli.job import run_job
-from harness.cli.slurm_jobs import Cluster, NoAnswerError
-from harness.cli.sweep_jobs import PlannedJob, submit
-from harness.cli.sweep_results import collect_result, conclude, say
+from harness.cli.slurm import Cluster, NoAnswerError
+from harness.cli.sweep_jobs import PlannedJob, collect_result, conclude, say, submit
+from harness.config.compose import quote
 from harness.config.hydra_private import slurm_executor
-from harness.config.quoting import quote
 from harness.results.result import RESULT_FILE
 from harness.storage.outputs import free_path, remove_if_ours
 from harness.system.errors import HarnessError, InputError

@@ -1,4 +1,4 @@
-"""Putting a ranking into words: one sentence, its cautions, and the command that adds repeats."""
+"""Putting a ranking into words: who wins, what each layout costs, and what to run next."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,16 @@ from harness.report.formatting import (
     command_line,
     counted,
     figure,
+    layout_cost,
+    layout_projection,
     plain_overrides,
     ratio_interval,
     setting_text,
+    size_text,
     times,
 )
 from harness.report.runs import Run, differing
+from harness.results.details import LayoutDetails
 from harness.results.ratios import SAME_WITHIN, Ratio
 from harness.results.settings import flatten
 
@@ -153,3 +157,33 @@ def advice_in_sweep(run: Run, ranked: Sequence[Run]) -> str | None:
 
 def _is_workers_key(key: str) -> bool:
     return any(word in key for word in ("workers", "prefetch", "persistent"))
+
+
+def compare_layouts(ranked: Sequence[Run]) -> list[str]:
+    """Set each copy's `payback_epochs`, and return a sentence for each layout's fastest run."""
+    layouts = {run: run.result.details.layout for run in ranked if run.result.details.layout}
+    if all(layout and layout.name == "source" for layout in layouts.values()):
+        return []
+    sources = [run for run, layout in layouts.items() if layout and layout.name == "source"]
+    sentences: dict[str, str] = {}
+    for run, layout in layouts.items():
+        assert layout is not None
+        if layout.name == "source":
+            parts = [size_text(layout.bytes)]
+        else:
+            parts = [layout_cost(layout), *_payback(run, layout, sources)]
+        sentences.setdefault(layout.name, "; ".join([*parts, *layout_projection(layout)]))
+    return [f"data.layout={name}: {text}." for name, text in sentences.items()]
+
+
+def _payback(run: Run, layout: LayoutDetails, sources: Sequence[Run]) -> list[str]:
+    """Compare a copy with the run on the source that differs from it least."""
+    if not sources or not run.result.details.samples:
+        return []
+    source = min(sources, key=lambda other: len(differing([run.settings, other.settings])))
+    assert source.rate.mean and run.rate.mean
+    saved_s = run.result.details.samples * (1 / source.rate.mean - 1 / run.rate.mean)
+    if saved_s <= 0:
+        return ["it is no faster than the source, so it never pays for itself"]
+    run.payback_epochs = layout.build_s / saved_s
+    return [f"it pays for itself after {figure(run.payback_epochs)} epochs"]

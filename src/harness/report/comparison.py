@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.report.answers import advice_in_sweep, answer, more_repeats_command
+from harness.report.answers import advice_in_sweep, answer, compare_layouts, more_repeats_command
 from harness.report.formatting import unit_of
-from harness.report.layouts import compare_layouts
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
 from harness.results.ratios import SAME_WITHIN, Ratio, Repeats, compare_rates, repeats_of
 from harness.results.result import RESULT_FILE, Result

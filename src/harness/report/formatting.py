@@ -5,10 +5,13 @@ import re
 import shlex
 from typing import Any
 
+from harness.results.details import LayoutDetails
 from harness.results.result import RESULT_FILE, Interval, Result
 from harness.results.settings import flatten, launched_ranks
 
 _MOST_LISTED = 10
+_SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_DURATIONS = (("h", 3600), ("min", 60), ("s", 1))
 # The command line puts these quotes back, around any absolute path and the values of these keys.
 _NEEDLESS_QUOTES = re.compile(
     r"^([\w.]+=(?='/)|(?:data\.(?:path|target|exclude)|measure\.step|baseline)=)'([^',\\\[]+)'$"
@@ -55,6 +58,33 @@ def interval(rate: Interval) -> str:
 def counted(count: int, noun: str) -> str:
     """Write a count with its noun, as in "1 rank" and "2 ranks"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_text(size: float) -> str:
+    unit, factor = next((pair for pair in _SIZES if size >= pair[1]), _SIZES[-1])
+    return f"{figure(size / factor)} {unit}"
+
+
+def duration_text(seconds: float) -> str:
+    unit, factor = next((pair for pair in _DURATIONS if seconds >= 2 * pair[1]), _DURATIONS[-1])
+    return f"{figure(seconds / factor)} {unit}"
+
+
+def layout_cost(layout: LayoutDetails) -> str:
+    """Write the size, build time and quality of a copy of the data."""
+    quality = "lossless" if layout.psnr_db is None else f"PSNR {layout.psnr_db:.1f} dB"
+    return (
+        f"{size_text(layout.bytes)} ({times(layout.bytes / max(1, layout.source_bytes))} the "
+        f"source), built in {duration_text(layout.build_s)}, {quality}"
+    )
+
+
+def layout_projection(layout: LayoutDetails) -> list[str]:
+    """Write what a copy of the whole dataset would cost, if `data.limit` left some out."""
+    if layout.whole_bytes is None:
+        return []
+    build = f", and {duration_text(layout.whole_build_s)} to build" if layout.whole_build_s else ""
+    return [f"the whole dataset would take about {size_text(layout.whole_bytes)}{build}"]
 
 
 def abridged(lines: list[str], details_key: str) -> list[str]:

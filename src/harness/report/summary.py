@@ -8,18 +8,19 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.report import advice_rows, check_rows, watch_rows
+from harness.report import advice_rows, check_rows
 from harness.report.formatting import (
     abridged,
     counted,
     figure,
     interval,
+    layout_cost,
+    layout_projection,
     ratio_interval,
     times,
     title_parts,
     unit_of,
 )
-from harness.report.layouts import layout_lines
 from harness.report.terminal import console, plain, print_error
 from harness.results.details import SourceRows, WandbRun
 from harness.results.result import RESULT_FILE, Result
@@ -221,6 +222,18 @@ def _data(result: Result) -> list[str]:
     return [line]
 
 
+def _layout(result: Result) -> list[str]:
+    """Describe a run's copy, if it read one."""
+    layout = result.details.layout
+    if layout is None or layout.name == "source":
+        return []
+    return [
+        f"{layout.name}: {layout_cost(layout)}",
+        *layout_projection(layout),
+        f"kept in {layout.folder}",
+    ]
+
+
 def _sources(result: Result) -> list[str]:
     lines = [
         f"{name}: {rows.delivered:,} of {rows.asked:,} rows"
@@ -236,14 +249,14 @@ def _skipped(result: Result) -> list[str]:
 
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
-    "Waiting": watch_rows.waiting,
+    "Waiting": advice_rows.waiting,
     "Rate": _rate,
     "Baseline": _baseline,
     "Feeds": advice_rows.step_fed,
     "Limit": advice_rows.bottleneck,
     "Stages": advice_rows.stage_times,
     "Hottest": advice_rows.hottest_functions,
-    "Slowest": watch_rows.slow_samples,
+    "Slowest": advice_rows.slow_samples,
     "Audit": check_rows.audit_verdict,
     "Checked": check_rows.audit_scope,
     "Resume": check_rows.resuming,
@@ -261,13 +274,13 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Storage": _storage,
     "Text": _text,
     "Data": _data,
-    "Layout": layout_lines,
+    "Layout": _layout,
     "Sources": _sources,
     "Skipped": _skipped,
     "Tuned": advice_rows.tuning_gain,
     "Use": advice_rows.tuned_setting,
     "Trials": advice_rows.tuning_trials,
-    "Others": watch_rows.other_loaders,
-    "Next": watch_rows.next_step,
-    "Files": watch_rows.files,
+    "Others": advice_rows.other_loaders,
+    "Next": advice_rows.next_step,
+    "Files": advice_rows.files,
 }

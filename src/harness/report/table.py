@@ -1,25 +1,34 @@
-"""Printing a comparison in the terminal: the ranked runs, what qualifies them, and the answer."""
+"""A comparison as a table: its columns, and how the terminal and the CSV file show them.
 
-from collections.abc import Iterator
+The page and W&B use the same columns.
+"""
+
+import csv
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.cells import cell_len
 from rich.table import Table
 from rich.text import Text
 
-from harness.report.columns import (
-    Column,
-    audit_failures,
-    detail_columns,
-    full_name,
-    rate_text,
-    ratio_interval_text,
-    ratio_text,
-    verdict_text,
-)
 from harness.report.comparison import Comparison
+from harness.report.formatting import (
+    command_of,
+    duration_text,
+    figure,
+    ratio_interval,
+    setting_text,
+    size_text,
+    times,
+)
 from harness.report.runs import Run
 from harness.report.terminal import console, plain, printable
+from harness.storage.atomic import replacing
+
+_percent = "{:.0%}".format
 
 _WIDEST = 100
 _NARROWEST = 72  # a narrower terminal wraps the table's lines itself
@@ -27,6 +36,111 @@ _GAP = 3  # between two columns
 _ROOM_FOR_LABELS = 40  # further columns are dropped before labels get less than this
 _NARROWEST_LABELS = 12
 _VERDICT_STYLES = {"best": "bold green", "same": "green", "undecided": "yellow"}
+
+_OMITTED_IF_EMPTY = ("work", "place", "samples_per_s", "low", "high")
+
+
+@dataclass(frozen=True)
+class Column:
+    """One fact about each run."""
+
+    key: str  # its header in the CSV file
+    title: str  # its header in the terminal and on the page
+    value: Callable[[Run], Any]
+    show: Callable[[Any], str] = str
+    numeric: bool = False
+
+    def text(self, run: Run) -> str:
+        value = self.value(run)
+        return "" if value is None else self.show(value)
+
+
+def setting_column(key: str) -> Column:
+    return Column(key, key, lambda r: setting_text(r.settings[key]) if key in r.settings else None)
+
+
+def _metric_column(key: str, title: str, show: Callable[[Any], str] = figure) -> Column:
+    return Column(key, title, lambda run: getattr(run.result.metrics, key), show, numeric=True)
+
+
+def _audit_verdict(run: Run) -> str | None:
+    audit = run.result.audit
+    return audit.verdict if run.rate.mean or audit.delivered or run.failed_audit else None
+
+
+# The most useful come first, because a narrow terminal drops them from the end.
+_DETAIL_COLUMNS = (
+    Column("audit", "audit", _audit_verdict),
+    Column("bottleneck", "bottleneck", lambda run: run.result.details.bottleneck),
+    _metric_column("utilization", "fed", _percent),
+    _metric_column("cpu_ms_per_sample", "CPU ms"),
+    _metric_column("peak_pss_mb", "peak MB"),
+    _metric_column("mb_per_s", "MB/s"),
+    _metric_column("padding_share", "padding", _percent),
+    Column("idle_share", "idle", lambda run: run.result.metrics.idle_share or None, _percent, True),
+)
+
+
+def _layout_column(key: str, title: str, show: Callable[[Any], str]) -> Column:
+    return Column(
+        f"layout_{key}",
+        title,
+        lambda run: getattr(run.result.details.layout, key, None) or None,
+        show,
+        True,
+    )
+
+
+_LAYOUT_COLUMNS = (
+    _layout_column("bytes", "size", size_text),
+    _layout_column("build_s", "build", duration_text),
+    _layout_column("psnr_db", "PSNR", "{:.1f} dB".format),
+    Column(
+        "payback_epochs",
+        "pays after",
+        lambda r: r.payback_epochs,
+        lambda n: f"{figure(n)} epochs",
+        True,
+    ),
+)
+
+
+def detail_columns(runs: list[Run]) -> list[Column]:
+    """Return the columns that follow the verdict, without those that none of these runs has."""
+    has_copy = any(getattr(run.result.details.layout, "folder", None) for run in runs)
+    columns = (*_LAYOUT_COLUMNS, *_DETAIL_COLUMNS) if has_copy else _DETAIL_COLUMNS
+    return [c for c in columns if any(c.value(run) is not None for run in runs)]
+
+
+def rate_text(run: Run) -> str:
+    return figure(run.rate.mean) if run.rate.mean else ""
+
+
+def ratio_text(run: Run) -> str:
+    return times(run.ratio.value) if run.ratio else ""
+
+
+def ratio_interval_text(run: Run) -> str:
+    """Write the ratio's 95% interval. The best run has none, because its ratio is exactly 1."""
+    if run.place == 1 or run.ratio is None or run.ratio.low is None or run.ratio.high is None:
+        return ""
+    return ratio_interval(run.ratio.low, run.ratio.high)
+
+
+def verdict_text(run: Run) -> str:
+    """Return the run's verdict, or the reason why it has none."""
+    return run.verdict or run.why_not_ranked or ""
+
+
+def full_name(run: Run) -> str:
+    """Return the label with the run's folder, which tells it from the runs of other work too."""
+    folder = f"(run {run.name})"
+    return run.label if run.label.endswith(folder) else f"{run.label} {folder}"
+
+
+def audit_failures(run: Run) -> list[str]:
+    """Return the messages of the findings that failed a run's audit."""
+    return [found.message for found in run.result.audit.findings if found.severity == "failure"]
 
 
 def print_comparison(comparison: Comparison) -> None:
@@ -118,3 +232,52 @@ def _closing_lines(comparison: Comparison) -> Iterator[Text]:
             yield plain(f"  {group.more_repeats}")
     for prefix, answer in zip(prefixes, comparison.answers, strict=True):
         yield plain(prefix.replace(":", ",") + answer, "bold")
+
+
+def ranking_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    """Return one row for each run, in the order of the ranking.
+
+    All rows have the same keys. A column holds either text or numbers, and None where it is empty.
+    """
+    runs, groups = comparison.runs, comparison.groups
+    columns = [*map(setting_column, comparison.differing), *detail_columns(runs)]
+    work_numbers = {run: number for number, group in enumerate(groups, 1) for run in group.runs}
+    rows: list[dict[str, Any]] = [
+        {
+            "work": work_numbers.get(run) if len(groups) > 1 else None,
+            "place": run.place,
+            "run": run.name,
+            "label": run.label,
+            "samples_per_s": run.rate.mean,
+            "low": run.rate.low,
+            "high": run.rate.high,
+            "ratio": run.ratio.value if run.ratio else None,
+            "ratio_low": run.ratio.low if run.ratio else None,
+            "ratio_high": run.ratio.high if run.ratio else None,
+            "verdict": run.verdict,
+            "not_ranked": run.why_not_ranked,
+            **{column.key: column.value(run) for column in columns},
+            "error": run.result.error,
+            "warnings": " ".join(run.result.warnings),
+            "command": command_of(run.result),
+        }
+        for run in runs
+    ]
+    omitted = {key for key in _OMITTED_IF_EMPTY if all(row[key] is None for row in rows)}
+    return [{key: value for key, value in row.items() if key not in omitted} for row in rows]
+
+
+def write_csv(comparison: Comparison, path: Path) -> None:
+    rows = ranking_rows(comparison)
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    # The byte-order mark is how Excel knows that it is UTF-8.
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([map(_cell, line) for line in lines])
+
+
+def _cell(value: Any) -> Any:
+    """Make a value safe for a spreadsheet, which would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,12 +1,21 @@
-"""Which of a result's settings matter, and whether two results measured the same work."""
+"""What a run was measured with: its settings, its machine, and the work that these define."""
 
 import json
+import os
+import platform
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
+import psutil
 import yaml
 
+from harness.loading.backends.config import dali_version
 from harness.results.result import Result
+from harness.system.cores import usable_cores
+from harness.system.gpus import gpu_names
 from harness.system.shipped import shipped_folder
 
 HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe the machine
@@ -155,3 +164,30 @@ def _data_defaults() -> dict[str, dict[str, Any]]:
         settings = flatten({"data": content.get("data", content)})
         defaults[path.stem] = {k: v for k, v in settings.items() if "${" not in str(v)}
     return defaults
+
+
+def describe_environment(world_size: int) -> dict[str, Any]:
+    """Return the `env` of a result that is measured on this machine."""
+    versions = {"python": platform.python_version(), "dali": dali_version()}
+    for package in ("loader-harness", "torch", "av", "numpy"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return {
+        "versions": versions,
+        "host": platform.node(),
+        "platform": platform.platform(),
+        "cpu": _cpu_model(),
+        "cores": os.cpu_count(),
+        "usable_cores": usable_cores(),
+        "memory_mb": psutil.virtual_memory().total // 10**6,
+        "gpus": gpu_names(),
+        "world_size": world_size,
+    }
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()

@@ -6,8 +6,7 @@ from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import Comparison, compare
 from harness.report.page import write_page
-from harness.report.spreadsheet import write_csv
-from harness.report.table import print_comparison
+from harness.report.table import print_comparison, write_csv
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
 from harness.storage.outputs import free_path, require_replaceable

@@ -5,8 +5,8 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.terminal import console, plain
+from harness.report.wandb.client import choose_mode
 from harness.report.wandb.publish import publish_workspace
-from harness.report.wandb.server import choose_mode
 from harness.system.errors import HarnessError, InputError
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness.adapters.observing import observe_new_loaders
-from harness.report.watch_rows import next_step
+from harness.report.advice_rows import next_step
 from harness.results.result import Result
 from harness.system.processes import CpuCounters, CpuUse
 from harness.tasks.watch import files

@@ -11,7 +11,7 @@ from typing import Any
 import wandb
 
 from harness.report.shareable import shareable
-from harness.report.wandb import content
+from harness.report.wandb import publish
 from harness.results.reading import read_result
 from harness.results.result import RESULT_FILE
 
@@ -67,18 +67,18 @@ def _log_result(start: Callable[..., Any], group: str | None, path: Path) -> tup
     if not group and result.details.sweep:
         group = result.details.sweep.name
     run = start(
-        name=content.run_name(result),
+        name=publish.run_name(result),
         group=group or None,
         job_type=result.config.get("task", {}).get("name"),
         tags=[result.status],
         config=result.config,
     )
-    run.define_metric("timeline/*", step_metric=content.TIME_AXIS, summary="none")
-    for row in content.history(result):
+    run.define_metric("timeline/*", step_metric=publish.TIME_AXIS, summary="none")
+    for row in publish.history(result):
         run.log(row)
-    for name, rows in content.tables(result).items():
+    for name, rows in publish.tables(result).items():
         run.log({name: _table(rows)})
-    run.summary.update(content.summary(result))
+    run.summary.update(publish.summary(result))
     artifact = wandb.Artifact(f"result-{run.id}", type="result")
     result.write(Path.cwd())
     artifact.add_file(RESULT_FILE)
@@ -94,7 +94,7 @@ def _log_ranking(
     rows: list[dict[str, Any]],
 ) -> Any:
     run = start(name=f"ranking of {sweep}", group=group or sweep, job_type="ranking")
-    run.log({content.RANKING_TABLE: _table(rows)})
+    run.log({publish.RANKING_TABLE: _table(rows)})
     run.summary["answer"] = "\n".join(answers)
     return run
 

@@ -1,22 +1,26 @@
-"""Sending a result, a ranking or the workspace to W&B."""
+"""Sending a result, a ranking or the workspace to W&B, and what each run holds there."""
 
 from pathlib import Path
 from typing import Any
 
 from harness.config.settings import WandbConfig
 from harness.report.comparison import Comparison
+from harness.report.formatting import title_parts
 from harness.report.shareable import shareable_comparison
-from harness.report.spreadsheet import ranking_rows
-from harness.report.wandb.agent import agent_variables
-from harness.report.wandb.child import run_in_child
-from harness.report.wandb.server import choose_mode
+from harness.report.table import ranking_rows
+from harness.report.wandb.client import agent_variables, choose_mode, run_in_child
 from harness.results.details import WandbRun
 from harness.results.reading import read_result
-from harness.results.result import RESULT_FILE
+from harness.results.result import RESULT_FILE, RankFigures, Result
 from harness.system.errors import HarnessError
 from harness.system.notes import Notes
 
 _MODES_TO_TRY = {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}
+
+TIME_AXIS = "timeline/seconds"
+RANKS_TABLE = "ranks"
+RANKING_TABLE = "ranking"  # of a sweep
+_NAME_LENGTH = 120
 
 
 def publish_result(config: WandbConfig, folder: Path) -> Notes:
@@ -68,3 +72,70 @@ def _publish(
 def publish_workspace(config: WandbConfig) -> str:
     """Save the workspace for comparing runs on W&B's server, and return its address."""
     return str(run_in_child("workspace", vars(config), {"WANDB_MODE": "online"}))
+
+
+def run_name(result: Result) -> str:
+    """Name a W&B run by what ran, and by any other settings that its sweep varies."""
+    sweep = result.details.sweep
+    swept = sweep.label.split() if sweep else []
+    others = [word for word in swept if not word.startswith(("data=", "sampler=", "backend="))]
+    return " ".join(["/".join(title_parts(result)), *others])[:_NAME_LENGTH]
+
+
+def summary(result: Result) -> dict[str, Any]:
+    """Return the values that W&B shows as the columns of its table of runs."""
+    details = result.details
+    metrics = result.metrics.model_dump()
+    rate = metrics.pop("samples_per_s")
+    values = {
+        "status": result.status,
+        "error": result.error,
+        "exit_code": result.exit_code,
+        "samples_per_s": rate["mean"],
+        "samples_per_s_low": rate["low"],
+        "samples_per_s_high": rate["high"],
+        **metrics,
+        "world_size": result.env.get("world_size"),
+        "workers": details.workers,
+        "decoder": details.decoder,
+        "bottleneck": details.bottleneck,
+        "advice": details.diagnosis.advice if details.diagnosis else None,
+        "best": details.tune.overrides if details.tune else None,
+        "sample_data": details.sample_data,
+        "warnings": "\n".join(result.warnings),
+        "audit/findings": "\n".join(finding.message for finding in result.audit.findings) or None,
+        **{f"audit/{k}": v for k, v in result.audit.model_dump(exclude={"findings"}).items()},
+    }
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def history(result: Result) -> list[dict[str, float]]:
+    """Return the timelines of the repeats, one after the other, as rows to log."""
+    rows, offset = [], 0.0
+    for trial in result.trials:
+        timeline = trial.timeline
+        slices = zip(timeline.seconds, timeline.samples_per_s, timeline.wait_ms, strict=True)
+        for seconds, rate, wait in slices:
+            rows.append(
+                {
+                    TIME_AXIS: offset + seconds,
+                    "timeline/samples_per_s": rate,
+                    "timeline/wait_ms": wait,
+                    "timeline/repeat": trial.repeat,
+                }
+            )
+        offset += trial.seconds
+    return rows
+
+
+def tables(result: Result) -> dict[str, list[dict[str, Any]]]:
+    """Return the rows of each table, by name. Empty tables are left out."""
+    ranks = [
+        {"repeat": trial.repeat} | {key: getattr(rank, key) for key in RankFigures.model_fields}
+        for trial in result.trials
+        for rank in trial.ranks
+    ]
+    tune = result.details.tune
+    tune_trials = [trial.model_dump() for trial in tune.trials] if tune else []
+    named = {RANKS_TABLE: ranks, "tune_trials": tune_trials}
+    return {name: rows for name, rows in named.items() if rows}

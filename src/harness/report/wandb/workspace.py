@@ -8,7 +8,7 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from harness.report.wandb.content import RANKING_TABLE, RANKS_TABLE, TIME_AXIS
+from harness.report.wandb.publish import RANKING_TABLE, RANKS_TABLE, TIME_AXIS
 
 
 def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
