@@ -201,3 +201,10 @@ def test_a_collate_function_that_changes_the_count_is_pointed_out(how, given):
     assert timed.trial.samples == given and "collate" in timed.notes.details["counted_by"]
     assert any("data.per_batch=true" in warning for warning in timed.notes.warnings)
     assert bench(*hidden("collated", ONE_EPOCH, "data.per_batch=true", how=how)).trial.samples == 60
+
+
+def test_a_wrapper_may_group_ready_batches():
+    timed = bench(*hidden("InPairs", ONE_EPOCH))
+    assert (timed.notes.details["epoch_steps"], timed.trial.audit.findings) == (8, [])
+    assert "counted_by" in timed.notes.details
+    assert found(audit(*hidden("InPairs"))) == set()

@@ -296,3 +296,15 @@ def collated(how):
     if how == "drops":
         return DataLoader(range(64), 16, collate_fn=lambda given: torch.tensor(given[1:]))
     return DataLoader(torch.arange(60).view(4, 15), 1, collate_fn=lambda given: given[0])
+
+
+class InPairs:
+    """Groups the ready batches of a DataLoader in twos, as for gradient accumulation."""
+
+    def __init__(self):
+        batches = [{"x": torch.full((4, 3), float(number))} for number in range(16)]
+        self.loader = DataLoader(batches, batch_size=None)
+
+    def __iter__(self):
+        batches = iter(self.loader)
+        return (list(pair) for pair in zip(batches, batches, strict=True))

@@ -67,3 +67,18 @@ def test_tensors_are_found_in_any_structure():
     assert torch_internals.tree_map_only(torch.Tensor, len, batch) == {"x": [1, "text"]}
     (path, _), _ = torch_internals.tree_flatten_with_path(batch)[0]
     assert torch_internals.keystr(path) == "['x'][0]"
+
+
+def test_a_subclass_may_pass_arguments_to_its_own_get_iterator():
+    class Resumable(DataLoader):
+        def _get_iterator(self, skip=0):
+            iterator = super()._get_iterator()
+            for _ in range(skip):
+                next(iterator)
+            return iterator
+
+        def __iter__(self):
+            return self._get_iterator(skip=2)
+
+    with InnerLoaders(Probing()):
+        assert list(Resumable(range(6), 2, collate_fn=list)) == [[4, 5]]

@@ -2,46 +2,68 @@
 
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from harness.adapters.hashes import as_array, content_hash
+from harness.loading.batch_tree import (
+    DEEPEST,
+    KeyPath,
+    is_sequence,
+    leaves,
+    leaves_of_type,
+    named_fields,
+    path_name,
+)
 from harness.loading.plan import Ids
 from harness.system.errors import InputError
 
-_DEEPEST = 32
 _MOST_VIEWS = 3
 _DEEPEST_SHAPE = 3
 _MOST_SHAPES = 32
-_DEEPEST_ARRAY = 6
+_ARRAY_TYPES = (torch.Tensor, np.ndarray)
 
 
 def count_samples(batch: Any) -> int:
     """Guess the number of samples as the length that most fields have, or 1 if none has any."""
     if hasattr(type(batch), "num_graphs"):  # PyG joins its graphs' nodes along the first axis
         return int(batch.num_graphs)
-    votes = _votes(batch, 0)
+    votes = _votes(batch, {})
     return max(votes, key=votes.__getitem__, default=1)
 
 
-def _votes(value: Any, depth: int) -> dict[int, float]:
-    """Return the votes for each batch size. A field has one, which an ambiguous list splits."""
-    if (fields := named_fields(value)) is None and not isinstance(value, list | tuple):
+def _votes(
+    value: Any, known: dict[int, tuple[Any, dict[int, float]]], depth: int = 0
+) -> dict[int, float]:
+    """Return the votes for each batch size. A field has one, which an ambiguous list splits.
+
+    `known` has the containers met so far, by id, so that a parent link is not followed for ever.
+    """
+    if (fields := named_fields(value)) is None and not is_sequence(value):
         return {_length(value): 1} if getattr(value, "ndim", 0) else {}
-    items = list(value if fields is None else fields.values())
-    inner = [_votes(item, depth + 1) for item in items] if depth < _DEEPEST else []
-    if fields is None and are_alike(items):
+    if id(value) not in known:
+        known[id(value)] = value, {}
+        items = list(value if fields is None else fields.values())
+        inner = [_votes(item, known, depth + 1) for item in items] if depth < DEEPEST else []
+        known[id(value)] = value, _joint_votes(items, inner, is_list=fields is None)
+    return known[id(value)][1]
+
+
+def _joint_votes(
+    items: list[Any], inner: list[dict[int, float]], is_list: bool
+) -> dict[int, float]:
+    """Return a container's votes, given those of its items."""
+    if is_list and are_alike(items):
         lengths = {max(each, key=each.__getitem__, default=None) for each in inner}
         if len(lengths) != 1 or (length := lengths.pop()) is None or length == len(items):
             return {len(items): 1}
         # The list holds either samples, or views of one batch. Any other field breaks the tie.
         share = 0.45 if len(items) <= _MOST_VIEWS else 0.55
         return {len(items): share, length: 1 - share}
-    if fields is None and any(map(_is_number, items)):
+    if is_list and any(map(_is_number, items)):
         return {1: 1}  # as in (image, 3)
     votes: dict[int, float] = defaultdict(float)
     for item_votes in inner:
@@ -55,39 +77,32 @@ def columns(batch: Any, samples: int) -> Iterator[tuple[str, Any]]:
     return ((name, value) for name, value, is_column in parts(batch, samples) if is_column)
 
 
-def parts(
-    batch: Any, samples: int, name: str = "", depth: int = 0
-) -> Iterator[tuple[str, Any, bool]]:
+def parts(batch: Any, samples: int) -> Iterator[tuple[str, Any, bool]]:
     """Yield the key and value of each part of a batch, and whether it is a column."""
-    fields = named_fields(batch)
-    if fields is None and isinstance(batch, list | tuple):
-        is_column = len(batch) == samples and are_alike(batch)
-        if is_column and (depth or not _votes(batch[0] if batch else None, 0).get(samples)):
-            yield name, batch, True
-            return
-        fields = dict(enumerate(batch))
-    if fields is None:
-        yield name, batch, bool(getattr(batch, "ndim", None)) and _length(batch) == samples
-    for key, value in fields.items() if fields and depth < _DEEPEST else ():
-        yield from parts(value, samples, f"{name}.{key}" if name else str(key), depth + 1)
+
+    def is_list_of_samples(path: KeyPath, value: Any) -> bool:
+        if not (is_sequence(value) and len(value) == samples and are_alike(value)):
+            return False
+        # The batch itself may be a list of as many fields as there are samples.
+        return bool(path) or not _votes(value[0] if value else None, {}).get(samples)
+
+    for path, value in leaves(batch, is_list_of_samples):
+        has_rows = bool(getattr(value, "ndim", None)) and _length(value) == samples
+        yield path_name(path), value, has_rows or is_sequence(value)
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray)
+    return isinstance(value, _ARRAY_TYPES)
 
 
-def arrays_in(batch: Any, depth: int = 0) -> list[Any]:
+def arrays_in(batch: Any) -> list[Any]:
     """Return the tensors and NumPy arrays in a batch."""
-    if is_array(batch):
-        return [batch]
-    if isinstance(batch, list | tuple):
-        is_plain = len(batch) > _MOST_SHAPES and isinstance(batch[0], str | int | float)
-        items: Iterable[Any] = () if is_plain else batch
-    else:
-        items = (named_fields(batch) or {}).values()
-    if depth >= _DEEPEST_ARRAY:
-        return []
-    return [array for item in items for array in arrays_in(item, depth + 1)]
+    return leaves_of_type(_ARRAY_TYPES, batch)
+
+
+def bytes_in(batch: Any) -> int:
+    """Return the size of a batch's tensors and arrays, from any library."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in leaves_of_type(object, batch))
 
 
 def apparent_batch_size(item: Any) -> int | None:
@@ -118,32 +133,23 @@ def _rank(value: Any) -> int:
     return int(value.ndim) if is_array(value) else 0
 
 
-def field_shapes(batch: Any, name: str = "", depth: int = 0) -> dict[str, str]:
-    """Return the type and shape of each field of a batch, as in {"image": "uint8[32, 3]"}."""
-    if hasattr(batch, "dtype") and hasattr(batch, "ndim"):
-        shape = "nested" if getattr(batch, "is_nested", False) else ", ".join(map(str, batch.shape))
-        return {name or "the batch": f"{str(batch.dtype).removeprefix('torch.')}[{shape}]"}
-    fields = named_fields(batch)
-    if isinstance(batch, list | tuple) and fields is None:
-        if len(batch) > _MOST_VIEWS and are_alike(batch):
-            return {name or "the batch": f"a list of {len(batch)}"}
-        fields = dict(enumerate(batch))
-    if fields is None or depth >= _DEEPEST_SHAPE:
-        return {name or "the batch": type(batch).__name__}
-    shapes: dict[str, str] = {}
-    for key, value in islice(fields.items(), _MOST_SHAPES):
-        shapes |= field_shapes(value, f"{name}.{key}" if name else str(key), depth + 1)
-    return dict(islice(shapes.items(), _MOST_SHAPES))
+def field_shapes(batch: Any) -> dict[str, str]:
+    """Return the dtype and shape of each field of a batch, as in {"image": "uint8[32, 3]"}."""
 
+    def is_long_list(value: Any) -> bool:
+        return is_sequence(value) and len(value) > _MOST_VIEWS and are_alike(value)
 
-def named_fields(value: Any) -> Mapping[Any, Any] | None:
-    """Return the fields of a dict, a named tuple or a plain object, or None for anything else."""
-    if isinstance(value, Mapping):
-        return value
-    if hasattr(value, "_asdict"):
-        return dict(value._asdict())
-    is_record = hasattr(value, "__dict__") and not hasattr(value, "shape")
-    return vars(value) if is_record and not isinstance(value, list | tuple) else None
+    def described(value: Any) -> str:
+        if hasattr(value, "dtype") and hasattr(value, "ndim"):
+            is_nested = getattr(value, "is_nested", False)
+            shape = "nested" if is_nested else ", ".join(map(str, value.shape))
+            return f"{str(value.dtype).removeprefix('torch.')}[{shape}]"
+        return f"a list of {len(value)}" if is_long_list(value) else type(value).__name__
+
+    fields = leaves(batch, lambda path, value: len(path) >= _DEEPEST_SHAPE or is_long_list(value))
+    return {
+        path_name(path) or "the batch": described(value) for path, value in fields[:_MOST_SHAPES]
+    }
 
 
 def are_alike(items: Sequence[Any]) -> bool:

@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.batch_contents import is_array, named_fields
+from harness.adapters.batch_contents import is_array
 from harness.adapters.target import Target
+from harness.loading.batch_tree import named_fields
 from harness.system.errors import InputError
 
 _MOST_LISTED = 12

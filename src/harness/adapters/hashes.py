@@ -1,14 +1,17 @@
 """Hashes that tell samples apart by what they hold."""
 
+import io
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from PIL import Image, ImageFile
 
-_DEEPEST = 32
+from harness.loading.batch_tree import leaves
 
 
 def as_array(tensor: torch.Tensor) -> Any:
@@ -30,31 +33,42 @@ def _digest(parts: Iterator[bytes]) -> int:
     return xxhash.xxh3_64_intdigest(b"\0".join(parts)) >> 1  # never negative, so never padding
 
 
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor) and value.is_nested:
-        value = value.unbind()
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif (
-        hasattr(value, "__dict__")
-        and not hasattr(value, "__array_interface__")
-        and not hasattr(value, "shape")
-    ):
-        attributes = [item for name, item in vars(value).items() if not name.startswith("__")]
-        value = attributes or repr(value)
-    if isinstance(value, list | tuple) and depth < _DEEPEST:
-        for item in value:
-            yield from _leaves(item, depth + 1)
-    else:
-        yield value
+def _leaves(sample: Any) -> Iterator[Any]:
+    for _, leaf in leaves(sample):
+        if isinstance(leaf, torch.Tensor) and leaf.is_nested:
+            yield from leaf.unbind()
+        else:
+            yield leaf
 
 
 def _content(leaf: Any) -> bytes:
     if isinstance(leaf, torch.Tensor):
         leaf = as_array(leaf)
-    if hasattr(leaf, "__array_interface__") and (array := np.asarray(leaf)).dtype != object:
+    elif isinstance(leaf, ImageFile.ImageFile) and _is_lazy(leaf):
+        return _pixels_of_lazy(leaf)
+    if hasattr(type(leaf), "__array_interface__") and (array := np.asarray(leaf)).dtype != object:
         return array.tobytes()
     return leaf if isinstance(leaf, bytes) else ascii(leaf).encode()
+
+
+def _is_lazy(image: Any) -> bool:
+    pixels = vars(image).get("_im", vars(image).get("im"))  # its name depends on Pillow's version
+    return pixels is None or bool(image.tile)
+
+
+def _pixels_of_lazy(image: Any) -> bytes:
+    """Decode a copy of the image's file. Loading the image itself would disable its `draft`."""
+    content = ascii((image.filename, image.size)).encode()
+    # The file may be closed or damaged, and that is for the user's code to find.
+    with suppress(AttributeError, OSError, ValueError):
+        position = image.fp.tell()
+        image.fp.seek(0)
+        content = image.fp.read()
+        image.fp.seek(position)
+        with Image.open(io.BytesIO(content)) as twin:
+            twin.seek(image.tell())
+            return np.asarray(twin).tobytes()
+    return content
 
 
 def _is_discrete(leaf: Any) -> bool:

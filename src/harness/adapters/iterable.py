@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -283,7 +284,9 @@ def _joined(origins: Sequence[Arrival], has_indices: bool) -> BatchRecord:
     if len(records) > 1:
         sizes = [record.collated for record in records if record.collated is not None]
         joined.collated = sum(sizes) if len(sizes) == len(records) else None
-        for name in ("indices", "content_hashes", "label_hashes"):
+        indices = [record.indices for record in records if record.indices is not None]
+        joined.indices = list(chain(*indices)) if len(indices) == len(records) else None
+        for name in ("content_hashes", "label_hashes"):
             values = [getattr(record, name) for record in records]
             is_known = all(value is not None for value in values)
             setattr(joined, name, np.concatenate(values) if is_known else None)

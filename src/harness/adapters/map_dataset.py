@@ -18,6 +18,7 @@ from harness.adapters.config import CustomConfig
 from harness.adapters.probe import Probe, Probing
 from harness.adapters.target import Target, collate_function
 from harness.loading.assembly import assemble
+from harness.loading.batch_tree import map_leaves
 from harness.loading.plan import PADDING, Catalog, Chunk
 from harness.loading.record import BatchRecord
 from harness.loading.shuffle import subset, uniform
@@ -25,7 +26,6 @@ from harness.loading.workload import Block, Workload
 from harness.storage.cache import digest
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.notes import Notes
-from harness.system.torch_internals import tree_map_only
 from harness.system.user_code import user_code
 
 _STAND_IN_TRIES = 100
@@ -64,7 +64,7 @@ class MapDatasetAdapter(BuiltinAdapter):
 
     def _mark_if_items_are_batches(self, batch: Any) -> None:
         """Unlike a stream, such a dataset is not refused: most hold sequences or point clouds."""
-        item = tree_map_only(torch.Tensor, lambda field: field[0] if field.ndim else field, batch)
+        item = map_leaves(torch.Tensor, lambda field: field[0] if field.ndim else field, batch)
         if size := apparent_batch_size(item):
             self.notes.details["counted_by"] = "the dataset's items"
             self.notes.warnings.append(

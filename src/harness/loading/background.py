@@ -10,11 +10,11 @@ from functools import cache, partial
 import torch
 
 from harness.loading.backends.workers import is_worker_death, worker_died
+from harness.loading.batch_tree import leaves_of_type
 from harness.loading.record import BatchRecord
 from harness.system.errors import InputError
 from harness.system.gpu_faults import raise_if_gpu_fault
 from harness.system.threads import StoppableThread
-from harness.system.torch_internals import tree_leaves
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
 _POLL_S = 0.1
@@ -55,10 +55,10 @@ class BackgroundThread:
                 raise worker_died(error) from error
             raise_if_gpu_fault(error)
             raise
-        if item is not None:
-            for tensor in tree_leaves(item.batch) if self._device.type == "cuda" else ():
+        if item is not None and self._device.type == "cuda":
+            for tensor in leaves_of_type(torch.Tensor, item.batch):
                 # Made on our stream: it must not be reused under the caller.
-                if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+                if tensor.is_cuda:
                     tensor.record_stream(torch.cuda.current_stream(self._device))
         return item
 

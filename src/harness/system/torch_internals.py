@@ -100,8 +100,12 @@ def hook_iterators(hooks: IteratorHooks) -> None:
 
 
 def _hook_starting(cls: Any, start: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    def hook(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        return wraps(method)(lambda loader: start(loader, partial(method, loader)))
+    def hook(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def hooked(loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return start(loader, partial(method, loader, *args, **kwargs))
+
+        return hooked
 
     # A StatefulDataLoader also makes its iterator when it is asked for its state.
     for name in ("__iter__", "_get_iterator"):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from harness.loading.backends.interface import BackendBase
+from harness.loading.batch_tree import map_leaves
 from harness.loading.data.config import DataConfig
 from harness.loading.plan import PADDING, Chunk, Ids
 from harness.loading.record import BatchRecord, EpochCounts
@@ -19,7 +20,6 @@ from harness.loading.state import Position, SavedState
 from harness.loading.workload import LEFT_OUT, Block, Counters, Tensors, Workload
 from harness.system import usage
 from harness.system.errors import InputError, UnsupportedError
-from harness.system.torch_internals import tree_map_only
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Batcher(ABC):
     def _read_here(self, chunk: Chunk, device: torch.device) -> Block:
         """Read a chunk in this process, and return its arrays as a backend would."""
         block = self.workload.read(chunk)
-        arrays = tree_map_only(np.ndarray, torch.tensor, block.arrays)
+        arrays = map_leaves(np.ndarray, torch.tensor, block.arrays)
         for name in arrays.keys() - set(self.workload.host_fields):
             arrays[name] = to_device(arrays[name], device)
         return block._replace(arrays=arrays)
@@ -158,6 +158,4 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     with usage.stage("main_transfer"):
-        return tree_map_only(
-            torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch
-        )
+        return map_leaves(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.batch_contents import field_shapes
+from harness.adapters.batch_contents import bytes_in, field_shapes
 from harness.adapters.opening import open_adapter
 from harness.loading.assembly import choose_device, device_notes
 from harness.loading.record import BatchRecord
@@ -25,7 +25,6 @@ from harness.system.notes import Notes
 from harness.system.placement import node_name
 from harness.system.processes import CpuUse
 from harness.system.progress import Progress
-from harness.system.torch_internals import tree_leaves
 from harness.system.user_code import find, user_code
 from harness.tasks.audit.epoch_log import EpochLog
 from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
@@ -180,10 +179,6 @@ def _cpu_use(rank: _RankOutcome) -> CpuUse:
     return rank.measurement.cpu.with_waits_of_workers(_total(rank.counters_by_step)["queued_ns"])
 
 
-def _bytes_of(batch: Any) -> int:
-    return sum(getattr(leaf, "nbytes", 0) for leaf in tree_leaves(batch))
-
-
 def _total(counters_by_step: Iterable[Counters]) -> Counter[str]:
     total: Counter[str] = Counter()
     for counters in counters_by_step:
@@ -231,10 +226,10 @@ class _StepLoop:
         for record in self._records:
             if not self.counters_by_step:
                 self.batch_shapes = field_shapes(record.batch)
-                self.batch_bytes = _bytes_of(record.batch)
+                self.batch_bytes = bytes_in(record.batch)
             if self._train_step:
                 self._batch = record.batch
-                self._bytes_by_step.append(_bytes_of(record.batch))
+                self._bytes_by_step.append(bytes_in(record.batch))
             record = record.without_batch()  # or the batch would live on while the next is made
             self.counters_by_step.append(record.counters)
             if epoch == self._first_number:
