@@ -1,27 +1,24 @@
-"""What an adapter module has to do, and what it learns from other libraries' private parts."""
+"""What an adapter has to do, and what it learns from other libraries' private parts."""
 
-import sys
-from types import SimpleNamespace
 
 import datasets
 
 from harness.adapters import opening
-from harness.adapters.epochs import shuffles_by_epoch
 from harness.adapters.iterable import IterableAdapter
+from harness.adapters.loader_settings import shuffles_by_epoch
 from harness.config.compose import compose
 from harness.system.placement import Placement
 from harness.system.progress import Progress
 
 
-def test_a_new_kind_of_loader_needs_one_module_and_one_line(tmp_path, monkeypatch):
+def test_a_new_kind_of_loader_needs_one_function_and_one_line(tmp_path, monkeypatch):
     (tmp_path / "feeder.py").write_text("class Feeder:\n    batches = [[1, 2, 3], [4]]")
 
     def adapt(target):
         is_feeder = target.package_of_base("Feeder")
         return target.adapt_loader(target.value.batches) if is_feeder else None
 
-    monkeypatch.setitem(sys.modules, "harness.adapters.feeder", SimpleNamespace(adapt=adapt))
-    monkeypatch.setattr(opening, "ADAPTER_MODULES", ("feeder", *opening.ADAPTER_MODULES))
+    monkeypatch.setattr(opening, "ADAPTERS", (adapt, *opening.ADAPTERS))
     config = compose(["data=custom", f"data.target={tmp_path}/feeder.py:Feeder", "device=cpu"])
     adapter = opening.open_adapter(config, Placement(0, 1, 0, 1, 1), Progress())
     assert isinstance(adapter, IterableAdapter)

@@ -3,8 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from harness.adapters.batch_contents import count_samples, row_fingerprints
-from harness.adapters.hashes import content_hash
+from harness.adapters.batch_contents import content_hash, count_samples, row_fingerprints
 
 X, Y = torch.rand(8, 3, 4), torch.arange(8)
 

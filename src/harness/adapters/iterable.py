@@ -1,7 +1,10 @@
-"""The adapter of any iterable of batches, on which those of particular libraries build."""
+"""The adapter of any iterable of batches, or of a function that returns one batch for each call.
+
+The adapters of DataLoaders and of other libraries' loaders build on it.
+"""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -10,12 +13,18 @@ import numpy as np
 import torch
 
 from harness.adapters.base import LoaderAdapter, LoaderTraits, UserDataset
-from harness.adapters.batch_contents import count_samples, ids_at
-from harness.adapters.epochs import EpochSetting
+from harness.adapters.batch_contents import are_alike, count_samples, ids_at, is_array
 from harness.adapters.inner_loaders import Arrival, InnerLoaders
-from harness.adapters.loader_traits import keep_last_batch, queue_depth_of, settings_of, traits_of
-from harness.adapters.rebuild import set_workers, torch_backend
-from harness.adapters.target import Target
+from harness.adapters.loader_settings import (
+    EpochSetting,
+    keep_last_batch,
+    queue_depth_of,
+    set_workers,
+    settings_of,
+    torch_backend,
+    traits_of,
+)
+from harness.adapters.target import Target, is_function
 from harness.loading.assembly import choose_device
 from harness.loading.batchers.base import to_device
 from harness.loading.record import BatchRecord
@@ -28,9 +37,10 @@ _ASSUMED_QUEUE_DEPTH = 16
 _RECENT_BATCHES = 16
 _COMPARED_BATCHES = 32  # looking into a batch takes too long to do for all
 END = object()  # what `_next_batch` gives at the end of an epoch; None may be a batch
+_MOST_FIELDS = 4  # a longer sequence of like arrays is a list of batches
 
 
-def adapt(target: Target) -> LoaderAdapter | None:
+def adapt_iterable(target: Target) -> LoaderAdapter | None:
     if not hasattr(target.value, "__iter__") or isinstance(target.value, str | bytes | Mapping):
         return None
     return IterableAdapter(target)
@@ -63,7 +73,7 @@ class IterableAdapter(LoaderAdapter):
     """
 
     _may_be_spent = True  # an empty later epoch may mean an iterator that can be read only once
-    _sum_is_certain = False  # batches of several DataLoaders hold different samples, not pairs
+    _inner_batches_are_disjoint = False  # its DataLoaders give different samples, and not pairs
 
     def __init__(self, target: Target, as_is: bool = True) -> None:
         self.loader = loader = target.value
@@ -243,7 +253,9 @@ class IterableAdapter(LoaderAdapter):
                 self._compare_with_batch(record)
             if self._target.data.per_batch:
                 record.samples, record.collated = count_samples(record.batch), None
-            elif not self._sum_is_certain and origins[0].loader is not origins[-1].loader:
+            elif (
+                not self._inner_batches_are_disjoint and origins[0].loader is not origins[-1].loader
+            ):
                 self.notes.details["counted_by"] = "adding up the batches of its DataLoaders"
         else:
             record.samples = self._guess_samples(record.batch)
@@ -302,3 +314,66 @@ def _total_counters(arrivals: Sequence[Arrival]) -> dict[str, int]:
         for name, amount in arrival.record.counters.items():
             total[name] = total.get(name, 0) + amount
     return total
+
+
+def adapt_batch_function(target: Target) -> LoaderAdapter | None:
+    """Adapt a function that returns one batch for each call, as nanoGPT's `get_batch`."""
+    value, data = target.value, target.data
+    if data.per_batch is None and not target.gives_batches:
+        _refuse_if_ambiguous(target)
+    if not data.per_batch:
+        return None
+    if is_function(value):
+        function = value
+    elif target.function and (is_array(value) or not _is_dataset_or_loader(value)):
+        function = target.function
+    else:
+        return None
+    adapter = IterableAdapter(replace(target, value=BatchFunction(function)))
+    adapter.traits.is_endless = adapter.notes.details["is_endless"] = True
+    adapter.queue_depth = 1
+    return adapter
+
+
+class BatchFunction:
+    """An endless loader that calls a function for each batch."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self._function()
+
+
+def _refuse_if_ambiguous(target: Target) -> None:
+    value, name = target.value, target.data.target
+    if is_function(value):
+        raise InputError(
+            f"{name} gives a function. If each call of it returns one batch, pass "
+            "data.per_batch=true."
+        )
+    if target.function is None or not _looks_like_one_batch(value):
+        return
+    message = (
+        f"{name} returned a {type(value).__name__} that looks like one batch. If each call "
+        "returns the next batch, pass data.per_batch=true."
+    )
+    if not isinstance(value, Mapping):
+        message += " If it is a list of batches, pass data.per_batch=false."
+    raise InputError(message)
+
+
+def _looks_like_one_batch(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(is_array, value.values()))
+    if not isinstance(value, list | tuple) or not any(map(is_array, value[:_MOST_FIELDS])):
+        return False
+    is_short = 2 <= len(value) <= (_MOST_FIELDS if isinstance(value, tuple) else 3)
+    return is_short or not are_alike(value)
+
+
+def _is_dataset_or_loader(value: Any) -> bool:
+    if isinstance(value, list | tuple | Mapping) or hasattr(type(value), "num_graphs"):
+        return False
+    return hasattr(value, "__iter__") or hasattr(value, "__getitem__")

@@ -18,9 +18,8 @@ from torch.utils.data import (
 )
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.choices import loader_names, picked
 from harness.adapters.iterable import END, IterableAdapter
-from harness.adapters.target import Target
+from harness.adapters.target import Target, loader_names, picked
 from harness.system.errors import UnsupportedError
 from harness.system.placement import Placement
 from harness.system.torch_internals import set_loader_attributes
@@ -35,7 +34,7 @@ def lightning_package(target: Target) -> str | None:
     return next((name for name in packages if name in ("lightning", "pytorch_lightning")), None)
 
 
-def adapt(target: Target) -> LoaderAdapter | None:
+def adapt_lightning(target: Target) -> LoaderAdapter | None:
     if not (package := lightning_package(target)):
         return None
     module = "lightning.pytorch" if package == "lightning" else package
@@ -66,7 +65,7 @@ class CombinedLoaderAdapter(IterableAdapter):
     """Runs several loaders side by side. A step's samples are those of all of them."""
 
     _may_be_spent = False
-    _sum_is_certain = True
+    _inner_batches_are_disjoint = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)

@@ -31,7 +31,7 @@ from harness.system.user_code import user_code
 _STAND_IN_TRIES = 100
 
 
-def adapt(target: Target) -> LoaderAdapter | None:
+def adapt_map_dataset(target: Target) -> LoaderAdapter | None:
     if target.gives_batches or not is_map_style(target.value):
         return None
     return MapDatasetAdapter(target)

@@ -3,21 +3,22 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
+from harness.adapters import libraries
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.builtin import BuiltinAdapter
-from harness.adapters.choices import adapt_picked
 from harness.adapters.config import CustomConfig
+from harness.adapters.data_loader import adapt_data_loader, adapt_plain_dataset
 from harness.adapters.hugging_face_internals import forget_accelerates_ranks
 from harness.adapters.inner_loaders import InnerLoaders
-from harness.adapters.lightning import lightning_package
-from harness.adapters.map_dataset import MapDatasetAdapter
+from harness.adapters.iterable import adapt_batch_function, adapt_iterable
+from harness.adapters.lightning import adapt_lightning, lightning_package
+from harness.adapters.loader_settings import apply_backend
+from harness.adapters.map_dataset import MapDatasetAdapter, adapt_map_dataset
 from harness.adapters.probe import Probing
-from harness.adapters.rebuild import apply_backend
 from harness.adapters.script import taken_loader
-from harness.adapters.target import Target, call_target, find_target
+from harness.adapters.target import Target, adapt_picked, call_target, find_target, refuse_several
 from harness.loading.assembly import assemble
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError
@@ -25,22 +26,21 @@ from harness.system.placement import Placement
 from harness.system.progress import Progress
 from harness.system.trace import in_trial
 
-# Modules of this package, the most particular first. Each has a function
-# `adapt(target: Target) -> LoaderAdapter | None`, and the first that knows the target takes it.
-ADAPTER_MODULES = (
-    "lightning",
-    "hugging_face",
-    "torchdata_nodes",
-    "dali",
-    "grain",
-    "litdata",
-    "webdataset",
-    "choices",
-    "batch_function",
-    "data_loader",
-    "plain_dataset",
-    "map_dataset",
-    "iterable",
+# The most particular first. Each returns None for a target that it does not know.
+ADAPTERS: tuple[Callable[[Target], LoaderAdapter | None], ...] = (
+    adapt_lightning,
+    libraries.adapt_hugging_face,
+    libraries.adapt_torchdata_node,
+    libraries.adapt_dali,
+    libraries.adapt_grain,
+    libraries.adapt_litdata,
+    libraries.adapt_webdataset,
+    refuse_several,
+    adapt_batch_function,
+    adapt_data_loader,
+    adapt_plain_dataset,
+    adapt_map_dataset,
+    adapt_iterable,
 )
 
 
@@ -120,9 +120,8 @@ def _open_target(
 def _choose_adapter(target: Target) -> LoaderAdapter:
     if target.data.pick is not None and not lightning_package(target):
         return adapt_picked(target)
-    for name in ADAPTER_MODULES:
-        adapter: LoaderAdapter | None = import_module(f"{__package__}.{name}").adapt(target)
-        if adapter is not None:
+    for adapt in ADAPTERS:
+        if (adapter := adapt(target)) is not None:
             return adapter
     raise InputError(
         f"{target.data.target} gives a {type(target.value).__name__}, which is no dataset, loader, "

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from harness.adapters.hashes import content_hash, label_hash
+from harness.adapters.batch_contents import content_hash, label_hash
 from harness.adapters.random_states import (
     GeneratorState,
     SeededSamples,

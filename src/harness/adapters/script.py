@@ -19,10 +19,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
-from harness.adapters.loader_numbers import LoaderNumbers, NumberedLoader
-from harness.adapters.loader_traits import samplers_of
+from harness.adapters.loader_settings import samplers_of
 from harness.adapters.observing import (
+    LoaderNumbers,
     LoaderObserver,
+    NumberedLoader,
     TakeBatch,
     hand_over,
     observe_new_loaders,

@@ -115,8 +115,7 @@ def is_sequence(value: Any) -> bool:
     return _kind_of(type(value)) == "sequence"
 
 
-@lru_cache(maxsize=1024)
-def _kind_of(cls: type) -> _Kind | None:
+def _classify(cls: type) -> _Kind | None:
     """Return the kind of container that a class is, or None for a leaf."""
     if issubclass(cls, Mapping):
         return "mapping"
@@ -129,6 +128,9 @@ def _kind_of(cls: type) -> _Kind | None:
     is_array = any(hasattr(cls, name) for name in ("shape", "__array_interface__"))
     has_attributes = cls.__dictoffset__ != 0
     return "object" if has_attributes and not (is_array or issubclass(cls, _LEAF_TYPES)) else None
+
+
+_kind_of: Callable[[type], _Kind | None] = lru_cache(maxsize=1024)(_classify)
 
 
 def _items(container: Any, kind: _Kind) -> Iterable[tuple[Any, Any]] | None:

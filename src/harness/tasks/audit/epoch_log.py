@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from harness.adapters.batch_contents import row_fingerprints, whole_numbers
-from harness.adapters.hashes import content_hash
+from harness.adapters.batch_contents import content_hash, row_fingerprints, whole_numbers
 from harness.loading.plan import PADDING, Ids
 from harness.loading.record import BatchRecord
 from harness.tasks.audit.column import Column

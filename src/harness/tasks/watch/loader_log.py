@@ -9,9 +9,14 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from harness.adapters.epochs import epoch_setters, shuffles_by_epoch
-from harness.adapters.loader_numbers import NumberedLoader
-from harness.adapters.loader_traits import samplers_of, settings_of, traits_of
+from harness.adapters.loader_settings import (
+    epoch_setters,
+    samplers_of,
+    settings_of,
+    shuffles_by_epoch,
+    traits_of,
+)
+from harness.adapters.observing import NumberedLoader
 from harness.loading.record import BatchRecord
 from harness.tasks.watch.files import (
     AUDITED_EPOCHS,

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
 
-from harness.adapters.batch_contents import arrays_in
-from harness.adapters.hashes import content_hash, label_hash
+from harness.adapters.batch_contents import arrays_in, content_hash, label_hash
 from harness.adapters.probe import Probe, Probing
 from harness.adapters.random_states import GeneratorState
 from harness.loading.record import BatchRecord

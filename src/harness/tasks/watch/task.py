@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.adapters.config import CustomConfig
-from harness.adapters.rebuild import worker_settings
+from harness.adapters.loader_settings import worker_settings
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
 from harness.loading.component import ComponentConfig

@@ -19,10 +19,9 @@ from typing import Any, TypeVar
 import torch
 
 from harness.adapters.batch_contents import count_samples
-from harness.adapters.loader_numbers import LoaderNumbers
-from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
+from harness.adapters.loader_settings import WorkerSettings, apply_settings
+from harness.adapters.observing import LoaderNumbers, LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
-from harness.adapters.rebuild import WorkerSettings, apply_settings
 from harness.loading.record import BatchRecord
 from harness.system import profile, usage
 from harness.system.placement import node_name, script_placement

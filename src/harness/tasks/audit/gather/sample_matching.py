@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from harness.adapters.batch_contents import is_array, parts
-from harness.adapters.hashes import as_array, content_hash
+from harness.adapters.batch_contents import as_array, content_hash, is_array, parts
 from harness.loading.batch_tree import named_fields
 from harness.loading.record import BatchRecord
 from harness.tasks.audit.evidence import FieldDifference, LoaderDifferences

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.hashes import content_hash, label_hash
+from harness.adapters.batch_contents import content_hash, label_hash
 from harness.loading.plan import Ids
 from harness.system.user_code import is_library
 from harness.tasks.audit.column import Column, concatenate

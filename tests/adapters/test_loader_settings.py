@@ -3,8 +3,7 @@
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from harness.adapters.loader_traits import settings_of
-from harness.adapters.rebuild import apply_settings, worker_settings
+from harness.adapters.loader_settings import apply_settings, settings_of, worker_settings
 from harness.config.compose import compose
 
 
