@@ -42,10 +42,10 @@ def reported_over_true(prefetch, step_ms):
         seconds=5, epochs=None, repeats=1, timeout_s=None, step_ms=step_ms, cache="warm"
     )
     measurement = Meter(
-        (BATCH for _ in loader), config, lambda: WORKERS * prefetch, len(loader)
+        ((BATCH, {}) for _ in loader), config, lambda: WORKERS * prefetch, len(loader)
     ).run()
     true_rate = BATCH / max(BATCH_S / WORKERS, step_ms / 1000)
-    return measurement.column("samples").sum() / measurement.column("end")[-1] / true_rate
+    return measurement.tally.samples / measurement.tally.seconds / true_rate
 
 
 def bare_loop(folder):

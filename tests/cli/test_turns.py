@@ -31,7 +31,7 @@ import json, os, sys, time
 if "--multirun" in sys.orig_argv:
     from harness.results.result import Trial
     from harness.system.notes import Notes
-    from harness.tasks.bench.timing import Benchmark
+    from harness.tasks.bench.task import Benchmark
 
     def run_trial(self, spec, title):
         seed = spec.loader.seed

@@ -17,7 +17,7 @@ from harness.tasks.audit.gather import resume
 from harness.tasks.audit.rank import audit_rank
 from harness.tasks.audit.task import loader_to_compare_with
 from harness.tasks.bench.rank import bench_rank
-from harness.tasks.bench.timing import TimedTrial
+from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from tests.support.s3 import free_port
 

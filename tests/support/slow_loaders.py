@@ -87,14 +87,11 @@ def _is_new(batch):
     return is_new
 
 
-def slowed_step(batch):
-    """Take far longer on a batch that comes from the loader than on one that it has had before."""
-    time.sleep(0.5 if _is_new(batch) else 0.01)
-
-
 def collective_step(batch):
-    """Use up the batch, and then take a time that differs between the ranks."""
+    """Use up the batch, note the call, and then take a time that differs between the ranks."""
     torch.distributed.all_reduce(batch.pop("x"))
+    with open(f"{os.environ['STEP_CALLS']}/{torch.distributed.get_rank()}", "a") as calls:
+        calls.write(".")
     time.sleep(0.02 * torch.distributed.get_rank())
 
 

@@ -13,17 +13,17 @@ import torch
 
 from harness import HarnessError, open_loader
 from harness.config.compose import compose
+from harness.evidence.timing import LoaderSettings
 from harness.loading import background
 from harness.system import gpus
-from harness.system.notes import Notes
 from harness.system.placement import Placement
-from harness.tasks.bench import decoder_use
+from harness.tasks.bench.rank import DecoderSampler
 from harness.trials import rank_group
 from harness.trials.protocol import Heartbeat, RankContext
+from harness.verdicts.speed import conclude
 from tests.support.ranks import custom
 from tests.support.s3 import free_port
-from tests.tasks.bench.fixed_figures import fixed_trial
-from tests.tasks.bench.test_diagnosis import details_of
+from tests.verdicts.fixed_figures import fixed_trial
 from tools import gpu_check
 
 GPU = torch.device("cuda", 0)
@@ -66,8 +66,8 @@ def test_gpu_decoding_is_judged_by_the_decoders(percent, pipelines, advice):
     trial = fixed_trial(ms={"decode": 10}, cores_used=2)
     if percent:
         trial.amounts |= {"nvdec_percent": 5 * percent, "nvdec_readings": 5}
-    notes = Notes({"workers": 2, "device": "cuda", "decoder": "nvdec", "dali_pipelines": pipelines})
-    diagnosis = details_of(trial, notes, runs_user_code=False).diagnosis
+    loader = LoaderSettings(workers=2, device="cuda", uses_nvdec=True, dali_pipelines=pipelines)
+    diagnosis = conclude([trial], loader).diagnosis
     assert advice in diagnosis.advice
     assert diagnosis.more_workers == (percent == 40)
 
@@ -82,7 +82,7 @@ def test_this_ranks_decoders_are_sampled(monkeypatch):
     monkeypatch.setattr(gpus, "_handles", lambda: ["a", "b"])
     monkeypatch.setattr(gpus.pynvml, "nvmlDeviceGetUUID", lambda handle: f"GPU-{handle}")
     monkeypatch.setattr(gpus.pynvml, "nvmlDeviceGetDecoderUtilization", utilization)
-    with decoder_use.DecoderSampler("b") as sampler:
+    with DecoderSampler("b") as sampler:
         assert asked.acquire(timeout=60) and asked.acquire(timeout=60)
     counters = sampler.counters(600)
     assert counters["nvdec_percent"] == 70 * counters["nvdec_readings"]

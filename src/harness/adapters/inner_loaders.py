@@ -4,6 +4,7 @@ A wrapper may read ahead, skip or repeat batches, or cut them anew, so their ord
 The evidence is an array that both batches hold: the same object, or in an audit equal content.
 """
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -85,8 +86,11 @@ class InnerLoaders(LoaderObserver):
 
     def _take(self, loader: Any, epoch: object, next_batch: Callable[[], Any]) -> Any:
         if loader.num_workers:
+            asked = time.perf_counter_ns()
             with usage.stage("main_transfer"):
                 record = next_batch()
+            if isinstance(record, BatchRecord):
+                usage.count("handover_ns", record.handover_ns(asked, time.perf_counter_ns()))
         else:  # the probe times it
             record = next_batch()
         if not isinstance(record, BatchRecord):  # its iterator could not take a probe

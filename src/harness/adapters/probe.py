@@ -222,7 +222,9 @@ def _fetch(fetcher: Any, index: Any, is_map_style: bool, fetch: Callable[[Any, A
             fetcher.dataset = probe.to_read(dataset)
         make_batch = partial(fetch, fetcher, index)
         indices = index if is_map_style else None
-        return probe.watch_and_time(dataset, indices, fetcher.auto_collation, make_batch)
+        record = probe.watch_and_time(dataset, indices, fetcher.auto_collation, make_batch)
+        record.finished_ns = time.perf_counter_ns()
+        return record
     finally:
         fetcher.dataset = dataset
         _fetching.is_making_batch = False

@@ -1,7 +1,7 @@
 """The record that carries one batch, and what is known of it, from a loader to a task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -34,11 +34,16 @@ class BatchRecord:
     copied_bytes: int = 0  # of its parent's memory, that the worker has copied so far
     # In an audit of a user's loader: the batches that its DataLoaders made since its last one.
     inner: Sequence["BatchRecord"] | None = None
-    watched: Any = None  # in a watched job: when the batch was begun and finished, and its extras
+    finished_ns: int = 0  # when it was made, by `perf_counter_ns`, which all processes share
+    watched: Any = None  # in a watched job: when the batch was begun, and its extras
 
     def without_batch(self) -> "BatchRecord":
         """Return a copy that can be kept: a batch from a worker holds file descriptors open."""
-        return replace(self, batch=None)
+        return BatchRecord(None, *_ALL_FIELDS(self)[1:])  # several times faster than `replace`
+
+    def handover_ns(self, asked_ns: int, arrived_ns: int) -> int:
+        """Return the part of the wait for this batch that came after its worker had made it."""
+        return max(0, arrived_ns - max(asked_ns, self.finished_ns))
 
     def pin_memory(self) -> "BatchRecord":
         """Pin the batch. A DataLoader with `pin_memory=True` calls this."""

@@ -7,7 +7,7 @@ import pytest
 from harness.storage import page_cache
 from harness.system.notes import Notes
 from harness.tasks.bench.cache_state import CacheState
-from tests.tasks.bench.fixed_figures import fixed_trial
+from tests.verdicts.fixed_figures import fixed_trial
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.system.errors import UnsupportedError
-from harness.tasks.tune import agreement
-from harness.tasks.tune.agreement import Agreement
+from harness.tasks.tune import trials
+from harness.tasks.tune.trials import Agreement
 from harness.trials.supervisor_group import SupervisorGroup
 
 NODES, RANKS_PER_NODE = 2, 2
@@ -41,8 +41,8 @@ def on_every_supervisor(work):
 
 
 def test_clocks_memory_and_libraries_are_the_same_for_all(monkeypatch):
-    monkeypatch.setattr(agreement, "free_memory", lambda: (8e9, 4e9)[here.node])
-    monkeypatch.setattr(agreement, "dali_version", lambda: ("2.0", None)[here.node])
+    monkeypatch.setattr(trials, "free_memory", lambda: (8e9, 4e9)[here.node])
+    monkeypatch.setattr(trials, "dali_version", lambda: ("2.0", None)[here.node])
 
     def ask(group):
         seconds = group.by_leaders_clock(100 + here.node)

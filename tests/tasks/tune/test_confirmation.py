@@ -8,8 +8,8 @@ from harness.results.details import TuneDetails
 from harness.results.ratios import Ratio
 from harness.results.result import Result
 from harness.tasks.tune.confirmation import Confirmation, Contender, decide
-from harness.tasks.tune.setting import Score, Setting
-from tests.tasks.bench.fixed_figures import fixed_trial
+from harness.tasks.tune.search import Score, Setting
+from tests.verdicts.fixed_figures import fixed_trial
 
 TRIAL = fixed_trial()
 

@@ -1,7 +1,7 @@
 import pytest
 
 from harness.results.result import Audit, Finding
-from harness.tasks.tune.safety import SettingAudit, reason_to_reject
+from harness.tasks.tune.trials import SettingAudit, reason_to_reject
 
 
 def audited(delivered=100, saw_whole_epoch=True, has_ids=False, **counts):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from harness.tasks.tune.search import Search
-from harness.tasks.tune.setting import Score, Setting
+from harness.tasks.tune.search import Score, Search, Setting
 
 CORES = 8
 TARGET = 0.95

@@ -1,6 +1,8 @@
 """The whole course of `task=tune`, on a modelled loader and a simulated clock."""
 
+import sys
 from dataclasses import asdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +19,8 @@ from harness.tasks.tune import trials
 from harness.tasks.tune.task import tune
 from harness.trials.supervisor import RankResult
 from harness.trials.supervisor_group import SupervisorGroup
-from tests.tasks.bench.fixed_figures import fixed_trial
+from tests.support.command import run
+from tests.verdicts.fixed_figures import fixed_trial
 
 TRIAL_S = 10
 
@@ -183,3 +186,14 @@ def test_other_programs_are_warned_of_even_if_they_spared_the_chosen_setting(tun
     assert result.details.best["backend.workers"] == 0
     assert any("Other programs took cores during" in warning for warning in result.warnings)
     assert tuning_gain(result)[1].startswith("It was backend=torch_loader backend.workers=")
+
+
+@pytest.mark.slow
+def test_the_printed_command_trains_with_the_chosen_setting(tuned, tmp_path):
+    result = tuned(ModelledLoader(scaling_up_to(2)))
+    result.config["data"]["command"] = "python train.py"
+    (line,) = (line for line in tuned_setting(result) if "unedited: harness " in line)
+    overrides = line.partition("unedited: harness ")[2].partition(" -- ")[0].split()
+    script = sys.executable, Path(__file__).parents[3] / "examples/train_script.py"
+    watched = run(tmp_path / "watch", *overrides, "watch.steps=20", "--", *script).result
+    assert watched["details"]["workers"] == result.details.best["backend.workers"] == 2

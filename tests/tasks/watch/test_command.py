@@ -139,7 +139,8 @@ def test_all_ranks_are_ended_at_one_step(tmp_path, limit):
     assert len(steps) == 2 and steps[0] == steps[1]
     assert limit != "watch.steps=20" or steps[0] == "19"  # and one batch that it only looked at
     assert command.result["details"]["watch"]["was_stopped"]
-    assert all("machine was shared" in warning for warning in command.result["warnings"])
+    of_the_machine = "The machine was shared", "A rank has only one usable core"
+    assert all(warning.startswith(of_the_machine) for warning in command.result["warnings"])
 
 
 PREFETCHING_A_STREAM = """
@@ -190,15 +191,9 @@ def test_a_job_without_a_data_loader_is_told_where_to_go(tmp_path):
     assert "${not} interpolated\n" in command.output and "data=custom" in command.output
 
 
-@slow
-def test_the_loop_of_watching_tuning_and_watching_again(tmp_path):
-    example = sys.executable, SCRIPT.parents[2] / "examples/train_script.py"
-    # The default budget lets even a slow machine confirm the gain, and so print the command.
-    tuned = run(tmp_path / "tune", "task=tune", "tune.seconds=0.3", "--", *example)
-    (line,) = (line for line in tuned.output.splitlines() if "unedited: harness " in line)
-    overrides = line.partition("unedited: harness ")[2].partition(" -- ")[0].split()
-    result = run(tmp_path / "again", *overrides, "watch.steps=20", "--", *example).result
-    assert result["details"]["workers"] == tuned.result["details"]["best"]["backend.workers"]
+def test_the_supervisor_does_not_import_torch():
+    check = "import sys, harness.tasks.watch.task; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
 
 
 @pytest.mark.slurm

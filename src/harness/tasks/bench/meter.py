@@ -16,64 +16,59 @@ Workers deliver in bursts. Phases 2 to 4 end on a longer wait than usual, which 
 burst, so that the window holds whole bursts.
 
 With `measure.epochs` there are no phases: the window is those epochs, start-up included.
+
+Afterwards the training step is timed alone, with the loader stopped. A loader can hold a step up
+without ever making it wait for a batch: its threads take the GIL, its workers take the cores, and
+a collective in the step waits for another rank's data. The step's time in the window includes all
+that, so a step that is held up would look well fed.
 """
 
+import copy
 import itertools
+import math
+import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from harness.config.settings import MeasureConfig
+from harness.evidence.timing import QUEUE_LENGTHS, StepTally
 from harness.system.errors import HarnessError
 from harness.system.processes import CpuCounters, CpuUse
 
-QUEUE_LENGTHS = 2  # a window should hold the loader's queue this many times
+_MOST_KEPT_STEPS = 4096
 _PATIENCE_S = 10  # a phase that is short of steps is given at least this long to get them
+# Of the step, when it is timed alone.
+_LEAST_CALLS, _LEAST_S = 8, 0.5
+_MOST_CALLS, _MOST_S = 1000, 5
+_BRIEF_SLEEP_S = 0.001
 
 # Says whether a phase is over, from its steps and seconds so far, and from whether the last wait
 # for a batch was at least the phase's mean.
 _PhaseEnd = Callable[[int, float, bool], bool]
 
 
-class StepTimes(NamedTuple):
-    """What one step delivered, and where its time went."""
-
-    samples: int
-    wait_s: float  # for the batch
-    step_s: float  # in the training step
-    meet_s: float  # for the other ranks
-    end: float  # on the clock
-    epoch: int  # counted from the trial's first
+Batch = tuple[int, Mapping[str, int]]  # its real samples, and its counters
+# The arguments of `StepTally.add`, and whether the step can be compared with the step alone.
+_Step = tuple[tuple[int, Mapping[str, int], bool, float, float, float], bool]
 
 
-@dataclass(frozen=True)
-class Measurement:
+class Measurement(NamedTuple):
     """What the meter saw on one rank."""
 
-    first_batch_s: float
-    warmup_steps: int  # all those before the window
-    epochs: int  # whole epochs' worth of steps in the window; 0 if it is part of one
-    epoch_before: int  # of the step before the window; -1 if there is none
+    tally: StepTally  # of the window
     cpu: CpuUse  # of the rank and its workers, in the window
-    window: NDArray[np.float64]  # a row of StepTimes for each step; `end` counts from the start
-    turnovers_s: list[float]  # the wait for the first batch of each later epoch
+    epochs: int  # whole epochs' worth of steps in the window; 0 if it is part of one
     epoch_steps: int | None  # if the loader said, or an epoch ended
-
-    def column(self, name: str) -> NDArray[np.float64]:
-        """Return one field of `StepTimes` for every step of the window."""
-        return self.window[:, StepTimes._fields.index(name)]
+    mean_step_s: float | None  # of the window's steps that can be compared with the step alone
 
 
 class Meter:
-    """Takes batches as a training loop would, and notes the times of every step.
+    """Takes batches as a training loop would, and tallies the steps of the window.
 
     Args:
-        batch_samples: Yields each batch's number of real samples, once the batch is ready on its
-            device. Each iteration over it is the next epoch.
+        batches: Yields each batch's samples and counters, once the batch is ready on its device.
+            Each iteration over it is the next epoch.
         config: The length of the window, and of the sleep that stands in for a training step.
         queue_depth: Returns how many batches the loader may read ahead, once it has given one.
         epoch_steps: The length of an epoch, if it is known.
@@ -81,19 +76,20 @@ class Meter:
         meet: Waits for the other ranks, at every step. It takes this rank's vote and returns
             whether any rank voted yes, so all ranks end a phase at the same step.
         show_progress: Is told the share of the window that is done, which is 0 before it.
-        train: The training step, in place of the sleep.
+        train: The training step, in place of the sleep. It returns whether its time can be
+            compared with that of the step alone.
     """
 
     def __init__(
         self,
-        batch_samples: Iterable[int],
+        batches: Iterable[Batch],
         config: MeasureConfig,
         queue_depth: Callable[[], int],
         epoch_steps: int | None = None,
         first_step: int = 0,
         meet: Callable[[bool], bool] = bool,
         show_progress: Callable[[float], None] = lambda done: None,
-        train: Callable[[], None] | None = None,
+        train: Callable[[], bool] | None = None,
     ) -> None:
         self._config = config
         self._queue_depth = queue_depth
@@ -102,44 +98,35 @@ class Meter:
         self._meet = meet
         self._show_progress = show_progress
         self._train = train or (self._sleep if config.step_ms else None)
-        self._batches = self._across_epochs(batch_samples)
-        self._steps: list[StepTimes] = []
-        self._began = 0.0
-        self._last_wait_s = 0.0
+        self._batches = self._across_epochs(batches)
+        self._tally = StepTally(_MOST_KEPT_STEPS)
+        self._steps = 0  # in all phases
+        self._step_ended = self._last_wait_s = 0.0
+        self._is_in_window = False
+        self._held_back: list[_Step] | None = None  # steps that may yet join the window
+        self._comparable_steps, self._comparable_s = 0, 0.0
 
     def run(self) -> Measurement:
-        self._began = time.perf_counter()
+        tally = self._tally
+        self._step_ended = time.perf_counter()
         if not self._config.epochs:
             self._warm_up()
-        warmup_steps = len(self._steps)
+        tally.warmup_steps, self._is_in_window = self._steps, True
         # The window starts as the last step ended. Any pause here would let the queue fill for
         # free, so even the time that it takes to read the CPU counters is inside the window.
-        window_start = self._time_after(warmup_steps)
         cpu_before = CpuCounters.read()
-        if self._config.epochs:
-            end_step, cpu_after = self._time_whole_epochs()
-        else:
-            end_step, cpu_after = self._time_window(warmup_steps)
+        cpu_after = self._time_whole_epochs() if self._config.epochs else self._time_window()
 
-        steps = self._steps[:end_step]
-        window = np.array(steps[warmup_steps:], np.float64)
-        window[:, StepTimes._fields.index("end")] -= window_start
         whole_epochs = 0
-        if self._epoch_steps and len(window) % self._epoch_steps == 0:
-            whole_epochs = len(window) // self._epoch_steps
+        if self._epoch_steps and tally.steps % self._epoch_steps == 0:
+            whole_epochs = tally.steps // self._epoch_steps
+        comparable = self._comparable_steps
         return Measurement(
-            first_batch_s=steps[0].wait_s,
-            warmup_steps=warmup_steps,
-            epochs=self._config.epochs or whole_epochs,
-            epoch_before=steps[warmup_steps - 1].epoch if warmup_steps else -1,
+            tally=tally,
             cpu=cpu_after.since(cpu_before),
-            window=window,
-            turnovers_s=[
-                after.wait_s
-                for before, after in itertools.pairwise(steps)
-                if after.epoch > before.epoch
-            ],
+            epochs=self._config.epochs or whole_epochs,
             epoch_steps=self._epoch_steps,
+            mean_step_s=self._comparable_s / comparable if comparable else None,
         )
 
     def _warm_up(self) -> None:
@@ -156,17 +143,22 @@ class Meter:
         depth = self._queue_depth()
         return steps >= depth and (long_wait or steps >= 2 * depth + 16)
 
-    def _time_window(self, warmup_steps: int) -> tuple[int, CpuCounters]:
-        """Run phases 4 and 5. Return the count of steps and the counters at the window's end."""
+    def _time_window(self) -> CpuCounters:
+        """Run phases 4 and 5, and return the CPU counters at the window's end."""
         self._run_phase(self._is_window_over, paced=True)
-        window_end = len(self._steps), CpuCounters.read()
+        cpu_at_end = CpuCounters.read()
         if not self._meet(self._epoch_steps is None):
-            return window_end  # every rank knows the epoch's length, and so has allowed for it
+            return cpu_at_end  # every rank knows the epoch's length, and so has allowed for it
+        looked_ahead: list[_Step] = []
+        self._held_back = looked_ahead
         self._run_phase(self._has_looked_ahead, paced=True)
         if not self._meet(self._epoch_steps is not None):
-            return window_end  # no rank's epoch ended, so the steps just taken are dropped
-        self._run_phase(self._is_window_over, paced=True, since_step=warmup_steps)
-        return len(self._steps), CpuCounters.read()
+            return cpu_at_end  # no rank's epoch ended, so the steps just taken are dropped
+        self._held_back = None
+        for step in looked_ahead:
+            self._add_to_window(step)
+        self._run_phase(self._is_window_over, paced=True, resumes_window=True)
+        return CpuCounters.read()
 
     def _is_window_over(self, steps: int, seconds: float, long_wait: bool) -> bool:
         least_s = self._config.seconds
@@ -175,39 +167,38 @@ class Meter:
             return False
         # An epoch's last batches were read long before, and its first ones wait for a refill. A
         # window that gets that far must end where it began, a whole number of epochs later.
-        read_up_to = self._first_step + len(self._steps) + 1 + self._queue_depth()
+        read_up_to = self._first_step + self._steps + 1 + self._queue_depth()
         if self._epoch_steps and read_up_to > self._epoch_steps:
             return steps % self._epoch_steps == 0
         if steps < QUEUE_LENGTHS * self._queue_depth():
-            return seconds >= least_s + max(2 * least_s, _PATIENCE_S)  # `caveats` warns of this
+            return seconds >= least_s + max(2 * least_s, _PATIENCE_S)  # the result warns of this
         return long_wait or seconds >= 1.5 * least_s
 
     def _has_looked_ahead(self, steps: int, seconds: float, long_wait: bool) -> bool:
         return steps > self._queue_depth() or self._epoch_steps is not None
 
-    def _time_whole_epochs(self) -> tuple[int, CpuCounters]:
-        """Run `measure.epochs`. Return the count of steps and the counters at their end.
+    def _time_whole_epochs(self) -> CpuCounters:
+        """Run `measure.epochs`, and return the CPU counters at their end.
 
         A rank that has finished goes on meeting the others, so that uneven ranks don't hang.
         """
         total_steps = (self._config.epochs or 1) * (self._epoch_steps or 0)
         while self._take_step(lambda got_batch: got_batch, paced=True):
-            self._show_progress(len(self._steps) / total_steps if total_steps else 0.01)
-        end_step = len(self._steps) - 1  # in the last step, no rank got a batch
-        if not end_step:
+            self._show_progress(self._steps / total_steps if total_steps else 0.01)
+        if not self._tally.steps:
             raise HarnessError("The loader gave no batch in epoch 0.")
-        return end_step, CpuCounters.read()
+        return CpuCounters.read()
 
-    def _run_phase(self, is_over: _PhaseEnd, paced: bool, since_step: int | None = None) -> None:
-        """Take steps until the phase is over on any rank. `since_step` resumes an earlier one."""
-        steps_before = len(self._steps) if since_step is None else since_step
-        began = self._time_after(steps_before)
-        waited_s = 0.0
+    def _run_phase(self, is_over: _PhaseEnd, paced: bool, resumes_window: bool = False) -> None:
+        """Take steps until the phase is over on any rank."""
+        steps_before, began, waited_s = self._steps, self._step_ended, 0.0
+        if resumes_window:
+            steps_before, began = steps_before - self._tally.steps, began - self._tally.seconds
 
         def vote(got_batch: bool) -> bool:
             nonlocal waited_s
             waited_s += self._last_wait_s
-            steps = len(self._steps) + 1 - steps_before  # with the one in progress
+            steps = self._steps + 1 - steps_before  # with the one in progress
             long_wait = self._last_wait_s * steps >= waited_s
             return is_over(steps, time.perf_counter() - began, long_wait)
 
@@ -219,38 +210,49 @@ class Meter:
 
         A step starts when the one before it ended, so no time goes uncounted.
         """
-        asked = self._time_after(len(self._steps))
         batch = next(self._batches, None)
         arrived = trained = time.perf_counter()
-        self._last_wait_s = arrived - asked
+        wait_s = self._last_wait_s = arrived - self._step_ended
+        is_comparable = False
         if paced and self._train and batch is not None:
-            self._train()
+            is_comparable = self._train()
             trained = time.perf_counter()
         any_voted_yes = self._meet(vote(batch is not None))
-        if batch is not None:
-            epoch, samples = batch
-        else:
-            epoch, samples = (self._steps[-1].epoch if self._steps else 0), 0
-        end = time.perf_counter()
-        self._steps.append(
-            StepTimes(samples, self._last_wait_s, trained - arrived, end - trained, end, epoch)
-        )
+        end = self._step_ended = time.perf_counter()
+        if not self._steps:
+            self._tally.first_batch_s, is_comparable = wait_s, False  # the step warms itself up
+        self._steps += 1
+        # The epochs are over once no rank gets a batch, and that is no step.
+        if self._is_in_window and (batch is not None or any_voted_yes):
+            samples, counters, is_turnover = batch or (0, {}, False)
+            times = samples, counters, is_turnover, wait_s, trained - arrived, end - trained
+            self._add_to_window((times, is_comparable))
         return any_voted_yes
 
-    def _time_after(self, steps: int) -> float:
-        """Return the time on the clock when this many steps had been taken."""
-        return self._steps[steps - 1].end if steps else self._began
+    def _add_to_window(self, step: _Step) -> None:
+        if self._held_back is not None:
+            self._held_back.append(step)
+            return
+        times, is_comparable = step
+        self._tally.add(*times)
+        if is_comparable:
+            *_, step_s, _ = times
+            self._comparable_steps += 1
+            self._comparable_s += step_s
 
-    def _sleep(self) -> None:
+    def _sleep(self) -> bool:
         time.sleep(self._config.step_ms / 1000)
+        return True
 
-    def _across_epochs(self, batch_samples: Iterable[int]) -> Iterator[tuple[int, int]]:
-        """Yield each batch's epoch and samples, and learn an epoch's length when the first ends."""
+    def _across_epochs(
+        self, batches: Iterable[Batch]
+    ) -> Iterator[tuple[int, Mapping[str, int], bool]]:
+        """Yield each batch, and whether it begins a later epoch. Learn an epoch's length, too."""
         for epoch in itertools.islice(itertools.count(), self._config.epochs):
             steps = 0
-            for samples in batch_samples:
+            for samples, counters in batches:
                 steps += 1
-                yield epoch, samples
+                yield samples, counters, steps == 1 and epoch > 0
             if epoch == 0:
                 # With whole epochs, one rank may have nothing while the others have batches.
                 if not steps and not self._config.epochs:
@@ -261,3 +263,61 @@ class Meter:
                     f"The loader gave no batch in epoch {epoch}. If it can be read only once, "
                     "pass measure.epochs=1."
                 )
+
+
+def copy_of(batch: Any) -> Any:
+    """Return a copy that outlives the loader and that a step may change, or None if it has none."""
+    try:
+        return copy.deepcopy(batch)
+    except Exception:  # a user's batch may hold anything
+        return None
+
+
+def time_step_alone(
+    step: Callable[[Any], None], batch: Any, meet: Callable[[bool], bool]
+) -> list[float]:
+    """Return the seconds of several calls of the step, or nothing if it can't be called again.
+
+    `meet` is the meter's. Through it all ranks make the same number of calls, since the step may
+    use collectives.
+    """
+    if meet(batch is None):
+        return []
+    seconds: list[float] = []
+    began = time.perf_counter()
+    while True:
+        fresh_batch = copy_of(batch)
+        elapsed = time.perf_counter() - began
+        has_enough = len(seconds) >= _LEAST_CALLS and elapsed >= _LEAST_S
+        if meet(has_enough or len(seconds) >= _MOST_CALLS or elapsed >= _MOST_S):
+            return seconds
+        called, has_failed = time.perf_counter(), False
+        try:
+            step(fresh_batch)
+        except HarnessError:  # such as a learning-rate schedule that ends with the epoch
+            has_failed = True
+        seconds.append(time.perf_counter() - called)
+        if meet(has_failed):
+            return []
+
+
+def time_sleep_alone(step_s: float) -> list[float]:
+    """Return how long the sleep of `measure.step_ms` takes. A brief one ends just as late."""
+    seconds = []
+    for _ in range(2 * _LEAST_CALLS):
+        began = time.perf_counter()
+        time.sleep(_BRIEF_SLEEP_S)
+        seconds.append(step_s + time.perf_counter() - began - _BRIEF_SLEEP_S)
+    return seconds
+
+
+def step_slowdown(in_window_s: float | None, alone_s: Sequence[float]) -> float | None:
+    """Return the step's mean time in the window over that alone, or None if either is unknown.
+
+    It is 1 unless the gap exceeds two standard errors, so that noise is not blamed on the loader.
+    """
+    if in_window_s is None or not alone_s:
+        return None
+    alone = statistics.fmean(alone_s)
+    error = statistics.stdev(alone_s) / math.sqrt(len(alone_s)) if len(alone_s) > 1 else 0
+    return in_window_s / alone if in_window_s > alone + 2 * error else 1

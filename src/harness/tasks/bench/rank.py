@@ -1,10 +1,9 @@
 """One rank's work in a benchmark trial: open the loader, time it, and count what it gave."""
 
 import time
-from collections import ChainMap, Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from itertools import chain
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -13,44 +12,43 @@ import torch
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.batch_contents import bytes_in, field_shapes
 from harness.adapters.opening import open_adapter
+from harness.evidence.timing import RankTiming
 from harness.loading.assembly import choose_device, device_notes
 from harness.loading.record import BatchRecord
 from harness.loading.state import Position
 from harness.loading.workload import Counters
-from harness.results.result import RankFigures, Trial
-from harness.results.statistics import idle_share
+from harness.results.result import Trial
 from harness.system import profile, usage
 from harness.system.errors import InputError
+from harness.system.gpus import decoder_percent
 from harness.system.notes import Notes
 from harness.system.placement import node_name
-from harness.system.processes import CpuUse
 from harness.system.progress import Progress
+from harness.system.threads import StoppableThread
 from harness.system.user_code import find, user_code
 from harness.tasks.audit.epoch_log import EpochLog
 from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
-from harness.tasks.bench.decoder_use import DecoderSampler
-from harness.tasks.bench.figures import combine_ranks, rank_figures
-from harness.tasks.bench.meter import Measurement, Meter
-from harness.tasks.bench.shared_cores import note_lost_cpu
-from harness.tasks.bench.step_alone import (
+from harness.tasks.bench.meter import (
+    Batch,
+    Meter,
     copy_of,
     step_slowdown,
     time_sleep_alone,
     time_step_alone,
 )
-from harness.tasks.bench.timing import TimedTrial
+from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.trials.rank_group import gpu_uuid, join_ranks, start_cuda
+from harness.verdicts.trial_figures import make_trial
 
 _LIKE_SIZE = 0.05  # a step's time is compared only between batches whose bytes differ by less
+_DECODER_INTERVAL_S = 0.2
 
 
 class _RankOutcome(NamedTuple):
     """What each rank sends to rank 0 when the trial is over."""
 
-    measurement: Measurement
-    figures: RankFigures
-    counters_by_step: list[Counters]  # of the window
+    timing: RankTiming
     epoch_log: EpochLog  # of the first epoch, for the audit
     skipped: dict[str, str]
     reading_warnings: dict[str, str]
@@ -97,8 +95,8 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         )
         with DecoderSampler(gpu_uuid(device) if adapter.traits.uses_nvdec else None) as decoders:
             measurement = meter.run()
-        window_s = measurement.column("end")[-1]
-        loop.counters_by_step[measurement.warmup_steps].update(decoders.counters(window_s))
+        tally = measurement.tally
+        tally.counters |= decoders.counters(tally.seconds)
 
         heartbeat.enter("finishing", 1)
         context.sample_memory()
@@ -117,22 +115,22 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     elif spec.measure.step_ms:
         alone_s = time_sleep_alone(spec.measure.step_ms / 1000)
 
-    counters_by_step = loop.counters_by_step[measurement.warmup_steps :][: len(measurement.window)]
-    figures = rank_figures(
-        measurement,
-        _total(counters_by_step),
+    timing = RankTiming(
+        tally,
         rank=placement.rank,
         host=node_name(),
         device=str(device),
         cores=placement.cores,
+        queue_depth=adapter.queue_depth,
+        loader_cpu_s=max(0, measurement.cpu.cpu_s - tally.counters.get("step_ns", 0) / 1e9),
+        cpu=measurement.cpu,
         init_s=init_s,
-        step_slowdown=step_slowdown(loop.comparable_steps_s(measurement), alone_s),
+        epochs=measurement.epochs,
+        step_slowdown=step_slowdown(measurement.mean_step_s, alone_s),
     )
     outcomes: list[_RankOutcome] = ranks.gather(
         _RankOutcome(
-            measurement,
-            figures,
-            counters_by_step,
+            timing,
             epoch_log,
             plan.skipped() if plan else {},
             plan.reading_warnings() if plan else {},
@@ -141,7 +139,13 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     if placement.rank != 0:
         return None
 
-    trial = _trial_of(outcomes, adapter, spec.repeat)
+    if not any(rank.timing.tally.samples for rank in outcomes):
+        raise InputError(
+            "The timed window held only padding. Pass data.on_error=fail to see what can't be "
+            "read, or lower data.max_samples."
+        )
+    audit = audit_timed_epoch(adapter, [rank.epoch_log for rank in outcomes])
+    trial = make_trial([rank.timing for rank in outcomes], audit, spec.repeat)
     trial.dali_stage_ms = dali_stage_ms
     details = {
         "epoch_steps": measurement.epoch_steps,
@@ -157,35 +161,6 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     return trial, adapter.notes | notes | (plan.summarise(delivered) if plan else Notes())
 
 
-def _trial_of(outcomes: Sequence[_RankOutcome], adapter: LoaderAdapter, repeat: int) -> Trial:
-    """Join every rank's times, counters and audit log into one trial."""
-    trial = combine_ranks(
-        repeat,
-        [rank.measurement for rank in outcomes],
-        [rank.figures for rank in outcomes],
-        adapter.queue_depth,
-        audit_timed_epoch(adapter, [rank.epoch_log for rank in outcomes]),
-    )
-    by_rank = [rank.counters_by_step for rank in outcomes]
-    trial.amounts = dict(_total(chain(*by_rank)))
-    note_lost_cpu(trial.ranks, [_cpu_use(rank) for rank in outcomes])
-    if common_steps := min(map(len, by_rank)):
-        costs = [[counters["cost"] for counters in steps[:common_steps]] for steps in by_rank]
-        trial.idle_share = idle_share(costs)
-    return trial
-
-
-def _cpu_use(rank: _RankOutcome) -> CpuUse:
-    return rank.measurement.cpu.with_waits_of_workers(_total(rank.counters_by_step)["queued_ns"])
-
-
-def _total(counters_by_step: Iterable[Counters]) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for counters in counters_by_step:
-        total.update(counters)
-    return total
-
-
 def _find_train_step(reference: str | None) -> Callable[[Any], Any] | None:
     """Import the function that `measure.step` names, if it names one."""
     if not reference:
@@ -199,51 +174,55 @@ def _find_train_step(reference: str | None) -> Callable[[Any], Any] | None:
 class _StepLoop:
     """An adapter in the form that the meter takes: each iteration is the next epoch.
 
-    The meter gets only each batch's number of samples. The rest of the record is kept here, to be
-    counted and audited after the window.
+    The meter gets only each batch's samples and counters. The first epoch's records are kept here,
+    to be audited after the window.
     """
 
     def __init__(
         self, adapter: LoaderAdapter, first_epoch: int, train_step: Callable[[Any], Any] | None
     ) -> None:
-        self.counters_by_step: list[Counters] = []
         self.first_epoch: list[BatchRecord] = []
         self.batch_bytes = 0  # of the first batch
         self.batch_shapes: dict[str, str] = {}  # likewise
         self.kept_batch: Any = None  # a copy of the step's first, on which to time it alone
         self._kept_bytes: int | None = None
-        self._bytes_by_step: list[int] = []  # only if there is a training step
+        self._latest_bytes = 0  # only if there is a training step
+        self._latest_counters: Counters = {}
         self._adapter = adapter
         self._first_number = self._next_number = first_epoch
         self._train_step = train_step
         self._batch: Any = None  # held only until the training step has had it
         self._records: Generator[BatchRecord, None, None] | None = None
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Batch]:
         epoch = self._next_number
         self._next_number += 1
         self._records = self._adapter.epoch(epoch)
         for record in self._records:
-            if not self.counters_by_step:
+            if not self.first_epoch:
                 self.batch_shapes = field_shapes(record.batch)
                 self.batch_bytes = bytes_in(record.batch)
             if self._train_step:
                 self._batch = record.batch
-                self._bytes_by_step.append(bytes_in(record.batch))
+                self._latest_bytes = bytes_in(record.batch)
             record = record.without_batch()  # or the batch would live on while the next is made
-            self.counters_by_step.append(record.counters)
+            self._latest_counters = record.counters
             if epoch == self._first_number:
                 self.first_epoch.append(record)
-            yield record.samples
+            yield record.samples, record.counters
             self._batch = None
 
-    def train(self) -> None:
-        """Call the user's training step on the latest batch, and count its CPU time."""
+    def train(self) -> bool:
+        """Call the user's training step on the latest batch, and count its CPU time.
+
+        Return whether the batch is about as large as the one on which the step is timed alone.
+        """
         if self._kept_bytes is None:
-            self.kept_batch, self._kept_bytes = copy_of(self._batch), self._bytes_by_step[-1]
+            self.kept_batch, self._kept_bytes = copy_of(self._batch), self._latest_bytes
         began = time.thread_time_ns()
         self.call_step(self._batch)
-        self.counters_by_step[-1]["step_ns"] = time.thread_time_ns() - began
+        self._latest_counters["step_ns"] = time.thread_time_ns() - began
+        return abs(self._latest_bytes - self._kept_bytes) <= _LIKE_SIZE * self._kept_bytes
 
     def call_step(self, batch: Any) -> None:
         assert self._train_step
@@ -252,21 +231,42 @@ class _StepLoop:
             if torch.cuda.is_initialized():  # or the step would seem to end when it is launched
                 torch.cuda.synchronize()
 
-    def comparable_steps_s(self, measurement: Measurement) -> list[float]:
-        """Return the times of the window's steps whose batches were as large as the kept one."""
-        skip = 0 if measurement.warmup_steps else 1  # the very first step warms itself up
-        steps_s = measurement.column("step_s")[skip:].tolist()
-        kept = self._kept_bytes
-        if kept is None:  # the step is a sleep, if there is one
-            return [seconds for seconds in steps_s if seconds]
-        sizes = self._bytes_by_step[measurement.warmup_steps + skip :]
-        pairs = zip(steps_s, sizes, strict=False)  # either may go on past the other
-        return [seconds for seconds, size in pairs if abs(size - kept) <= _LIKE_SIZE * kept]
-
     def close(self) -> None:
         """End the epoch. Left to the garbage collector, a DataLoader waits 5 s for each worker."""
         if self._records:
             self._records.close()
+
+
+class DecoderSampler:
+    """Measures how busy the GPU's video decoders are, since no CPU timer can see their work.
+
+    It asks NVML at intervals, on a thread of its own, while it is used as a context manager.
+    `gpu` is the GPU's UUID. With None, nothing is sampled.
+    """
+
+    def __init__(self, gpu: str | None) -> None:
+        self._gpu = gpu
+        self._readings: list[tuple[float, int]] = []  # when, and what percentage
+        self._thread = StoppableThread("harness-nvdec", self._sample)
+
+    def __enter__(self) -> "DecoderSampler":
+        if self._gpu:
+            self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.stopping.set()
+
+    def _sample(self) -> None:
+        while self._gpu and not self._thread.stopping.wait(_DECODER_INTERVAL_S):
+            if (percent := decoder_percent(self._gpu)) is not None:
+                self._readings.append((time.monotonic(), percent))
+
+    def counters(self, last_s: float) -> dict[str, int]:
+        """Return the sum and the number of the last seconds' readings, for `Trial.amounts`."""
+        since = time.monotonic() - last_s
+        percents = [percent for when, percent in self._readings if when >= since]
+        return {"nvdec_percent": sum(percents), "nvdec_readings": len(percents)} if percents else {}
 
 
 class _HeartbeatProgress(Progress):

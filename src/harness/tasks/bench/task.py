@@ -1,14 +1,19 @@
 """`task=bench`: time the loader, count what it delivers, and say why it is no faster."""
 
+from dataclasses import dataclass
+
+from harness.config.settings import MeasureConfig
+from harness.evidence.timing import LoaderSettings
 from harness.loading.component import ComponentConfig
+from harness.loading.config import LoaderConfig
 from harness.results.baseline import Baseline, load_baseline
 from harness.results.details import Details
-from harness.results.result import Result
-from harness.system.errors import EXIT_SLOWER
+from harness.results.result import Result, Trial
+from harness.system.errors import EXIT_AUDIT_FAILED, EXIT_SLOWER, UnsupportedError
 from harness.system.notes import Notes
-from harness.system.profile import hottest
-from harness.tasks.bench.timing import Benchmark, TimedTrial
-from harness.tasks.job import Job
+from harness.tasks.bench.cache_state import CacheState
+from harness.tasks.job import Job, prepare
+from harness.verdicts.speed import conclude
 
 
 def bench(task: ComponentConfig, job: Job) -> None:
@@ -66,6 +71,129 @@ class BenchRun:
             _add_profile(self.job, self._benchmark)
 
 
+@dataclass(frozen=True)
+class TimedTrial:
+    """The instructions that every rank gets for one timed trial."""
+
+    loader: LoaderConfig
+    measure: MeasureConfig
+    repeat: int = 0  # numbers the trial, and the epoch that it starts in
+    start_share: float = 0  # of the way through that epoch
+    times_stages: bool = False  # time DALI's stages too, after the window
+    profile: bool = False  # sample which functions the workers are in
+    memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
+
+
+class Benchmark:
+    """Runs timed trials on a job's data.
+
+    Creating it prepares the data. Then call `add_trial` for each repeat, and `conclude` once.
+    Both take the result to fill in, since the tuner keeps one for each setting.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        cache_mode = job.config.measure.cache
+        if job.config.runs_user_code and cache_mode == "cold":
+            raise UnsupportedError("measure.cache=cold can't tell which files your code reads.")
+        workload = self._workload = prepare(job)
+        # One supervisor on each node has the workload, and looks after that node's page cache.
+        self._cache = job.supervisors.run_together(
+            lambda: CacheState(cache_mode, workload) if workload else None
+        )
+        # The nodes' free memory may differ, but they must all warm the data or all leave it.
+        fits_here = self._cache is not None and self._cache.fits_in_memory
+        fits_by_node = job.supervisors.all_gather(fits_here if self._cache else None)
+        self._fits_in_memory = True in fits_by_node and False not in fits_by_node
+        if self._cache:
+            self._cache.fits_in_memory = self._fits_in_memory
+
+    def migrate_fingerprint(self, earlier: Result) -> None:
+        """Give a stored result today's fingerprint, if it holds an older one of the same data."""
+        stored, today = earlier.details.data_fingerprint, self._job.result.details.data_fingerprint
+        if self._workload and stored != today and stored in self._workload.v1_fingerprints():
+            earlier.details.data_fingerprint = today
+
+    def start_share(self, offset: float) -> float:
+        """Return how far into the epoch a trial starts, given its own offset from 0 to 1.
+
+        On data too large to warm, trials start at different places in the epoch's first half, so
+        that none reads what an earlier one left in the page cache.
+        """
+        config = self._job.config
+        if self._fits_in_memory or config.runs_user_code or config.measure.epochs:
+            return 0
+        return offset / 2
+
+    def run_trial(self, spec: TimedTrial, title: str) -> tuple[Trial, Notes]:
+        """Set the page cache's state, and time the loader once, in fresh processes."""
+        job, cache = self._job, self._cache
+        resident_share = job.supervisors.run_together(
+            lambda: cache.establish(job.progress) if cache else None
+        )
+        rank_results = job.run_trial(
+            "harness.tasks.bench.rank:bench_rank",
+            spec,
+            title=title,
+            number=spec.repeat,
+            timeout_s=spec.measure.timeout_s,
+            memory_mb=spec.memory_mb,
+        )
+        trial, notes = rank_results[0].value
+        for figures, rank_result in zip(trial.ranks, rank_results, strict=True):
+            figures.peak_pss_mb = rank_result.memory_bytes / 1e6 or None
+            figures.peak_gpu_mb = rank_result.gpu_bytes / 1e6 or None
+        trial.resident_share = resident_share
+        return trial, notes
+
+    def add_trial(self, result: Result, spec: TimedTrial, title: str) -> None:
+        """Run a trial and add it to the result."""
+        trial, notes = self.run_trial(spec, title)
+        result.trials.append(trial)
+        skipped = (result.details.skipped_files or {}) | notes.details["skipped_files"]
+        result.add(notes | Notes({"skipped_files": skipped}))
+
+    def settings_of(self, result: Result) -> LoaderSettings:
+        """Return the loader's settings as a result stores them, which a resumed sweep goes by."""
+        details = result.details
+        return LoaderSettings(
+            workers=details.workers,
+            persistent=None if details.persistent is None else bool(details.persistent),
+            pin_memory=bool(details.pin_memory),
+            device=details.device,
+            runs_user_code=self._job.config.runs_user_code,
+            as_is=bool(details.as_is),
+            backend=result.config.get("backend", {}).get("name"),
+            layout=details.layout.name if details.layout else None,
+            dali_reads=details.dali_reader is not None,
+            dali_works=details.dali_stages not in (None, "transport only"),
+            dali_pipelines=details.dali_pipelines,
+            uses_nvdec=details.decoder == "nvdec",
+        )
+
+    def conclude(self, result: Result) -> None:
+        """Work out the result's metrics, audit, warnings and diagnosis from its trials."""
+        config = self._job.config
+        audits = [trial.audit for trial in result.trials]
+        result.audit = next((audit for audit in audits if audit.verdict == "fail"), audits[0])
+        if result.audit.verdict == "fail":
+            result.exit_code = EXIT_AUDIT_FAILED
+        if skipped := result.details.skipped_files:
+            result.warnings.append(
+                f"Bad files or rows skipped, whole or in part: {len(skipped):,}."
+            )
+        if config.parallel > 1:
+            result.warnings.append(
+                f"Under parallel={config.parallel}, other jobs may have competed for cores and "
+                "storage."
+            )
+        conclude(result.trials, self.settings_of(result)).add_to(result)
+        if self._cache:
+            result.add(self._cache.notes(result.trials, result.details.epoch_steps))
+        else:
+            result.warnings.append("Your files may have come from the page cache.")
+
+
 def _load_baseline(job: Job) -> Baseline | None:
     """Return the result that `baseline` names. Only the leader reads it."""
     location = job.config.baseline if job.supervisors.is_leader else None
@@ -85,6 +213,6 @@ def _add_profile(job: Job, benchmark: Benchmark) -> None:
     config = job.config
     spec = TimedTrial(config, config.measure, len(job.result.trials), profile=True)
     trial, _ = benchmark.run_trial(spec, "Profile")
-    functions = hottest(trial.amounts)
+    functions = conclude([trial], benchmark.settings_of(job.result)).profile
     warnings = [] if functions else ["No worker ran Python, so there is no profile."]
     job.result.add(Notes({"profile": functions}, warnings))

@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple
 from harness.results.ratios import SAME_WITHIN, Ratio, Repeats, compare_rates
 from harness.results.result import Result
 from harness.results.rounds import RepeatLimits, take_turns
-from harness.tasks.tune.search import REAL_GAIN
-from harness.tasks.tune.setting import Score, Setting
+from harness.tasks.tune.search import REAL_GAIN, Score, Setting
 from harness.tasks.tune.trials import TrialRunner
 
 _FEWEST_ROUNDS = 3  # unless time runs out

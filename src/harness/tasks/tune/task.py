@@ -18,8 +18,7 @@ from harness.system.notes import Notes
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
 from harness.tasks.tune.confirmation import Confirmation, Contender
-from harness.tasks.tune.search import Search
-from harness.tasks.tune.setting import AS_GIVEN, Score, Setting
+from harness.tasks.tune.search import AS_GIVEN, Score, Search, Setting
 from harness.tasks.tune.trials import TrialRunner
 
 _TORCH_PREFETCH = 2  # a DataLoader's default

@@ -1,32 +1,143 @@
-"""Runs the tuner's trials and audits within its budget and limits, and keeps their results."""
+"""Runs the tuner's trials and audits within its budget and limits, and keeps their results.
+
+A setting is rejected if its audit finds a fault that the starting setting did not have.
+"""
 
 import math
+import shutil
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from harness.config.compose import backend_named
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
+from harness.loading.backends.config import dali_version
 from harness.loading.backends.workers import SHARED_MEMORY
 from harness.report.formatting import setting_text
 from harness.results.details import TuneTrial
-from harness.results.result import Audit, Result
+from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError
+from harness.system.memory import free_memory
 from harness.tasks.audit.task import audit_in_trial
-from harness.tasks.bench.shared_cores import cores_lost
-from harness.tasks.bench.timing import Benchmark, TimedTrial
+from harness.tasks.bench.task import Benchmark, TimedTrial
 from harness.tasks.job import Job, prepare
-from harness.tasks.tune.agreement import Agreement
-from harness.tasks.tune.safety import SettingAudit, reason_to_reject
-from harness.tasks.tune.setting import Score, Setting
+from harness.tasks.tune.search import Score, Setting
+from harness.trials.supervisor_group import SupervisorGroup
+from harness.verdicts.speed import conclude
+from harness.verdicts.time_breakdown import IDLE_SHARE, cores_lost
+
+T = TypeVar("T")
 
 _USABLE_SHARE = 0.8  # of free memory, and of free shared memory
 _SATURATED_SHARE = 0.97  # of the cores
-_IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
 _CLOSING_S = 2  # to end a trial that is late, and to write the results
 _GOLDEN_RATIO = 0.618  # its multiples, modulo 1, spread evenly however many there are
+_HARMLESS_KINDS = ("idle_workers", "memory_growth", "poor_shuffle")  # they change no sample
+
+
+class SettingAudit(NamedTuple):
+    """The short audit of one setting, and how much it was able to see."""
+
+    audit: Audit
+    saw_whole_epoch: bool = False
+    has_ids: bool = False  # `data.id_key` is set, so repeats show even in part of an epoch
+    droppable: int = 0  # samples that drop_last may cost an epoch
+
+    @property
+    def is_clean(self) -> bool:
+        return self.audit.verdict == "pass" and not self.audit.findings
+
+
+def reason_to_reject(
+    candidate: SettingAudit, start: SettingAudit, is_resharded: bool
+) -> str | None:
+    """Return what is wrong with the candidate that was not wrong at the start, if anything.
+
+    `is_resharded` is for a stream with another number of workers than at the start. Each worker
+    might yield the whole stream, or a fixed quota, so the audit must show that the epoch is intact.
+    """
+    at_start = {finding.kind: finding for finding in start.audit.findings}
+    for finding in candidate.audit.findings:
+        if finding.kind not in _HARMLESS_KINDS and _is_worse(finding, at_start.get(finding.kind)):
+            return f"{finding.kind}: {finding.message}"
+    delivered = candidate.audit.delivered
+    if delivered is None:
+        return "Its audit did not finish."
+    if not is_resharded:
+        return None
+    if candidate.saw_whole_epoch and start.saw_whole_epoch:
+        delivered_at_start = start.audit.delivered or 0
+        if abs(delivered - delivered_at_start) > max(candidate.droppable, start.droppable):
+            return f"An epoch has {delivered:,} samples, where it had {delivered_at_start:,}."
+    elif start.saw_whole_epoch and delivered > (start.audit.delivered or 0) + start.droppable:
+        return f"An epoch has over {delivered:,} samples, where it had {start.audit.delivered:,}."
+    elif not candidate.has_ids:
+        return (
+            "An epoch is too long to count here, and other workers may repeat the stream or change "
+            "its length. Raise tune.budget_s, or set data.id_key so that repeats show."
+        )
+    return None
+
+
+def _is_worse(finding: Finding, before: Finding | None) -> bool:
+    """Return whether a finding is new, has become a failure, or fails on more samples."""
+    if before is None:
+        return True
+    if finding.severity != "failure":
+        return False
+    return before.severity != "failure" or (finding.count or 0) > (before.count or 0)
+
+
+class Agreement(SupervisorGroup):
+    """A job's supervisors, with answers that are the same for all. Each must ask in turn.
+
+    Under torchrun or srun each supervisor runs the whole search, so all must decide by the same
+    facts. Trials give them all the same figures. Whatever else one learns from its own node goes
+    through here.
+    """
+
+    def __init__(self, supervisors: SupervisorGroup) -> None:
+        self.ranks, self.world_size = supervisors.ranks, supervisors.world_size
+        self.is_leader, self.is_node_leader = supervisors.is_leader, supervisors.is_node_leader
+        self._supervisors = supervisors
+        nodes = sum(self.all_gather(self.is_node_leader))
+        self.ranks_per_node = math.ceil(self.world_size / nodes)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return self._supervisors.all_gather(value)
+
+    def run_together(self, work: Callable[[], T]) -> T:
+        """Do this supervisor's work, and raise on all of them if it failed on any.
+
+        Elsewhere, the others hear of a failure when that supervisor leaves. But the tuner goes on.
+        """
+        try:
+            done = work()
+        except HarnessError as error:
+            raise next(filter(None, self.all_gather(error))) from None
+        if errors := list(filter(None, self.all_gather(None))):
+            raise errors[0]
+        return done
+
+    def by_leaders_clock(self, seconds: float) -> float:
+        """Return the leader's reading of a clock."""
+        return float(self.all_gather(seconds)[0])
+
+    def free_memory_mb(self) -> float:
+        """Return one supervisor's share of the free memory, on the node that has least."""
+        free_mb: float = min(self.all_gather(free_memory() / 1e6))
+        return free_mb * len(self.ranks) / self.ranks_per_node
+
+    def free_shared_bytes(self) -> float:
+        """Return the free shared memory of the node that has least."""
+        free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
+        return float(min(self.all_gather(free)))
+
+    def all_have_dali(self) -> bool:
+        return all(self.all_gather(dali_version()))
 
 
 class TrialRunner:
@@ -125,20 +236,18 @@ class TrialRunner:
     def _score_last_trial(self, result: Result) -> Score:
         """Score the result's last trial by itself. Raise if it took more than `tune.memory_mb`."""
         trial = result.trials[-1]
-        single = result.model_copy(deep=True, update={"trials": [trial]})
-        self._benchmark.conclude(single)
+        single = conclude([trial], self._benchmark.settings_of(result))
         self._ranks_per_node = max(Counter(rank.host for rank in trial.ranks).values())
-        self._batch_bytes = single.details.batch_bytes or 0
+        self._batch_bytes = result.details.batch_bytes or 0
         peak_mb = single.metrics.peak_pss_mb or 0
         if peak_mb > (self._job.config.tune.memory_mb or math.inf):
             raise HarnessError(f"It took {peak_mb:,.0f} MB, over tune.memory_mb.")
-        diagnosis = single.details.diagnosis
-        assert diagnosis
+        diagnosis = single.diagnosis
         return Score(
             rate=trial.samples_per_s,
             utilization=single.metrics.utilization,
             is_saturated=diagnosis.cores_used > _SATURATED_SHARE * trial.ranks[0].cores,
-            is_idle=diagnosis.workers_busy is not None and diagnosis.workers_busy < _IDLE_SHARE,
+            is_idle=diagnosis.workers_busy is not None and diagnosis.workers_busy < IDLE_SHARE,
         )
 
     def audit(self, setting: Setting | None) -> SettingAudit:

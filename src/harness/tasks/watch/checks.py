@@ -26,8 +26,14 @@ from harness.tasks.audit.epoch_log import EpochLog, all_ended
 from harness.tasks.audit.evidence import Evidence
 from harness.tasks.audit.expected import ExpectedSamples
 from harness.tasks.audit.judge import EPOCH_CHECKS, Check, check_second_epoch, judge
-from harness.tasks.watch.files import EpochFigures, indices_path, read_integers, sampled_path
-from harness.tasks.watch.loaders import JobLoader, RankLoader
+from harness.tasks.watch.files import (
+    EpochFigures,
+    JobLoader,
+    RankLoader,
+    indices_path,
+    read_integers,
+    sampled_path,
+)
 
 _STEP_CHECKS = (uneven_steps.check, idle_workers.check)
 # An evaluation may well keep its order and its random numbers.

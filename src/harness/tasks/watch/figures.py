@@ -1,57 +1,124 @@
-"""Turning a watched loader's totals into the figures and diagnosis that a benchmark has."""
+"""Makes a watched job's result and trace from the files that its processes wrote."""
 
-from collections import Counter
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from harness.results.details import SlowSample, WatchedLoader
-from harness.results.result import Audit, RankFigures, Result, Timeline, Trial
-from harness.results.statistics import summarise
+from harness.evidence.timing import LoaderSettings, RankTiming
+from harness.loading.plan import Ids
+from harness.results.details import SlowSample, WatchDetails, WatchedLoader
+from harness.results.result import Audit, Result
+from harness.storage.atomic import replacing
 from harness.system.notes import Notes
 from harness.system.processes import CpuUse
-from harness.system.profile import hottest
-from harness.tasks.bench.caveats import straggler
-from harness.tasks.bench.diagnosis import diagnose
-from harness.tasks.bench.shared_cores import note_lost_cpu
-from harness.tasks.watch.files import LoaderFigures
-from harness.tasks.watch.loader_log import CPU_COUNTERS, wait_of_bucket
-from harness.tasks.watch.loaders import JobLoader, RankLoader
-from harness.tasks.watch.probe import SLOW_SAMPLES
+from harness.tasks.watch.checks import audit_loader
+from harness.tasks.watch.files import (
+    MAKING_COUNTERS,
+    SLOW_SAMPLES,
+    TRACE_COLUMNS,
+    JobLoader,
+    ProcessFigures,
+    RankLoader,
+    loaders_of_job,
+    read_integers,
+    trace_path,
+)
+from harness.verdicts.speed import conclude
+from harness.verdicts.trial_figures import make_trial
+
+TRACE_FILE = "trace.json"
+_MOST_TRACED = 100_000  # batches, of all ranks together
+_ROWS_PER_LOADER = 1000
 
 
-def loader_result(ranks: JobLoader, audit: Audit) -> Result:
+def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -> None:
+    """Give the result the figures of the loader that gave most batches, and list all loaders."""
+    result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
+    if not (loaders := loaders_of_job(processes)):
+        return
+    world_size = result.env["world_size"] = max(process.world_size for process in processes)
+    seen = len({process.rank for process in processes})
+    if seen < world_size:
+        result.warnings.append(
+            f"Only {seen} of {world_size} ranks were seen to iterate a loader. If the others did, "
+            "set hydra.run.dir to a folder that all nodes share."
+        )
+    busiest = max(loaders, key=lambda ranks: max(loader.batches for _, loader in ranks))
+    results = [
+        _loader_result(ranks, audit_loader(ranks, folder, seen == world_size, ranks is busiest))
+        for ranks in loaders
+    ]
+    summaries = list(map(_summary_of, loaders, results))
+    main, main_summary = results[loaders.index(busiest)], summaries[loaders.index(busiest)]
+
+    result.metrics, result.trials = main.metrics, main.trials
+    result.audit = main.audit.model_copy(deep=True)
+    on_thread = [
+        f"A background thread takes the batches of loader {summary.number}, so the time that "
+        "training waits for them can't be seen."
+        for summary, each in zip(summaries, results, strict=True)
+        if each.trials and summary.wait_share is None
+    ]
+    result.add(Notes(main.details.model_dump(), on_thread + main.warnings))
+    for summary, other in zip(summaries, results, strict=True):
+        for finding in other.audit.findings if other is not main else ():
+            finding.message = f"In loader {summary.number}: {finding.message}"
+            result.audit.findings.append(finding)
+        if other.audit.verdict == "fail":
+            result.audit.verdict = "fail"
+    result.details.watch = WatchDetails(main=main_summary.number, loaders=summaries)
+
+
+def _loader_result(ranks: JobLoader, audit: Audit) -> Result:
     """Return the result that a job with only this loader would have."""
     process, first = ranks[0]
     result = Result(audit=audit)
     details = {"loader": "DataLoader", "as_is": True, "samples": first.traits["size"]}
-    details["device"] = "cuda" if process.has_gpu else "cpu"
+    device = details["device"] = "cuda" if process.has_gpu else "cpu"
     if any(loader.is_count_guessed for _, loader in ranks):
         details["counted_by"] = "the batch's first axis"
     result.add(Notes(first.settings | details | {"slow_samples": _slow_samples(ranks)}))
 
-    timed = [rank for rank in ranks if rank.loader.samples and rank.loader.step_s]
+    timed = [rank for rank in ranks if rank.loader.tally.samples and rank.loader.tally.step_s]
     if not timed:
-        result.metrics.first_batch_s = first.first_batch_s
+        result.metrics.first_batch_s = first.tally.first_batch_s
         return result
-    trial = _trial_of(timed, audit)
-    if all(process.cpu_rates for process, _ in timed):
-        note_lost_cpu(trial.ranks, list(map(_cpu_use, timed)))
-    result.trials, result.metrics = [trial], summarise([trial])
-    result.metrics.init_s = None  # the script built the loader, out of our sight
-    result.add(Notes({"profile": hottest(trial.amounts)}))
-    if len(timed) > 1 and [each.rank for each in trial.ranks] == list(range(len(timed))):
-        result.details.straggler = straggler([trial])
-    result.add(diagnose(result, runs_user_code=True))
-    if trial.utilization is None:
-        result.warnings.append(
-            f"A background thread takes the batches of loader {first.number}, so the time that "
-            "training waits for them can't be seen."
-        )
+    settings = LoaderSettings(
+        workers=first.settings["workers"],
+        persistent=bool(first.settings["persistent"]),
+        pin_memory=bool(first.settings["pin_memory"]),
+        device=device,
+        runs_user_code=True,
+        as_is=True,
+        is_watched=True,
+    )
+    result.trials = [make_trial(list(map(_timing_of, timed)), audit)]
+    result.details.profile = []  # a short job may end before any stack is sampled
+    conclude(result.trials, settings).add_to(result)
     return result
 
 
-def summary_of(ranks: JobLoader, result: Result) -> WatchedLoader:
-    """Return a loader's entry in `details.watch`, from its `loader_result`."""
+def _timing_of(rank: RankLoader) -> RankTiming:
+    process, loader = rank
+    tally, settings = loader.tally, loader.settings
+    cpu_ns = sum(tally.counters.get(name, 0) for name in (*MAKING_COUNTERS, "main_transfer_ns"))
+    return RankTiming(
+        tally,
+        rank=process.rank,
+        host=process.host,
+        device="cuda" if process.has_gpu else "cpu",
+        cores=process.cores,
+        queue_depth=max(1, settings["workers"] * (settings["prefetch"] or 0)),
+        loader_cpu_s=cpu_ns / 1e9,
+        # The use of the cores during this loader's loop is taken to be the whole job's average.
+        cpu=CpuUse._make(process.cpu_rates).scaled(tally.seconds) if process.cpu_rates else None,
+        sees_step=not loader.is_on_thread,
+    )
+
+
+def _summary_of(ranks: JobLoader, result: Result) -> WatchedLoader:
+    """Return a loader's entry in `details.watch`, from its `_loader_result`."""
     first, details, utilization = ranks[0].loader, result.details, result.metrics.utilization
     return WatchedLoader(
         number=first.number,
@@ -62,7 +129,7 @@ def summary_of(ranks: JobLoader, result: Result) -> WatchedLoader:
         batches=max(loader.batches for _, loader in ranks),
         epochs=first.epochs,
         workers=details.workers,
-        seconds=max(loader.seconds for _, loader in ranks),
+        seconds=max(loader.tally.seconds for _, loader in ranks),
         samples_per_s=result.metrics.samples_per_s.mean,
         counted_by=details.counted_by,
         wait_share=None if utilization is None else 1 - utilization,
@@ -72,84 +139,6 @@ def summary_of(ranks: JobLoader, result: Result) -> WatchedLoader:
         slow_samples=details.slow_samples or [],
         straggler=details.straggler,
         verdict=result.audit.verdict,
-    )
-
-
-def _trial_of(ranks: JobLoader, audit: Audit) -> Trial:
-    loaders = [loader for _, loader in ranks]
-    samples = sum(loader.samples for loader in loaders)
-    seconds = max(loader.seconds for loader in loaders)
-    amounts: Counter[str] = Counter()
-    waits: Counter[str] = Counter()
-    for loader in loaders:
-        amounts.update(loader.counters)
-        waits.update(loader.waits)
-    # The other ranks wait for the slowest inside their step, so its wait is the job's.
-    slowest = max(loaders, key=lambda loader: loader.wait_s / loader.seconds)
-    is_on_thread = any(loader.is_on_thread for loader in loaders)
-    return Trial(
-        repeat=0,
-        samples=samples,
-        seconds=seconds,
-        samples_per_s=samples / seconds,
-        steps=max(loader.timed_batches for loader in loaders),
-        warmup_steps=1,
-        queue_depth=max(1, loaders[0].settings["workers"] * (loaders[0].settings["prefetch"] or 0)),
-        epochs=0,
-        turnover_s=None,
-        starting_s=slowest.starting_s,
-        wait_p50_ms=_wait_ms(waits, 0.5),
-        wait_p99_ms=_wait_ms(waits, 0.99),
-        utilization=None if is_on_thread else slowest.step_s / slowest.seconds,
-        amounts=dict(amounts),
-        audit=audit,
-        timeline=_timeline(slowest, samples / slowest.samples),
-        ranks=list(map(_rank_figures, ranks)),
-    )
-
-
-def _cpu_use(rank: RankLoader) -> CpuUse:
-    """Return a rank's use of its cores during one loader's loop, at the whole job's average."""
-    process, loader = rank
-    cpu = CpuUse._make(process.cpu_rates or ()).scaled(loader.seconds)
-    return cpu.with_waits_of_workers(loader.counters.get("queued_ns", 0))
-
-
-def _rank_figures(rank: RankLoader) -> RankFigures:
-    process, loader = rank
-    return RankFigures(
-        rank=process.rank,
-        host=process.host,
-        device="cuda" if process.has_gpu else "cpu",
-        cores=process.cores,
-        init_s=0,
-        first_batch_s=loader.first_batch_s,
-        samples=loader.samples,
-        seconds=loader.seconds,
-        wait_s=loader.wait_s,
-        step_s=loader.step_s,
-        meet_s=0,
-        cpu_s=sum(loader.counters.get(name, 0) for name in CPU_COUNTERS) / 1e9,
-        work_ms=loader.counters.get("busy_ns", 0) / loader.samples / 1e6 or None,
-    )
-
-
-def _wait_ms(waits: Counter[str], quantile: float) -> float:
-    buckets = sorted(map(int, waits))
-    totals = np.cumsum([waits[str(bucket)] for bucket in buckets])
-    return 1000 * wait_of_bucket(buckets[int(np.searchsorted(totals, quantile * totals[-1]))])
-
-
-def _timeline(loader: LoaderFigures, scale: float) -> Timeline:
-    """Return one rank's course, with its samples scaled up to those of all ranks."""
-    points = np.array(loader.progress)[1:]  # the first holds a wait, but no step yet
-    if len(points) < 2:
-        return Timeline()
-    seconds, samples, wait_s, batches = np.diff(points, axis=0).T
-    return Timeline(
-        seconds=points[1:, 0].round(4).tolist(),
-        samples_per_s=(scale * samples / seconds).round(2).tolist(),
-        wait_ms=(1000 * wait_s / batches).round(3).tolist(),
     )
 
 
@@ -163,3 +152,52 @@ def _slow_samples(ranks: JobLoader) -> list[SlowSample]:
     for negative_ms, index, rank in slowest_first:
         by_index.setdefault(index, SlowSample(index=index, ms=-negative_ms, rank=rank))
     return list(by_index.values())[:SLOW_SAMPLES]
+
+
+def write_trace(processes: Sequence[ProcessFigures], folder: Path, path: Path) -> None:
+    """Write a row for each rank's waits and steps, and one for each of its workers.
+
+    The format is Trace Event JSON, which Perfetto opens.
+    """
+    tables = []
+    for process in processes:
+        values = read_integers(trace_path(folder, process.name))
+        rows = min(len(values) // TRACE_COLUMNS, _MOST_TRACED // len(processes))
+        tables.append(values[: rows * TRACE_COLUMNS].reshape(rows, TRACE_COLUMNS))
+    times = [table[:, 2:][table[:, 2:] > 0] for table in tables if len(table)]
+    origin_ns = int(min((each.min() for each in times), default=0))
+    events = [
+        event
+        for number, (process, table) in enumerate(zip(processes, tables, strict=True), 1)
+        for event in _events(number, process, table, origin_ns)
+    ]
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
+
+
+def _events(
+    pid: int, process: ProcessFigures, table: Ids, origin_ns: int
+) -> Iterator[dict[str, Any]]:
+    def name_of(kind: str, tid: int, name: str) -> dict[str, Any]:
+        return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": tid, "args": {"name": name}}
+
+    def span(name: str, tid: int, began: int, ended: int) -> dict[str, Any]:
+        times = {"ts": (began - origin_ns) / 1000, "dur": max(0, ended - began) / 1000}
+        return {"ph": "X", "name": name, "pid": pid, "tid": tid, **times}
+
+    yield name_of("process", 0, f"rank {process.rank} on {process.host}")
+    rows: dict[int, str] = {}
+    last_loader = last_arrival = None
+    for loader, worker, asked, arrived, began, finished in table.tolist():
+        # Thread ids must differ between processes too.
+        main_row = (pid * 100 + loader) * _ROWS_PER_LOADER
+        rows[main_row] = f"rank {process.rank}, loader {loader}"
+        if loader == last_loader and last_arrival:
+            yield span("step", main_row, last_arrival, asked)
+        yield span("wait for a batch", main_row, asked, arrived)
+        last_loader, last_arrival = loader, arrived
+        if worker >= 0:
+            rows[main_row + 1 + worker] = f"loader {loader}, worker {worker}"
+            yield span("make a batch", main_row + 1 + worker, began, finished)
+    for tid, name in rows.items():
+        yield name_of("thread", tid, name)

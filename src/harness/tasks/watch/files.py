@@ -5,18 +5,24 @@ loader keeps a few files of bounded size in one folder, which must be visible on
 """
 
 import json
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.evidence.timing import StepTally
 from harness.loading.plan import Ids
 from harness.storage.atomic import replacing
 
 STOP_FILE = "stop"  # holds the step at which all ranks end, under watch.steps or watch.seconds
 AUDITED_EPOCHS = 2
+MAKING_COUNTERS = ("transform_ns", "collate_ns")  # the CPU time of making a batch
+SLOW_SAMPLES = 10  # that are listed
+_MOST_KEPT_STEPS = 128  # each rank writes them often, and one process reads those of all ranks
 # A row of the trace: the loader, its worker, when the batch was asked for and when it arrived, and
 # when the worker began and finished it. Times are nanoseconds on the wall clock.
 TRACE_COLUMNS = 6
@@ -28,7 +34,7 @@ class Instructions:
     steps: int | None
     seconds: float | None
     pick: str | None
-    rebuild: dict[str, Any] | None  # the fields of a `WorkerSettings`, for the picked loader
+    rebuild: dict[str, Any] | None  # the backend's settings, for the picked loader
 
 
 @dataclass
@@ -48,7 +54,7 @@ class EpochFigures:
 
 @dataclass
 class LoaderFigures:
-    """The totals of one loader on one rank. The timed ones leave out its very first step."""
+    """What one loader did on one rank."""
 
     number: int
     kind: str
@@ -61,24 +67,12 @@ class LoaderFigures:
 
     batches: int = 0
     epochs: int = 0
-    first_batch_s: float = 0
     is_count_guessed: bool = False
     is_on_thread: bool = False  # a thread other than the main one took its batches
     audited: list[EpochFigures] = field(default_factory=list)
     slow_samples: dict[str, float] = field(default_factory=dict)  # milliseconds, by index
-
-    timed_batches: int = 0
-    samples: int = 0
-    wait_s: float = 0
-    starting_s: float = 0  # the part of that wait which was for the first batches of epochs
-    step_s: float = 0  # between getting a batch and asking for the next
-    counters: dict[str, int] = field(default_factory=dict)
-    waits: dict[str, int] = field(default_factory=dict)  # how many fell in each `wait_bucket`
-    progress: list[list[float]] = field(default_factory=list)  # seconds, samples, wait_s, batches
-
-    @property
-    def seconds(self) -> float:
-        return self.wait_s + self.step_s
+    # It leaves out the very first batch and its step. A step ends when the next batch is asked for.
+    tally: StepTally = field(default_factory=lambda: StepTally(_MOST_KEPT_STEPS, warmup_steps=1))
 
 
 @dataclass
@@ -139,4 +133,32 @@ def read_figures(folder: Path, since: float) -> list[ProcessFigures]:
 
 
 def _loader_from_json(fields: Any) -> LoaderFigures:
-    return LoaderFigures(**fields | {"audited": [EpochFigures(**e) for e in fields["audited"]]})
+    audited = [EpochFigures(**epoch) for epoch in fields["audited"]]
+    tally = StepTally.from_json(fields["tally"])
+    return LoaderFigures(**fields | {"audited": audited, "tally": tally})
+
+
+class RankLoader(NamedTuple):
+    process: ProcessFigures
+    loader: LoaderFigures
+
+
+JobLoader = list[RankLoader]  # in order of rank; a loader may run on only some of the ranks
+
+
+def loaders_of_job(processes: Sequence[ProcessFigures]) -> list[JobLoader]:
+    """Group the loaders by their kind, since a rank may have some that the others lack.
+
+    If a rank was several processes, as after a restart, the one that took most batches counts.
+    """
+    grouped: dict[tuple[str, int], dict[int, RankLoader]] = {}
+    for process in processes:
+        seen: Counter[str] = Counter()
+        for loader in process.loaders:
+            seen[loader.kind] += 1
+            by_rank = grouped.setdefault((loader.kind, seen[loader.kind]), {})
+            known = by_rank.get(process.rank)
+            if loader.batches > (known.loader.batches if known else 0):
+                by_rank[process.rank] = RankLoader(process, loader)
+    loaders = [[by_rank[rank] for rank in sorted(by_rank)] for by_rank in grouped.values()]
+    return sorted(filter(None, loaders), key=lambda ranks: ranks[0].loader.number)

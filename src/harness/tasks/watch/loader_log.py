@@ -1,6 +1,5 @@
 """Keeping the figures of one loader on one rank, in memory that does not grow with the job."""
 
-import math
 from array import array
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -20,31 +19,25 @@ from harness.adapters.observing import NumberedLoader
 from harness.loading.record import BatchRecord
 from harness.tasks.watch.files import (
     AUDITED_EPOCHS,
+    MAKING_COUNTERS,
+    SLOW_SAMPLES,
     EpochFigures,
     LoaderFigures,
     ProcessFigures,
     indices_path,
     sampled_path,
 )
-from harness.tasks.watch.probe import HASHED_SAMPLES, SLOW_SAMPLES, Extras
+from harness.tasks.watch.probe import HASHED_SAMPLES, Extras
 
-CPU_COUNTERS = ("transform_ns", "collate_ns")  # the CPU time of making a batch
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
-_MOST_POINTS = 80  # of progress
-_BUCKETS_PER_E = 40  # so that a wait is known to within about 1%
 _PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
 _TRUSTED_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "builtins")
 
 Appends = list[tuple[Path, bytes | None]]  # what to add to each file; None empties it
 
 
-def wait_of_bucket(bucket: int) -> float:
-    """Return the seconds in the middle of one of the buckets that waits are counted in."""
-    return math.exp((bucket + 0.5) / _BUCKETS_PER_E) / 1e9
-
-
 class LoaderLog:
-    """Is told of one loader's epochs and batches. Times are `perf_counter_ns` readings."""
+    """Records one loader's epochs and batches. Times are `perf_counter_ns` readings."""
 
     def __init__(
         self, numbered: NumberedLoader, loader: Any, process: ProcessFigures, folder: Path
@@ -61,6 +54,7 @@ class LoaderLog:
             asdict(replace(traits, indices=None, shows_workers=True)),
             is_subset=isinstance(loader.dataset, Subset),
         )
+        self._tally = self.figures.tally
         self.is_stream = traits.is_stream
         # The same few indices on every rank show whether the ranks share one dataset.
         must_hash = process.world_size > 1 and not traits.is_sharded and traits.size
@@ -78,7 +72,6 @@ class LoaderLog:
         self._length: int | None = None
         self._skips_batches = False
         self._unclaimed_wait_ns = 0  # from starting an iterator, until its first batch
-        self._points_every = 1
         self._cpu_at_last_batch = 0
 
     @property
@@ -106,24 +99,27 @@ class LoaderLog:
 
     def add_step(self, now: int, elsewhere_ns: int) -> None:
         """Count the time since the last batch, less what other loaders' epochs took of it."""
-        if self._epoch is not None and self._epoch.steps and self.figures.timed_batches:
-            self.figures.step_s += max(0, now - self.last_event - elsewhere_ns) / 1e9
+        if self._epoch is not None and self._epoch.steps and self._tally.steps:
+            self._tally.add_step_time(max(0, now - self.last_event - elsewhere_ns) / 1e9)
 
-    def add_cpu(self, cpu_ns: int, record: BatchRecord | None, is_its_own: bool) -> None:
+    def add_cpu(
+        self, cpu_ns: int, receiving_ns: int, record: BatchRecord | None, is_its_own: bool
+    ) -> None:
         """Charge the step the process's CPU time since the last batch, less the loader's."""
-        used_ns, self._cpu_at_last_batch = cpu_ns - self._cpu_at_last_batch, cpu_ns
+        used_ns, self._cpu_at_last_batch = cpu_ns - self._cpu_at_last_batch - receiving_ns, cpu_ns
         if record and not self.figures.settings["workers"]:
-            used_ns -= sum(record.counters.get(name, 0) for name in CPU_COUNTERS)
-        if is_its_own and self._epoch and self._epoch.steps and self.figures.timed_batches:
-            _add(self.figures.counters, "step_ns", max(0, used_ns))
+            used_ns -= sum(record.counters.get(name, 0) for name in MAKING_COUNTERS)
+        if is_its_own and self._epoch and self._epoch.steps and self._tally.steps:
+            self._tally.count("step_ns", max(0, used_ns))
 
     def add_batch(self, samples: int, record: BatchRecord | None, asked: int, now: int) -> None:
         figures, epoch = self.figures, self._epoch or EpochFigures()
         wait_ns, self._unclaimed_wait_ns = now - asked + self._unclaimed_wait_ns, 0
         if figures.batches:
-            self._add_timed(samples, wait_ns, record, is_first=not epoch.steps)
+            counters = record.counters if record else {}
+            self._tally.add(samples, counters, is_turnover=not epoch.steps, wait_s=wait_ns / 1e9)
         else:
-            figures.first_batch_s = wait_ns / 1e9
+            self._tally.first_batch_s = wait_ns / 1e9
         figures.batches += 1
         figures.epochs += not epoch.steps
         epoch.steps += 1
@@ -133,14 +129,15 @@ class LoaderLog:
         if record is not None:
             if self._is_audited:
                 self._add_to_audit(epoch, record)
-            if extras := record.watched[2]:
+            if extras := record.watched[1]:
                 self._add_extras(epoch, record.worker, extras)
         self.last_event = now
 
-    def add_handover(self, wait_ns: int) -> None:
-        """Count the part of the wait for the last batch that came after a worker had made it."""
-        if self.figures.timed_batches:
-            _add(self.figures.counters, "handover_ns", max(0, wait_ns))
+    def add_receiving(self, cpu_ns: int, handover_ns: int) -> None:
+        """Count the last batch's way from its worker, under the names that a benchmark uses."""
+        if self._tally.steps:
+            self._tally.count("main_transfer_ns", cpu_ns)
+            self._tally.count("handover_ns", handover_ns)
 
     def end_epoch(self, asked: int, now: int) -> None:
         """Note that the loader said that it had no more, which takes time if workers must end."""
@@ -148,9 +145,8 @@ class LoaderLog:
             # An epoch that is shorter than the loader's length was resumed in its middle.
             is_whole = self._epoch.steps >= (self._length or 0) and not self._skips_batches
             self._epoch.ended = is_whole
-            if self.figures.timed_batches:
-                self.figures.wait_s += (now - asked) / 1e9
-                self.figures.starting_s += (now - asked) / 1e9
+            if self._tally.steps:
+                self._tally.add_epoch_end((now - asked) / 1e9)
             self._close_epoch(has_last_step=True)
         self.last_event = now
 
@@ -160,7 +156,7 @@ class LoaderLog:
         self._epoch, self._is_audited, self.last_event = None, False, now
 
     def finish(self) -> None:
-        """Close the figures, since the process ends. A short last epoch is no mere look."""
+        """Close the figures at exit. Keep the last epoch even if it has only one or two steps."""
         self._add_unseen_step()
         self._epoch = None
 
@@ -169,29 +165,11 @@ class LoaderLog:
         appends, self._appends = self._appends, []
         return appends
 
-    def _add_timed(
-        self, samples: int, wait_ns: int, record: BatchRecord | None, is_first: bool
-    ) -> None:
-        figures = self.figures
-        figures.timed_batches += 1
-        figures.samples += samples
-        figures.wait_s += wait_ns / 1e9
-        if is_first:
-            figures.starting_s += wait_ns / 1e9
-        _add(figures.waits, str(int(math.log(wait_ns + 1) * _BUCKETS_PER_E)), 1)
-        for name, amount in record.counters.items() if record else ():
-            _add(figures.counters, name, amount)
-        if not figures.timed_batches % self._points_every:
-            point = [figures.seconds, figures.samples, figures.wait_s, figures.timed_batches]
-            figures.progress.append(point)
-            if len(figures.progress) == _MOST_POINTS:
-                figures.progress = figures.progress[1::2]
-                self._points_every *= 2
-
     def _add_to_audit(self, epoch: EpochFigures, record: BatchRecord) -> None:
-        _add(epoch.batches_by_worker, str(record.worker), 1)
+        worker = str(record.worker)
+        epoch.batches_by_worker[worker] = epoch.batches_by_worker.get(worker, 0) + 1
         if record.random_streams:
-            epoch.random_streams[str(record.worker)] = record.random_streams
+            epoch.random_streams[worker] = record.random_streams
         is_unbroken = epoch.logged_steps == epoch.steps - 1
         if record.indices is not None and is_unbroken and epoch.samples <= self._room:
             with suppress(TypeError, OverflowError):  # some index is no plain integer
@@ -227,9 +205,9 @@ class LoaderLog:
 
     def _add_unseen_step(self) -> None:
         """Count a usual step for the last batch of an epoch that the script left by itself."""
-        figures = self.figures
-        if self._epoch and self._epoch.steps and figures.timed_batches > 1:
-            figures.step_s += figures.step_s / (figures.timed_batches - 1)
+        tally = self._tally
+        if self._epoch and self._epoch.steps and tally.steps > 1:
+            tally.add_step_time(tally.step_s / (tally.steps - 1))
 
     def _flush_indices(self) -> None:
         if self._indices:
@@ -239,10 +217,6 @@ class LoaderLog:
     def _indices_path(self) -> Path:
         epoch = len(self.figures.audited) - 1
         return indices_path(self._folder, self._process, self.figures.number, epoch)
-
-
-def _add(totals: dict[str, int], name: str, amount: int) -> None:
-    totals[name] = totals.get(name, 0) + amount
 
 
 def _length_if_harmless(samplers: list[Any]) -> int | None:

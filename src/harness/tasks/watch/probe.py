@@ -15,8 +15,8 @@ from harness.adapters.batch_contents import arrays_in, content_hash, label_hash
 from harness.adapters.probe import Probe, Probing
 from harness.adapters.random_states import GeneratorState
 from harness.loading.record import BatchRecord
+from harness.tasks.watch.files import SLOW_SAMPLES
 
-SLOW_SAMPLES = 10
 HASHED_SAMPLES = 64  # of a stream's start in each worker, or from all over a dataset
 
 
@@ -53,12 +53,12 @@ class WatchProbe(Probe):
     def watch_and_time(
         self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]
     ) -> BatchRecord:
-        began = time.time_ns()
+        began = time.perf_counter_ns()
         record = super().watch_and_time(dataset, index, is_batched, make_batch)
         extras = None
         if any(self._extras):
             extras, self._extras = self._extras, Extras([], {}, [], [])
-        record.watched = began, time.time_ns(), extras
+        record.watched = began, extras
         return record
 
     def to_read(self, dataset: Any) -> Any:

@@ -1,35 +1,38 @@
-"""The entry point of `task=watch`, which runs the command and makes a result of what it did."""
+"""The entry point of `task=watch`, which runs the command and makes a result of what it did.
 
+The command runs as if the harness were not there: on our terminal, and with our signals. This
+process stays beside the job for its whole life, so it never imports torch.
+"""
+
+import os
 import shutil
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
+import psutil
+
 from harness.adapters.config import CustomConfig
-from harness.adapters.loader_settings import worker_settings
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
+from harness.loading.backends.config import TorchConfig
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
 from harness.report.page import write_page
-from harness.results.details import WatchDetails
 from harness.results.result import RESULT_FILE, Result
 from harness.storage.outputs import free_path
-from harness.system.errors import EXIT_FAILED, InputError
-from harness.system.notes import Notes
+from harness.system.errors import EXIT_FAILED, InputError, UnsupportedError
 from harness.system.placement import Placement, launcher_placement
-from harness.system.script import require_command
-from harness.tasks.bench.caveats import shared_machine
+from harness.system.processes import kill, process_tree
+from harness.system.script import Command, attaching_environment, require_command, start_command
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
-from harness.tasks.watch.checks import audit_loader
-from harness.tasks.watch.command import end_by_force, running
-from harness.tasks.watch.figures import loader_result, summary_of
-from harness.tasks.watch.files import STOP_FILE, Instructions, ProcessFigures, read_figures
-from harness.tasks.watch.loaders import loaders_of_job
-from harness.tasks.watch.trace import TRACE_FILE, write_trace
+from harness.tasks.watch.figures import TRACE_FILE, add_figures, write_trace
+from harness.tasks.watch.files import STOP_FILE, Instructions, read_figures
 
 _WORKING_FOLDER = ".harness-watch"  # it is deleted whole, so its name must be no user's
 _POLL_S = 0.2
@@ -39,6 +42,10 @@ _STOPPING_S = 60  # that a job has to end by itself, once its ranks have been to
 _STARTING_S = 600  # that a job has to reach its first batch, under watch.seconds
 _OTHER_TASKS_S = 30  # that rank 0 waits for the other tasks of an srun step
 _CLOCK_SKEW_S = 60
+_WATCHER = "harness.tasks.watch.watcher"
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
+_TERMINATE_S = 10
 
 
 def watch(task: ComponentConfig, job: Job) -> None:
@@ -51,7 +58,7 @@ def watch(task: ComponentConfig, job: Job) -> None:
     folder.mkdir(exist_ok=True)
     since = time.time() - _CLOCK_SKEW_S
 
-    with running(command, instructions) as process:
+    with _running(command, instructions) as process:
         _wait_for_job(process, job, instructions, since, is_leader=placement.rank == 0)
     result, was_stopped = job.result, (folder / STOP_FILE).exists()
     _record_ending(result, process.returncode, was_stopped)
@@ -77,8 +84,49 @@ def _instructions(config: Config, placement: Placement, folder: Path) -> Instruc
     if not data.rebuild and config.backend.workers is not None:
         raise InputError("backend.workers changes the script's loader only with data.rebuild=true.")
     config.check_inputs()
-    rebuild = worker_settings(config)._asdict() if data.rebuild else None
+    if data.rebuild and not isinstance(config.backend, TorchConfig):
+        raise UnsupportedError(
+            f"backend={config.backend.name} can't rebuild a script's DataLoader. Use "
+            "backend=torch_loader."
+        )
+    rebuild = asdict(config.backend) if data.rebuild else None
     return Instructions(str(folder), config.watch.steps, config.watch.seconds, data.pick, rebuild)
+
+
+@contextmanager
+def _running(command: Command, instructions: Instructions) -> Iterator[subprocess.Popen[bytes]]:
+    """Start the command on our terminal and files, and pass signals on to it within the block."""
+    env = attaching_environment(_WATCHER, asdict(instructions), is_required=False)
+    process = start_command(command, env=env, close_fds=False)
+
+    def pass_on(number: int, frame: object) -> None:
+        # The terminal sends Ctrl-C to the script too, and a second would cut its clean-up short.
+        if not (signal.Signals(number).name in _FROM_KEYBOARD and _is_in_foreground()):
+            process.send_signal(number)
+
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    previous = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        yield process
+    finally:
+        process.wait()  # even a fault of ours must not leave the job without its signals
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _is_in_foreground() -> bool:
+    with suppress(OSError, AttributeError), open("/dev/tty", "rb", 0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _end_by_force(process: subprocess.Popen[bytes]) -> None:
+    """Send the command SIGTERM, and kill whatever is left of it a little later."""
+    tree: list[psutil.Process] = process_tree(process.pid)
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_TERMINATE_S)
+    kill(tree)
 
 
 def _wait_for_job(
@@ -110,13 +158,13 @@ def _wait_for_job(
         if end_at and now > end_at:
             with suppress(OSError):
                 (folder / STOP_FILE).touch()
-            end_by_force(process)
+            _end_by_force(process)
 
 
 def _save_so_far(job: Job, folder: Path, since: float) -> None:
     """Write the result that stands if the harness is killed together with the job."""
     result = job.result.model_copy(deep=True)
-    _add_figures(result, read_figures(folder, since), folder)
+    add_figures(result, read_figures(folder, since), folder)
     result.status, result.exit_code = "failed", EXIT_FAILED
     result.error = "The job was still running when this was written, or was killed soon after."
     without_secrets(result).write(job.folder)
@@ -145,7 +193,7 @@ def _wait_for_other_tasks(folder: Path, tasks: int) -> None:
 
 def _conclude(job: Job, folder: Path, since: float, was_stopped: bool) -> None:
     result, processes = job.result, read_figures(folder, since)
-    _add_figures(result, processes, folder)
+    add_figures(result, processes, folder)
     if details := result.details.watch:
         trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
         write_trace(processes, folder, trace)
@@ -160,36 +208,3 @@ def _conclude(job: Job, folder: Path, since: float, was_stopped: bool) -> None:
             "of its own, under python -I, or if it sets PYTHONPATH anew."
         )
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -> None:
-    """Give the result the figures of the loader that gave most batches, and list all loaders."""
-    result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
-    if not (loaders := loaders_of_job(processes)):
-        return
-    world_size = result.env["world_size"] = max(process.world_size for process in processes)
-    seen = len({process.rank for process in processes})
-    if seen < world_size:
-        result.warnings.append(
-            f"Only {seen} of {world_size} ranks were seen to iterate a loader. If the others did, "
-            "set hydra.run.dir to a folder that all nodes share."
-        )
-    busiest = max(loaders, key=lambda ranks: max(loader.batches for _, loader in ranks))
-    results = [
-        loader_result(ranks, audit_loader(ranks, folder, seen == world_size, ranks is busiest))
-        for ranks in loaders
-    ]
-    summaries = list(map(summary_of, loaders, results))
-    main, main_summary = results[loaders.index(busiest)], summaries[loaders.index(busiest)]
-
-    result.metrics, result.trials = main.metrics, main.trials
-    result.audit = main.audit.model_copy(deep=True)
-    result.add(Notes(main.details.model_dump(), [w for each in results for w in each.warnings]))
-    result.add(Notes(warnings=list(shared_machine(main.trials)) if main.trials else []))
-    for summary, other in zip(summaries, results, strict=True):
-        for finding in other.audit.findings if other is not main else ():
-            finding.message = f"In loader {summary.number}: {finding.message}"
-            result.audit.findings.append(finding)
-        if other.audit.verdict == "fail":
-            result.audit.verdict = "fail"
-    result.details.watch = WatchDetails(main=main_summary.number, loaders=summaries)

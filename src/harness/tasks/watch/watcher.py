@@ -4,17 +4,20 @@ A fault of ours ends the watching with a warning, and the job goes on. Files are
 thread, so that a slow disk never delays a step, and a job that hangs has left its last figures.
 """
 
+import math
 import multiprocessing.util
 import os
+import signal
 import sys
 import threading
 import time
 from array import array
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -28,14 +31,14 @@ from harness.system.placement import node_name, script_placement
 from harness.system.processes import CpuCounters
 from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
-from harness.tasks.watch.files import Instructions, ProcessFigures
+from harness.tasks.watch.files import STOP_FILE, Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import Appends, LoaderLog
 from harness.tasks.watch.probe import WatchProbe
-from harness.tasks.watch.stopping import Stopping, exit_script, prepare_exit
 
 T = TypeVar("T")
-# When a batch was asked for and when it arrived, the CPU time by then, and the thread that asked.
-_Readings = tuple[int, int, int, int]
+# When a batch was asked for and when it arrived, the process's CPU time by then, the CPU time that
+# receiving it from a worker took, and the thread that asked.
+_Readings = tuple[int, int, int, int, int]
 
 _WRITE_EVERY_S = 0.5
 _WRITING_SHARE = 0.001  # of the time, at most, in which writing holds up the script
@@ -43,6 +46,9 @@ _PROFILE_EVERY_S = 0.037  # seldom in step with a loop of round milliseconds
 _MOST_LOADERS = 16
 _MOST_TRACED = 2000  # batches of each loader
 _MOST_WARNINGS = 10
+_NOTICE_S = 1.5  # that the other ranks get, to learn of the step at which all stop
+_DRAIN_S = 3  # that the main thread gets, to use the batches that another thread has queued
+_exit_is_asked = threading.Event()
 
 
 def attach(fields: dict[str, Any]) -> None:
@@ -51,12 +57,12 @@ def attach(fields: dict[str, Any]) -> None:
     profile.start_profiling(_PROFILE_EVERY_S)
     instructions = Instructions(**fields)
     if instructions.steps or instructions.seconds:
-        prepare_exit()
+        _prepare_exit()
     observe_new_loaders(Watcher(instructions))
 
 
 class Watcher(LoaderObserver):
-    """Passes what it is told on to this process's `_Recording`, and lets no fault of ours out."""
+    """Forwards the hooks' callbacks to this process's `_Recording`, and catches our own faults."""
 
     def __init__(self, instructions: Instructions) -> None:
         self._instructions = instructions
@@ -75,20 +81,21 @@ class Watcher(LoaderObserver):
         return self._safely(_Recording.probe_for, loader)
 
     def new_epoch(self, loader: Any) -> TakeBatch:
-        return partial(self._take, self._safely(_Recording.begin_epoch, loader))
+        return partial(self._take, self._safely(_Recording.begin_epoch, loader), loader.num_workers)
 
-    def _take(self, log: LoaderLog | None, next_batch: Callable[[], Any]) -> Any:
+    def _take(self, log: LoaderLog | None, workers: int, next_batch: Callable[[], Any]) -> Any:
         """Take a batch. This is on the script's path, so it only queues what it saw."""
         recording = None if self._is_broken or log is None else self._recording
         if recording and recording.stopping and self._safely(_Recording.must_stop, log):
-            exit_script()
-        asked = time.perf_counter_ns()
+            _exit_script()
+        asked, cpu_before = time.perf_counter_ns(), time.thread_time_ns() if workers else 0
         try:
             batch = next_batch()
         except StopIteration:
             if recording:
                 self._safely(_Recording.end_epoch, log, asked, time.perf_counter_ns())
             raise
+        receiving_ns = time.thread_time_ns() - cpu_before if workers else 0
         arrived, record, samples = time.perf_counter_ns(), None, None
         if type(batch) is BatchRecord:
             record, batch, samples = batch, batch.batch, batch.collated
@@ -96,7 +103,7 @@ class Watcher(LoaderObserver):
         if recording and log:
             if samples is None:
                 samples = self._safely(_Recording.guess_samples, log, batch)
-            taken = (asked, arrived, time.process_time_ns(), threading.get_ident())
+            taken = (asked, arrived, time.process_time_ns(), receiving_ns, threading.get_ident())
             recording.taken.append((log, samples or 0, record, taken))
         return batch
 
@@ -136,9 +143,9 @@ class _Recording:
         self._process = _this_process()
         self._numbers = LoaderNumbers(instructions.pick)
         self._logs: dict[int, LoaderLog] = {}  # by the loader's number
-        self.stopping: Stopping | None = None
+        self.stopping: _Stopping | None = None
         if instructions.steps or instructions.seconds:
-            self.stopping = Stopping(instructions, self._process.world_size)
+            self.stopping = _Stopping(instructions, self._process.world_size)
         self._first_cpu, self._began = CpuCounters.read(), time.monotonic()
         self._trace = array("q")
         self._wall_offset_ns = time.time_ns() - time.perf_counter_ns()
@@ -161,9 +168,10 @@ class _Recording:
             self._numbers.loaders.pop()
             self.warn(f"Only the first {_MOST_LOADERS} loaders of a process are watched.")
             return None
-        if self._instructions.rebuild and self._numbers.is_picked(numbered):
-            self._rebuild(loader, WorkerSettings(**self._instructions.rebuild))
-        elif self._instructions.rebuild and not numbered.is_evaluation:
+        backend = self._instructions.rebuild
+        if backend and self._numbers.is_picked(numbered):
+            self._rebuild(loader, WorkerSettings._make(map(backend.get, WorkerSettings._fields)))
+        elif backend and not numbered.is_evaluation:
             self.warn(
                 f"Loader {numbered.number} ({numbered}) kept its settings. To rebuild it instead, "
                 f"pass data.pick={numbered.number}."
@@ -229,21 +237,21 @@ class _Recording:
     def _add_batch(
         self, log: LoaderLog, samples: int, record: BatchRecord | None, readings: _Readings
     ) -> None:
-        asked, arrived, cpu_ns, thread = readings
-        log.add_cpu(cpu_ns, record, is_its_own=not self._add_step(log, asked))
+        asked, arrived, cpu_ns, receiving_ns, thread = readings
+        log.add_cpu(cpu_ns, receiving_ns, record, is_its_own=not self._add_step(log, asked))
         log.add_batch(samples, record, asked, arrived)
         figures = log.figures
         figures.is_on_thread |= thread != threading.main_thread().ident
-        began, finished, extras = record.watched if record else (0, 0, None)
-        if finished and figures.settings["workers"]:
-            log.add_handover(arrived - max(asked, finished - self._wall_offset_ns))
+        began, extras = record.watched if record else (0, None)
+        if record and figures.settings["workers"]:
+            log.add_receiving(receiving_ns, record.handover_ns(asked, arrived))
         for fault in extras.faults if extras else ():
             self.warn(f"The audit saw less than usual, since {fault}.")
         if figures.batches <= _MOST_TRACED:
             worker = record.worker if record and figures.settings["workers"] else -1
             offset = self._wall_offset_ns
             self._trace.extend((figures.number, worker, asked + offset, arrived + offset))
-            self._trace.extend((began, finished))
+            self._trace.extend((began + offset, record.finished_ns + offset) if record else (0, 0))
 
     def _steps(self) -> int:
         """Return the steps of training so far, or of evaluation in a job that has only that."""
@@ -310,3 +318,72 @@ class _Recording:
 def _this_process() -> ProcessFigures:
     place, host = script_placement(), node_name()
     return ProcessFigures(f"{host}-{os.getpid()}", place.rank, place.world_size, host, place.cores)
+
+
+class _Stopping:
+    """Decides in one rank when `watch.steps` or `watch.seconds` is reached.
+
+    All ranks end at the same step. One that left alone would crash the others in their next
+    collective.
+    """
+
+    def __init__(self, instructions: Instructions, world_size: int) -> None:
+        self._file = Path(instructions.folder, STOP_FILE)
+        self._last_step = instructions.steps or math.inf
+        self._seconds, self._is_alone = instructions.seconds, world_size == 1
+        self._began: float | None = None
+        self._is_announced = False
+
+    def is_due(self, steps: int) -> bool:
+        """Say whether the job ends now, after this many steps."""
+        if self._seconds and steps and not self._is_announced:
+            now = time.monotonic()
+            self._began = self._began or now
+            if (elapsed := now - self._began) >= self._seconds:
+                notice = 0 if self._is_alone else 1 + math.ceil(_NOTICE_S * steps / elapsed)
+                self._announce(steps + notice)
+        if steps >= self._last_step and not self._is_announced:
+            self._announce(steps)
+        return steps >= self._last_step
+
+    def listen(self) -> None:
+        """Learn the last step from the rank whose time ran out first, if any has."""
+        if self._seconds:
+            with suppress(OSError, ValueError):
+                self._last_step = min(self._last_step, int(self._file.read_text()))
+                self._is_announced = True
+
+    def _announce(self, last_step: int) -> None:
+        """Propose the last step. Only the first proposal stands."""
+        try:
+            with self._file.open("x") as file:
+                file.write(str(last_step))
+        except FileExistsError:
+            self.listen()
+            return
+        except OSError:  # the folder is gone, but this rank must still stop
+            pass
+        self._last_step, self._is_announced = min(self._last_step, last_step), True
+
+
+def _prepare_exit() -> None:
+    """Let any thread end the main one, with a signal that programs otherwise ignore."""
+    with suppress(ValueError, AttributeError):  # this is not the main thread, or not Unix
+        signal.signal(signal.SIGURG, _exit_if_asked)
+
+
+def _exit_script() -> NoReturn:
+    """End the script so that its `finally` blocks and exit handlers still run."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main and hasattr(signal, "SIGURG"):
+        _exit_is_asked.set()
+        timer = threading.Timer(_DRAIN_S, signal.pthread_kill, (main.ident, signal.SIGURG))
+        timer.daemon = True
+        timer.start()
+    sys.exit(0)
+
+
+def _exit_if_asked(number: int, frame: object) -> None:
+    if _exit_is_asked.is_set():
+        _exit_is_asked.clear()
+        sys.exit(0)

@@ -1,44 +1,25 @@
-"""The diagnosis's rules on fixed figures, and the figures that real loaders give it.
+"""The diagnosis's rules, on fixed figures and on trials that bench and watch recorded."""
 
-Which bottleneck a real run shows depends on the machine and its load. So the tests of real
-loaders check only that a planted delay is charged to the right stage.
-"""
-
-import io
 import itertools
+import json
+from pathlib import Path
 
-import numpy as np
 import pytest
-from PIL import Image
 
-from harness.results.result import Result
-from harness.results.statistics import summarise
-from harness.system.notes import Notes
-from harness.tasks.bench.caveats import caveats
-from harness.tasks.bench.diagnosis import diagnose
-from tests.support.command import run
-from tests.support.images import write_files
-from tests.support.ranks import LOADERS, bench, custom
-from tests.tasks.bench.fixed_figures import fixed_trial
+from harness.evidence.timing import LoaderSettings
+from harness.results.result import Trial
+from harness.verdicts.speed import conclude
+from tests.verdicts.fixed_figures import fixed_trial
 
-SLOW = LOADERS.with_name("slow_loaders.py")
-DATA_LOADER = {"as_is": True, "workers": 2, "persistent": False}
-OPAQUE = {"as_is": True}
+OPAQUE = {"runs_user_code": True, "as_is": True}
+DATA_LOADER = OPAQUE | {"workers": 2, "persistent": False}
 BUILT_IN = {"workers": 2}
 ON_GPU = BUILT_IN | {"device": "cuda"}
 SHARED = {"cores_used": 0.4, "ranks": [{"lost_cpu_s": 0.6}]}
 
 
-def details_of(trial, notes, runs_user_code=True):
-    result = Result(trials=[trial], metrics=summarise([trial]))
-    result.add(notes | caveats(result.trials))
-    result.add(diagnose(result, runs_user_code))
-    return result.details
-
-
 def diagnosed(loader, **figures):
-    notes = Notes({"device": "cpu"} | loader)
-    return details_of(fixed_trial(**figures), notes, runs_user_code="as_is" in loader)
+    return conclude([fixed_trial(**figures)], LoaderSettings(**{"device": "cpu"} | loader))
 
 
 # At 200 samples a second, 10 ms for each keeps two workers busy.
@@ -75,7 +56,7 @@ def diagnosed(loader, **figures):
         (DATA_LOADER, {"ms": {"transform": 1}}, "unknown", "profile=true"),
         (BUILT_IN, {}, "unknown", "backend=torch_loader"),
         (
-            BUILT_IN | {"dali_reader": "readers.file"},
+            BUILT_IN | {"dali_reads": True},
             {"ms": {"main_transfer": 1}},
             "unknown",
             "backend=torch_loader",
@@ -88,9 +69,16 @@ def diagnosed(loader, **figures):
         (BUILT_IN, {"starting_s": 0.93, "utilization": 0.99}, "startup", "longer epochs"),
         (
             DATA_LOADER,
-            {"ms": {"blocked": 5, "handover": 0.8}, "utilization": 0.8},
+            {"ms": {"blocked": 4, "handover": 0.8}, "utilization": 0.8},
             "transfer",
             "More workers won't help",
+        ),
+        # Busy workers hand their batches over late, because their work holds the GIL.
+        (
+            DATA_LOADER,
+            {"ms": {"collate": 9, "handover": 0.9}, "utilization": 0.8},
+            "collate",
+            "arrays",
         ),
         (DATA_LOADER, {"ms": {"blocked": 9, "handover": 0.2}, "utilization": 0.8}, "read", "Raise"),
         (DATA_LOADER, {"ms": {"blocked": 10}, "utilization": 0.96}, "none", "Nothing"),
@@ -102,9 +90,9 @@ def diagnosed(loader, **figures):
     ],
 )
 def test_the_figures_name_the_bottleneck(loader, figures, bottleneck, advice):
-    details = diagnosed(loader, **figures)
-    assert details.bottleneck == bottleneck, details.diagnosis
-    assert advice in details.diagnosis.advice
+    conclusion = diagnosed(loader, **figures)
+    assert conclusion.bottleneck == bottleneck, conclusion.diagnosis
+    assert advice in conclusion.diagnosis.advice
 
 
 @pytest.mark.parametrize("stage", ["blocked", "read", "decode", "transform", "collate"])
@@ -123,16 +111,16 @@ def test_advice_agrees_with_the_figures_and_the_machine(stage, workers):
 def test_workers_that_are_never_busy_count_as_idle():
     trial = fixed_trial(ms={"transform": 10})
     trial.amounts["busy_ns"] = 0
-    details = details_of(trial, Notes(DATA_LOADER))
-    assert (details.bottleneck, details.diagnosis.workers_busy) == ("unknown", 0)
+    conclusion = conclude([trial], LoaderSettings(**DATA_LOADER))
+    assert (conclusion.bottleneck, conclusion.diagnosis.workers_busy) == ("unknown", 0)
 
 
 def test_a_slowed_step_is_named_and_its_time_alone_counts():
     ranks = [{"step_s": 0.96, "step_slowdown": 1.6}]
     ms = {"transform": 1.5, "blocked": 3, "step": 3}  # it is blocked while the step has the GIL
-    details = diagnosed({"workers": 0}, ms=ms, cores_used=0.3, utilization=0.6, ranks=ranks)
-    diagnosis = details.diagnosis
-    assert (details.bottleneck, diagnosis.stage_ms) == ("transform", {"transform": 1.5})
+    conclusion = diagnosed({"workers": 0}, ms=ms, cores_used=0.3, utilization=0.6, ranks=ranks)
+    diagnosis = conclusion.diagnosis
+    assert (conclusion.bottleneck, diagnosis.stage_ms) == ("transform", {"transform": 1.5})
     assert diagnosis.evidence.endswith("the step takes 1.60× as long as it does alone")
     assert (diagnosis.more_workers, diagnosis.cores_per_gpu) == (True, pytest.approx(0.5))
 
@@ -149,9 +137,9 @@ def test_a_slowed_step_is_named_and_its_time_alone_counts():
 )
 def test_a_straggler_waits_longer_and_works_slower(waits_s, work_ms, bottleneck):
     ranks = [{"wait_s": s, "work_ms": ms} for s, ms in zip(waits_s, work_ms, strict=True)]
-    details = diagnosed(DATA_LOADER, ms={"blocked": 10}, ranks=ranks)
-    assert details.bottleneck == bottleneck
-    assert ("rank 1 on node1" in details.diagnosis.advice) == (bottleneck == "straggler")
+    conclusion = diagnosed(DATA_LOADER, ms={"blocked": 10}, ranks=ranks)
+    assert conclusion.bottleneck == bottleneck
+    assert ("rank 1 on node1" in conclusion.diagnosis.advice) == (bottleneck == "straggler")
 
 
 def test_the_evidence_gives_the_figures():
@@ -165,85 +153,52 @@ def test_the_evidence_gives_the_figures():
     assert diagnosis.cores_per_gpu == pytest.approx(3)
 
 
-def measured(*overrides, ranks=1, runs_user_code=True):
-    report = bench(*overrides, "measure.epochs=1", ranks=ranks)
-    return report.trial, details_of(report.trial, report.notes, runs_user_code)
+def test_a_straggler_is_named_by_its_rank_where_only_some_ranks_have_the_loader():
+    trial = fixed_trial(ms={"blocked": 10}, ranks=[{"wait_s": 0.05}, {"wait_s": 0.95}])
+    trial.ranks[1].rank = 4
+    conclusion = conclude([trial], LoaderSettings(**DATA_LOADER))
+    assert (conclusion.bottleneck, conclusion.straggler.rank) == ("straggler", 4)
 
 
-# Each plants 50 ms for a sample. A sleep may be charged a little less, since the time spent waiting
-# for a core is taken off, and that is known only roughly.
-@pytest.mark.parametrize(
-    ("target", "stage"),
-    [
-        (custom(f"{SLOW}:loader", wait_s=0.05, size=8), "read"),
-        (custom(f"{SLOW}:loader", spin_s=0.05, size=8), "transform"),
-        (custom(f"{SLOW}:loader", spin_s=0.05, size=8, workers=0), "transform"),
-        (custom(f"{SLOW}:loader", collate_s=0.2, size=8), "collate"),
-        (custom(f"{SLOW}:stalling"), "read"),
-        (custom(f"{SLOW}:Slow", "batch_size=4", "backend.workers=1", wait_s=0.05, size=8), "read"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_planted_delay_is_charged_to_its_stage(target, stage):
-    stage_ms = measured(*target)[1].diagnosis.stage_ms
-    assert stage_ms[stage] > 25, stage_ms
+def recorded(case, task):
+    """Return what a task stored of a loader with one planted cause, and today's conclusion."""
+    stored = json.loads((Path(__file__).parent / f"recorded/{case}.json").read_text())[task]
+    loader = LoaderSettings(**OPAQUE, **stored["loader"], is_watched=task == "watch")
+    return stored, conclude([Trial(**stored["trial"])], loader)
 
 
-def test_a_slow_start_of_the_workers_is_counted_as_starting():
-    trial, details = measured(*custom(f"{SLOW}:loader", start_s=0.5, size=8))
-    assert trial.starting_s >= 0.5
-    assert (details.persistent, details.workers) == (False, 2)
+PLANTED = {
+    "fed": "none",
+    "many_tensors": "transfer",
+    "slow_collate": "collate",
+    "slow_rank": "straggler",
+    "slow_read": "read",
+    "slow_transform": "transform",
+    "worker_restarts": "startup",
+}
 
 
-@pytest.mark.slow
-def test_a_users_step_is_timed():
-    trial, _ = measured(*custom(f"{SLOW}:loader", f"measure.step={SLOW}:step", workers=0, size=8))
-    assert trial.ranks[0].step_s >= 2 * 0.4
-    assert trial.utilization >= 0.39 / trial.seconds  # the first step is left out
+@pytest.mark.parametrize(("case", "bottleneck"), PLANTED.items())
+def test_bench_and_watch_blame_the_planted_cause(case, bottleneck):
+    (_, bench), (_, watch) = recorded(case, "bench"), recorded(case, "watch")
+    assert bench.bottleneck == watch.bottleneck == bottleneck
+    assert bench.diagnosis.more_workers == watch.diagnosis.more_workers
 
 
-def test_each_rank_reports_its_work():
-    trial, details = measured(*custom(f"{SLOW}:one_slow_rank"), ranks=2)
-    assert trial.ranks[1].work_ms >= 50
-    assert details.straggler.wait_share == max(r.wait_s for r in trial.ranks) / trial.seconds
+@pytest.mark.parametrize("task", ["bench", "watch"])
+@pytest.mark.parametrize("case", PLANTED)
+def test_a_recorded_diagnosis_stays_the_same(case, task):
+    stored, conclusion = recorded(case, task)
+    if (case, task) == ("slow_collate", "watch"):  # what it stored is wrong, and bench's is right
+        assert conclusion.diagnosis.advice == recorded(case, "bench")[0]["advice"]
+    else:
+        diagnosis = conclusion.diagnosis
+        assert (diagnosis.evidence, diagnosis.advice) == (stored["evidence"], stored["advice"])
 
 
-def test_an_opaque_loader_shows_no_stages():
-    diagnosis = measured(*custom(f"{SLOW}:opaque", wait_s=0.02))[1].diagnosis
-    assert (diagnosis.stage_ms, diagnosis.workers_busy) == ({}, None)
-
-
-@pytest.mark.parametrize(
-    "way",
-    [
-        "backend=torch_loader",
-        pytest.param("backend=dali_cpu", marks=[pytest.mark.dali, pytest.mark.slow]),
-        pytest.param(
-            "backend=dali_cpu data.dali_reader=external", marks=[pytest.mark.dali, pytest.mark.slow]
-        ),
-    ],
-)
-def test_a_costly_decode_is_charged_to_decoding(tmp_path, way):
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (600, 600, 3), np.uint8))
-    jpeg = io.BytesIO()
-    noise.save(jpeg, "JPEG", quality=100, subsampling=0)
-    write_files(tmp_path, {f"{number}.jpg": jpeg.getvalue() for number in range(120)})
-    options = "data=image_folder", f"data.path={tmp_path}", "data.size=32", "batch_size=2"
-    stage_ms = measured(*options, *way.split(), runs_user_code=False)[1].diagnosis.stage_ms
-    assert {"read", "decode", "collate"} <= stage_ms.keys()
-    # Both are CPU time. That of reading also holds waits, which depend on the machine.
-    assert stage_ms["decode"] > stage_ms["collate"], stage_ms
-
-
-@pytest.mark.slow
-def test_the_command_profiles_and_counts_the_cores_for_a_step(tmp_path):
-    options = "profile=true", "measure.step_ms=20", "measure.seconds=0.5", "measure.repeats=1"
-    command = run(tmp_path, *custom(f"{SLOW}:loader", *options, spin_s=0.02, workers=1))
-    details = command.result["details"]
-    assert len(command.result["trials"]) == 1
-    assert details["diagnosis"]["stage_ms"]["transform"] >= 20
-    assert details["profile"][0]["function"].startswith("spin (support/slow_loaders.py")
-    assert "cores for each GPU" in command.output and "spin (" in command.output
-    rank = command.result["trials"][0]["ranks"][0]
-    alone_s = rank["step_s"] / rank["step_slowdown"]
-    assert details["diagnosis"]["cores_per_gpu"] == pytest.approx(rank["cpu_s"] / alone_s)
+def test_a_watched_job_gets_its_profile_and_no_advice_about_a_window():
+    _, conclusion = recorded("slow_read", "watch")
+    assert conclusion.profile[0].function == "__getitem__ (cases.py:6)"
+    rough = [fixed_trial(steps=3)]
+    assert "Raise measure.seconds" in conclude(rough, LoaderSettings()).caveats[0]
+    assert not conclude(rough, LoaderSettings(is_watched=True)).caveats

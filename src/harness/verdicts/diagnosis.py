@@ -4,23 +4,17 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harness.results.details import Details, Diagnosis, Straggler
-from harness.results.result import Result, Trial
-from harness.system.notes import Notes
-from harness.tasks.bench.advice import (
-    QUIET_MACHINE,
-    loader_options,
-    rank_stage_advice,
-    worker_stage_advice,
-)
-from harness.tasks.bench.decoder_use import decoders_busy
-from harness.tasks.bench.time_breakdown import (
+from harness.evidence.timing import LoaderSettings
+from harness.results.details import Diagnosis, Straggler
+from harness.results.result import Trial
+from harness.verdicts.time_breakdown import (
     IDLE_SHARE,
     SATURATED_SHARE,
     TimeBreakdown,
     cores_per_gpu,
     step_slowdown,
     time_breakdown,
+    total_amounts,
 )
 
 _FED_UTILIZATION = 0.95
@@ -29,6 +23,7 @@ _STRAGGLER_SLOWDOWN = 1.5  # of its samples, against the other ranks'
 _STARTUP_SHARE = 0.4  # of the window, if the workers idle meanwhile
 _MOST_OF_WINDOW = 0.5  # a start-up that takes this much is blamed, whatever the workers do
 
+_QUIET_MACHINE = "Other programs took the cores: measure again without them."
 _STAGE_WORDS = {
     "read": "reading",
     "decode": "decoding",
@@ -45,25 +40,29 @@ class _Bottleneck(NamedTuple):
     more_workers: bool = False  # whether the advice is to raise their number
 
 
-def diagnose(result: Result, runs_user_code: bool) -> Notes:
-    """Return the `bottleneck` and `diagnosis` of a result that has its trials and metrics."""
-    trials, details = result.trials, result.details
-    times = time_breakdown(trials, details)
-    is_opaque = runs_user_code and details.workers is None
+def diagnose(
+    trials: Sequence[Trial],
+    loader: LoaderSettings,
+    utilization: float | None,
+    straggler: Straggler | None,
+) -> tuple[str, Diagnosis]:
+    """Return the name of the bottleneck, and its diagnosis. The first rule that applies wins."""
+    times = time_breakdown(trials, loader)
+    is_opaque = loader.runs_user_code and loader.workers is None
     starting = sum(trial.starting_s for trial in trials) / sum(trial.seconds for trial in trials)
     # Utilization leaves out the first batch, so it says little of a window that is mostly that.
     bottleneck = (
-        (_step_is_fed(result.metrics.utilization) if starting <= _MOST_OF_WINDOW else None)
-        or _slow_rank(trials, details.straggler)
-        or _slow_startup(starting, times, details, runs_user_code)
-        or _slow_handover(trials, details)
+        (_step_is_fed(utilization) if starting <= _MOST_OF_WINDOW else None)
+        or _slow_rank(trials, straggler)
+        or _slow_startup(starting, times, loader)
+        or _slow_handover(trials, times, loader)
     )
     if bottleneck is None and is_opaque:
-        bottleneck = _guess_from_cpu_use(times, details)
-    elif bottleneck is None and details.decoder == "nvdec":
-        bottleneck = _gpu_decoding(decoders_busy(trials), details.dali_pipelines)
+        bottleneck = _guess_from_cpu_use(times, loader)
+    elif bottleneck is None and loader.uses_nvdec:
+        bottleneck = _gpu_decoding(trials, loader.dali_pipelines)
     elif bottleneck is None:
-        bottleneck = _slowest_stage(times, result, runs_user_code)
+        bottleneck = _slowest_stage(times, loader, has_step=utilization is not None)
     evidence = bottleneck.evidence
     if slowdown := step_slowdown(trials):  # no wait for a batch would show that
         evidence += f"; the step takes {slowdown:.2f}× as long as it does alone"
@@ -76,7 +75,7 @@ def diagnose(result: Result, runs_user_code: bool) -> Notes:
         cores_used=times.cores_used,
         cores_per_gpu=cores_per_gpu(trials),
     )
-    return Notes({"bottleneck": bottleneck.name, "diagnosis": diagnosis})
+    return bottleneck.name, diagnosis
 
 
 def _step_is_fed(utilization: float | None) -> _Bottleneck | None:
@@ -99,9 +98,9 @@ def _slow_rank(trials: Sequence[Trial], slowest: Straggler | None) -> _Bottlenec
     evidence = (
         f"rank {slowest.rank} waits for data {waits:.0%} of the time, the others {others_wait:.0%}"
     )
-    work_ms = [rank.work_ms for rank in trials[0].ranks]
+    work_ms = {rank.rank: rank.work_ms for rank in trials[0].ranks}
     slowest_ms = work_ms.pop(slowest.rank)
-    others_ms = [ms for ms in work_ms if ms is not None]
+    others_ms = [ms for ms in work_ms.values() if ms is not None]
     if slowest_ms is not None and others_ms:
         usual_ms = statistics.median(others_ms)
         if slowest_ms < _STRAGGLER_SLOWDOWN * usual_ms:
@@ -114,9 +113,7 @@ def _slow_rank(trials: Sequence[Trial], slowest: Straggler | None) -> _Bottlenec
     return _Bottleneck("straggler", evidence, advice)
 
 
-def _slow_startup(
-    share: float, times: TimeBreakdown, details: Details, runs_user_code: bool
-) -> _Bottleneck | None:
+def _slow_startup(share: float, times: TimeBreakdown, loader: LoaderSettings) -> _Bottleneck | None:
     """Blame the starts of epochs, if they take most of the window, or much while workers idle.
 
     Slow workers also make an epoch's first batch late, but they are busy meanwhile.
@@ -130,34 +127,39 @@ def _slow_startup(
     evidence = f"{share:.0%} of the time goes to waiting for an epoch's first batch"
     if not is_idle and (stage_ms := times.stage_ms):
         evidence += f"; {_stage_evidence(max(stage_ms, key=stage_ms.__getitem__), times)}"
-    if is_idle and details.persistent is False and times.workers:
-        key = "persistent_workers=True" if details.as_is else "backend.persistent=true"
+    if is_idle and loader.persistent is False and times.workers:
+        key = "persistent_workers=True" if loader.as_is else "backend.persistent=true"
         advice = f"Keep the workers between epochs, with {key}."
-    elif not is_idle or not runs_user_code:
+    elif not is_idle or not loader.runs_user_code:
         advice = "Use longer epochs, with more data: these end before the loader is up to speed."
     else:
         advice = "Use longer epochs, and move set-up out of __iter__ and worker_init_fn."
     return _Bottleneck("startup", evidence, advice)
 
 
-def _slow_handover(trials: Sequence[Trial], details: Details) -> _Bottleneck | None:
-    """Blame receiving, if most of the wait is for batches that are ready. Only a watch can tell."""
-    ranks = [rank for trial in trials for rank in trial.ranks]
-    handover_s = sum(trial.amounts.get("handover_ns", 0) for trial in trials) / 1e9
-    wait_s = sum(rank.wait_s for rank in ranks)
-    if handover_s <= wait_s / 2:
+def _slow_handover(
+    trials: Sequence[Trial], times: TimeBreakdown, loader: LoaderSettings
+) -> _Bottleneck | None:
+    """Blame receiving, if the workers idle and most of the wait is for batches that are ready.
+
+    A busy worker also hands its batches over late: its threads that send them need the GIL, which
+    the next batch's work holds. That work is then the cause, and more workers do help.
+    """
+    handover_s = total_amounts(trials)["handover_ns"] / 1e9
+    wait_s = sum(rank.wait_s for trial in trials for rank in trial.ranks)
+    if handover_s <= wait_s / 2 or not times.workers_busy_below(IDLE_SHARE):
         return None
     evidence = (
         f"the workers keep up, and {min(1, handover_s / wait_s):.0%} of the wait goes to receiving "
         "batches that they had already made"
     )
     advice = "More workers won't help. Send fewer tensors, in larger batches"
-    if details.device == "cuda" and not details.pin_memory:
+    if loader.device == "cuda" and not loader.pin_memory:
         advice += ", or set pin_memory=True, which receives them on another thread"
     return _Bottleneck("transfer", evidence, f"{advice}.")
 
 
-def _guess_from_cpu_use(times: TimeBreakdown, details: Details) -> _Bottleneck:
+def _guess_from_cpu_use(times: TimeBreakdown, loader: LoaderSettings) -> _Bottleneck:
     """Judge a loader whose stages can't be timed: it computes if it is busy, or else it waits."""
     evidence = (
         f"the loader keeps {times.cores_used:.2f} cores busy{_other_users_of_cores(times)}, and "
@@ -166,25 +168,27 @@ def _guess_from_cpu_use(times: TimeBreakdown, details: Details) -> _Bottleneck:
     cores_wanted = times.cores_used + times.cores_lost
     if cores_wanted > 0.7:
         if times.cores_lost:
-            return _Bottleneck("transform", evidence, QUIET_MACHINE)
+            return _Bottleneck("transform", evidence, _QUIET_MACHINE)
         more = "cores" if times.is_saturated else "processes or threads"
         advice = f"Give it more {more}, or less to compute; profile=true shows where."
         return _Bottleneck("transform", evidence, advice, more_workers=not times.is_saturated)
-    if cores_wanted < 0.3 and details.device == "cpu":
+    if cores_wanted < 0.3 and loader.device == "cpu":
         return _Bottleneck("read", evidence, "Keep more reads in flight, or use faster storage.")
     advice = "Name its DataLoader or dataset as data.target instead."
     return _Bottleneck("unknown", evidence, advice)
 
 
-def _gpu_decoding(busy: float | None, pipelines: int | None) -> _Bottleneck:
+def _gpu_decoding(trials: Sequence[Trial], pipelines: int | None) -> _Bottleneck:
     """Judge a loader that decodes video on the GPU, by how busy the GPU's decoders are.
 
     CPU time would mislead, since a thread that waits for the GPU may spin. `pipelines` is None
     under sampler=native, which always has one.
     """
-    if busy is None:
+    amounts = total_amounts(trials)
+    if not amounts["nvdec_readings"]:
         evidence = "the GPU decodes, and NVML did not say how busy its decoders are"
         return _Bottleneck("unknown", evidence, "Watch the dec column of nvidia-smi dmon.")
+    busy = amounts["nvdec_percent"] / amounts["nvdec_readings"] / 100
     evidence = f"the GPU's video decoders are busy {busy:.0%} of the time"
     if busy >= SATURATED_SHARE:
         advice = "Use more GPUs, or store the videos smaller: more cores won't help."
@@ -202,31 +206,32 @@ def _gpu_decoding(busy: float | None, pipelines: int | None) -> _Bottleneck:
     return _Bottleneck("decode", evidence, advice, more_workers=True)
 
 
-def _slowest_stage(times: TimeBreakdown, result: Result, runs_user_code: bool) -> _Bottleneck:
+def _slowest_stage(times: TimeBreakdown, loader: LoaderSettings, has_step: bool) -> _Bottleneck:
     """Blame the stage that adds most to the time between samples."""
     delay_ms = times.delay_ms
     stage, runner_up = sorted(delay_ms, key=delay_ms.__getitem__, reverse=True)[:2]
-    dali_is_untimed = result.details.dali_reader is not None and not any(times.worker_ms.values())
+    dali_is_untimed = loader.dali_reads and not any(times.worker_ms.values())
     if not delay_ms[stage] or dali_is_untimed:
         return _Bottleneck("unknown", "no stage could be timed", "Try backend=torch_loader.")
 
     evidence = _stage_evidence(stage, times)
     runs_in_rank = times.rank_ms.get(stage, 0) > delay_ms[stage] / 2
 
-    if runs_user_code:  # the timers see only part of it, so blame a stage only in a clear case
+    if (
+        loader.runs_user_code
+    ):  # the timers see only part of it, so blame a stage only in a clear case
         advice = "Run it again with profile=true."
         # Without workers, the loader can't but idle during the training step.
-        could_work = times.workers or result.metrics.utilization is None
+        could_work = times.workers or not has_step
         if could_work and not runs_in_rank and times.workers_busy_below(IDLE_SHARE / 2):
             return _Bottleneck("unknown", f"{evidence}, but the workers mostly idle", advice)
         if delay_ms[stage] < _CLEAR_LEAD * delay_ms[runner_up]:
             return _Bottleneck(
                 "unknown", f"{evidence}, but {_STAGE_WORDS[runner_up]} weighs as much", advice
             )
-    loader = loader_options(result, runs_user_code)
     if stage == "transfer" or runs_in_rank:
-        return _Bottleneck(stage, evidence, rank_stage_advice(stage, loader))
-    return _Bottleneck(stage, evidence, *worker_stage_advice(stage, times, loader))
+        return _Bottleneck(stage, evidence, _rank_stage_advice(stage, loader))
+    return _Bottleneck(stage, evidence, *_worker_stage_advice(stage, times, loader, has_step))
 
 
 def _stage_evidence(stage: str, times: TimeBreakdown) -> str:
@@ -242,3 +247,64 @@ def _other_users_of_cores(times: TimeBreakdown) -> str:
     users = {"the step": times.step_cores, "other programs": times.cores_lost}
     shares = [f"{user} took {cores:.1f}" for user, cores in users.items() if cores >= 0.1]
     return f" ({' and '.join(shares)})" if shares else ""
+
+
+def _rank_stage_advice(stage: str, loader: LoaderSettings) -> str:
+    if stage == "transfer":
+        pinned = ", pinned memory" if loader.device == "cuda" else ""
+        return f"Send fewer, smaller tensors: uint8 pixels, larger batches{pinned}."
+    if stage == "transform":
+        return "The wrapper around the DataLoader does this work alone. Move it into the workers."
+    return "Make batches smaller in bytes: one thread builds them, so workers won't help."
+
+
+def _worker_stage_advice(
+    stage: str, times: TimeBreakdown, loader: LoaderSettings, has_step: bool
+) -> tuple[str, bool]:
+    """Return the advice, and whether it is to raise the number of workers."""
+    less_work = {
+        "read": "read fewer bytes",
+        "decode": "store the data smaller",
+        "transform": "precompute the transform",
+        "collate": "make the collate function work on whole arrays",
+    }[stage]
+    if stage == "decode" and loader.layout not in (None, "raw"):
+        less_work = (
+            f"decode only once, with data.layout={'raw' if loader.layout == 'jpeg' else 'jpeg'}"
+        )
+    if stage == "decode" and _may_try_dali_gpu(loader):
+        less_work += ", or decode on the GPU with backend=dali_gpu"
+    if stage == "transform" and loader.device == "cuda":
+        less_work += ", or move it to the GPU"
+
+    workers_key = "num_workers" if loader.as_is else "backend.workers"
+    if times.shares_gil:
+        return (
+            f"The loader slows the step from inside its process: raise {workers_key}.",
+            True,
+        )
+    # Without workers, the built-in loader still has a thread.
+    if loader.as_is and has_step and not times.workers:
+        return f"Raise {workers_key}: with 0, loading and the step take turns.", True
+    waits_for_storage = stage == "read" and times.blocked_ms > times.worker_ms["read"] / 2
+    if times.cores_lost and not waits_for_storage:
+        return _QUIET_MACHINE, False
+    if times.is_saturated:
+        return f"Add cores, or {less_work}.", False
+    if times.workers and times.workers_busy_below(IDLE_SHARE):
+        return f"The workers often idle, so more won't help: raise prefetch, or {less_work}.", False
+    if stage == "read":
+        advice = f"Raise {workers_key}, past the cores if need be, or use faster storage."
+        return advice, True
+    if times.workers < times.cores:
+        return f"Cores are idle: raise {workers_key} to {times.cores}.", True
+    return f"Cores are left unused, so more won't help: {less_work}.", False
+
+
+def _may_try_dali_gpu(loader: LoaderSettings) -> bool:
+    return (
+        loader.device == "cuda"
+        and loader.backend != "dali_gpu"
+        and not loader.runs_user_code
+        and loader.layout in (None, "source")
+    )

@@ -1,27 +1,62 @@
-"""What a reader should know before trusting a run's figures."""
+"""What timed trials show: the figures, the bottleneck, and how far they can be trusted.
+
+Bench, tune and watch all call `conclude`. So a figure, cause or caveat that is added here appears
+in every task that has the evidence for it.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from harness.evidence.timing import QUEUE_LENGTHS, LoaderSettings
 from harness.report.formatting import counted
-from harness.results.details import Straggler
-from harness.results.result import Trial
-from harness.results.statistics import spread
+from harness.results.details import Diagnosis, ProfiledFunction, Straggler
+from harness.results.result import Metrics, Result, Trial
+from harness.results.statistics import spread, summarise
 from harness.system.notes import Notes
-from harness.tasks.bench.meter import QUEUE_LENGTHS
-from harness.tasks.bench.shared_cores import cores_lost
+from harness.system.profile import hottest
+from harness.verdicts.diagnosis import diagnose
+from harness.verdicts.time_breakdown import cores_lost, total_amounts
 
 _NOTABLE_SHARE = 0.1
 
 
-def caveats(trials: Sequence[Trial]) -> Notes:
-    """Return warnings about these trials and, if they had several ranks, the slowest one."""
-    notes = Notes(warnings=[*_timing_warnings(trials), *_loader_warnings(trials)])
-    if len(trials[0].ranks) > 1:
-        notes.details["straggler"] = straggler(trials)
-    return notes
+@dataclass(frozen=True)
+class Conclusion:
+    """What the trials of one loader show."""
+
+    metrics: Metrics
+    bottleneck: str
+    diagnosis: Diagnosis
+    straggler: Straggler | None  # None for one rank
+    profile: list[ProfiledFunction]  # empty unless the workers' stacks were sampled
+    caveats: list[str]
+
+    def add_to(self, result: Result) -> None:
+        result.metrics = self.metrics
+        details: dict[str, object] = {"bottleneck": self.bottleneck, "diagnosis": self.diagnosis}
+        if self.straggler:
+            details["straggler"] = self.straggler
+        if self.profile:
+            details["profile"] = self.profile
+        result.add(Notes(details, self.caveats))
 
 
-def shared_machine(trials: Sequence[Trial]) -> Iterator[str]:
+def conclude(trials: Sequence[Trial], loader: LoaderSettings) -> Conclusion:
+    """Work out the metrics, diagnosis, straggler, profile and caveats of one loader's trials."""
+    metrics = summarise(trials)
+    straggler = _straggler(trials) if len(trials[0].ranks) > 1 else None
+    bottleneck, diagnosis = diagnose(trials, loader, metrics.utilization, straggler)
+    profile = [ProfiledFunction(**function) for function in hottest(total_amounts(trials))]
+    caveats = list(_shared_machine(trials))
+    if loader.is_watched:
+        metrics.init_s = None  # the script built the loader, out of our sight
+    else:
+        caveats += _window_warnings(trials)
+    caveats += _loader_warnings(trials)
+    return Conclusion(metrics, bottleneck, diagnosis, straggler, profile, caveats)
+
+
+def _shared_machine(trials: Sequence[Trial]) -> Iterator[str]:
     """Yield a warning if other programs took cores that these trials needed."""
     if lost := cores_lost(trials):
         yield (
@@ -31,10 +66,9 @@ def shared_machine(trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
-def _timing_warnings(trials: Sequence[Trial]) -> Iterator[str]:
-    """Yield the reasons why the rate may not be that of a long run."""
+def _window_warnings(trials: Sequence[Trial]) -> Iterator[str]:
+    """Yield the reasons why a benchmark's rate may not be that of a long run."""
     first = trials[0]
-    yield from shared_machine(trials)
     if any(_has_untimed_step(trial) for trial in trials):
         yield (
             "The step could not be timed alone on a batch like those of the window. If the loader "
@@ -97,14 +131,14 @@ def _loader_warnings(trials: Sequence[Trial]) -> Iterator[str]:
         )
 
 
-def straggler(trials: Sequence[Trial]) -> Straggler:
+def _straggler(trials: Sequence[Trial]) -> Straggler:
     """Return the rank that waited longest for its data, and so kept the others waiting."""
     seconds = sum(trial.seconds for trial in trials)
     by_rank = zip(*(trial.ranks for trial in trials), strict=True)
     wait_shares = [sum(figures.wait_s for figures in repeats) / seconds for repeats in by_rank]
     slowest = wait_shares.index(max(wait_shares))
     return Straggler(
-        rank=slowest,
+        rank=trials[0].ranks[slowest].rank,
         host=trials[0].ranks[slowest].host,
         wait_share=wait_shares[slowest],
         others_wait_share=(sum(wait_shares) - wait_shares[slowest]) / (len(wait_shares) - 1),

@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
+from harness.evidence.timing import LoaderSettings, RankTiming, StepTally
+from harness.results.result import Audit
 from harness.system.processes import CpuCounters, CpuUse
-from harness.tasks.bench.caveats import caveats
-from harness.tasks.bench.shared_cores import note_lost_cpu
-from tests.tasks.bench.fixed_figures import fixed_trial
+from harness.verdicts.speed import conclude
+from harness.verdicts.trial_figures import make_trial
 
 BOTH_BUSY = {0: 1, 1: 1}
 
@@ -28,10 +29,19 @@ BOTH_BUSY = {0: 1, 1: 1}
     ],
 )
 def test_only_other_programs_are_blamed(cores, uses, lost_s):
-    trial = fixed_trial(cores=cores, ranks=[{"host": "node", "cpu_s": use.cpu_s} for use in uses])
-    note_lost_cpu(trial.ranks, uses)
+    tally = StepTally(most_kept=8)
+    tally.add(200, {}, is_turnover=False, wait_s=1)
+    ranks = [
+        RankTiming(
+            tally, rank, "node", "cpu", cores, queue_depth=1, loader_cpu_s=use.cpu_s, cpu=use
+        )
+        for rank, use in enumerate(uses)
+    ]
+    trial = make_trial(ranks, Audit())
     assert [rank.lost_cpu_s for rank in trial.ranks] == [lost_s] * len(uses)
-    warned = any("The machine was shared" in text for text in caveats([trial]).warnings)
+    warned = any(
+        "The machine was shared" in text for text in conclude([trial], LoaderSettings()).caveats
+    )
     assert warned == bool(lost_s)
 
 

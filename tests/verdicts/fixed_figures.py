@@ -11,7 +11,9 @@ def fixed_trial(rate=200, ms=None, cores=2, cores_used=1, ranks=({},), utilizati
     """
     samples = rate * len(ranks)
     amounts = {f"{name}_ns": round(each * samples * 1e6) for name, each in (ms or {}).items()}
-    in_workers = [ns for name, ns in amounts.items() if not name.startswith(("main_", "step_"))]
+    in_workers = [
+        ns for name, ns in amounts.items() if not name.startswith(("main_", "step_", "handover_"))
+    ]
     if in_workers:
         amounts["busy_ns"] = sum(in_workers)
     amounts["samples_read"] = samples

@@ -1,12 +1,11 @@
 """Where a loader's time goes, from the stage timers that came with its batches."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from harness.results.details import Details
-from harness.results.result import Trial
-from harness.tasks.bench.shared_cores import cores_lost
+from harness.evidence.timing import LoaderSettings
+from harness.results.result import RankFigures, Trial
 
 SATURATED_SHARE = 0.85  # of the cores, or of the GPU's decoders
 IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
@@ -14,6 +13,10 @@ IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
 _STAGES = ("read", "decode", "transform", "collate", "transfer")
 _RANK_STAGES = ("transform", "collate", "transfer")  # those that may also run in the rank's process
 _NOTABLE_SLOWDOWN = 1.05  # of the step, by the loader
+# A loss of CPU time to other programs matters only if it reaches all three of these.
+_NOTABLE_SHARE = 0.15  # of the CPU time that the trial asked for
+_NOTABLE_CORES = 0.1
+_NOTABLE_S = 0.1  # the kernel counts each core's time in ticks of 10 ms
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,21 @@ class TimeBreakdown:
         return {stage: ms + self.rank_ms.get(stage, 0) for stage, ms in delays.items()}
 
 
-def time_breakdown(trials: Sequence[Trial], details: Details) -> TimeBreakdown:
-    """Average the stage timers' counters, which came with the batches, over ranks and trials."""
-    counters: Counter[str] = Counter()
+def total_amounts(trials: Iterable[Trial]) -> Counter[str]:
+    total: Counter[str] = Counter()
     for trial in trials:
-        counters.update(trial.amounts)
+        total.update(trial.amounts)
+    return total
+
+
+def time_breakdown(trials: Sequence[Trial], loader: LoaderSettings) -> TimeBreakdown:
+    """Average the stage timers' counters, which came with the batches, over ranks and trials."""
+    counters = total_amounts(trials)
     ranks = [rank for trial in trials for rank in trial.ranks]
     seconds = sum(rank.seconds for rank in ranks)
     delivered = sum(rank.samples for rank in ranks)
     read = counters["samples_read"] or delivered  # workers run ahead of what is delivered
-    workers = details.workers or 0
+    workers = loader.workers or 0
 
     blocked_ms = counters["blocked_ns"] / read / 1e6
     # Without workers, a thread reads while the step runs. If that slows the step, the two take
@@ -78,7 +86,7 @@ def time_breakdown(trials: Sequence[Trial], details: Details) -> TimeBreakdown:
     }
     worker_ms["read"] += blocked_ms
     workers_busy = None
-    if "busy_ns" in counters and details.dali_stages in (None, "transport only"):
+    if "busy_ns" in counters and not loader.dali_works:
         workers_busy = counters["busy_ns"] / 1e9 / seconds / max(1, workers)
     return TimeBreakdown(
         worker_ms=worker_ms,
@@ -110,3 +118,20 @@ def cores_per_gpu(trials: Sequence[Trial]) -> float | None:
 
 def _stepping_alone_s(trials: Sequence[Trial]) -> float:
     return sum(rank.step_s / (rank.step_slowdown or 1) for trial in trials for rank in trial.ranks)
+
+
+def cores_lost(trials: Iterable[Trial]) -> float:
+    """Return the cores that a rank lost on the busiest host, or 0 if that is too few to matter."""
+    by_host = defaultdict(list)
+    for trial in trials:
+        for rank in trial.ranks:
+            by_host[rank.host].append(rank)
+    return max(map(_notable_loss, by_host.values()))
+
+
+def _notable_loss(ranks: Sequence[RankFigures]) -> float:
+    lost_s = sum(rank.lost_cpu_s or 0 for rank in ranks)
+    cores = lost_s / sum(rank.seconds for rank in ranks)
+    asked_s = lost_s + sum(rank.cpu_s for rank in ranks)
+    is_notable = cores >= _NOTABLE_CORES and lost_s >= max(_NOTABLE_S, _NOTABLE_SHARE * asked_s)
+    return cores if is_notable else 0

@@ -1,0 +1,166 @@
+"""Computes a trial's rate, utilization and timeline from the tallies of its ranks.
+
+`results.statistics` then averages the trials of a run.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from harness.evidence.timing import RankTiming, StepTally, wait_of_bucket
+from harness.results.result import Audit, RankFigures, Timeline, Trial
+from harness.results.statistics import idle_share
+
+_MOST_SLICES = 40  # of a timeline
+_LEAST_STEPS_PER_SLICE = 4
+
+
+def make_trial(ranks: Sequence[RankTiming], audit: Audit, repeat: int = 0) -> Trial:
+    """Compute a trial's figures. Its rate is all ranks' samples over the longest rank's time.
+
+    A sum of each rank's own rate would overstate it, since the slowest rank sets the pace.
+    """
+    tallies = [rank.tally for rank in ranks]
+    samples = sum(tally.samples for tally in tallies)
+    seconds = max(tally.seconds for tally in tallies)
+    amounts: Counter[str] = Counter()
+    for tally in tallies:
+        amounts.update(tally.counters)
+    turnovers_s = [tally.turnover_s / tally.turnovers for tally in tallies if tally.turnovers]
+    lost_cpu_s = _lost_cpu_by_host(ranks)
+    return Trial(
+        repeat=repeat,
+        samples=samples,
+        seconds=seconds,
+        samples_per_s=samples / seconds,
+        steps=max(tally.steps for tally in tallies),
+        warmup_steps=tallies[0].warmup_steps,
+        queue_depth=ranks[0].queue_depth,
+        epochs=ranks[0].epochs,
+        turnover_s=max(turnovers_s, default=None),
+        starting_s=max(t.turnover_s + (t.startup.wait_s if t.startup else 0) for t in tallies),
+        wait_p50_ms=_wait_ms(tallies, 0.5),
+        wait_p99_ms=_wait_ms(tallies, 0.99),
+        utilization=_utilization(ranks),
+        idle_share=_idle_share(tallies),
+        amounts=dict(amounts),
+        audit=audit,
+        timeline=_timeline(tallies, seconds),
+        ranks=[_rank_figures(rank, lost_cpu_s.get(rank.host)) for rank in ranks],
+    )
+
+
+def _rank_figures(rank: RankTiming, lost_cpu_s: float | None) -> RankFigures:
+    tally = rank.tally
+    read = tally.counters.get("samples_read") or tally.samples
+    busy_ms = tally.counters.get("busy_ns", 0) / 1e6
+    return RankFigures(
+        rank=rank.rank,
+        host=rank.host,
+        device=rank.device,
+        cores=rank.cores,
+        init_s=rank.init_s,
+        first_batch_s=tally.first_batch_s,
+        samples=tally.samples,
+        seconds=tally.seconds,
+        wait_s=tally.wait_s,
+        step_s=tally.step_s,
+        meet_s=tally.meet_s,
+        cpu_s=rank.loader_cpu_s,
+        step_slowdown=rank.step_slowdown,
+        lost_cpu_s=lost_cpu_s,
+        work_ms=busy_ms / read if busy_ms and read else None,
+    )
+
+
+def _utilization(ranks: Sequence[RankTiming]) -> float | None:
+    """Return the step's time alone over total time, on the rank where that is lowest.
+
+    A rank may wait for a slower one inside its training step, and so only seem to be well fed.
+    The step that waits for the loader's start-up is left out. Without a step, this returns None.
+    """
+    if not all(rank.sees_step for rank in ranks):
+        return None
+    shares = []
+    for rank in ranks:
+        step_s, seconds = rank.tally.step_s, rank.tally.seconds
+        if startup := rank.tally.startup:
+            step_s -= startup.step_s
+            seconds -= startup.wait_s + startup.step_s + startup.meet_s
+        if step_s > 0:
+            shares.append(step_s / (rank.step_slowdown or 1) / seconds)
+    return min(shares, default=None)
+
+
+def _wait_ms(tallies: Sequence[StepTally], quantile: float) -> float:
+    """Return a quantile of all ranks' waits for a batch."""
+    waits: Counter[int] = Counter()
+    for tally in tallies:
+        waits.update(tally.waits)
+    if not waits:  # the only step is the start-up
+        return 1000 * float(np.quantile([tally.first_batch_s for tally in tallies], quantile))
+    buckets = sorted(waits)
+    totals = np.cumsum([waits[bucket] for bucket in buckets])
+    return 1000 * wait_of_bucket(buckets[int(np.searchsorted(totals, quantile * totals[-1]))])
+
+
+def _idle_share(tallies: Sequence[StepTally]) -> float | None:
+    """Compare the ranks' costs at the steps that all of them kept."""
+    by_rank = [{s.number: s.cost for s in tally.kept if s.cost is not None} for tally in tallies]
+    common = sorted(set(by_rank[0]).intersection(*by_rank[1:]))
+    return idle_share([[costs[step] for step in common] for costs in by_rank]) if common else None
+
+
+def _timeline(tallies: Sequence[StepTally], seconds: float) -> Timeline:
+    """Cut the time into equal slices, and give each one's rate and its slowest rank's mean wait.
+
+    A slice is several steps long, so that a burst of batches doesn't show as an absurd rate.
+    """
+    most_steps = max(tally.steps for tally in tallies)
+    slices = max(1, min(_MOST_SLICES, most_steps // _LEAST_STEPS_PER_SLICE))
+    edges = np.linspace(0, seconds, slices + 1)
+    rates, waits_s = np.zeros(slices), np.zeros(slices)
+    for tally in tallies:
+        totals = [
+            (s.seconds_before, s.number, s.samples_before, s.wait_before_s) for s in tally.kept
+        ]
+        totals.append((tally.seconds, tally.steps, tally.samples, tally.wait_s))
+        times, *columns = np.array(totals).T
+        steps, samples, wait_s = (np.diff(np.interp(edges, times, each)) for each in columns)
+        rates += samples / np.diff(edges)
+        mean_wait_s = np.divide(wait_s, steps, out=np.zeros(slices), where=steps > 0)
+        waits_s = np.maximum(waits_s, mean_wait_s)
+    return Timeline(
+        seconds=edges[1:].round(4).tolist(),
+        samples_per_s=rates.round(2).tolist(),
+        wait_ms=(1000 * waits_s).round(3).tolist(),
+    )
+
+
+def _lost_cpu_by_host(ranks: Sequence[RankTiming]) -> dict[str, float]:
+    """Return the CPU seconds that other programs took from each rank, on hosts that can tell.
+
+    Waiting for a core proves nothing by itself, since more workers than cores wait for each other.
+    Nor does other programs' CPU time, since they may use only what the trial leaves. The trial
+    lost the lesser of the two. The ranks of one host are judged together, and share the loss.
+    """
+    by_host = defaultdict(list)
+    for rank in ranks:
+        by_host[rank.host].append(rank)
+    lost_s = {}
+    for host, neighbours in by_host.items():
+        uses = [
+            rank.cpu.with_waits_of_workers(rank.tally.counters.get("queued_ns", 0))
+            for rank in neighbours
+            if rank.cpu
+        ]
+        busy_s = {core: s for use in uses for core, s in use.busy_s_by_core.items()}
+        if not busy_s or len(uses) < len(neighbours):
+            continue
+        others_s = sum(busy_s.values()) - sum(use.cpu_s for use in uses)
+        # Under a quota, the trial may run on more cores than it can use. Others may have the rest.
+        spare_cores = max(0, len(busy_s) - sum(rank.cores for rank in neighbours))
+        others_s -= spare_cores * max(rank.tally.seconds for rank in neighbours)
+        lost_s[host] = max(0, min(others_s, sum(use.queued_s for use in uses))) / len(neighbours)
+    return lost_s
