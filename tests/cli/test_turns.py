@@ -1,6 +1,7 @@
 """Sweeps that take turns, through the real command."""
 
 import csv
+import json
 import os
 import re
 import shlex
@@ -8,16 +9,15 @@ import signal
 
 import pytest
 
+from harness.results.statistics import mean_interval
 from tests.support.command import Command, run, wait_for, with_startup_code
 from tests.support.results import SAMPLE
 
 VERSIONS = """
-import time
 import torch
 
 def v1():
     for _ in range(2):
-        time.sleep(0.5)
         yield {"x": torch.zeros(4, 3)}
 
 def v2():
@@ -53,16 +53,30 @@ def verdicts(command):
         return {row["run"]: row["verdict"] for row in csv.DictReader(file)}
 
 
+def set_rates(path, rates):
+    """Replace the measured rates in a result, so that no verdict depends on this machine."""
+    result = json.loads(path.read_text("utf-8"))
+    for trial, rate in zip(result["trials"], rates, strict=True):
+        trial["samples_per_s"] = rate
+    result["metrics"]["samples_per_s"] = mean_interval(rates).model_dump()
+    path.write_text(json.dumps(result))
+
+
 @pytest.mark.slow
 def test_a_sweep_says_how_much_faster_a_rewrite_is(tmp_path):
     (tmp_path / "a.py").write_text(VERSIONS)
     sweep = "--multirun", "data=custom", "data.target=a.py:v1,a.py:v2", "measure.epochs=1"
-    command = run(tmp_path, *sweep)
+    folder = run(tmp_path, *sweep, "measure.repeats=2").folder
+    set_rates(folder / "0/result.json", [2.5e11, 2.51e11])
+    set_rates(folder / "1/result.json", [1e12, 1e12])
+    command = run(tmp_path, *sweep, "measure.repeats=2", "resume=true")
+    assert "2 of 2 jobs are already finished" in command.output
     assert verdicts(command) == {"0": "slower", "1": "best"}
-    assert re.search(r"a.py:v2 wins at .*× the rate of a.py:v1 \(95% interval", command.output)
+    assert re.search(r"a.py:v2 wins at .* 4.0× the rate of a.py:v1 \(95% interval", command.output)
     assert "x is float32[4, 5] in a.py:v2 and float32[4, 3] in a.py:v1" in command.output
 
-    gate = "data=custom", "data.target=a.py:v1", "measure.epochs=1", "baseline=out/1"
+    gate = "data=custom", "data.target=a.py:v1", "measure.epochs=1", "measure.repeats=1"
+    gate += ("baseline=out/1",)
     slower = Command(tmp_path, *gate, "hydra.run.dir=gate", default_folder=True).finish()
     assert slower.code == 4 and "other shapes" in slower.output, slower.output
 

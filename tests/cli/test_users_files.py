@@ -7,10 +7,7 @@ import sys
 import pytest
 
 from harness.cli.main import main
-from harness.cli.sweep_jobs import _free_folder, _is_same_job
-from harness.config.compose import compose_node, resolved
-from harness.results.details import SweepJob
-from harness.results.result import Result
+from harness.cli.sweep_jobs import _free_folder
 from harness.storage.outputs import is_ours
 from tests.compatibility.samples import FORMATS
 from tests.support.command import run
@@ -118,41 +115,6 @@ def test_a_sweeps_job_takes_no_folder_that_holds_anything_to_lose(tmp_path):
     shutil.copytree(FORMATS / "sweep-v1/0", tmp_path / "4")
     shutil.copytree(FORMATS / "sweep-v1/1", tmp_path / "5")  # killed before it had a result
     assert _free_folder(tmp_path, "0", set()) == tmp_path / "5"
-
-
-def is_same_job(then, now):
-    config, new = (
-        resolved(compose_node([o for o in each if "hydra" not in o])) for each in (then, now)
-    )
-    stored = Result(overrides=then, config=config)
-    stored.details.sweep = SweepJob(name="sweep", label="")
-    return _is_same_job(stored, new, now, set())
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        "audit.simulate_ranks=4",
-        "audit.strict=true",
-        "scan.decode=false",
-        "tune.budget_s=5",
-        "watch.steps=5",
-        "profile=true",
-        "baseline=result.json",
-        "cache_dir=/fast",
-        "padding=repeat",
-        "+hydra.job.env_set.THREADS=4",
-    ],
-)
-def test_any_setting_that_can_change_the_result_makes_another_job(change):
-    assert is_same_job([change], [change, "resume=true", "wandb.project=other", "parallel=2"])
-    assert not is_same_job([], [change, "resume=true"])
-    assert not is_same_job([change], [])
-
-
-def test_only_a_resumed_job_may_have_another_time_limit():
-    assert is_same_job([], ["measure.timeout_s=9", "resume=true"])
-    assert not is_same_job([], ["measure.timeout_s=9"])
 
 
 def test_a_sweep_of_other_values_runs_and_keeps_the_earlier_jobs(tmp_path, harness):

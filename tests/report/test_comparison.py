@@ -135,10 +135,11 @@ def test_advice_to_raise_the_workers_gives_way_to_what_the_sweep_measured(tmp_pa
     diagnosis |= {"workers_busy": 1, "cores_used": 1, "cores_per_gpu": None}
     run = SWEEP | {"details__diagnosis": diagnosis}
     fewer, more = compared(tmp_path, run, run | {"rate": 80}).runs
-    assert fewer.result.details.diagnosis.advice == (
+    assert fewer.advice == (
         "This sweep measured backend.workers=1 at 0.80× this rate. Its best setting is this one."
     )
-    assert more.result.details.diagnosis.advice == "Raise them."
+    assert more.advice is None
+    assert fewer.result.details.diagnosis.advice == "Raise them."
 
 
 def test_no_command_is_given_that_would_run_mixtures_of_two_runs_settings(tmp_path):

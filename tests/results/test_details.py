@@ -29,7 +29,21 @@ def as_text(details):
 @pytest.mark.parametrize("path", STORED, ids=lambda path: str(path.relative_to(SAMPLE.parent)))
 def test_stored_details_are_written_back_unchanged(path, tmp_path):
     stored = json.loads(path.read_text("utf-8"))["details"]
-    assert as_text(written_details(read_result(path), tmp_path)) == as_text(stored)
+    result = Result.model_validate({"details": stored})
+    assert as_text(written_details(result, tmp_path)) == as_text(stored)
+
+
+@pytest.mark.parametrize(("speedup", "reason"), [(1.8, "faster"), (1, "cheaper")])
+def test_a_gain_that_was_stored_without_its_reason_gets_one(tmp_path, speedup, reason):
+    stored = json.loads((SAMPLE.parent / "results-v1/tune/result.json").read_text("utf-8"))
+    tune = stored["details"]["tune"] | {"gain": True, "speedup": speedup, "reason": None}
+    assert read_result(write_result(tmp_path, details__tune=tune)).details.tune.reason == reason
+
+
+def test_a_stored_null_for_long_rows_means_the_value_of_on_error(tmp_path):
+    data = {"name": "zoe_mix", "on_error": "skip", "too_long": None}
+    result = read_result(write_result(tmp_path, config__data=data))
+    assert result.config["data"]["too_long"] == "skip"
 
 
 def test_nulls_ints_odd_names_and_unknown_keys_survive(tmp_path):

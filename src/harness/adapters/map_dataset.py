@@ -110,7 +110,9 @@ class DatasetWorkload(Workload, UserDataset):
             dataset=None if config.limit else dataset,
             settings={"data.args": digest(json.dumps(config.args, sort_keys=True, default=str))},
         )
-        self.notes = Notes({"samples": size, "available": f"{length:,} samples"})
+        self.notes = Notes(
+            {"samples": size, "available": f"{length:,} samples", "available_count": length}
+        )
 
     def v1_fingerprints(self) -> list[str]:
         return [self._v1_fingerprint]

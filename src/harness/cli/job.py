@@ -22,7 +22,7 @@ from omegaconf import DictConfig
 from harness.cli.slurm import TIME_LIMIT_MESSAGE
 from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
-from harness.config.secrets import redact, secret_values, without_secrets
+from harness.config.secrets import redact, secret_values, typed_command, without_secrets
 from harness.config.settings import SHOWING_TASKS, WandbConfig
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import TerminalProgress
@@ -39,13 +39,13 @@ from harness.trials.supervisor_group import SupervisorGroup
 _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
-def run_job(composed: DictConfig) -> int:
-    """Run one job for Hydra, and return its exit status."""
+def run_job(composed: DictConfig, sweep: SweepJob | None = None) -> int:
+    """Run one job for Hydra, and return its exit status. `sweep` is its place in our sweep."""
     if composed.task.name in SHOWING_TASKS:
         config = to_settings(composed)
         config.task.build(config, Path(HydraConfig.get().runtime.output_dir))
         return 0
-    run = JobRun(composed)
+    run = JobRun(composed, sweep)
     # A watched script's standard output stays its own, so that it can be piped.
     output = sys.stderr if composed.task.name == "watch" else sys.stdout
     with interruptible(), _noting_suspension(run.result), redirect_stdout(output):
@@ -64,7 +64,9 @@ class JobRun:
     Create it while Hydra is running the job. `keeps_logs` is for one that is resumed.
     """
 
-    def __init__(self, composed: DictConfig, keeps_logs: bool = False) -> None:
+    def __init__(
+        self, composed: DictConfig, sweep: SweepJob | None = None, keeps_logs: bool = False
+    ) -> None:
         hydra = HydraConfig.get()
         self.result = Result(overrides=_arguments_to_repeat(hydra))
         self.may_be_requeued = False
@@ -76,8 +78,11 @@ class JobRun:
         self._job: Job | None = None
         # A mistyped command is no W&B run, but a sweep has a run for each job.
         self._is_logged = hydra.mode == RunMode.MULTIRUN
-        if self._is_logged:
-            self.result.details.sweep = sweep_details(Path(hydra.sweep.dir), hydra.job.name)
+        if sweep:
+            self.result.details.sweep = sweep.model_copy()
+        elif self._is_logged:  # under one of Hydra's other sweepers
+            name = sweep_name(Path(hydra.sweep.dir))
+            self.result.details.sweep = SweepJob(name=name, label=hydra.job.name)
 
     def attempt(self, work: Callable[[Job], None]) -> bool:
         """Do some work, and say whether it succeeded. If not, the result records why."""
@@ -173,16 +178,16 @@ def _supervisor_group(config: Config) -> SupervisorGroup:
     return DistributedSupervisorGroup(placement)
 
 
-def sweep_details(folder: Path, label: str) -> SweepJob:
-    """Return the details of the job with this label, in the sweep that writes to this folder."""
-    return SweepJob(name=f"{folder.parent.name}/{folder.name}", label=label)
+def sweep_name(folder: Path) -> str:
+    """Return the name of the sweep that writes to this folder."""
+    return f"{folder.parent.name}/{folder.name}"
 
 
 def save_and_show(result: Result, folder: Path) -> Result:
     """Write and print a copy of the result without its secrets, and return that copy."""
     result = without_secrets(result)
     result.write(folder)
-    print_summary(result, folder)
+    print_summary(result, folder, typed_command(result))
     return result
 
 

@@ -1,4 +1,9 @@
-"""Running a sweep: every job leaves a result, whatever becomes of it, and the rest go on."""
+"""Running a sweep: every job leaves a result, whatever becomes of it, and the rest go on.
+
+A sweep runs in rounds. Local benchmarks take one repeat a round, so that the machine's drift hits
+all alike, and any other job runs whole in the first round. With `parallel`, that one round runs in
+forked processes. With `slurm.wait=false` it is handed to Slurm: see `sweep_queue`.
+"""
 
 import json
 import multiprocessing
@@ -13,7 +18,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from harness.cli import slurm
-from harness.cli.job import JobRun, interruptible, run_job
+from harness.cli.job import JobRun, interruptible
 from harness.cli.sweep_jobs import (
     PlannedJob,
     collect_result,
@@ -32,7 +37,7 @@ from harness.config.settings import SHOWING_TASKS
 from harness.report.formatting import counted, figure, unit_of
 from harness.report.terminal import console, plain
 from harness.results.result import RESULT_FILE, Result
-from harness.results.rounds import rounds_until_decided, take_turns
+from harness.results.rounds import RepeatLimits, rounds_until_decided, take_turns
 from harness.storage.outputs import remove_if_ours
 from harness.system.errors import EXIT_INTERRUPTED, InputError, require_at_least
 from harness.system.notes import Notes
@@ -70,13 +75,7 @@ def run_sweep(context: HydraContext, sweep_config: DictConfig, arguments: list[s
             if parallel > 1:
                 _run_in_parallel(context, pending, parallel)
             else:
-                may_take_turns = len(jobs) > 1 and placement.world_size == 1
-                in_turns = [job for job in pending if may_take_turns and can_take_turns(job)]
-                for job in pending:
-                    if job not in in_turns:
-                        _run_and_collect(context, job)
-                if in_turns:
-                    run_in_turns(context, in_turns, jobs)
+                _run_in_rounds(context, pending, jobs)
     except KeyboardInterrupt:
         show_ranking(jobs, folder)
         say(f"Interrupted. To go on, run it again with: resume=true hydra.sweep.dir={folder}")
@@ -125,7 +124,7 @@ def _agree_on_pending(jobs: list[PlannedJob], pending: list[PlannedJob]) -> list
 def _follow_leader(context: HydraContext, jobs: Sequence[PlannedJob]) -> int:
     """Take part in each job as a rank other than 0, which alone writes and shows results."""
     for job in jobs:
-        if launch(context, job, run_job) == EXIT_INTERRUPTED:
+        if launch(context, job) == EXIT_INTERRUPTED:
             return EXIT_INTERRUPTED
     return 0
 
@@ -144,7 +143,7 @@ def _run_and_collect(context: HydraContext, job: PlannedJob) -> None:
             slurm_state = _run_on_slurm(context, job)
         else:
             remove_if_ours(job.folder / RESULT_FILE)
-            if launch(context, job, run_job) == EXIT_INTERRUPTED and not submitted:
+            if launch(context, job) == EXIT_INTERRUPTED and not submitted:
                 raise KeyboardInterrupt
     except Exception as error:
         launch_error = error
@@ -156,7 +155,7 @@ def _run_on_slurm(context: HydraContext, job: PlannedJob) -> str:
     slurm.cancel_by_name(job.composed)  # a sweep that was killed may have left it running
     remove_if_ours(job.folder / RESULT_FILE)
     try:
-        job_id = submit(context, job, run_job, slurm.launcher_settings(job.composed))
+        job_id = submit(context, job, slurm.launcher_settings(job.composed))
         return slurm.cluster_of(job.composed).wait(job_id, say)
     except BaseException:
         slurm.cancel_by_name(job.composed)  # Ctrl-C may come before we know the job's id
@@ -186,42 +185,66 @@ def _run_in_parallel(context: HydraContext, jobs: Sequence[PlannedJob], limit: i
             started.join()
 
 
-def can_take_turns(job: PlannedJob) -> bool:
+def _run_in_rounds(
+    context: HydraContext, pending: Sequence[PlannedJob], all_jobs: Sequence[PlannedJob]
+) -> None:
+    """Run the pending jobs to their end. They are ranked against all jobs of the sweep."""
+    may_take_turns = len(all_jobs) > 1 and launcher_placement().world_size == 1
+    in_turns = {
+        job.folder: _JobInTurns(context, job)
+        for job in pending
+        if may_take_turns and _can_take_turns(job)
+    }
+    jobs: list[_WholeJob | _JobInTurns] = [
+        *(_WholeJob(context, job) for job in pending if job.folder not in in_turns),
+        *in_turns.values(),
+    ]
+
+    def contenders() -> list[list[_JobInTurns]]:
+        groups = compare_jobs(all_jobs).groups if in_turns else []
+        return [
+            [in_turns[run.folder] for run in runs if run.folder in in_turns]
+            for runs in (group.contenders for group in groups)
+            if runs and runs[0].folder in in_turns  # a rival needs the best to take turns with
+        ]
+
+    for job in in_turns.values():
+        job.reopen_if_unfinished()
+    if in_turns:
+        say(f"\n{len(in_turns)} jobs take their repeats in turns.")
+    earlier = (trial for job in all_jobs if job.earlier for trial in job.earlier.trials)
+    first_round = 1 + max((trial.round or 0 for trial in earlier), default=-1)
+    for number, due in take_turns(rounds_until_decided(jobs, contenders), first_round):
+        due.take_turn(number)
+
+    advice = {run.folder: run.advice for run in compare_jobs(all_jobs).runs} if in_turns else {}
+    for folder, job in in_turns.items():
+        job.finish(advice.get(folder))
+
+
+def _can_take_turns(job: PlannedJob) -> bool:
     """Say whether a job is a benchmark of several repeats that runs in this process."""
     is_local = job.composed.hydra.launcher._target_.endswith(".BasicLauncher")
     return bool(is_local and job.composed.task.name == "bench" and job.repeat_limits.most > 1)
 
 
-def run_in_turns(
-    context: HydraContext, pending: Sequence[PlannedJob], all_jobs: Sequence[PlannedJob]
-) -> None:
-    """Run the pending jobs to their end. They are ranked against all jobs of the sweep."""
-    jobs = {planned.folder: _JobInTurns(context, planned) for planned in pending}
+class _WholeJob:
+    """A job that runs from start to end in its only turn."""
 
-    def contenders() -> list[list[_JobInTurns]]:
-        groups = [group.contenders for group in compare_jobs(all_jobs).groups]
-        return [
-            [jobs[run.folder] for run in runs if run.folder in jobs]
-            for runs in groups
-            if runs and runs[0].folder in jobs  # a rival needs the best to take turns with
-        ]
+    def __init__(self, context: HydraContext, planned: PlannedJob) -> None:
+        self._context, self._planned = context, planned
+        self.limits, self.taken, self.has_failed = RepeatLimits(1, 1), 0, False
 
-    for job in jobs.values():
-        job.reopen_if_unfinished()
-    earlier = (trial for job in all_jobs if job.earlier for trial in job.earlier.trials)
-    first_round = 1 + max((trial.round or 0 for trial in earlier), default=-1)
-    console().print(plain(f"\n{len(jobs)} jobs take their repeats in turns.", "bold"))
-    rounds = rounds_until_decided(list(jobs.values()), contenders)
-    for number, job in take_turns(rounds, first_round):
-        job.take_turn(number)
-
-    ranked = {run.folder: run.result for run in compare_jobs(all_jobs).runs}
-    for folder, job in jobs.items():
-        job.finish(ranked.get(folder))
+    def take_turn(self, round_number: int) -> None:
+        _run_and_collect(self._context, self._planned)
+        self.taken = 1
 
 
 class _JobInTurns:
-    """A benchmark that stays open between its turns."""
+    """A benchmark that stays open between its turns.
+
+    Its result is saved after every turn, so that an interrupted sweep goes on where it stopped.
+    """
 
     def __init__(self, context: HydraContext, planned: PlannedJob) -> None:
         self._context, self._planned = context, planned
@@ -250,15 +273,18 @@ class _JobInTurns:
 
         self._attempt(add_repeat)
 
-    def finish(self, as_ranked: Result | None) -> None:
-        """Complete, show and publish the result, unless the job has ended or was never opened."""
+    def finish(self, advice: str | None) -> None:
+        """Complete, show and publish the result, unless the job has ended or was never opened.
+
+        `advice` replaces that of its diagnosis, if the sweep has already tried that.
+        """
 
         def conclude(bench: BenchRun) -> None:
             bench.finish()
             result = bench.job.result
             result.add(Notes({}, self._earlier.warnings if self._earlier else []))
-            if as_ranked:  # the ranking corrects advice that the sweep has already tried
-                result.details.diagnosis = as_ranked.details.diagnosis
+            if advice and result.details.diagnosis:
+                result.details.diagnosis.advice = advice
 
         if self._run and not self.has_failed and self._attempt(conclude):
             self._end(self._run)
@@ -269,11 +295,14 @@ class _JobInTurns:
         A job whose work fails is ended. This returns whether the work succeeded.
         """
 
+        planned = self._planned
+
         def in_launcher(composed: DictConfig) -> None:
-            self._run = self._run or JobRun(composed, keeps_logs=self._earlier is not None)
+            self._run = self._run or JobRun(
+                composed, planned.sweep, keeps_logs=self._earlier is not None
+            )
             self.has_failed = not self._run.attempt(lambda job: work(self._open(job)))
 
-        planned = self._planned
         launch(self._context, planned, in_launcher)
         assert self._run
         if self._run.result.exit_code == EXIT_INTERRUPTED:
@@ -285,7 +314,7 @@ class _JobInTurns:
         return not self.has_failed
 
     def _end(self, run: JobRun) -> None:
-        console().print(plain(f"\n{self._planned.heading}", "bold"))
+        say(f"\n{self._planned.heading}")
         run.finish()
 
     def _open(self, job: Job) -> BenchRun:

@@ -2,10 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +15,30 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli import slurm
-from harness.cli.job import save_and_show, send_to_wandb, sweep_details, wandb_settings
-from harness.config.compose import compose_node, quote, resolved, without_hydra
+from harness.cli.job import run_job, save_and_show, send_to_wandb, sweep_name, wandb_settings
+from harness.config.compose import quote, resolved, without_hydra
 from harness.config.hydra_private import expand_sweep, submit_through
-from harness.config.secrets import redact, refuse_literal_secrets, secret_values
+from harness.config.secrets import redact, refuse_literal_secrets, secret_values, typed_command
 from harness.report.comparison import Comparison, compare
+from harness.report.formatting import setting_text
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import console, plain
 from harness.report.wandb.publish import publish_ranking
+from harness.results.details import SweepJob
 from harness.results.reading import read_results
 from harness.results.result import RESULT_FILE, Result
 from harness.results.rounds import RepeatLimits
-from harness.results.settings import flatten, job_settings, launched_ranks
+from harness.results.settings import (
+    JOB_LIMITS,
+    default_settings,
+    flatten,
+    job_key,
+    keys_of,
+)
 from harness.storage.outputs import is_replaceable, is_run_folder
 from harness.system.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.system.placement import launcher_placement
 from harness.tasks.report import PAGE_FILE, show_comparison
-
-# The keys whose defaults were others in these releases. A job that one of them began keeps its
-# values when it is resumed.
-_FORMER_DEFAULTS = {"0.1.0": ("padding", "data.dali_reader")}
-_TIME_LIMITS = ("measure.timeout_s", "slurm.minutes")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +47,17 @@ class PlannedJob:
 
     number: int  # from 0
     position: str  # "2 of 6"
-    label: str  # the overrides that set it apart from the others
+    sweep: SweepJob  # its label and key, for its result
     task_overrides: list[str]  # all but Hydra's, for the result
     overrides: list[str]  # for the launcher, with the job's folder and label
     composed: DictConfig
     config: dict[str, Any]  # resolved and redacted; empty if it can't be resolved
     folder: Path
     earlier: Result | None  # what an earlier sweep left there for the same settings
+
+    @property
+    def label(self) -> str:
+        return self.sweep.label
 
     @property
     def heading(self) -> str:
@@ -61,8 +68,8 @@ class PlannedJob:
         """The repeats that it takes. A user who set `measure.repeats` alone gets just those."""
         measure = self.config.get("measure", {})
         repeats = measure.get("repeats", 1)
-        typed = _keys_of(self.task_overrides)
-        is_fixed = "measure.repeats" in typed or repeats != _defaults(())["measure.repeats"]
+        typed = keys_of(self.task_overrides)
+        is_fixed = "measure.repeats" in typed or repeats != default_settings({})["measure.repeats"]
         if is_fixed and "measure.max_repeats" not in typed:
             return RepeatLimits(repeats, repeats)
         return RepeatLimits(repeats, max(repeats, measure.get("max_repeats", 1)))
@@ -112,7 +119,7 @@ def plan_jobs(
         refuse_literal_secrets(OmegaConf.to_container(composed))
         config = _storable_config(composed)
         label = " ".join(override for override in overrides if override not in common)
-        swept = _keys_of(override for override in overrides if override not in common)
+        swept = keys_of(override for override in overrides if override not in common)
         subdir = str(composed.hydra.sweep.subdir)
         typed = [*overrides, *composed.hydra.overrides.hydra]
         matches = (
@@ -122,11 +129,11 @@ def plan_jobs(
             if len(path.relative_to(folder).parts) == len(Path(subdir).parts)
             and _is_same_job(old, config, typed, swept)
         )
-        job_folder = next(matches, None)
+        job_folder, former = next(matches, None), {}
         if job_folder is None:
             job_folder = _free_folder(folder, subdir, taken)
-        elif former := _former_defaults(earlier[job_folder], config, overrides):
-            overrides = [*overrides, *(f"{key}={value}" for key, value in former.items())]
+        elif former := _kept_defaults(earlier[job_folder], config, typed):
+            overrides = [*overrides, *(f"{k}={setting_text(v)}" for k, v in former.items())]
             composed = composed_with(overrides, number)
             config = _storable_config(composed)
         taken.add(job_folder)
@@ -137,10 +144,14 @@ def plan_jobs(
             f"hydra.job.name={quote(label)}",
         ]
         composed.hydra.sweep.dir = str(folder)
+        key = job_key(flatten(config), typed, launcher_placement().world_size)
+        sweep = SweepJob(name=sweep_name(folder), label=label, job_key=key)
+        if former:
+            sweep.former_defaults = former
         job = PlannedJob(
             number=number,
             position=f"{number + 1} of {len(grid)}",
-            label=label,
+            sweep=sweep,
             task_overrides=[o for o in overrides if not o.lstrip("+").startswith("hydra")],
             overrides=overrides + place,
             composed=composed,
@@ -162,22 +173,22 @@ def _storable_config(composed: DictConfig) -> dict[str, Any]:
     return redacted
 
 
-def launch(context: HydraContext, job: PlannedJob, function: Callable[[DictConfig], Any]) -> Any:
-    """Call a function as this job, through Hydra's launcher, and return what it returned.
+def launch(
+    context: HydraContext, job: PlannedJob, function: Callable[[DictConfig], Any] | None = None
+) -> Any:
+    """Run a job through Hydra's launcher, and return its exit status.
 
-    Each job has a launcher of its own, so that its resources can be swept too.
+    With a `function`, call that as the job instead and return its value. Each job has a launcher
+    of its own, so that its resources can be swept too.
     """
+    function = function or partial(run_job, sweep=job.sweep)
     launcher = Plugins.instance().instantiate_launcher(context, function, job.composed)
     return launcher.launch([job.overrides], initial_job_idx=job.number)[0].return_value
 
 
-def submit(
-    context: HydraContext,
-    job: PlannedJob,
-    function: Callable[[DictConfig], Any],
-    settings: dict[str, Any],
-) -> str:
-    """Queue a function as this job in Slurm, with these launcher settings. Return the job's id."""
+def submit(context: HydraContext, job: PlannedJob, settings: dict[str, Any]) -> str:
+    """Queue a job in Slurm with these launcher settings, and return its id."""
+    function = partial(run_job, sweep=job.sweep)
     launcher = Plugins.instance().instantiate_launcher(context, function, job.composed)
     with slurm.outside_this_job():
         return submit_through(launcher, settings, job.overrides, job.number)
@@ -192,96 +203,32 @@ def _took_turns(result: Result) -> bool:
     return result.details.sweep is not None and result.details.sweep.most_repeats is not None
 
 
-def _keys_of(overrides: Iterable[str]) -> set[str]:
-    return {override.lstrip("+~").partition("=")[0] for override in overrides}
-
-
 def _is_same_job(stored: Result, config: dict[str, Any], typed: list[str], swept: set[str]) -> bool:
-    """Say whether a stored result is of a sweep's job with all the settings that can change it.
-
-    A result from an earlier release lacks the keys that were added since. It still matches if the
-    job leaves those keys at their defaults.
-    """
-    if stored.details.sweep is None or not _has_same_launch(stored, config, typed):
+    """Say whether a stored result has this job's key, and limits that the job can accept."""
+    sweep = stored.details.sweep
+    if sweep is None:
         return False
-    then, now = job_settings(stored.config), job_settings(config)
-    if not then or not now:
-        return then == now
-    now |= _former_defaults(stored, config, typed)
+    if not stored.config or not config:  # a config that can't be resolved has no true key
+        return stored.config == config
+    then, now = flatten(stored.config), flatten(config) | _kept_defaults(stored, config, typed)
+    if sweep.job_key != job_key(now, typed, launcher_placement().world_size):
+        return False
 
     # A user who resumes with a longer time limit wants to keep the jobs that met the old one, and
     # one who asks for more repeats wants them added.
-    ignored = set()
+    fixed = set(JOB_LIMITS)
     if config["resume"] or stored.status != "ok":
-        ignored = {*_TIME_LIMITS, "measure.max_repeats"}
-    if config["resume"] and _took_turns(stored):
-        ignored.add("measure.repeats")
+        fixed = set() if config["resume"] and _took_turns(stored) else {"measure.repeats"}
     # A setting that is swept always counts, since it is all that tells two jobs apart.
-    swept = swept | _keys_of(stored.details.sweep.label.split())
-    then |= {key: value for key, value in flatten(stored.config).items() if key in swept}
-    now |= {key: value for key, value in flatten(config).items() if key in swept}
-
-    for key in (then.keys() | now.keys()) - (ignored - swept):
-        if key not in then:
-            matches = (key, now[key]) in _defaults(_group_choices(config)).items()
-        elif key not in now:
-            matches = _is_retired(key, stored, config)
-        else:
-            matches = then[key] == now[key]
-        if not matches:
-            return False
-    return True
+    fixed |= swept | keys_of(sweep.label.split())
+    return all(then[key] == now[key] for key in fixed & then.keys() & now.keys())
 
 
-def _has_same_launch(stored: Result, config: dict[str, Any], typed: list[str]) -> bool:
-    """Compare what a config doesn't show: the ranks of torchrun or srun, and the environment."""
-    if stored.status != "ok":  # it may have failed before it recorded them
-        return True
-    then, now = (
-        {override.lstrip("+") for override in overrides if "hydra.job.env_set" in override}
-        for overrides in (stored.overrides, typed)
-    )
-    if flatten(config).get("task") == "watch" or config.get("slurm"):
-        return then == now  # the script or the submitted job has ranks of its own
-    is_configured = config.get("ranks", 1) != 1 or config.get("nodes", 1) != 1
-    world_size = 1 if is_configured else launcher_placement().world_size
-    return then == now and (launched_ranks(stored) or 1) == world_size
-
-
-def _is_retired(key: str, stored: Result, config: dict[str, Any]) -> bool:
-    """Say whether a stored key, which this job lacks, is a default that no longer exists."""
-    section, *rest = key.split(".")
-    is_in_schema = len(rest) == 1 and isinstance(config.get(section), dict)
-    return is_in_schema and key not in _keys_of(stored.overrides)
-
-
-def _former_defaults(stored: Result, config: dict[str, Any], typed: list[str]) -> dict[str, Any]:
-    """Return the values that a resumed job takes over, because their defaults have changed."""
-    release = (stored.env.get("versions") or {}).get("loader-harness", "")
-    keys = _FORMER_DEFAULTS.get(release, ()) if config.get("resume") else ()
-    then, now, chosen = flatten(stored.config), flatten(config), _keys_of(stored.overrides + typed)
-    return {
-        key: then[key]
-        for key in keys
-        if key in (then.keys() & now.keys()) - chosen and then[key] != now[key]
-    }
-
-
-def _group_choices(config: dict[str, Any]) -> tuple[str, ...]:
-    """Return the overrides that choose this config's groups, and change nothing else."""
-    settings = flatten(config)
-    choices = [f"{group}={settings[group]}" for group in ("task", "data", "sampler", "backend")]
-    if config.get("slurm"):
-        choices.append(f"launcher=slurm_{'gpu' if settings['slurm.gpus_per_node'] else 'cpu'}")
-    return tuple(choices)
-
-
-@cache
-def _defaults(group_choices: tuple[str, ...]) -> dict[str, Any]:
-    try:
-        return flatten(resolved(compose_node(group_choices)))
-    except InputError:  # an option from the user's --config-dir, under a name of its own
-        return {}
+def _kept_defaults(stored: Result, config: dict[str, Any], typed: list[str]) -> dict[str, Any]:
+    """Return the defaults of an earlier release that a resumed job keeps."""
+    sweep, now, chosen = stored.details.sweep, flatten(config), keys_of(typed)
+    former = sweep.former_defaults if sweep and config.get("resume") else {}
+    return {k: v for k, v in former.items() if k not in chosen and now.get(k, v) != v}
 
 
 def _free_folder(parent: Path, name: str, taken: set[Path]) -> Path:
@@ -309,7 +256,7 @@ def collect_result(
     result = read_results([job.folder])[0].get(job.folder / RESULT_FILE)
     if result is None:
         result = Result(overrides=job.task_overrides, config=job.config)
-        result.details.sweep = sweep_details(Path(job.composed.hydra.sweep.dir), job.label)
+        result.details.sweep = job.sweep.model_copy()
         result.fail(ended_by_slurm or slurm.explain_lost_job(launch_error, job.folder))
         job.folder.mkdir(parents=True, exist_ok=True)
         result = save_and_show(result, job.folder)
@@ -317,7 +264,7 @@ def collect_result(
         result.fail(ended_by_slurm)
         result = save_and_show(result, job.folder)
     elif slurm.is_submitted(job.composed):  # its own summary went to its log
-        print_summary(result, job.folder)
+        print_summary(result, job.folder, typed_command(result))
     if result.details.wandb is None:  # the job was ended before it got that far
         send_to_wandb(result, job.folder)
     return result
@@ -346,8 +293,7 @@ def _send_ranking_to_wandb(comparison: Comparison, folder: Path) -> None:
     """Log the ranking as one more W&B run, in the group of the sweep's jobs."""
     with suppress(KeyboardInterrupt):  # the user won't wait
         settings = wandb_settings(comparison.groups[0].runs[0].result)
-        name = sweep_details(folder, "").name
-        notes = publish_ranking(settings, folder, name, comparison)
+        notes = publish_ranking(settings, folder, sweep_name(folder), comparison)
         print_warnings(redact(notes.warnings, secret_values({})))
         print_wandb(notes.details["wandb"])
 

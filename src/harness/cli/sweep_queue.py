@@ -12,7 +12,6 @@ from typing import Any
 from hydra.types import HydraContext
 
 from harness.cli import slurm
-from harness.cli.job import run_job
 from harness.cli.slurm import Cluster, NoAnswerError
 from harness.cli.sweep_jobs import PlannedJob, collect_result, conclude, say, submit
 from harness.config.compose import quote
@@ -93,7 +92,7 @@ def _submit_in_line(context: HydraContext, job: PlannedJob, name: str) -> str:
     options["dependency"] = ",".join(filter(None, [options.get("dependency"), "singleton"]))
     options.pop("job-name", None)
     options["job_name"] = name
-    return submit(context, job, run_job, settings)
+    return submit(context, job, settings)
 
 
 def _submit_report(

@@ -97,6 +97,13 @@ def command_to_show() -> str:
     return shlex.join(redact(words, secret_values({})))
 
 
+def typed_command(result: Result) -> str | None:
+    """Return a result's training command with its secrets, if this process was given it."""
+    command, data = given_command(), result.config.get("data")
+    has_command = isinstance(data, dict) and data.get("command")
+    return shlex.join(command.words) if command and has_command else None
+
+
 def redact(node: Any, secrets: list[str], key: str = "") -> Any:
     """Return a copy without the values under a secret's name, or these secrets anywhere else."""
     if _is_secret_name(key) and node is not None and not isinstance(node, bool):

@@ -2,7 +2,7 @@
 
 import shlex
 
-from harness.report.formatting import command_line, counted, figure, times
+from harness.report.formatting import command_line, counted, figure, script_text, times
 from harness.results.details import SlowSample, TuneDetails, WatchedLoader
 from harness.results.result import Result
 from harness.results.settings import flatten
@@ -75,8 +75,6 @@ def _tuning_verdict(tune: TuneDetails) -> list[str]:
         )
     rate = f"{times(tune.speedup)} the starting rate ({evidence})"
     reason = tune.reason
-    if tune.gain and reason is None:  # an earlier release wrote this result
-        reason = "faster" if tune.speedup >= 1.05 else "cheaper"
 
     if reason == "faster" and tune.gain:
         return [f"Faster: {rate}."]
@@ -122,11 +120,13 @@ def tuned_setting(result: Result) -> list[str]:
         for trial in tune.trials
         if trial.role == "start"
     )
-    if (script := settings.get("data.command")) and not keeps_given:
-        words = ["harness", "task=watch", *tune.overrides.split()]
-        words += [f"data.pick={pick}"] if (pick := settings.get("data.pick")) is not None else []
-        words = [word for word in words if word != "backend=torch_loader"]  # the default
-        lines.append(f"To train with it, unedited: {shlex.join(words)} -- {script}")
+    if settings.get("data.command") and not keeps_given:
+        # The backend is the default one. A watch takes no `ranks`, since the command starts them.
+        words = [word for word in tune.overrides.split() if word != "backend=torch_loader"]
+        if (pick := settings.get("data.pick")) is not None:
+            words.append(f"data.pick={pick}")
+        command = shlex.join(["harness", "task=watch", *words])
+        lines.append(f"To train with it, unedited: {command} -- {script_text(result)}")
     return lines
 
 
@@ -163,7 +163,11 @@ def next_step(result: Result) -> list[str]:
     trial = result.trials[0]
     step_ms = 1000 * trial.seconds * result.metrics.utilization / trial.steps
     words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
-    if len(watch.loaders) > 1:
+    # Without a pick, the tuner takes the script's first loader that runs with gradients on.
+    is_plainly_default = [(each.number, each.is_evaluation) for each in watch.loaders] == [
+        (0, False)
+    ]
+    if not is_plainly_default:
         words.append(f"data.pick={watch.main}")
     return [
         f"A step takes {figure(step_ms)} ms. To find the settings that keep up with it:",

@@ -6,13 +6,14 @@ The terminal's table, the CSV file, the page and W&B all show the `Comparison` t
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from harness.report.answers import advice_in_sweep, answer, compare_layouts, more_repeats_command
 from harness.report.formatting import unit_of
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
-from harness.results.ratios import SAME_WITHIN, Ratio, Repeats, compare_rates, repeats_of
+from harness.results.ratios import SAME_WITHIN, Ratio, ratios_to_best
 from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import HARDWARE, shape_change, work_of
 
@@ -85,10 +86,7 @@ class Comparison:
 
 
 def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Comparison:
-    """Rank results, which are given by their files.
-
-    This also corrects, in those results, any advice that their sweep has already tried.
-    """
+    """Rank results, which are given by their files. The results are not changed."""
     paths = [(path.parent if path.name == RESULT_FILE else path).absolute() for path in results]
     shared = os.path.commonpath([path.parent for path in paths] or [Path()])
     runs = []
@@ -174,8 +172,7 @@ def _rank(runs: list[Run], all_runs: Sequence[Run]) -> Group:
     for place, run in enumerate(ranked, 1):
         run.place, run.ratio = place, ratios[run]
     for run in ranked:
-        if (advice := advice_in_sweep(run, ranked)) and run.result.details.diagnosis:
-            run.result.details.diagnosis.advice = advice
+        run.advice = advice_in_sweep(run, ranked)
 
     group = Group(ranked + [run for run in runs if run.failed_audit])
     group.answer = answer(ranked, group.unit)
@@ -191,19 +188,8 @@ def _ratios(runs: Sequence[Run]) -> dict[Run, Ratio]:
     together: dict[object, list[Run]] = {}
     for run in runs:
         together.setdefault(_measured_with(run), []).append(run)
-    ratios: dict[Run, Ratio] = {}
-    for jobs in together.values():
-        sweeps = (job.result.details.sweep for job in jobs)
-        looks = max((sweep.looks for sweep in sweeps if sweep), default=1)
-        repeats = [repeats_of(job.result) for job in jobs]
-        ratios |= zip(jobs, compare_rates(repeats, looks=looks), strict=True)
-    leaders = [max(jobs, key=lambda job: ratios[job].value) for jobs in together.values()]
-    best = max(leaders, key=lambda run: run.rate.mean or 0, default=None)
-    for run in runs:
-        if best and _measured_with(run) != _measured_with(best):
-            pair = [Repeats(repeats_of(each.result).rates) for each in (run, best)]
-            ratios[run] = compare_rates(pair, reference=1)[0]
-    return ratios
+    ratios = ratios_to_best([[job.result for job in jobs] for jobs in together.values()])
+    return dict(zip(chain.from_iterable(together.values()), ratios, strict=True))
 
 
 def _measured_with(run: Run) -> object:

@@ -10,6 +10,7 @@ from harness.results.result import RESULT_FILE, Interval, Result
 from harness.results.settings import flatten, launched_ranks
 
 _MOST_LISTED = 10
+_UNTYPABLE = re.compile("[\x01-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]+")
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 _DURATIONS = (("h", 3600), ("min", 60), ("s", 1))
 # The command line puts these quotes back, around any absolute path and the values of these keys.
@@ -141,12 +142,23 @@ def plain_overrides(result: Result) -> list[str]:
 
 
 def command_line(result: Result, arguments: list[str]) -> str:
-    """Return the shell command with these arguments, under the launcher that a run had."""
-    ranks = launched_ranks(result)
-    script = flatten(result.config).get("data.command")
-    if script:
+    """Return the shell command that runs the harness with these arguments, on a run's ranks."""
+    if script := script_text(result):  # whose own launcher starts the ranks
         arguments = [word for word in arguments if word != "data=custom"]
-        ranks = None if result.details.watch else ranks  # the script starts its own
+        return f"{shlex.join(['python', '-m', 'harness', *arguments])} -- {script}"
+    ranks = launched_ranks(result)
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    command = shlex.join([*launcher, "-m", "harness", *arguments])
-    return f"{command} -- {shlex.join(shlex.split(str(script)))}" if script else command
+    return shlex.join([*launcher, "-m", "harness", *arguments])
+
+
+def script_text(result: Result) -> str:
+    """Return the command that followed `--`, quoted for a shell, or "" if a run had none."""
+    script = flatten(result.config).get("data.command")
+    line = shlex.join(shlex.split(str(script))) if script else ""
+
+    # A tab or another control character would not survive printing. It stands in single quotes.
+    def spelled_out(match: re.Match[str]) -> str:
+        octal = "".join(f"\\{byte:03o}" for byte in match[0].encode(errors="surrogateescape"))
+        return f"""'"$(printf '{octal}')"'"""
+
+    return _UNTYPABLE.sub(spelled_out, line)

@@ -115,6 +115,10 @@ def _describe_work(group: Group) -> dict[str, str]:
 
 def _describe(run: Run, columns: Sequence[Column], work: int | None) -> dict[str, Any]:
     result = run.result
+    if run.advice:
+        result = result.model_copy(deep=True)
+        assert result.details.diagnosis
+        result.details.diagnosis.advice = run.advice
     return {
         "name": printable(run.name),  # it goes into links, which can't hold every character
         "label": run.label,

@@ -28,6 +28,7 @@ class Run:
     label: str = ""  # what sets it apart in its group
     place: int | None = None  # None if it is not ranked
     ratio: Ratio | None = None  # its rate over the best's
+    advice: str | None = None  # replaces its diagnosis's, which its sweep has already tried
     payback_epochs: float | None = None  # after which its copy has saved the time to build it
 
     @property

@@ -29,11 +29,18 @@ from harness.system.errors import bad_place
 _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
 
 
-def print_summary(result: Result, folder: Path) -> None:
-    """Print the rows and warnings of a run, or its error, and then where its result is."""
+def print_summary(result: Result, folder: Path, typed_command: str | None = None) -> None:
+    """Print the rows and warnings of a run, or its error, and then where its result is.
+
+    `typed_command` is the command after `--` with its secrets, for the lines that are meant to be
+    pasted. Only a terminal gets it, since other output may be kept in a log.
+    """
     out = console()
     if _has_figures(result):
         out.print(plain(f"\n{' · '.join(title_parts(result))}", "bold"))
+        if typed_command and out.file.isatty():
+            result = result.model_copy(deep=True)
+            result.config["data"]["command"] = typed_command
         for label, text in summary_rows(result):
             out.print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))
         print_warnings(result.warnings)

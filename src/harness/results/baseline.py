@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.results.details import BaselineVerdict
-from harness.results.ratios import Repeats, compare_rates, repeats_of
+from harness.results.ratios import compare_unpaired
 from harness.results.reading import read_result
 from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import HARDWARE, shape_change, work_of
@@ -38,8 +38,7 @@ class Baseline:
 
         It is slower if the whole interval of its rate over the baseline's is below 1 - tolerance.
         """
-        pair = [Repeats(repeats_of(each).rates) for each in (result, self.result)]
-        ratio = compare_rates(pair, reference=1)[0]
+        ratio = compare_unpaired(result, self.result)
         verdict = BaselineVerdict(
             path=str(self.path),
             samples_per_s=self.result.metrics.samples_per_s.mean or 0,

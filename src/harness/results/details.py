@@ -32,9 +32,11 @@ class SweepJob(_Section):
 
     name: str  # the last two parts of the sweep's folder
     label: str  # the overrides that set this job apart from the others
+    job_key: str | None = None  # equal for two jobs with the same settings, in any release
+    former_defaults: dict[str, Any] = {}  # of the release that began it, which `resume=true` keeps
     # The rest is set only if the job took its repeats in turns with the others.
     most_repeats: int | None = None  # that it could be given
-    looks: int = Field(default=1, ge=1)  # rounds after which the sweep might have stopped it
+    looks: int = Field(default=1, ge=1)  # interim comparisons, which widen the intervals
     unfinished: bool = False  # the sweep was interrupted, and `resume=true` goes on with this job
 
 
@@ -254,6 +256,7 @@ class Details(_Section):
     sample_data: bool | None = None  # whether the data was generated, for want of `data.path`
     limit: int | None = None  # `data.limit`
     available: str | None = None  # what there is without that limit, as in "19 images"
+    available_count: int | None = None  # the same as a number
     files: int | None = None  # that are usable
     data_bytes: Number | None = None  # of those files
     skipped_files: dict[str, str] | None = None  # the reason, by file or row
@@ -338,8 +341,8 @@ class Details(_Section):
     @property
     def is_subset(self) -> bool:
         """Whether `data.limit` left some of the data out, or may have."""
-        count = (self.available or "").partition(" ")[0].replace(",", "")
-        return self.limit is not None and not (count.isdigit() and int(count) <= self.limit)
+        count = self.available_count
+        return self.limit is not None and (count is None or count > self.limit)
 
     def merged(self, changes: Mapping[str, Any]) -> "Details":
         """Return a validated copy with these keys replaced. A section may be given as a dict."""

@@ -84,7 +84,35 @@ def compare_rates(
     ]
 
 
-def repeats_of(result: Result) -> Repeats:
+def compare_unpaired(result: Result, reference: Result) -> Ratio:
+    """Return one result's rate over that of another, which was measured at another time."""
+    pair = [Repeats(_repeats_of(each).rates) for each in (result, reference)]
+    return compare_rates(pair, reference=1)[0]
+
+
+def ratios_to_best(sweeps: Sequence[Sequence[Result]]) -> list[Ratio]:
+    """Return each result's rate over the fastest's, in the order given.
+
+    Each inner list holds the results that were measured together. Only those of the fastest's
+    list pool their noise and are paired by round.
+    """
+    if not sweeps:
+        return []
+    within, leaders = [], []
+    for jobs in sweeps:
+        looks = max((job.details.sweep.looks for job in jobs if job.details.sweep), default=1)
+        ratios = compare_rates(list(map(_repeats_of, jobs)), looks=looks)
+        within.append(ratios)
+        leaders.append(jobs[int(np.argmax([ratio.value for ratio in ratios]))])
+    best = int(np.argmax([leader.metrics.samples_per_s.mean or 0 for leader in leaders]))
+    return [
+        ratio if number == best else compare_unpaired(job, leaders[best])
+        for number, jobs in enumerate(sweeps)
+        for job, ratio in zip(jobs, within[number], strict=True)
+    ]
+
+
+def _repeats_of(result: Result) -> Repeats:
     """Return the repeats of a timed result, scaled to the mean that it reports."""
     mean = result.metrics.samples_per_s.mean or 0
     trials = [trial for trial in result.trials if trial.samples_per_s > 0]

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from harness.results.migrations import migrate
 from harness.results.result import RESULT_FILE, SCHEMA, Result
 from harness.system.errors import InputError
 
@@ -45,7 +46,7 @@ def _result_files(path: Path) -> Iterator[Path]:
 
 
 def read_result(path: Path) -> Result:
-    """Read and validate one result.json, or raise an InputError that names the file."""
+    """Read, validate and migrate one result.json, or raise an InputError that names the file."""
     try:
         if not path.is_file():
             raise InputError(f"{path} is not a file.")
@@ -66,13 +67,15 @@ def read_result(path: Path) -> Result:
     if _too_deep(stored):
         raise InputError(f"{path} is damaged: it nests more than {MAX_DEPTH} deep.")
     try:
-        return Result.model_validate(stored)
+        result = Result.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise InputError(
             f"{path} is damaged: {where}: {first['msg']}. Run that job again."
         ) from None
+    migrate(result)
+    return result
 
 
 def _too_deep(stored: dict[str, Any] | list[Any], levels_left: int = MAX_DEPTH) -> bool:

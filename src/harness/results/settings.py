@@ -1,8 +1,10 @@
 """What a run was measured with: its settings, its machine, and the work that these define."""
 
+import hashlib
 import json
 import os
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -20,6 +22,10 @@ from harness.system.shipped import shipped_folder
 
 HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe the machine
 
+# A resumed sweep may change these, so they are no part of a job's key.
+JOB_LIMITS = ("measure.timeout_s", "slurm.minutes", "measure.max_repeats", "measure.repeats")
+
+_GROUPS = ("task", "data", "sampler", "backend")
 _NOT_IN_RESULT = ("resume", "parallel", "wandb", "report")
 # How a run was started, stored or judged does not change what it measured.
 _INCIDENTAL = (
@@ -86,14 +92,34 @@ def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def job_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the flattened settings that can change a job's result, which identify it in a sweep.
+def job_key(settings: dict[str, Any], overrides: Iterable[str], world_size: int) -> str:
+    """Return a hash of all that can change a job's result, which identifies the job in a sweep.
 
-    Every setting counts unless it is known not to, so a new one can't be forgotten.
+    `settings` is its flattened config, and `world_size` that of the torchrun or srun that started
+    the sweep. Every setting counts unless it is known not to, so a new one can't be forgotten.
+    Settings at their defaults are left out, so a release that adds one changes no job's key.
     """
-    settings = flatten({key: value for key, value in config.items() if key not in _NOT_IN_RESULT})
-    settings.pop("slurm.wait", None)
-    return settings
+    defaults = {key: _as_text(value) for key, value in default_settings(settings).items()}
+    chosen = {
+        key: _as_text(value)
+        for key, value in settings.items()
+        if key.partition(".")[0] not in _NOT_IN_RESULT
+        and key not in (*JOB_LIMITS, "slurm.wait")
+        and _as_text(value) != defaults.get(key)
+    }
+    has_own_ranks = (
+        settings.get("task") == "watch"
+        or "slurm.minutes" in settings
+        or (settings.get("ranks", 1), settings.get("nodes", 1)) != (1, 1)
+    )
+    variables = sorted({each.lstrip("+") for each in overrides if "hydra.job.env_set" in each})
+    identity = json.dumps([chosen, variables, 1 if has_own_ranks else world_size], sort_keys=True)
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def keys_of(overrides: Iterable[str]) -> set[str]:
+    """Return the keys that these overrides set, add or delete."""
+    return {override.lstrip("+~").partition("=")[0] for override in overrides}
 
 
 def launched_ranks(result: Result) -> int | None:
@@ -110,9 +136,9 @@ def work_of(result: Result, any_version: bool = False) -> dict[str, str]:
     `any_version` leaves out which version of a user's loader ran, and with what arguments.
     """
     settings = flatten(result.config)
-    settings = _data_defaults().get(str(settings.get("data")), {}) | settings
-    if settings.get("data.too_long", "") is None:  # a stored null meant the value of on_error
-        settings["data.too_long"] = settings["data.on_error"]
+    for key, value in default_settings(settings).items():
+        if key.startswith("data.") and "${" not in str(value):
+            settings.setdefault(key, value)
     work = {
         key: value
         for key, value in settings.items()
@@ -150,20 +176,34 @@ def _as_text(value: Any) -> str:
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-@cache
-def _data_defaults() -> dict[str, dict[str, Any]]:
-    """Return the default of each `data.` key, for each workload.
+def default_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return each key's default, under the task, data, sampler and backend of these settings.
 
-    The files are read as plain YAML, because Hydra is not available to this layer. A default
-    that depends on another key is therefore left out.
+    The files are read as plain YAML, because Hydra is not available to this layer. A default that
+    depends on another key is therefore left as its `${...}`.
     """
-    defaults = {}
-    for path in shipped_folder("conf").glob("data/*.yaml"):
-        content = yaml.safe_load(path.read_text("utf-8"))
-        content.pop("defaults", None)  # Hydra's list of files to include
-        settings = flatten({"data": content.get("data", content)})
-        defaults[path.stem] = {k: v for k, v in settings.items() if "${" not in str(v)}
-    return defaults
+    defaults = {"slurm": None} | _file_defaults("config")
+    for group in _GROUPS:
+        defaults |= _file_defaults(f"{group}/{settings.get(group)}")
+    return {key: value for key, value in defaults.items() if key not in _GROUPS}
+
+
+@cache
+def _file_defaults(name: str) -> dict[str, Any]:
+    """Return the settings in a file of conf/, such as "data/motion", or none if it is not ours."""
+    conf, group = shipped_folder("conf"), name.rpartition("/")[0]
+    path = conf / f"{name}.yaml"
+    if path not in [*conf.glob("*.yaml"), *conf.glob("*/*.yaml")]:  # a result may hold any name
+        return {}
+    text = path.read_text("utf-8")
+    content = yaml.safe_load(text)
+    content.pop("hydra", None)
+    included: dict[str, Any] = {}
+    for entry in content.pop("defaults", ()):  # Hydra's list of files to include
+        if isinstance(entry, str):
+            included |= _file_defaults(f"{group}/{entry}")
+    is_global = not group or "@package _global_" in text
+    return included | flatten(content if is_global else {group: content})
 
 
 def describe_environment(world_size: int) -> dict[str, Any]:

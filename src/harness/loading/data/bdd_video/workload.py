@@ -88,6 +88,7 @@ class VideoClips(SampleWorkload):
             {
                 "files": len(videos),
                 "available": f"{len(all_names):,} files",
+                "available_count": len(all_names),
                 "files_too_short": too_short + padded,
                 "sample_unit": "clips",
                 "sample_shape": None if context.bucketed else list(config.clip_shape),

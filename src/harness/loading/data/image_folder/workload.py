@@ -99,6 +99,7 @@ class ImageFolder(SampleWorkload):
         details = {
             "files": len(index),
             "available": f"{index['files'][0].as_py():,} images",
+            "available_count": index["files"][0].as_py(),
             "classes": len(labels.classes),
             "sample_unit": "images",
         }

@@ -104,6 +104,7 @@ class Motions(SampleWorkload):
         details = {
             "files": len(self._paths),
             "available": f"{index['records'][0].as_py():,} records",
+            "available_count": index["records"][0].as_py(),
             "sample_unit": "motions",
             "records_out_of_range": left_out,
         }

@@ -84,6 +84,7 @@ class PinyinStream(StreamWorkload):
         details = {
             "files": len(file_sizes),
             "available": f"{index['files'][0].as_py():,} files",
+            "available_count": index["files"][0].as_py(),
             "data_bytes": sum(file_sizes),
             "sample_unit": "samples",
             "pieces": pieces,

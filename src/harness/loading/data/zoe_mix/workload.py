@@ -258,6 +258,7 @@ class ZoeMix(SampleWorkload):
         details = {
             "files": len(files),
             "available": f"{self.selection.total:,} rows",
+            "available_count": self.selection.total,
             "sample_unit": "rows",
         }
         notes = Notes(details)
