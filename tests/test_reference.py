@@ -11,6 +11,7 @@ from harness.config.compose import compose_node, register_launchers, resolved
 from harness.results.result import Result
 from harness.results.settings import flatten
 from harness.system import errors
+from harness.verdicts.judge import CHECKS
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = (ROOT / "docs/reference.md").read_text("utf-8")
@@ -61,8 +62,9 @@ def test_every_field_of_a_result_is_described():
 
 
 def test_every_finding_has_one_row():
-    checks = ROOT.glob("src/harness/tasks/audit/checks/[!_]*.py")
-    kinds = {check.stem for check in checks} - {"swapped_samples"}  # it reports `duplicated`
+    checks = {check.__name__ for check in CHECKS if check.__name__.startswith("check_")}
+    # The check of swapped samples reports `duplicated` and `missing`.
+    kinds = {name.removeprefix("check_") for name in checks} - {"swapped_samples"}
     assert first_cells(section("Findings")) == Counter(kinds)
 
 

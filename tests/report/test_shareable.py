@@ -11,7 +11,7 @@ from harness.report.page import write_page
 from harness.report.shareable import own_words, shareable, shareable_comparison
 from harness.results.reading import read_result, read_results
 from harness.results.result import Result
-from harness.tasks.audit.findings import make_finding
+from harness.verdicts.findings import make_finding
 from tests.support.command import Command
 from tests.support.results import write_job, write_mixed, write_result
 

@@ -13,7 +13,7 @@ import torch
 from harness.config.compose import compose
 from harness.system import trace
 from harness.system.placement import Placement
-from harness.tasks.audit.gather import resume
+from harness.tasks.audit import resume
 from harness.tasks.audit.rank import audit_rank
 from harness.tasks.audit.task import loader_to_compare_with
 from harness.tasks.bench.rank import bench_rank

@@ -4,7 +4,7 @@ import math
 import shlex
 
 from harness.report.formatting import abridged, counted, figure, unit_of
-from harness.results.details import TrainedTokens
+from harness.results.details import WORKER_KINDS, TrainedTokens
 from harness.results.result import Result
 from harness.results.settings import flatten
 from harness.system.errors import bad_place
@@ -70,8 +70,11 @@ def audit_scope(result: Result) -> list[str]:
         parts.append(f"samples told apart by {details.told_apart_by}")
     if details.plan_checked:
         parts.append("the whole plan")
-    if details.unchecked:
+    unchecked = details.unchecked or []
+    if any(kind in unchecked for kind in WORKER_KINDS):
         parts.append("not the workers, which can't be seen")
+    if others := [name for name in unchecked if name not in WORKER_KINDS]:
+        parts.append(f"not checked: {', '.join(others)}")
     return ["; ".join(parts)]
 
 

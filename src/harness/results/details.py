@@ -13,6 +13,9 @@ from pydantic_core import PydanticSerializationUnexpectedValue
 Number = int | float  # a plain `float` would write a stored 1 back as 1.0
 Switch = bool | int  # DataLoader takes any true or false value, and we record the user's
 
+# The kinds of finding that `unchecked` lists if a loader's workers can't be seen.
+WORKER_KINDS = ("idle_workers", "same_random_across_workers", "memory_growth")
+
 
 class _Section(BaseModel):
     """A part of the details that writes only the keys that were set, unknown ones included."""
@@ -312,7 +315,7 @@ class Details(_Section):
     told_apart_by: str | None = None  # what identifies a sample, as in "their ids"
     steps: list[int] | None = None  # of each rank, in the first epoch
     epochs_seen: int | None = None  # that every rank finished
-    unchecked: list[str] | None = None  # kinds of finding that need a view of the workers
+    unchecked: list[str] | None = None  # the checks that were not made
     plan_checked: bool | None = None  # whether the sampler's whole plan was checked too
     has_state: bool | None = None  # whether the loader can save its position
     resume_s: dict[str, Number] | None = None  # the wait for the first batch, by way of resuming

@@ -10,8 +10,8 @@ from PIL import Image
 
 from harness import open_loader
 from harness.loading.record import BatchRecord
-from harness.tasks.audit.gather.backends import compare_backends
-from harness.tasks.audit.gather.recording import TimeBudget
+from harness.tasks.audit.backends import compare_backends
+from harness.tasks.audit.recording import TimeBudget
 from tests.support import workloads
 from tests.support.command import run, with_startup_code
 from tests.support.corpora import documents, stream, write_corpus

@@ -44,3 +44,41 @@ def test_the_training_example_resumes_exactly(tmp_path):
     uninterrupted = train("b.pt", 8)
     assert "step 8" in uninterrupted
     assert train("a.pt", 4) + train("a.pt", 8) == uninterrupted
+
+
+WITHOUT_A_SAMPLER = """
+import os, sys, torch
+from torch.utils.data import DataLoader
+
+first = 100 * int(os.environ["RANK"]) if sys.argv[1] == "separate" else 0
+
+class Noisy:
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return first + index + torch.rand(2)
+
+for batch in DataLoader(Noisy(), 4, shuffle=True):
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("datasets", "verdict", "kinds", "unchecked"),
+    [
+        ("shared", "fail", ["duplicated"], ["simulate_ranks"]),
+        ("separate", "unchecked", [], ["missing", "duplicated", "simulate_ranks"]),
+    ],
+)
+def test_a_script_on_two_ranks_is_judged_without_a_second_start(
+    tmp_path, datasets, verdict, kinds, unchecked
+):
+    (script := tmp_path / "train.py").write_text(WITHOUT_A_SAMPLER)
+    options = "task=audit", "ranks=2", "audit.simulate_ranks=8"
+    command = *options, "--", sys.executable, script, datasets
+    result = run(tmp_path / "run", *command, expect=3 if kinds else 0).result
+    assert result["audit"]["verdict"] == verdict
+    assert [finding["kind"] for finding in result["audit"]["findings"]] == kinds
+    assert result["details"]["unchecked"] == unchecked

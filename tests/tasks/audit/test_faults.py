@@ -1,4 +1,7 @@
-"""Each known fault is found, by its name, and its corrected twin passes with no finding."""
+"""Each way of gathering evidence finds its fault in a real loader, and passes the corrected twin.
+
+tests/verdicts/test_recorded_samples.py judges many more faults, on recorded evidence.
+"""
 
 import re
 
@@ -8,63 +11,40 @@ from tests.support.ranks import audit, custom
 
 SET_EPOCH = "data.set_epoch=true"
 BY_ID = "data.id_key=id"
-NO_IDS = "data.id_key=null"
+slow = pytest.mark.slow
 
 
 def kinds(report):
     return {finding.kind for finding in report.audit.findings}
 
 
-# The loader, its arguments, the number of ranks, the verdict and the kinds of finding.
-FAULTS = {
-    "workers replay": ("replayed", {}, 1, "fail", {"duplicated"}),
-    "ranks shuffle apart": ("seeded_by_rank", {}, 2, "fail", {"duplicated", "missing"}),
-    "a last batch spills": ("spilling", {}, 4, "fail", {"duplicated"}),
-    "uneven steps": ("uneven", {}, 2, "fail", {"uneven_steps"}),
-    "a remainder is dropped": ("remainder_dropped", {}, 2, "fail", {"missing"}),
-    "each rank holds too short a shard": ("shard_per_rank", {}, 2, "fail", {"missing"}),
-    "index lists leave a hole": ("listed_indices", {}, 2, "fail", {"missing"}),
-    "collate drops a sample": ("dropped_by_collate", {}, 1, "fail", {"missing"}),
-    "draws that vary": ("word_dropout", {}, 1, "pass", {"same_random_across_workers"}),
-    "persistent workers": ("persistent", {}, 1, "pass", {"same_order_every_epoch"}),
-    "a copied generator": ("copied_generator", {}, 1, "pass", {"same_random_across_workers"}),
-    "too few shards": ("few_shards", {}, 1, "pass", {"idle_workers"}),
-    "a small buffer": ("buffered", {}, 1, "pass", {"poor_shuffle"}),
-    "resume forgets the epoch": ("Resumable", {"fault": "epoch"}, 1, "fail", {"resume_mismatch"}),
-    "resume loses an epoch": ("Resumable", {"fault": "boundary"}, 1, "fail", {"resume_mismatch"}),
-    "resume works once": ("Resumable", {"fault": "twice"}, 1, "fail", {"resume_mismatch"}),
-    "a million dicts": ("million_dicts", {}, 1, "pass", {"memory_growth"}),
-    "a swap on error": ("swapping", {}, 1, "fail", {"duplicated", "missing"}),
-    "a swap among random samples": (
-        "swapping",
-        {"noisy": True},
-        1,
-        "fail",
-        {"duplicated", "missing"},
-    ),
-}
-
-
-def fault_cases():
-    """Yield each fault with and without ids. `make test` runs one for each way to gather facts."""
-    quick = (
-        "seeded_by_rank",
-        "uneven",
-        "shard_per_rank",
-        "copied_generator",
-        "Resumable",
-        "swapping",
-    )
-    for fault, (name, *_) in FAULTS.items():
-        yield pytest.param(fault, NO_IDS, marks=[] if name in quick else [pytest.mark.slow])
-        if name != "million_dicts":  # its samples are bare numbers
-            yield pytest.param(fault, BY_ID, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("fault", "id_key"), list(fault_cases()))
-def test_a_fault_and_its_twin(fault, id_key):
-    name, args, ranks, verdict, expected = FAULTS[fault]
-    options = [id_key, SET_EPOCH] if name == "persistent" else [id_key]
+@pytest.mark.parametrize(
+    ("name", "args", "options", "ranks", "verdict", "expected"),
+    [
+        ("seeded_by_rank", {}, [], 2, "fail", {"duplicated", "missing"}),
+        ("uneven", {}, [], 2, "fail", {"uneven_steps"}),
+        ("shard_per_rank", {}, [], 2, "fail", {"missing"}),
+        pytest.param("shard_per_rank", {}, [BY_ID], 2, "fail", {"missing"}, marks=slow),
+        pytest.param("listed_indices", {}, [], 2, "fail", {"missing"}, marks=slow),
+        pytest.param("dropped_by_collate", {}, [], 1, "fail", {"missing"}, marks=slow),
+        ("copied_generator", {}, [], 1, "pass", {"same_random_across_workers"}),
+        pytest.param(
+            "word_dropout", {}, [BY_ID], 1, "pass", {"same_random_across_workers"}, marks=slow
+        ),
+        pytest.param(
+            "persistent", {}, [SET_EPOCH], 1, "pass", {"same_order_every_epoch"}, marks=slow
+        ),
+        pytest.param("few_shards", {}, [], 1, "pass", {"idle_workers"}, marks=slow),
+        pytest.param("buffered", {}, [], 1, "pass", {"poor_shuffle"}, marks=slow),
+        pytest.param("million_dicts", {}, [], 1, "pass", {"memory_growth"}, marks=slow),
+        ("Resumable", {"fault": "epoch"}, [], 1, "fail", {"resume_mismatch"}),
+        ("Resumable", {"fault": "boundary"}, [], 1, "fail", {"resume_mismatch"}),
+        ("Resumable", {"fault": "twice"}, [BY_ID], 1, "fail", {"resume_mismatch"}),
+        ("swapping", {}, [], 1, "fail", {"duplicated", "missing"}),
+        ("swapping", {"noisy": True}, [], 1, "fail", {"duplicated", "missing"}),
+    ],
+)
+def test_a_fault_and_its_twin(name, args, options, ranks, verdict, expected):
     faulty = audit(*custom(name, *options, **args), ranks=ranks)
     assert (faulty.audit.verdict, kinds(faulty)) == (verdict, expected), faulty.audit
     assert all(finding.count and finding.ranks and finding.fix for finding in faulty.audit.findings)
@@ -89,19 +69,10 @@ def test_set_epoch_is_called_only_when_asked():
 @pytest.mark.parametrize(
     ("target", "ranks", "expected"),
     [
-        pytest.param(
-            custom("distributed", SET_EPOCH, size=10), 3, {"duplicated": 2}, marks=pytest.mark.slow
-        ),
         (custom("distributed", SET_EPOCH, size=22, drop_last=True), 2, {"missing": 6}),
         (custom("Prefetcher", SET_EPOCH), 2, {"duplicated": 1}),
-        pytest.param(
-            custom("Rows", "batch_size=5", "drop_last=true"),
-            2,
-            {"missing": 4},
-            marks=pytest.mark.slow,
-        ),
     ],
-    ids=["the sampler's padding", "drop_last", "inside a wrapper", "our drop_last"],
+    ids=["drop_last", "padding inside a wrapper"],
 )
 def test_what_a_design_explains_fails_only_a_strict_audit(target, ranks, expected):
     report = audit(*target, ranks=ranks).audit
@@ -132,7 +103,6 @@ def test_an_endless_loader_ends_with_the_budget(fixed, verdict):
     ("name", "expected"),
     [
         ("uneven", {"uneven_steps"}),
-        pytest.param("replayed", {"duplicated"}, marks=pytest.mark.slow),
         ("distributed", set()),
     ],
 )

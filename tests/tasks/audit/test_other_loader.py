@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.loading.record import BatchRecord
-from harness.tasks.audit.gather import sample_matching
+from harness.tasks.audit import other_loader
 from tests.support.command import run
 from tests.support.ranks import LOADERS, audit, custom
 
@@ -54,8 +54,8 @@ def test_wrong_labels_through_the_command(tmp_path):
 
 
 def test_samples_that_find_no_room_are_still_compared_by_their_hashes(monkeypatch):
-    monkeypatch.setattr(sample_matching, "_MOST_WAITING_BYTES", 0)
-    matcher = sample_matching.SampleMatcher()
+    monkeypatch.setattr(other_loader, "_MOST_WAITING_BYTES", 0)
+    matcher = other_loader.SampleMatcher()
     for side, labels in enumerate(([5, 6], [5, 7])):
         matcher.add(side, BatchRecord({"label": np.array(labels)}, 2, indices=[0, 1]))
     (field,) = matcher.finish(("a", "b"), ended=True).fields.values()

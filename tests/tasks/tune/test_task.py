@@ -60,7 +60,7 @@ class ModelledLoader:
         if self.workers(config) >= self.repeats_from:
             finding = Finding(kind="duplicated", message="Twice.", count=48)
             audit = Audit(verdict="fail", delivered=96, findings=[finding])
-        return AuditReport(audit, Notes({"epochs_seen": 1}))
+        return AuditReport(audit, Notes(), epochs_seen=1)
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_AUDIT_FAILED, InputError
 from harness.system.notes import Notes
 from harness.system.user_code import check_reference
-from harness.tasks.audit.parts import joined_audit
 from harness.tasks.job import Job, prepare
 from harness.trials.blame import STALL_S
+from harness.verdicts.judge import joined_audit
 
 
 class AuditReport(NamedTuple):
@@ -27,26 +27,18 @@ class AuditReport(NamedTuple):
     contact_sheet: bytes | None = None  # a PNG of the pictures that differ most between backends
     parts: tuple[str, ...] = ()  # if the target joins several loaders, nothing ran but these must
     droppable: int = 0  # samples that drop_last may cost each rank
+    epochs_seen: int = 0  # that every rank finished
 
 
 def audit(task: ComponentConfig, job: Job) -> None:
     """Audit the job's loader, and fill in the job's result."""
     config, result = job.config, job.result
-    if config.audit.simulate_ranks and job.supervisors.world_size > 1:
+    if config.audit.simulate_ranks and job.supervisors.world_size > 1 and not config.runs_script:
         raise InputError("audit.simulate_ranks runs in one process. Leave ranks and nodes out.")
-    if config.runs_script and config.audit.simulate_ranks:
-        result.warnings.append(
-            "Not checked: audit.simulate_ranks, which would start the script once for each rank. "
-            f"To audit real ranks, pass ranks={config.audit.simulate_ranks}."
-        )
-        config = replace(config, audit=replace(config.audit, simulate_ranks=None))
     other = loader_to_compare_with(config)
     if other:
         prepare(job, other)
     prepare(job)
-    if other and (script := job.script()) and script.world_size > 1:
-        result.warnings.append("Not checked: audit.against, which needs the script on one rank.")
-        other = None
     report = audit_in_trial(job, config, config.audit, other)
     result.audit = report.audit
     result.add(report.notes)
@@ -103,7 +95,8 @@ def audit_in_trial(
     if not report.parts:
         return report
 
-    count, notes, audits = len(report.parts), Notes(), {}
+    count, notes = len(report.parts), Notes()
+    reports = {}
     options = replace(options, budget_s=options.budget_s / count)
     for pick in report.parts:
         other_part = other and _with_pick(other, pick)
@@ -115,10 +108,11 @@ def audit_in_trial(
             number,
             within_s and within_s / count,
         )
-        audits[pick], notes = part.audit, notes | part.notes
-    audit = joined_audit(audits)
+        reports[pick], notes = part, notes | part.notes
+    audit = joined_audit({pick: part.audit for pick, part in reports.items()})
     details = {"loader": "CombinedLoader", "data_loaders": count, "samples": audit.expected}
-    return AuditReport(audit, notes | Notes(details))
+    epochs_seen = min(part.epochs_seen for part in reports.values())
+    return AuditReport(audit, notes | Notes(details), epochs_seen=epochs_seen)
 
 
 def _with_pick(config: LoaderConfig, pick: str) -> LoaderConfig:

@@ -12,6 +12,8 @@ import torch
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.batch_contents import bytes_in, field_shapes
 from harness.adapters.opening import open_adapter
+from harness.evidence.epoch_log import EpochLog, delivered_ids
+from harness.evidence.epoch_recorder import log_timed_epoch, timed_epoch_evidence
 from harness.evidence.timing import RankTiming
 from harness.loading.assembly import choose_device, device_notes
 from harness.loading.record import BatchRecord
@@ -26,8 +28,6 @@ from harness.system.placement import node_name
 from harness.system.progress import Progress
 from harness.system.threads import StoppableThread
 from harness.system.user_code import find, user_code
-from harness.tasks.audit.epoch_log import EpochLog
-from harness.tasks.audit.timed_epoch import audit_timed_epoch, delivered_ids, log_timed_epoch
 from harness.tasks.bench.meter import (
     Batch,
     Meter,
@@ -39,6 +39,7 @@ from harness.tasks.bench.meter import (
 from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.trials.rank_group import gpu_uuid, join_ranks, start_cuda
+from harness.verdicts.judge import judge
 from harness.verdicts.trial_figures import make_trial
 
 _LIKE_SIZE = 0.05  # a step's time is compared only between batches whose bytes differ by less
@@ -144,7 +145,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
             "The timed window held only padding. Pass data.on_error=fail to see what can't be "
             "read, or lower data.max_samples."
         )
-    audit = audit_timed_epoch(adapter, [rank.epoch_log for rank in outcomes])
+    audit = judge(timed_epoch_evidence(adapter, [rank.epoch_log for rank in outcomes])).audit
     trial = make_trial([rank.timing for rank in outcomes], audit, spec.repeat)
     trial.dali_stage_ms = dali_stage_ms
     details = {

@@ -272,7 +272,7 @@ class TrialRunner:
             return SettingAudit(Audit())  # it counted nothing, and so clears no setting
         return SettingAudit(
             report.audit,
-            saw_whole_epoch=bool(report.notes.details["epochs_seen"]),
+            saw_whole_epoch=report.epochs_seen > 0,
             has_ids=bool(getattr(config.data, "id_key", None)),
             droppable=report.droppable,
         )
