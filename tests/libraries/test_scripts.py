@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.libraries.loaders import SIZE
-from tests.support.command import run
-from tests.support.s3 import free_port
+from tests.support.command import free_port, run
 
 pytestmark = pytest.mark.libraries
 SCRIPT = Path(__file__).with_name("trainer_script.py")

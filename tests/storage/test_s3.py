@@ -21,10 +21,10 @@ from harness.storage.s3_client import Access
 from harness.storage.s3_path import list_objects
 from harness.system import usage
 from harness.system.progress import Progress
-from tests.support.command import run
+from tests.support.command import free_port, run
 from tests.support.images import by_path, encoded, images, photos, picture
 from tests.support.loading import real_ids
-from tests.support.s3 import free_port, point_at, serving, upload
+from tests.support.s3 import point_at, serving, upload
 from tests.support.s3_proxy import Proxy
 from tests.support.workloads import WORKLOADS, pictures, saved_text, videos
 

@@ -2,13 +2,16 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
+
+from tests.support.forking import ForkedPopen
 
 HARNESS = (sys.executable, "-m", "harness")
 QUICK = ("data.size=32", "batch_size=8", "backend.workers=1", "measure.repeats=1")
@@ -17,7 +20,11 @@ ENDLESS = (*QUICK, "measure.seconds=600", "measure.step_ms=5")
 
 
 class Command:
-    def __init__(self, folder, *arguments, env=None, launcher=HARNESS, default_folder=False):
+    """A running command. It and its ranks are forked from a preloaded server, unless `fresh`."""
+
+    def __init__(
+        self, folder, *arguments, env=None, launcher=HARNESS, default_folder=False, fresh=False
+    ):
         self.folder, self.mark = folder / "out", uuid.uuid4().hex
         folder.mkdir(parents=True, exist_ok=True)
         outputs = [f"hydra.run.dir={self.folder}", f"hydra.sweep.dir={self.folder}"]
@@ -26,7 +33,7 @@ class Command:
         words[at:at] = [] if default_folder else outputs
         self.log = folder / f"{self.mark}.txt"
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
+            self.process = (subprocess.Popen if fresh else ForkedPopen)(
                 [*map(str, launcher), *words],
                 cwd=folder,
                 env=os.environ | {"TEST_MARK": self.mark} | (env or {}),
@@ -100,6 +107,16 @@ def wait_for(condition, timeout=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.1)
     return found
+
+
+def free_ports(count):
+    with ExitStack() as stack:  # all are held at once, so that no two are the same
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def free_port():
+    return free_ports(1)[0]
 
 
 def with_startup_code(folder, code):

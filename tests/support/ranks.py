@@ -19,7 +19,7 @@ from harness.tasks.audit.task import loader_to_compare_with
 from harness.tasks.bench.rank import bench_rank
 from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
-from tests.support.s3 import free_port
+from tests.support.command import free_port
 
 LOADERS = Path(__file__).with_name("user_loaders.py")
 

@@ -2,18 +2,17 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.command import wait_for
+from tests.support.command import free_ports, wait_for
 
 KEYS = {
     "AWS_ACCESS_KEY_ID": "testing",
@@ -32,16 +31,6 @@ def point_at(url):
     for name, value in (KEYS | {"AWS_ENDPOINT_URL": url}).items():
         os.environ.pop(name, None)
         os.environ.update({name: value} if value else {})
-
-
-def free_ports(count):
-    with ExitStack() as stack:  # all are held at once, so that no two are the same
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
-
-
-def free_port():
-    return free_ports(1)[0]
 
 
 def _seaweedfs(program, port, other_ports, folder):

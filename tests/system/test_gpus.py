@@ -21,8 +21,8 @@ from harness.tasks.bench.rank import DecoderSampler
 from harness.trials import rank_group
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.verdicts.speed import conclude
+from tests.support.command import free_port
 from tests.support.ranks import custom
-from tests.support.s3 import free_port
 from tests.verdicts.fixed_figures import fixed_trial
 from tools import gpu_check
 

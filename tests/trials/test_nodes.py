@@ -23,7 +23,7 @@ from harness.tasks.job import Job, prepare
 from harness.trials import clock, distributed_group
 from harness.trials.distributed_group import DistributedSupervisorGroup
 from harness.trials.rank_group import RankGroup
-from tests.support.s3 import free_port
+from tests.support.command import free_port
 from tests.support.videos import write_video
 
 STEP = {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_NODES": "2"}

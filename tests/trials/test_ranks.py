@@ -6,9 +6,16 @@ import pytest
 from harness import HarnessError
 from harness.trials.rank_group import require_separate_gpus
 from harness.trials.store import first_host
-from tests.support.command import ENDLESS, ONE_EPOCH, QUICK, Command, run, with_startup_code
+from tests.support.command import (
+    ENDLESS,
+    ONE_EPOCH,
+    QUICK,
+    Command,
+    free_port,
+    run,
+    with_startup_code,
+)
 from tests.support.faults import assert_blames_rank_1, planted
-from tests.support.s3 import free_port
 
 
 def torchrun(ranks):

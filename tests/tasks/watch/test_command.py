@@ -8,9 +8,8 @@ import sys
 
 import pytest
 
-from tests.support.command import HARNESS, Command, run, wait_for, with_startup_code
+from tests.support.command import HARNESS, Command, free_port, run, wait_for, with_startup_code
 from tests.support.ranks import LOADERS
-from tests.support.s3 import free_port
 
 SCRIPT = LOADERS.with_name("train_script.py")
 PYTHON = sys.executable, SCRIPT
