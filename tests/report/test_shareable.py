@@ -87,8 +87,11 @@ def test_a_field_that_is_not_listed_is_not_shared(tmp_path):
         ("KeyError: 4711", "KeyError: …"),
         ("Your code raised ValueError.\nTraceback: row 12", "Your code raised ValueError: …"),
         ("'label' is not a choice: use one of 1, 2.", "'…' is not a choice: use one of 1, 2."),
-        ("There is no file /data/train/1.png.", "There is no file …."),
-        ("There is no file 123456789.", "There is no file …."),
+        (
+            "No result.json can be read under /data/train/1.png.",
+            "No result.json can be read under ….",
+        ),
+        ("No result.json can be read under 123456789.", "No result.json can be read under …."),
     ],
 )
 def test_a_message_keeps_only_our_own_wording(message, expected):
