@@ -62,13 +62,6 @@ def test_collectives_in_a_fake_group_return_at_once():
         assert (dist.get_rank(), dist.get_world_size()) == (3, 8)
 
 
-def test_tensors_are_found_in_any_structure():
-    batch = {"x": [torch.zeros(1), "text"]}
-    assert torch_internals.tree_map_only(torch.Tensor, len, batch) == {"x": [1, "text"]}
-    (path, _), _ = torch_internals.tree_flatten_with_path(batch)[0]
-    assert torch_internals.keystr(path) == "['x'][0]"
-
-
 def test_a_subclass_may_pass_arguments_to_its_own_get_iterator():
     class Resumable(DataLoader):
         def _get_iterator(self, skip=0):

@@ -160,7 +160,8 @@ class _Snapshot:
                     if isinstance(item, Dataset | Sampler):
                         self._add(item)
         elif isinstance(value, torch.Generator | np.random.RandomState):
-            self._restorers.append(partial(value.set_state, value.get_state()))
+            state: Any = value.get_state()
+            self._restorers.append(partial(value.set_state, state))
         elif isinstance(value, np.random.Generator):
             bits = value.bit_generator
             self._restorers.append(partial(setattr, bits, "state", bits.state))

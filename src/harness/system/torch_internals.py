@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-__all__ = ["keystr", "pin_memory", "tree_flatten_with_path", "tree_leaves", "tree_map_only"]
+__all__ = ["pin_memory"]
 
 
 def stop_workers(iterator: Any) -> None:
