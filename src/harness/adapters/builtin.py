@@ -57,8 +57,8 @@ class BuiltinAdapter(LoaderAdapter):
             drop_last=config.drop_last,
             packs=catalog.packing is not None,
             pieces=catalog.size if catalog.stream else None,
-            reads_with_dali=loader.notes.details.get("dali_stages") not in (None, "transport only"),
-            uses_nvdec=loader.notes.details.get("decoder") == "nvdec",
+            reads_with_dali=loader.batcher.backend.reads_with_dali,
+            uses_nvdec=loader.batcher.backend.uses_nvdec,
         )
         self.plan = _BuiltinPlan(loader, config, self.traits.knows_order)
 

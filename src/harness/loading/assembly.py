@@ -102,7 +102,7 @@ def assemble(
         backend = config.sampler.build(config.backend, workload, resources, sharding)
         batcher = NativeBatcher(typed_workload, config.data, backend, device, padding, sharding)
         # The position is inside this rank's reader, and means nothing to any other.
-        fingerprint |= {"rank": sharding.rank, "reader": backend.notes.details["dali_reader"]}
+        fingerprint |= {"rank": sharding.rank, "reader": backend.reader_name}
     else:
         backend = config.backend.build(workload, resources)
         if catalog.stream:

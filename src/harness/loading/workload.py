@@ -149,6 +149,7 @@ class Workload(Reader, Protocol):
     notes: Notes
     skipped: dict[str, str]  # files or rows left out of the catalog, and why
     growth: int  # how many times larger a sample is in a batch than in a block
+    data_bytes: int | None = None  # the size of `files()`, where the index tells it
     classes: Sequence[str] = ()  # the name of each label
     # Reading seeds or draws from them, so it can't run on a thread beside the training step.
     seeds_global_generators: bool = False
@@ -258,6 +259,8 @@ class DaliGraphs(Protocol):
     """The graphs that read a workload's samples with DALI's own reader, on one device."""
 
     notes: Notes
+    reader_name: str  # DALI's operator, such as "readers.file"
+    uses_nvdec: bool = False
     stages: tuple[str, ...]  # the stages after which a graph can be cut short, to time them
     ragged: bool = False  # the samples of a graph's first output differ in shape
     least_threads: int | None = None  # the fewest threads to give it; None if it can't use threads

@@ -1,7 +1,7 @@
 """Arrow tables in the cache.
 
-Most are built whole by `cached_table`, and memory-mapped by every process that reads them. One
-that is updated row by row goes through `read_table` and `save_table` instead.
+Most are built whole by `cached_table`, and memory-mapped by every process that reads them. An
+index that is updated file by file goes through `read_table` and `save_table` instead.
 """
 
 from collections.abc import Callable, Iterable

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from harness.system.progress import Progress
 from harness.loading.workload import IndexContext
+from harness.loading.data import indexing
 from harness.loading.data.bdd_video import index
 from harness.loading.data.bdd_video import samples
 
@@ -20,7 +21,7 @@ index.probe_video = logged(index.probe_video, "probed")
 video = Path(sys.argv[2]).read_bytes()
 samples.write_drive = logged(lambda path, *_: path.write_bytes(video), "made")
 samples.usable_cores = lambda: 1
-index.in_parallel = lambda work, items, name, **options: map(work, items)
+indexing.in_parallel = lambda work, items, *more, **options: map(work, items)
 print("ready", flush=True)
 sys.stdin.read()
 context = IndexContext(Path(sys.argv[1]), Progress(), refresh=True, seed=0)

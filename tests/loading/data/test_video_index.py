@@ -6,6 +6,7 @@ import pytest
 
 from harness import HarnessError
 from harness.config.compose import compose
+from harness.loading.data import indexing
 from harness.loading.data.bdd_video import index
 from harness.loading.data.bdd_video.samples import write_drive
 from harness.loading.data.indexing import in_parallel
@@ -26,12 +27,13 @@ def folder(tmp_path):
 def probed(monkeypatch):
     names = []
 
-    def recording(work, items, *arguments, **options):
-        for name, row in zip(items, in_parallel(work, items, *arguments, **options), strict=True):
-            names.append(name)
+    def recording(work, items, name, *arguments, **options):
+        rows = in_parallel(work, items, name, *arguments, **options)
+        for item, row in zip(items, rows, strict=True):
+            names.append(os.path.basename(name(item)))
             yield row
 
-    monkeypatch.setattr(index, "in_parallel", recording)
+    monkeypatch.setattr(indexing, "in_parallel", recording)
     return names
 
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from harness.storage import page_cache
-from harness.system.notes import Notes
 from harness.tasks.bench.cache_state import CacheState
 from tests.verdicts.fixed_figures import fixed_trial
 
@@ -27,9 +26,7 @@ def test_the_cache_state_is_named(
 ):
     monkeypatch.setattr(page_cache, "CAN_EVICT", True)
     monkeypatch.setattr(page_cache, "is_remote", lambda file: False)
-    workload = SimpleNamespace(
-        files=lambda: [tmp_path / "a"], notes=Notes({"data_bytes": data_bytes})
-    )
+    workload = SimpleNamespace(files=lambda: [tmp_path / "a"], data_bytes=data_bytes)
     notes = CacheState(mode, workload).notes([fixed_trial(resident_share=resident)], epoch_steps)
     assert [warning in text for text in notes.warnings] == ([True] if warning else [])
     assert notes.details["cache"].verified == (resident is not None)

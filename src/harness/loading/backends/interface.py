@@ -36,6 +36,8 @@ class BackendBase(Protocol):
     """What a `Backend` and a `NativeReader` have in common."""
 
     notes: Notes  # details and warnings for the result, such as the decoder that was used
+    reads_with_dali: bool = False  # DALI's operators read or decode, and don't only carry blocks
+    uses_nvdec: bool = False
 
     def stage_ms(self, chunks: Iterator[Chunk]) -> dict[str, float]:
         """Return a sample's milliseconds in each stage that the harness's timers can't reach.
@@ -74,6 +76,7 @@ class NativeReader(BackendBase, Protocol):
     """A backend that follows no plan, but shards and shuffles by itself: `sampler=native`."""
 
     steps: int  # in every epoch
+    reader_name: str  # a bookmark fits only the same reader
 
     def batches(
         self, epoch: int, start: int, bookmark: Any

@@ -50,7 +50,6 @@ from harness.storage.tables import values_by_row
 from harness.system import usage
 from harness.system.cores import usable_cores
 from harness.system.errors import HarnessError, InputError
-from harness.system.notes import Notes
 from harness.system.progress import Progress, tracked
 
 
@@ -228,17 +227,6 @@ class Copy:
             cv2.flip(part, 1, out)
         elif self._format.to_rgb is None:
             out[:] = part
-
-
-def layout_notes(config: VisualConfig, copy: Copy | None, source_bytes: int, share: float) -> Notes:
-    """Return `details.layout`. `share` is the part of the files that `data.limit` keeps."""
-    figures: dict[str, Any] = {"bytes": source_bytes, "build_s": 0, "psnr_db": None}
-    figures |= copy.figures() if copy else {}
-    layout = {"name": config.layout, "source_bytes": source_bytes, **figures}
-    if share < 1:
-        layout["whole_bytes"] = round(figures["bytes"] / share)
-        layout["whole_build_s"] = figures["build_s"] / share
-    return Notes({"layout": layout, "data_bytes": figures["bytes"]})
 
 
 _GROUPS = 128  # unless they would be smaller or larger than these bounds, in source pixels

@@ -33,7 +33,7 @@ class CacheState:
         self._local_files = [file for file in files if isinstance(file, Path)]
         self._is_on_server = len(self._local_files) < len(files) or not files  # S3 or a hub
         room = min(_MOST_PRELOADED_BYTES, free_memory() // 4)
-        self._data_bytes: int = workload.notes.details.get("data_bytes") or _estimate_bytes(files)
+        self._data_bytes: int = workload.data_bytes or _estimate_bytes(files)
         self.fits_in_memory = self._data_bytes <= room and not self._is_on_server
 
     def establish(self, progress: Progress) -> float | None:

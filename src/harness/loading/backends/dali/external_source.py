@@ -156,6 +156,7 @@ class StagedSource(Backend):
         self._items_to_time: list[_Item] = []
         self._samples_seen = 0
         self._items_seen = 0
+        self.reads_with_dali = True
         self.notes = self._source.notes | stage.notes
 
     def _build(self) -> Any:

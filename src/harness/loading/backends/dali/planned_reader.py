@@ -112,6 +112,7 @@ class PlannedReader(Backend):
         self._epoch = 0  # of the chunks that are being read
         self._builder = ThreadPoolExecutor(1, "harness-dali-build")  # it also destroys them
         self._finished: list[Future[Lane]] = []  # lanes that have given their last sample
+        self.reads_with_dali, self.uses_nvdec = True, graphs.uses_nvdec
         self.notes = graphs.notes | Notes({"dali_pipelines": self._lanes})
 
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:

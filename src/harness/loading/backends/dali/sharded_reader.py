@@ -49,7 +49,8 @@ class ShardedReader(NativeReader):
             raise UnsupportedError(
                 f"sampler=native needs DALI's own reader, but {graphs}. Use sampler=chunked."
             )
-        self.notes = graphs.notes
+        self.notes, self.reader_name = graphs.notes, graphs.reader_name
+        self.reads_with_dali, self.uses_nvdec = True, graphs.uses_nvdec
         self._graphs = graphs
         self._order = order
         self._resources = resources

@@ -132,7 +132,8 @@ class VideoGraphs(DaliGraphs):
         self._colorspaces = clips.videos["colorspace"].to_numpy()
         self._reads_ycbcr = not fused and BT709 in self._colorspaces
         reader = "readers.video_resize" if fused else "experimental.readers.video"
-        decoder = "nvdec" if device == "gpu" else "dali"
+        self.reader_name, self.uses_nvdec = reader, device == "gpu"
+        decoder = "nvdec" if self.uses_nvdec else "dali"
         details = {"decoder": decoder, "dali_reader": reader, "dali_stages": "read, decode, resize"}
         self.notes = Notes(details, warnings)
 

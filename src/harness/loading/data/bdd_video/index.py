@@ -4,9 +4,7 @@ Probing reads every packet of a video, so the index is refreshed file by file, n
 """
 
 import os
-import time
 from collections.abc import Sequence, Set
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from harness.loading.data.indexing import in_parallel
+from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_file import read_timeline
 from harness.loading.media.video_probe import probe_video
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
-from harness.storage.cache import digest, load_or_build
-from harness.storage.listing import Listing, data_root, file_key, list_files
+from harness.storage.cache import digest
+from harness.storage.listing import data_root, file_key, list_files
 from harness.storage.location import Location
-from harness.storage.tables import read_table, save_table
-from harness.system.progress import tracked
+from harness.storage.tables import read_table
 
 # A file with one of these is read or is a bad file, so some formats that FFmpeg lacks are here too.
 EXTENSIONS = (
@@ -36,7 +33,6 @@ EXTENSIONS = (
     *(".braw", ".r3d"),
 )
 _VERSION = 4
-_SAVE_EVERY_S = 15
 
 # The columns that hold a VideoInfo.
 INFO_FIELDS = {
@@ -64,11 +60,9 @@ INFO_FIELDS = {
     "header_frames": pa.int64(),
     "checksum": pa.int64(),
 }
-# A file that is listed but not probed has its name alone. Names are bytes: not all are UTF-8.
-_FILE_FIELDS = {"name": pa.binary(), "size": pa.int64(), "mtime": pa.int64(), "error": pa.string()}
 # `timeline` is a compressed Timeline, or empty if the rate is constant. Finding it may take a pass
 # over the whole file, so it is null until a run needs it.
-_SCHEMA = pa.schema(_FILE_FIELDS | INFO_FIELDS | {"timeline": pa.binary()})
+_SCHEMA = index_schema(INFO_FIELDS | {"timeline": pa.binary()})
 
 
 def index_videos(
@@ -104,114 +98,36 @@ def index_videos(
     chosen = choose(listing.names)
     if not len(chosen):
         return listing.root, _SCHEMA.empty_table(), pa.array([])
-    table = _refresh(entry, listing, chosen, timed, context)
+    index = FileIndex(
+        entry,
+        _SCHEMA,
+        context,
+        "Indexing videos",
+        read=lambda file: _probe(listing.root / listing.names[file], timed),
+        location=lambda file: listing.root / listing.names[file],
+        is_incomplete=_lacks_timeline if timed else None,
+        holds_gil=isinstance(listing.root, Path),  # from S3, the time goes to waiting
+    )
+    versions = [listing.version(listing.names[file]) for file in chosen.tolist()]
+    table = index.update(name_array(listing.names), versions, chosen)
     return listing.root, _take(table, chosen), table["name"]
-
-
-def _refresh(
-    entry: Path, listing: Listing, chosen: Ids, timed: bool, context: IndexContext
-) -> pa.Table:
-    """Return the index with a row for each listed file, and with the `chosen` rows up to date."""
-    names = pa.array([os.fsencode(name) for name in listing.names], pa.binary())
-    versions = np.array([listing.version(listing.names[row]) for row in chosen.tolist()])
-    stored = _SCHEMA.empty_table()  # what `load` last read, for `update` to start from
-
-    def load() -> pa.Table | None:
-        nonlocal stored
-        stored = read_table(entry, _SCHEMA)
-        if _has_names(stored, names) and not len(_stale_rows(stored, chosen, versions, timed)):
-            return stored
-        return None
-
-    def update() -> pa.Table:
-        table = _align(stored, names)
-        stale = [listing.names[row] for row in _stale_rows(table, chosen, versions, timed)]
-        return _probe_and_save(entry, table, listing, stale, timed, context)
-
-    return load_or_build(entry, load, update, context.progress)
 
 
 def _take(table: pa.Table, rows: Ids) -> pa.Table:
     return table if len(rows) == len(table) else table.take(rows)
 
 
-def _stale_rows(table: pa.Table, chosen: Ids, versions: Ids, timed: bool) -> Ids:
-    """Return the chosen rows whose files are new, changed or bad, or lack a needed timeline.
-
-    Bad files are tried again because a permission or a mount may have been fixed.
-    """
-    stored = np.stack([table[key].fill_null(-1).to_numpy() for key in ("size", "mtime")], axis=1)
-    changed = (stored[chosen] != versions).any(axis=1)
-    if timed:
-        changed |= _lacks_timeline(table)[chosen]
-    stale: Ids = chosen[changed | table["error"].is_valid().to_numpy()[chosen]]
-    return stale
-
-
 def _lacks_timeline(table: pa.Table) -> Any:
     return pc.and_(table["timeline"].is_null(), table["error"].is_null()).to_numpy()
 
 
-def _has_names(table: pa.Table, names: pa.Array) -> bool:
-    return bool(table["name"].equals(pa.chunked_array([names])))
-
-
-def _align(table: pa.Table, names: pa.Array) -> pa.Table:
-    """Return a row for each name: the first that the table has for it, else an empty one."""
-    if _has_names(table, names):
-        return table
-    rows = pc.index_in(names, value_set=table["name"].combine_chunks())
-    return table.take(rows).set_column(0, "name", names).combine_chunks()
-
-
-def _probe_and_save(
-    entry: Path,
-    table: pa.Table,
-    listing: Listing,
-    names: list[str],
-    timed: bool,
-    context: IndexContext,
-) -> pa.Table:
-    """Probe these files into the table, saving as we go so that an interrupted run loses little."""
-    unsaved: list[dict[str, Any]] = []
-
-    def save() -> pa.Table:
-        merged = pa.concat_tables([pa.Table.from_pylist(unsaved, _SCHEMA), table])
-        merged = _align(merged, table["name"].combine_chunks())
-        save_table(entry, merged)
-        unsaved.clear()
-        return merged
-
-    saved_at = time.monotonic()
-    rows = in_parallel(
-        partial(_probe, listing, timed),
-        names,
-        lambda name: str(listing.root / name),
-        holds_gil=isinstance(listing.root, Path),  # from S3, the time goes to waiting
-        near=listing.root,
-    )
+def _probe(path: Location, timed: bool) -> Row:
+    """Return a video's columns of the index, or a bad file's `error`."""
     try:
-        for row in tracked(
-            rows, len(names), "Indexing videos", context.progress, " It can resume."
-        ):
-            unsaved.append(row)
-            if time.monotonic() - saved_at > _SAVE_EVERY_S:
-                table = save()
-                saved_at = time.monotonic()
-    finally:
-        table = save()
-    return table
-
-
-def _probe(listing: Listing, timed: bool, name: str) -> dict[str, Any]:
-    """Return a file's row of the index. A bad file's row holds its `error`."""
-    size, mtime = listing.version(name)
-    row = {"name": os.fsencode(name), "size": size, "mtime": mtime}
-    try:
-        info = probe_video(listing.root / name)
-        if timed:
-            timeline = read_timeline(listing.root / name, info)
-            row["timeline"] = timeline.to_bytes() if timeline else b""
-        return row | vars(info)
+        info = probe_video(path)
+        if not timed:
+            return dict(vars(info))
+        timeline = read_timeline(path, info)
     except MediaError as error:
-        return row | {"error": str(error)}
+        return {"error": str(error)}
+    return vars(info) | {"timeline": timeline.to_bytes() if timeline else b""}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,9 +15,10 @@ from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
 from harness.loading.data.bdd_video.index import EXTENSIONS, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
-from harness.loading.data.copies import Copy, Originals, layout_notes
+from harness.loading.data.copies import Copy, Originals
 from harness.loading.data.indexing import in_parallel
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
+from harness.loading.data.pictures import PictureWorkload
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_decode import crop_multiple, read_frames, seeks_exactly
@@ -31,7 +31,6 @@ from harness.loading.workload import (
     DaliGraphs,
     IndexContext,
     Remark,
-    SampleWorkload,
     Slots,
     Tensors,
     block_array,
@@ -41,17 +40,15 @@ from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
-from harness.system.progress import Progress
 
 if TYPE_CHECKING:
     import torch
 
-    from harness.loading.data.transformed import Transform
 
-
-class VideoClips(SampleWorkload):
+class VideoClips(PictureWorkload):
     """A workload whose samples are the fixed-length clips of a folder of videos."""
 
+    config: BddVideoConfig
     decoder = "pyav"
     fields: tuple[str, ...] = ("video",)
     host_fields: tuple[str, ...] = ()
@@ -77,6 +74,7 @@ class VideoClips(SampleWorkload):
         if not len(videos):
             raise InputError(self._why_no_clips(path))
         self._clips = ClipTable(root, videos, config, context.seed)
+        self._root, self._files = root, self._clips.videos
         self._share_kept = label_source.share_kept(len(all_names))
         self._scaler = Scaler()
         self.catalog = self._clips.catalog(context.bucketed)
@@ -108,43 +106,29 @@ class VideoClips(SampleWorkload):
                 "last frame."
             )
         self._labels: Ids | None = None  # by file
-        self._renumbered = False
         if config.labels is not None:
             folders = top_folders(list(map(os.fsdecode, all_names.to_pylist())))
-            self._add_labels(label_source.label(videos, folders))
-        self._transform = self._load_transform(config.transform) if config.transform else None
+            self._add_labels(self._label_files(label_source, folders))
+        label = None if self._labels is None else self._labels[0]
+        shape, seed = config.clip_shape, self._clips.seed
+        if transform := self._load_transform("video", shape, config.dtype, label, seed):
+            self.fields, self.host_fields = transform.fields, ()
 
-    def open_copy(self, cache_dir: Path, progress: Progress) -> None:
-        clips = self._clips
-        if self.config.reads_copy:
-            originals = Originals(clips.root, clips.videos, clips.open_original)
-            clips.copy = Copy(self.config, originals, cache_dir, progress)
-            self.decoder = clips.copy.decoder
-        source_bytes = pc.sum(clips.videos["size"]).as_py()
-        self.notes |= layout_notes(self.config, clips.copy, source_bytes, self._share_kept)
+    def _originals(self) -> Originals:
+        return Originals(self._root, self._files, self._clips.open_original)
 
-    def v1_fingerprints(self) -> list[str]:
-        return [] if self._renumbered else self._clips.v1_fingerprints()
+    def _read_from(self, copy: Copy) -> None:
+        self._clips.copy = copy
+
+    def _v1_fingerprints(self) -> list[str]:
+        return self._clips.v1_fingerprints()
 
     def _add_labels(self, labels: Labels) -> None:
-        self._labels, self.classes = labels.numbers, labels.classes
+        self._labels = labels.numbers
         self.fields, self.host_fields = ("video", "label"), ("label",)
         by_clip = np.repeat(labels.numbers.astype(np.int32), np.diff(self._clips.first_clips))
         fingerprint = digest(self.catalog.fingerprint, labels.fingerprint)
         self.catalog = replace(self.catalog, labels=by_clip, fingerprint=fingerprint)
-        self._renumbered = labels.renumbered
-        self.notes |= Notes({"classes": len(labels.classes)}, labels.warnings)
-
-    def _load_transform(self, reference: str) -> Transform:
-        from harness.loading.data.transformed import Transform, example_pixels  # brings in torch
-
-        example = {"video": example_pixels(self.config.clip_shape, self.config.dtype)}
-        example |= {} if self._labels is None else {"label": self._labels[0]}
-        transform = Transform(reference, self._clips.seed, example)
-        self.fields, self.host_fields = transform.fields, ()
-        self.growth, self.seeds_global_generators = 1, True
-        self.catalog = replace(self.catalog, sample_bytes=max(1, transform.sample_bytes))
-        return transform
 
     def _why_no_clips(self, path: Location) -> str:
         if not len(self._index):
@@ -218,13 +202,6 @@ class VideoClips(SampleWorkload):
 
     def source(self, id_: int) -> str:
         return str(self._clips.path(self._clips.file_of(id_)))
-
-    def files(self) -> list[Location]:
-        return [*self._clips.copy.shards()] if self._clips.copy else self._clips.paths()
-
-    def suspects(self) -> dict[str, str]:
-        damage = self._clips.copy.damage() if self._clips.copy else {}
-        return {str(self._clips.path(file)): why for file, why in damage.items()}
 
     def remarks(self) -> dict[str, Remark]:
         """Return what is odd about the readable videos, for `task=scan`."""

@@ -115,6 +115,8 @@ class ImageGraphs(DaliGraphs):
     which `block` then replaces with what the Python reader gives.
     """
 
+    reader_name = "readers.file"
+
     def __init__(self, reader: ImageReader, plain: NDArray[np.bool_], device: str) -> None:
         self._reader = reader
         self._plain = plain
@@ -128,7 +130,7 @@ class ImageGraphs(DaliGraphs):
         self.least_threads = root.access.concurrency if isinstance(root, S3Path) else 1
         details = {
             "decoder": _decoder_name(device) if decodes else "nothing",
-            "dali_reader": "readers.file",
+            "dali_reader": self.reader_name,
             "dali_stages": "read, decode, resize" if decodes else "read",
         }
         self.notes = Notes(details)

@@ -6,16 +6,14 @@ import zlib
 from collections.abc import Iterator, Set
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from harness.loading.data.bdd_video.samples import scene
 from harness.loading.data.image_folder.config import ImageFolderConfig
-from harness.loading.data.indexing import in_parallel
+from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
 from harness.loading.data.labels import top_folders
 from harness.loading.media.image import EXTENSIONS, is_plain, probe_opened
 from harness.loading.media.source import MediaError, open_source
@@ -24,10 +22,9 @@ from harness.loading.workload import IndexContext
 from harness.storage.cache import cached_folder, digest
 from harness.storage.listing import data_root, file_key, list_files
 from harness.storage.location import Location
-from harness.storage.tables import cached_table, table_version
-from harness.system.progress import tracked
+from harness.storage.tables import cached_table
 
-_VERSION = 4
+_VERSION = 5
 _HASHED_FILES, _HASHED_BYTES = 16, 1 << 16
 _TAIL_BYTES = 1024
 # Names are bytes: not all are UTF-8. `files` counts all of them, chosen or not. Only the first row
@@ -43,9 +40,8 @@ _SCHEMA = pa.schema(
         "folders": pa.list_(pa.binary()),
     }
 )
-_HEADERS = pa.schema(
-    {"plain": pa.bool_(), "turned": pa.bool_(), "alpha": pa.bool_(), "error": pa.string()}
-)
+_CHECKSUMS = index_schema({"checksum": pa.int64()})
+_HEADERS = index_schema(dict.fromkeys(("plain", "turned", "alpha"), pa.bool_()))
 
 
 def index_images(
@@ -65,31 +61,40 @@ def index_images(
             names = [name for name in listing.names if file_key(name) in only]
         return listing.names, names, list(map(listing.version, names))
 
-    def checksums_of(names: list[str]) -> Iterator[int]:
+    @cache
+    def checksums() -> dict[str, int]:
+        """Return the checksums of a few files, which their names alone pick."""
+        _, names, versions = listed()
         root = data_root(path)
-        return in_parallel(_checksum, [root / name for name in names], str, near=root)
-
-    def any_repaired(index: pa.Table) -> bool:
-        unread = index.filter(pc.equal(index["checksum"], -1))["name"].to_pylist()
-        return bool(unread) and max(checksums_of(list(map(os.fsdecode, unread)))) >= 0
+        hashed = heapq.nsmallest(
+            _HASHED_FILES, range(len(names)), key=lambda n: zlib.crc32(os.fsencode(names[n]))
+        )
+        paths = [root / names[n] for n in hashed]
+        table = FileIndex(
+            _entry("checksums", path, config, context, only),
+            _CHECKSUMS,
+            context,
+            "Indexing images",
+            read=lambda file: _checksum(paths[file]),
+            location=paths.__getitem__,
+        ).update(name_array([names[n] for n in hashed]), [versions[n] for n in hashed])
+        return dict(zip((names[n] for n in hashed), table["checksum"].to_pylist(), strict=True))
 
     def build() -> Iterator[pa.RecordBatch]:
         all_names, names, versions = listed()
         folders = list(map(os.fsencode, top_folders(all_names)))
-        hashed = heapq.nsmallest(_HASHED_FILES, names, key=lambda n: zlib.crc32(os.fsencode(n)))
-        checksums = dict(zip(hashed, checksums_of(hashed), strict=True))
         columns = {
             "name": list(map(os.fsencode, names)),
             "size": [size for size, _ in versions],
             "mtime": [mtime for _, mtime in versions],
-            "checksum": list(map(checksums.get, names)),
+            "checksum": list(map(checksums().get, names)),
             "files": [len(all_names)] * len(names),
             "folders": [None if row else folders for row in range(len(names))],
         }
         yield pa.RecordBatch.from_pydict(columns, _SCHEMA)
 
     entry = _entry("index", path, config, context, only)
-    return cached_table(entry, _SCHEMA, lambda: digest(listed()), build, context, any_repaired)
+    return cached_table(entry, _SCHEMA, lambda: digest(listed(), checksums()), build, context)
 
 
 def vet_images(
@@ -105,20 +110,19 @@ def vet_images(
     bomb, and fill a file that is cut short with grey.
     """
 
-    def vet(rows: pa.Table) -> Iterator[dict[str, Any]]:
-        paths = [root / os.fsdecode(name) for name in rows["name"].to_pylist()]
-        headers = in_parallel(_header, paths, str, near=root)
-        return tracked(headers, len(paths), "Checking images", context.progress)
+    names = index["name"].combine_chunks()
 
-    def build() -> Iterator[pa.RecordBatch]:
-        yield pa.RecordBatch.from_pylist(list(vet(index)), _HEADERS)
+    def path(file: int) -> Location:
+        return root / os.fsdecode(names[file].as_py())
 
-    def any_repaired(headers: pa.Table) -> bool:
-        bad = index.filter(headers["error"].is_valid())
-        return any(not header.get("error") for header in vet(bad))
-
-    entry = _entry("headers", root, config, context, only)
-    return cached_table(entry, _HEADERS, lambda: table_version(index), build, context, any_repaired)
+    return FileIndex(
+        _entry("headers", root, config, context, only),
+        _HEADERS,
+        context,
+        "Checking images",
+        read=lambda file: _header(path(file)),
+        location=path,
+    ).update(names, np.column_stack([index[key].to_numpy() for key in ("size", "mtime")]))
 
 
 def _entry(
@@ -133,15 +137,15 @@ def _entry(
     return context.cache_dir / "image_folder" / f"{kind}-v{_VERSION}-{name}.arrow"
 
 
-def _checksum(path: Location) -> int:
+def _checksum(path: Location) -> Row:
     try:
         with open_source(path) as file:
-            return zlib.crc32(file.read(_HASHED_BYTES))
-    except (MediaError, OSError):
-        return -1
+            return {"checksum": zlib.crc32(file.read(_HASHED_BYTES))}
+    except (MediaError, OSError) as error:
+        return {"checksum": -1, "error": str(error)}
 
 
-def _header(path: Location) -> dict[str, Any]:
+def _header(path: Location) -> Row:
     try:
         with open_source(path) as file:
             info = probe_opened(file)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Set
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from harness.loading.data.copies import Copy, Originals, layout_notes
+from harness.loading.data.copies import Copy, Originals
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
 from harness.loading.data.image_folder.index import index_images, sample_images, vet_images
 from harness.loading.data.image_folder.reading import ImageReader, open_original
 from harness.loading.data.labels import NO_CLASS, LabelSource
+from harness.loading.data.pictures import PictureWorkload
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.image import EXTENSIONS
 from harness.loading.plan import Catalog, Chunk, Shape
@@ -29,7 +29,6 @@ from harness.loading.workload import (
     DaliStage,
     IndexContext,
     Remark,
-    SampleWorkload,
     Slots,
     Tensors,
 )
@@ -38,20 +37,19 @@ from harness.storage.listing import data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
-from harness.system.progress import Progress
 
 if TYPE_CHECKING:
     import torch
 
-    from harness.loading.data.transformed import Transform
 
 _CHUNK_SIZE = 32
 _PIXELS_PER_BYTE, _USUAL_ASPECT = 3, 4 / 3  # of photographs
 
 
-class ImageFolder(SampleWorkload):
+class ImageFolder(PictureWorkload):
     """A workload whose samples are labelled images, or with `data.decode=false` their bytes."""
 
+    config: ImageFolderConfig
     growth = 1
 
     def __init__(self, config: ImageFolderConfig, context: IndexContext) -> None:
@@ -66,11 +64,17 @@ class ImageFolder(SampleWorkload):
         index = config.excluded().drop_files(index, root)
         if not len(index):
             raise InputError(f"data.exclude leaves no image in {path}.")
-        labels = label_source.label(index, folders)
+        self._root, self._files = root, index.select(["name", "size", "mtime"])
+        details = {
+            "files": len(index),
+            "available": f"{index['files'][0].as_py():,} images",
+            "available_count": index["files"][0].as_py(),
+            "sample_unit": "images",
+        }
+        self.notes = Notes(details)
+        labels = self._label_files(label_source, folders)
         index = index.drop_columns("folders").append_column("label", pa.array(labels.numbers))
-        self.classes, self._renumbered = labels.classes, labels.renumbered
         self._share_kept = label_source.share_kept(index["files"][0].as_py())
-        self._originals = index.select(["name", "size", "mtime"])
         self._reader = ImageReader(root, index, config, context.seed)
         self.decoder = self._reader.decoder
         self.main_stage = self._reader.main_stage
@@ -96,50 +100,28 @@ class ImageFolder(SampleWorkload):
             chunk_size=max(_CHUNK_SIZE, config.concurrency),
             labels=labels.numbers,
         )
-        details = {
-            "files": len(index),
-            "available": f"{index['files'][0].as_py():,} images",
-            "available_count": index["files"][0].as_py(),
-            "classes": len(labels.classes),
-            "sample_unit": "images",
-        }
-        self.notes = Notes(details, labels.warnings)
-        self._transform = self._load_transform(config.transform) if config.transform else None
+        shape, label = (config.size, config.size, 3), self._reader.facts(0)[0]
+        if transform := self._load_transform("image", shape, "uint8", label, context.seed):
+            self.fields, self.host_fields = ("facts", *transform.fields), ("facts",)
 
     def _names_and_sizes(self) -> str:
-        files = self._originals
+        files = self._files
         return digest(files["name"].to_pylist(), files["size"].to_numpy().tobytes())
 
-    def v1_fingerprints(self) -> list[str]:
-        return [] if self._renumbered else [self._names_and_sizes()]
+    def _v1_fingerprints(self) -> list[str]:
+        return [self._names_and_sizes()]
 
-    def open_copy(self, cache_dir: Path, progress: Progress) -> None:
-        reader, files, copy = self._reader, self._originals, None
-        if self.config.reads_copy:
-            # No image has been opened yet, so its sides are estimated from its bytes.
-            pixels = np.maximum(1, files["size"].to_numpy()) * _PIXELS_PER_BYTE
-            files = files.append_column("frames", pa.array(np.ones(len(files))))
-            files = files.append_column("height", pa.array(np.sqrt(pixels / _USUAL_ASPECT)))
-            files = files.append_column("width", pa.array(np.sqrt(pixels * _USUAL_ASPECT)))
-            copy = Copy(
-                self.config, Originals(reader.root, files, open_original), cache_dir, progress
-            )
-            index = reader.index.drop_columns("size").append_column("size", copy.sizes())
-            self._reader = replace(reader, index=index, copy=copy)
-            self.decoder = copy.decoder
-        source_bytes = pc.sum(files["size"]).as_py()
-        self.notes |= layout_notes(self.config, copy, source_bytes, self._share_kept)
+    def _originals(self) -> Originals:
+        # No image has been opened yet, so its sides are estimated from its bytes.
+        pixels = np.maximum(1, self._files["size"].to_numpy()) * _PIXELS_PER_BYTE
+        files = self._files.append_column("frames", pa.array(np.ones(len(pixels))))
+        files = files.append_column("height", pa.array(np.sqrt(pixels / _USUAL_ASPECT)))
+        files = files.append_column("width", pa.array(np.sqrt(pixels * _USUAL_ASPECT)))
+        return Originals(self._root, files, open_original)
 
-    def _load_transform(self, reference: str) -> Transform:
-        from harness.loading.data.transformed import Transform, example_pixels  # brings in torch
-
-        image = example_pixels((self.config.size, self.config.size, 3), "uint8")
-        example = {"image": image, "label": self._reader.facts(0)[0]}
-        transform = Transform(reference, self._reader.seed, example)
-        self.fields, self.host_fields = ("facts", *transform.fields), ("facts",)
-        self.seeds_global_generators = True
-        self.catalog = replace(self.catalog, sample_bytes=max(1, transform.sample_bytes))
-        return transform
+    def _read_from(self, copy: Copy) -> None:
+        index = self._reader.index.drop_columns("size").append_column("size", copy.sizes())
+        self._reader = replace(self._reader, index=index, copy=copy)
 
     def read(self, chunk: Chunk) -> Block:
         block = self._reader.read(chunk)
@@ -175,17 +157,9 @@ class ImageFolder(SampleWorkload):
             batch["size"] = torch.tensor(list(map(len, parts)), device=device)
         return batch, {"cost": sum(sample is not None for (sample,) in slots), "bytes": sum(sizes)}
 
-    def files(self) -> list[Location]:
-        if self._reader.copy:
-            return [*self._reader.copy.shards()]
-        names = self._reader.index["name"].to_pylist()
-        return [self._reader.root / os.fsdecode(name) for name in names]
-
     def suspects(self) -> dict[str, str]:
-        if self._reader.copy:
-            return {self.source(id_): why for id_, why in self._reader.copy.damage().items()}
-        if self._headers is None:
-            return {}
+        if self._copy or self._headers is None:
+            return super().suspects()
         errors = self._headers["error"]
         bad = np.flatnonzero(errors.is_valid().to_numpy()).tolist()
         return {self.source(id_): errors[id_].as_py() for id_ in bad}
@@ -240,5 +214,5 @@ def _headers_if_needed(
         context.for_dali and not why_not_dali(ImageReader(root, index, config), context.native)
     ):
         headers = vet_images(root, index, config, context, only)
-        return config.excluded().drop_files(headers.append_column("name", index["name"]), root)
+        return config.excluded().drop_files(headers, root)
     return None

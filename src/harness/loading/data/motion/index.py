@@ -10,7 +10,7 @@ import posixpath
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from harness.loading.data.indexing import in_parallel
+from harness.loading.data.indexing import FileIndex, Row, in_parallel, index_schema, name_array
 from harness.loading.data.motion.config import MotionConfig
 from harness.loading.media.source import MediaError, read_bytes, require_file
 from harness.loading.shuffle import subset
@@ -26,11 +26,9 @@ from harness.loading.workload import IndexContext
 from harness.storage.cache import cached_folder, digest
 from harness.storage.listing import file_version
 from harness.storage.location import Location, locate
-from harness.storage.s3_client import Access
 from harness.storage.tables import cached_table
 from harness.storage.text import read_json_array
 from harness.system.errors import InputError
-from harness.system.progress import tracked
 
 FEATURES = 276  # the only width whose reference is a part of the columns
 REFERENCE_COLUMNS = np.r_[0:126, 258:270]
@@ -96,6 +94,8 @@ _SCHEMA = pa.schema(
     | dict.fromkeys(_TEXTS, pa.string())
     | {"content": pa.uint64()}  # a hash of the record and its motion; null if that can't be read
 )
+# A motion file that has a shape and also an `error` can be read, but has a flaw.
+_FILES = index_schema({"frames": pa.int64(), "width": pa.int64(), "checksum": pa.int64()})
 _CAPTION_KEYS = ("caption", "prompt", "text", "short_annot")
 _EMBEDDING_ENDINGS = ("emb_path", "embed_path", "embedding_path", "prompt_emb")
 
@@ -109,6 +109,7 @@ def index_motions(
     """
     subset_key = None if config.limit is None else (config.limit, context.seed)
     name = digest([str(path.resolve()) for path in paths], config.split, subset_key)
+    folder = context.cache_dir / "motion"
 
     @cache
     def chosen() -> list[dict[str, Any]]:
@@ -120,35 +121,28 @@ def index_motions(
         kept = subset(len(records), config.limit, context.seed).tolist()
         return [records[number] | {"records": len(records)} for number in kept]
 
-    def version() -> str:
-        names = (record.get("motion") for record in chosen())
-        motions = [locate(name, config.access) for name in names if name]
-        return digest(chosen(), list(in_parallel(file_version, motions, str, near=paths[0])))
+    @cache
+    def motions() -> dict[str, Row]:
+        """Return what each motion file holds, by its path."""
+        names = list(dict.fromkeys(filter(None, (record.get("motion") for record in chosen()))))
+        files = [locate(name, config.access) for name in names]
+        versions = list(in_parallel(file_version, files, str, near=paths[0]))
+        table = FileIndex(
+            folder / f"files-v{_VERSION}-{name}.arrow",
+            _FILES,
+            context,
+            "Indexing motions",
+            read=lambda file: _measure(files[file]),
+            location=files.__getitem__,
+        ).update(name_array(names), versions)
+        return dict(zip(names, table.drop_columns("name").to_pylist(), strict=True))
 
     def build() -> Iterator[pa.RecordBatch]:
-        rows = in_parallel(
-            partial(_with_motion, config.access),
-            chosen(),
-            lambda record: str(record.get("motion")),
-            near=paths[0],
-        )
-        measured = tracked(rows, len(chosen()), "Indexing motions", context.progress)
-        yield pa.RecordBatch.from_pylist(_of_one_width(list(measured)), _SCHEMA)
+        rows = [_with_motion(record, motions()) for record in chosen()]
+        yield pa.RecordBatch.from_pylist(_of_one_width(rows), _SCHEMA)
 
-    def is_outdated(table: pa.Table) -> bool:
-        """Try the bad motions again, since a repair may change neither size nor time."""
-        is_bad = table["error"].is_valid().to_numpy() | table["flaw"].is_valid().to_numpy()
-        bad = [row for row in table.filter(is_bad).to_pylist() if row["motion"]]
-        retried = in_parallel(
-            lambda row: _with_motion(config.access, row)["content"] != row["content"],
-            bad,
-            lambda row: str(row["motion"]),
-            near=paths[0],
-        )
-        return any(retried)
-
-    entry = context.cache_dir / "motion" / f"index-v{_VERSION}-{name}.arrow"
-    return cached_table(entry, _SCHEMA, version, build, context, is_outdated)
+    entry = folder / f"index-v{_VERSION}-{name}.arrow"
+    return cached_table(entry, _SCHEMA, lambda: digest(chosen(), motions()), build, context)
 
 
 def _parse_record(record: Any, path: Location, config: MotionConfig) -> dict[str, str | None]:
@@ -190,21 +184,30 @@ def _parse_record(record: Any, path: Location, config: MotionConfig) -> dict[str
     }
 
 
-def _with_motion(access: Access, record: dict[str, Any]) -> dict[str, Any]:
+def _measure(path: Location) -> Row:
+    """Return a motion file's columns of the index."""
+    row: Row = {}
+    try:
+        motion = load_matrix(path, None)
+        checksum = zlib.crc32(np.ascontiguousarray(motion).data)
+        row = {"frames": len(motion), "width": motion.shape[1], "checksum": checksum}
+        finite_float32(motion)
+    except MediaError as error:
+        row["error"] = str(error)
+    return row
+
+
+def _with_motion(record: Row, motions: dict[str, Row]) -> Row:
     """Return the record with its motion's shape, its `content`, and any `error` or `flaw`."""
     if not record.get("motion"):
         return record | {"frames": BLANK_FRAMES, "content": _content_hash(record)}
-    try:
-        motion = load_matrix(locate(record["motion"], access), None)
-    except MediaError as error:
-        return record | {"frames": 0, "content": None, "error": f"{record['motion']} {error}"}
-    content = _content_hash(record, motion.shape, zlib.crc32(np.ascontiguousarray(motion).data))
-    record = record | {"frames": len(motion), "width": motion.shape[1], "content": content}
-    try:
-        finite_float32(motion)
-    except MediaError as error:
-        record["flaw"] = f"{record['motion']} {error}"
-    return record
+    motion = motions[record["motion"]]
+    frames, width = motion["frames"], motion["width"]
+    fault = motion["error"] and f"{record['motion']} {motion['error']}"
+    if frames is None:
+        return record | {"frames": 0, "content": None, "error": fault}
+    content = _content_hash(record, (frames, width), motion["checksum"])
+    return record | {"frames": frames, "width": width, "content": content, "flaw": fault}
 
 
 def _content_hash(record: dict[str, Any], *motion: object) -> int:

@@ -77,8 +77,8 @@ def _is_unrelated(name: str) -> bool:
     return is_media or name.endswith(_CODE) or bool(_NOTE_START.match(name))
 
 
-def looks_like_data(path: Location, config: PinyinConfig) -> bool:
-    """Say whether one of the `candidate_names` belongs to the corpus.
+def looks_like_data(path: Location, config: PinyinConfig) -> bool | None:
+    """Say whether one of the `candidate_names` belongs to the corpus, or None if it is unreadable.
 
     A CSV file may be metadata, and a file of an unknown kind may be anything, so the first bytes
     of those decide.
@@ -89,7 +89,7 @@ def looks_like_data(path: Location, config: PinyinConfig) -> bool:
     try:
         head = _head(path)
     except _READ_ERRORS:
-        return True  # indexing will report it
+        return None
     if is_table(name):
         encoding = detect_encoding(head, config.encoding)
         return encoding is None or _is_text_table(head.decode(encoding, "ignore"), name, config)

@@ -12,10 +12,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
+from numpy.typing import NDArray
 
-from harness.loading.data.indexing import STALL_S, in_parallel
+from harness.loading.data.indexing import (
+    STALL_S,
+    FileIndex,
+    Row,
+    in_parallel,
+    index_schema,
+    name_array,
+)
 from harness.loading.data.pinyin_stream import hub
 from harness.loading.data.pinyin_stream.config import EXTENSIONS, PinyinConfig
 from harness.loading.data.pinyin_stream.files import (
@@ -50,7 +59,6 @@ from harness.storage.listing import is_single_file, list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table
 from harness.system.errors import InputError
-from harness.system.progress import tracked
 
 _VERSION = 2
 # A corpus up to this size is hashed whole. Of a larger one, only some blocks of each file are.
@@ -77,6 +85,9 @@ _SCHEMA = pa.schema(
     | dict.fromkeys(("size", "group", "first_row", "rows", "text_bytes", "files"), pa.int64())
     | {"is_json": pa.bool_()}
 )
+# It is assembled from two incremental indexes, which have one row for each file.
+_KINDS = index_schema({"is_data": pa.bool_()})
+_PROBES = index_schema({"parts": pa.list_(pa.struct(list(_SCHEMA))), "copy": pa.binary()})
 
 
 class _File(NamedTuple):
@@ -99,46 +110,25 @@ def index_corpus(config: PinyinConfig, context: IndexContext) -> pa.Table:
     settings = config.hub_config, config.text_field, config.encoding
     limit = (config.limit, context.seed) if config.limit else None
     name = digest([str(root) for root in roots], settings, limit)
-    copies = context.cache_dir / "pinyin_stream" / "unpacked"
+    folder = context.cache_dir / "pinyin_stream"
 
     @cache  # a trusted cache entry needs no listing, and any other needs only one
-    def all_files() -> list[_File]:
-        return [file for root in roots for file in _list_root(root, config, context)]
+    def indexed() -> tuple[list[_File], list[Row]]:
+        listed = [file for root in roots for file in _list_root(root, config, context)]
+        files = _data_files(listed, folder / f"kinds-v{_VERSION}-{name}.arrow", config, context)
+        chosen = [files[n] for n in subset(len(files), config.limit, context.seed).tolist()]
+        rows = _index_rows(chosen, folder / f"files-v{_VERSION}-{name}.arrow", config, context)
+        return chosen, [row | {"files": len(files)} for row in rows]
+
+    def version() -> str:
+        files, rows = indexed()
+        return digest([file.version for file in files], rows)
 
     def build() -> Iterator[pa.RecordBatch]:
-        files = _data_files(all_files(), config, roots[0])
-        available = len(files)
-        files = [files[n] for n in subset(available, config.limit, context.seed).tolist()]
-        size = sum(file.version[0] for file in files if not file.is_saved_dataset)
-        packed = [file.version[0] for file in files if needs_unpacking(b"", file.name)]
-        if packed and not isinstance(roots[0], str):  # the hub's are refused
-            context.progress.note(f"Unpacking {sum(packed) / 1e6:,.1f} MB into {copies}")
-        probed = in_parallel(
-            lambda file: _index_rows(file, config, copies, size <= _MAX_HASHED_BYTES),
-            files,
-            lambda file: str(file.location),
-            near=roots[0],
-            stall_s=STALL_S + sum(packed) / _SLOWEST_UNPACKED_BYTES_PER_S,
-        )
-        rows = itertools.chain(*tracked(probed, len(files), "Indexing text", context.progress))
-        yield pa.RecordBatch.from_pylist([row | {"files": available} for row in rows], _SCHEMA)
+        yield pa.RecordBatch.from_pylist(indexed()[1], _SCHEMA)
 
-    def is_outdated(table: pa.Table) -> bool:
-        """Look for deleted copies, and try the bad files again: a mount may have been fixed."""
-        if not all(map(os.path.exists, table["copy"].drop_null().to_pylist())):
-            return True
-        bad = set(map(os.fsdecode, table.filter(table["error"].is_valid())["path"].to_pylist()))
-        files = (file for file in all_files() if str(file.location) in bad)
-        return any("error" not in _index_rows(file, config, copies, False)[0] for file in files)
-
-    return cached_table(
-        context.cache_dir / "pinyin_stream" / f"index-v{_VERSION}-{name}.arrow",
-        _SCHEMA,
-        lambda: digest([(str(file.location), file.version) for file in all_files()]),
-        build,
-        context,
-        is_outdated,
-    )
+    entry = folder / f"index-v{_VERSION}-{name}.arrow"
+    return cached_table(entry, _SCHEMA, version, build, context)
 
 
 def _roots(config: PinyinConfig, context: IndexContext) -> list[Any]:
@@ -179,15 +169,25 @@ def _list_root(root: Location | str, config: PinyinConfig, context: IndexContext
     ]
 
 
-def _data_files(files: list[_File], config: PinyinConfig, near: object) -> list[_File]:
+def _data_files(
+    files: list[_File], entry: Path, config: PinyinConfig, context: IndexContext
+) -> list[_File]:
     """Return the files without those that turn out to be no data. Raise if none is left."""
 
-    def is_data(file: _File) -> bool:
-        location: Any = file.location
-        return file.is_named or looks_like_data(location, config)
+    def classify(number: int) -> Row:
+        location: Any = files[number].location
+        is_data = looks_like_data(location, config)
+        # An unreadable file counts as data, so that indexing reports it.
+        return {"is_data": True, "error": "unreadable"} if is_data is None else {"is_data": is_data}
 
-    verdicts = in_parallel(is_data, files, lambda file: str(file.location), near=near)
-    if data := list(itertools.compress(files, verdicts)):
+    found = np.flatnonzero([not file.is_named for file in files])
+    kinds = FileIndex(
+        entry, _KINDS, context, "Finding text", classify, lambda number: files[number].location
+    ).update(
+        name_array([str(file.location) for file in files]), [files[n].version for n in found], found
+    )
+    verdicts = zip(files, kinds["is_data"].to_pylist(), strict=True)
+    if data := [file for file, is_data in verdicts if file.is_named or is_data]:
         return data
     raise InputError(
         f"data.path: {config.path} holds no corpus file, at any depth. Give the folder that holds "
@@ -196,23 +196,86 @@ def _data_files(files: list[_File], config: PinyinConfig, near: object) -> list[
 
 
 def _index_rows(
-    file: _File, config: PinyinConfig, copies: Path, hash_whole: bool
-) -> list[dict[str, Any]]:
-    """Return the file's rows of the index, or one row that says why it is bad."""
-    common = {
-        "path": str(file.location).encode(errors="surrogateescape"),
-        "name": file.name.encode(errors="surrogateescape"),
-        "size": file.version[0],
-    }
+    files: list[_File], entry: Path, config: PinyinConfig, context: IndexContext
+) -> list[Row]:
+    """Return each file's rows of the index, or one row that says why it is bad."""
+    copies = entry.parent / "unpacked"
+    repeats = _packed_copies(files)
+    size = sum(file.version[0] for file in files if not file.is_saved_dataset)
+    hash_whole = size <= _MAX_HASHED_BYTES
+    packed_bytes = sum(
+        file.version[0]
+        for file in files
+        if needs_unpacking(b"", file.name)
+        and file not in repeats
+        and not isinstance(file.location, hub.HubFile)  # the hub's are refused
+        and not (copies / _copy_name(file, config)).exists()
+    )
+    if packed_bytes:
+        context.progress.note(f"Unpacking {packed_bytes / 1e6:,.1f} MB into {copies}")
+    # A file's name in the index includes all else that its rows depend on.
+    names = [f"{file.location} {file.name} {hash_whole} {file in repeats}" for file in files]
+
+    def read(number: int) -> Row:
+        file = files[number]
+        if file.plain_twin and file in repeats:
+            return {"error": f"repeats the text of {file.plain_twin.name} (exclude this copy)"}
+        return _probe_or_error(file, config, copies, hash_whole)
+
+    probes = FileIndex(
+        entry,
+        _PROBES,
+        context,
+        "Indexing text",
+        read,
+        location=lambda number: files[number].location,
+        is_incomplete=_lacks_copy,
+        stall_s=STALL_S + packed_bytes / _SLOWEST_UNPACKED_BYTES_PER_S,
+    ).update(name_array(names), [file.version for file in files])
+
+    rows = []
+    for file, probe in zip(files, probes.select(["parts", "error"]).to_pylist(), strict=True):
+        common = {
+            "path": str(file.location).encode(errors="surrogateescape"),
+            "name": file.name.encode(errors="surrogateescape"),
+            "size": file.version[0],
+        }
+        for part in probe["parts"] or [{"error": probe["error"]}]:
+            rows.append(common | {key: value for key, value in part.items() if value is not None})
+    return rows
+
+
+def _packed_copies(files: list[_File]) -> set[_File]:
+    """Return the compressed files that only repeat the plain file beside them.
+
+    This depends on two files, so it is checked in every run and not kept in an index.
+    """
+    pairs: list[Any] = [file for file in files if file.plain_twin]
+    verdicts = in_parallel(
+        lambda file: is_packed_copy(file.location, file.plain_twin),
+        pairs,
+        lambda file: str(file.location),
+    )
+    return set(itertools.compress(pairs, verdicts))
+
+
+def _lacks_copy(probes: pa.Table) -> NDArray[np.bool_]:
+    """Return a mask of the files whose unpacked copies have been deleted."""
+    copies = probes["copy"].to_pylist()
+    return np.array([copy is not None and not os.path.exists(copy) for copy in copies], bool)
+
+
+def _probe_or_error(file: _File, config: PinyinConfig, copies: Path, hash_whole: bool) -> Row:
     try:
-        return [common | row for row in _probe(file, config, copies, hash_whole)]
+        parts = _probe(file, config, copies, hash_whole)
+        return {"parts": parts, "copy": parts[0].get("copy")}
     except OSError as error:
         why = f"can't be read ({error.strerror or error})"
     except (DamageError, LineError) as error:
         why = str(error)
     except (pa.ArrowException, ValueError, KeyError) as error:
         why = f"is damaged ({error})"
-    return [common | {"error": why.encode(errors="replace").decode()}]
+    return {"error": why}
 
 
 def _probe(
@@ -221,8 +284,6 @@ def _probe(
     if file.is_saved_dataset:
         return [_saved_row(str(file.location), config.text_field)]
     location: Any = file.location
-    if file.plain_twin and is_packed_copy(location, file.plain_twin):
-        raise LineError(f"repeats the text of {file.plain_twin.name} (exclude this copy)")
     with location.open("rb") as opened:
         head = opened.read(HEAD_BYTES)
         _require_readable_format(head, file.name)
@@ -286,8 +347,7 @@ def _unpacked_row(
             f"{file.location} is a zstd or CSV file, which can't be streamed from the hub. Run the "
             "same command once with task=scan to download it. data.limit takes fewer files."
         )
-    settings = config.text_field, config.encoding
-    copy = copies / digest(_VERSION, str(file.location), file.version, settings)
+    copy = copies / _copy_name(file, config)
     if not copy.exists():
         unpack(opened, file.name, copy, config)
     size = copy.stat().st_size
@@ -297,6 +357,10 @@ def _unpacked_row(
     encoding = "utf-8" if is_table(file.name) else config.encoding
     row = {"kind": "lines", "copy": os.fsencode(copy), "size": size, "content": content}
     return row | _text_format(head, unpacked_name(file.name), encoding, config.text_field)
+
+
+def _copy_name(file: _File, config: PinyinConfig) -> str:
+    return digest(_VERSION, str(file.location), file.version, (config.text_field, config.encoding))
 
 
 def _row_groups(file: Any, text_field: str | None) -> list[dict[str, Any]]:

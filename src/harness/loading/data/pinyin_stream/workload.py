@@ -81,11 +81,12 @@ class PinyinStream(StreamWorkload):
         piece_samples = corpus.piece_bytes // 3  # a Chinese character takes 3 bytes in UTF-8
         stream = Stream(corpus.bounds, corpus.forward_only, piece_samples, config.max_samples)
         self.catalog = Catalog(pieces, _SAMPLE_BYTES, self._fingerprint(), stream=stream)
+        self.data_bytes = sum(file_sizes)
         details = {
             "files": len(file_sizes),
             "available": f"{index['files'][0].as_py():,} files",
             "available_count": index["files"][0].as_py(),
-            "data_bytes": sum(file_sizes),
+            "data_bytes": self.data_bytes,
             "sample_unit": "samples",
             "pieces": pieces,
             "vocabulary_size": self._vocabulary.size,
