@@ -138,7 +138,7 @@ class _Recording:
         self.pid, self.lock = os.getpid(), threading.RLock()
         # Batches that are not in the figures yet: the log, samples, record and readings of each.
         self.taken: deque[tuple[LoaderLog, int, BatchRecord | None, _Readings]] = deque()
-        self._give_up = give_up
+        self._give_up, self._main_thread = give_up, threading.main_thread().ident
         self._instructions, self._folder = instructions, Path(instructions.folder)
         self._process = _this_process()
         self._numbers = LoaderNumbers(instructions.pick)
@@ -228,9 +228,10 @@ class _Recording:
 
     def _add_step(self, log: LoaderLog, now: int) -> int:
         """Count the step that ends now, and return the time that other loaders took of it."""
-        others = (other for other in self._logs.values() if other.epoch_began > log.last_event)
-        # Such as a validation in the middle of an epoch.
-        elsewhere_ns = sum(other.last_event - other.epoch_began for other in others)
+        elsewhere_ns = 0
+        for other in self._logs.values():
+            if other.epoch_began > log.last_event:  # such as a validation in mid-epoch
+                elsewhere_ns += other.last_event - other.epoch_began
         log.add_step(now, elsewhere_ns)
         return elsewhere_ns
 
@@ -241,7 +242,7 @@ class _Recording:
         log.add_cpu(cpu_ns, receiving_ns, record, is_its_own=not self._add_step(log, asked))
         log.add_batch(samples, record, asked, arrived)
         figures = log.figures
-        figures.is_on_thread |= thread != threading.main_thread().ident
+        figures.is_on_thread |= thread != self._main_thread
         began, extras = record.watched if record else (0, None)
         if record and figures.settings["workers"]:
             log.add_receiving(receiving_ns, record.handover_ns(asked, arrived))
