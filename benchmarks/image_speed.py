@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
 from harness import open_loader
 from harness.loading.data.image_folder.index import photograph
-from harness.system.cores import usable_cores
+from harness.system.resources import usable_cores
 from tests.support.s3 import point_at, serving, upload
 from tests.support.s3_proxy import Proxy
 

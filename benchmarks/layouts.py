@@ -21,9 +21,9 @@ from harness import open_loader
 from harness.config.compose import compose
 from harness.loading.data.bdd_video.samples import scene
 from harness.storage.atomic import replacing
-from harness.system.cores import usable_cores
 from harness.system.processes import memory_bytes, process_tree
 from harness.system.progress import Progress
+from harness.system.resources import usable_cores
 
 FILES, FRAMES, SECONDS = 8, 384, 8
 CLIP = "data.sequence_length=16", "data.stride=4", "data.short_side=256", "batch_size=8"

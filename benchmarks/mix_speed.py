@@ -15,8 +15,8 @@ from harness.loading.data.bdd_video.samples import scene
 from harness.loading.data.zoe_mix.config import NORMALISATIONS
 from harness.loading.data.zoe_mix.layout import ChatTokenizer, anyres
 from harness.loading.workload import IndexContext
-from harness.system.cores import usable_cores
 from harness.system.progress import Progress
+from harness.system.resources import usable_cores
 from tests.support.mixes import chat, write_lines
 
 ROWS = 192

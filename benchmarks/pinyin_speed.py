@@ -18,8 +18,8 @@ from benchmarks.rig import DATA, Claim, alternate, ratio
 from harness import open_loader
 from harness.loading.data.pinyin_stream.files import json_lines
 from harness.loading.data.pinyin_stream.vocabulary import load_vocabulary
-from harness.system.cores import usable_cores
 from harness.system.processes import memory_bytes, process_tree
+from harness.system.resources import usable_cores
 
 BATCH = 1024
 FIELDS = "input_ids", "token_type_ids", "attention_mask", "history", "labels"

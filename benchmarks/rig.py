@@ -16,7 +16,7 @@ from harness.loading.data.bdd_video.samples import write_drive
 from harness.results.ratios import Ratio, Repeats, compare_rates
 from harness.results.rounds import take_turns
 from harness.storage.cache import cache_folder
-from harness.system.cores import SINGLE_THREADED
+from harness.system.resources import SINGLE_THREADED
 
 os.environ.update(SINGLE_THREADED, WANDB_MODE="disabled")
 ROUNDS = 3

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.rig import DATA, alternate
-from harness.system.cores import usable_cores
+from harness.system.resources import usable_cores
 
 _ENVIRONMENT = DATA / "torchcodec-env"
 _PYTHON = _ENVIRONMENT / "bin" / "python"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.pinyin_speed import corpus
 from benchmarks.rig import Claim, alternate, command_rate, ratio, run_command
-from harness.system.cores import usable_cores
+from harness.system.resources import usable_cores
 
 SLOW = Path(__file__).parents[1] / "tests/support/slow_loaders.py"
 CORES = usable_cores()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from benchmarks import torchcodec_peer
 from benchmarks.rig import Claim, alternate, drives, ratio
 from harness import open_loader
-from harness.system.cores import usable_cores
+from harness.system.resources import usable_cores
 
 LENGTH, SIZE, BATCH, FPS, FRAMES = 4, 224, 32, 30, 240
 

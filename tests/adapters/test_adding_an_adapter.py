@@ -1,6 +1,5 @@
 """What an adapter has to do, and what it learns from other libraries' private parts."""
 
-
 import datasets
 
 from harness.adapters import opening

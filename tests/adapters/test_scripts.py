@@ -1,5 +1,6 @@
 """`bench`, `audit` and `tune` take the loader out of a script."""
 
+import shlex
 import sys
 
 import pytest
@@ -100,6 +101,18 @@ try:
 finally:
     os.mkdir("went-on")
 """
+WAITS_FOR_DATA = """
+class Files:
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return index
+
+for batch in torch.utils.data.DataLoader(Files()):
+    time.sleep(0.01)
+"""
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
 
@@ -168,3 +181,15 @@ def test_a_commands_secrets_are_never_shown(monkeypatch):
     assert command_to_show().replace("'", "").replace("<redacted>", "*") == (
         "env HF_TOKEN=* python t.py --api-key * --url=s3://me:*@host --eos-token abcd --k12"
     )
+
+
+@pytest.mark.slow
+def test_the_tune_command_that_a_watch_prints_runs_in_one_start(tmp_path):
+    script_text = "import time, torch\nprint(file=open('starts', 'a'))\n" + WAITS_FOR_DATA
+    (tmp_path / "slow.py").write_text(script_text)
+    watched = run(tmp_path, "task=watch", "--", "sh", "-c", f"{sys.executable} 'slow.py'")
+    (line,) = (line for line in watched.output.splitlines() if "harness task=tune" in line)
+    words = shlex.split(line.partition("harness ")[2])
+    tune = run(tmp_path, "tune.seconds=0.3", "tune.budget_s=20", *words).result["details"]["tune"]
+    assert tune["trials"][0]["outcome"] == "ok" and len(tune["trials"]) > 1
+    assert (tmp_path / "starts").read_text() == "\n\n"  # the watch's and the tuner's

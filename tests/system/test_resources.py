@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from harness.storage import page_cache
-from harness.system.cores import cgroup_quota
 from harness.system.processes import memory_bytes, tree_cpu_seconds
+from harness.system.resources import cgroup_quota
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's accounting")
 MB = 1 << 20

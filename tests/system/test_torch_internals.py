@@ -10,7 +10,7 @@ from harness.adapters.inner_loaders import InnerLoaders
 from harness.adapters.probe import Probing
 from harness.loading.record import BatchRecord
 from harness.system import torch_internals
-from harness.system.fake_process_group import fake_process_group
+from harness.system.torch_internals import fake_process_group
 
 
 def test_persistent_workers_can_be_stopped():

@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from harness.trials.blame import RankOutcome
-from harness.trials.long_reads import LongReads
+from harness.trials.blame import LongReads, RankOutcome
 from harness.trials.protocol import RankStatus
 
 

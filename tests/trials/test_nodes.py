@@ -20,7 +20,7 @@ from harness.system.placement import Placement, launcher_placement
 from harness.system.progress import Progress
 from harness.tasks import job as job_module
 from harness.tasks.job import Job, prepare
-from harness.trials import clock, distributed_group
+from harness.trials import distributed_group, protocol
 from harness.trials.distributed_group import DistributedSupervisorGroup
 from harness.trials.rank_group import RankGroup
 from tests.support.command import free_port
@@ -106,8 +106,8 @@ def test_a_silent_supervisor_is_lost_at_once_only_after_a_trial(nodes, monkeypat
 
 def test_a_suspension_does_not_count_towards_a_deadline(monkeypatch):
     readings = iter([100, 101, 3701, 3702])
-    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: next(readings)))
-    awake = clock.AwakeClock()
+    monkeypatch.setattr(protocol, "time", SimpleNamespace(monotonic=lambda: next(readings)))
+    awake = protocol.AwakeClock()
     assert [awake.now() for _ in range(3)] == [101, 106, 107]
 
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from harness import HarnessError
+from harness.trials.distributed_group import first_host
 from harness.trials.rank_group import require_separate_gpus
-from harness.trials.store import first_host
 from tests.support.command import (
     ENDLESS,
     ONE_EPOCH,

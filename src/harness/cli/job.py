@@ -157,7 +157,7 @@ def _supervisor_group(config: Config) -> SupervisorGroup:
     if config.task.name == "watch":  # its ranks are the script's, and must not depend on ours
         return SupervisorGroup(1)
     if is_local_size_unknown():
-        from harness.trials.store import count_ranks_on_this_node  # brings in torch
+        from harness.trials.distributed_group import count_ranks_on_this_node  # brings in torch
 
         count_ranks_on_this_node()
     placement = launcher_placement()

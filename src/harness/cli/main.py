@@ -149,7 +149,7 @@ def _run_name() -> str:
                 "give all ranks one hydra.run.dir."
             )
         return f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    from harness.trials.store import agreed  # brings in torch
+    from harness.trials.distributed_group import agreed  # brings in torch
 
     return agreed("run-name", name)
 

@@ -115,7 +115,7 @@ def _waits(job: PlannedJob) -> bool:
 
 def _agree_on_pending(jobs: list[PlannedJob], pending: list[PlannedJob]) -> list[PlannedJob]:
     """Return the same jobs on every rank of srun or torchrun, whatever each saw on disk."""
-    from harness.trials.store import agreed  # brings in torch
+    from harness.trials.distributed_group import agreed  # brings in torch
 
     numbers = json.loads(agreed("pending", json.dumps([job.number for job in pending])))
     return [jobs[number] for number in numbers]

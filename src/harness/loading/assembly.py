@@ -19,8 +19,7 @@ from harness.loading.samplers.choose import build_sampler, plan_pieces
 from harness.loading.samplers.config import NativeConfig
 from harness.loading.workload import Workload
 from harness.system.errors import InputError, UnsupportedError
-from harness.system.gpu_faults import explaining_gpu_faults
-from harness.system.gpus import why_gpu_is_unusable
+from harness.system.gpus import explaining_gpu_faults, why_gpu_is_unusable
 from harness.system.notes import Notes
 from harness.system.placement import Placement
 

@@ -16,8 +16,8 @@ import yaml
 
 from harness.loading.backends.config import dali_version
 from harness.results.result import Result
-from harness.system.cores import usable_cores
 from harness.system.gpus import gpu_names
+from harness.system.resources import usable_cores
 from harness.system.shipped import shipped_folder
 
 HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe the machine

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import psutil
 
-from harness.system.cores import usable_cores
+from harness.system.resources import usable_cores
 
 # The ranks on this node, as torchrun, DeepSpeed, Open MPI and MPICH name them.
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")

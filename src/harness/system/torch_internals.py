@@ -1,14 +1,21 @@
 """Every use of a private part of torch, so that a change in torch is mended in one place."""
 
 import inspect
-from collections.abc import Callable, Iterable
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from harness.system.placement import Placement
 
 __all__ = ["pin_memory"]
 
@@ -135,3 +142,22 @@ def fake_backend() -> str:
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (registers the backend)
 
     return "fake"
+
+
+@contextmanager
+def fake_process_group(rank: int, world_size: int, cores: int) -> Iterator[Placement]:
+    """Set torch's process group and torchrun's variables as they would be on this rank.
+
+    With several ranks, collectives return at once and exchange nothing.
+    """
+    place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    env = {name: str(value) for name, value in place.items()}
+    if sys.platform == "linux":  # a lone rank's group must not listen beyond this machine
+        env["GLOO_SOCKET_IFNAME"] = "lo"
+    with patch.dict(os.environ, env):
+        backend = fake_backend() if world_size > 1 else "gloo"
+        dist.init_process_group(backend, rank=rank, world_size=world_size, store=dist.HashStore())
+        try:
+            yield Placement(rank, world_size, 0, 1, cores)
+        finally:
+            dist.destroy_process_group()

@@ -1,15 +1,20 @@
-"""Finding which rank a failed trial's trouble began with. The others only fail after it."""
+"""Telling a stalled rank from a busy one, and finding the rank that made a trial fail."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from harness.system.errors import DeadlineError, HarnessError
+from harness.system.trace import files_being_read
 from harness.trials.protocol import RankReport, RankStatus, TrialSpec
 
 STALL_S = 300
 _MOST_NAMED = 8
+_PROGRESS_BYTES = 10**6  # more than an idle rank reads from /proc before the stall limit
 
 
 @dataclass
@@ -104,3 +109,26 @@ def _error_of_rank(
     error.status, error.exit_code = cause.status, cause.exit_code
     error.details = {**cause.details, "failed_rank": outcome.rank}
     return error
+
+
+class LongReads:
+    """Watches, from outside, the bytes read by ranks that have said that they are reading.
+
+    DALI opens every video of a folder in one call that holds the GIL, and that may take an hour.
+    """
+
+    def __init__(self) -> None:
+        self._bytes: dict[int, int] = {}  # by process, when it last made progress
+
+    def have_progressed(self, outcomes: Mapping[Path, RankOutcome]) -> bool:
+        """Say whether any such rank has read more since this last said so."""
+        for folder, outcome in outcomes.items():
+            pid = outcome.status.pid
+            if not pid or not files_being_read(folder):
+                continue
+            with suppress(psutil.Error, AttributeError):  # only Linux counts `read_chars`
+                read = psutil.Process(pid).io_counters().read_chars
+                if read >= self._bytes.setdefault(pid, read) + _PROGRESS_BYTES:
+                    self._bytes[pid] = read
+                    return True
+        return False

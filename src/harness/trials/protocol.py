@@ -9,6 +9,7 @@ import mmap
 import os
 import pickle
 import struct
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _HEARTBEAT_FILE = "heartbeat"
 ALIVE_FILE = "alive"
 ABORT_FILE = "abort"
 IDLE_FILE = "idle"
+_LONGEST_GAP_S = 5
 
 
 class StoreAddress(NamedTuple):
@@ -167,3 +169,20 @@ class RankContext:
         """Measure this rank and its workers now. A short trial may end before it is sampled."""
         pids = (process.pid for process in process_tree(os.getpid()))
         self.memory_bytes = max(self.memory_bytes, memory_bytes(pids) or 0)
+
+
+class AwakeClock:
+    """Seconds for a loop that reads them at least every second or so.
+
+    A much longer gap means that this process was stopped, as when Slurm suspends a job. What it
+    waits for was then stopped too, so only the first seconds of the gap count.
+    """
+
+    def __init__(self) -> None:
+        self._last_read = self._seconds = time.monotonic()
+
+    def now(self) -> float:
+        reading = time.monotonic()
+        self._seconds += min(reading - self._last_read, _LONGEST_GAP_S)
+        self._last_read = reading
+        return self._seconds

@@ -14,8 +14,8 @@ from harness.loading.assembly import choose_device
 from harness.loading.backends.workers import is_worker_death
 from harness.loading.config import LoaderConfig
 from harness.system.errors import HarnessError, UnsupportedError
-from harness.system.fake_process_group import fake_process_group
-from harness.system.gpu_faults import explaining_gpu_faults
+from harness.system.gpus import explaining_gpu_faults
+from harness.system.torch_internals import fake_process_group
 from harness.trials.protocol import RankContext
 
 FOREVER = timedelta(days=7)  # deadlines are the supervisor's job

@@ -31,12 +31,12 @@ from harness.system.progress import Progress
 from harness.system.script import Command, attaching_environment, require_command, start_command
 from harness.system.threads import StoppableThread
 from harness.trials.blame import STALL_S
-from harness.trials.clock import AwakeClock
 from harness.trials.protocol import (
     ABORT_FILE,
     ALIVE_FILE,
     IDLE_FILE,
     REPORT_FILE,
+    AwakeClock,
     ReadyRank,
     ScriptInstructions,
     StoreAddress,
@@ -293,7 +293,7 @@ def _on_our_ranks(
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
         torchrun += [f"--nproc-per-node={supervisors.world_size}", f"--master-port={port}"]
         return command._replace(words=[*torchrun, *command.words])
-    from harness.trials.store import store_address  # brings in torch
+    from harness.trials.distributed_group import store_address  # brings in torch
 
     place = launcher_placement()
     env.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # that store is the supervisors'

@@ -24,13 +24,13 @@ from harness.adapters.script import take_over_at
 from harness.system import trace
 from harness.system.placement import script_placement
 from harness.system.processes import is_alive, kill, process_tree
-from harness.trials.clock import AwakeClock
 from harness.trials.protocol import (
     ABORT_FILE,
     ALIVE_FILE,
     IDLE_FILE,
     REPORT_FILE,
     SPEC_FILE,
+    AwakeClock,
     Heartbeat,
     RankContext,
     ReadyRank,

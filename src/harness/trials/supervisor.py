@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 
 from harness.storage.outputs import LOG_HEADER, free_path
 from harness.system import trace
-from harness.system.cores import SINGLE_THREADED
 from harness.system.errors import HarnessError
 from harness.system.gpus import gpu_memory_bytes
 from harness.system.processes import ProcessGroup, memory_bytes, process_tree
 from harness.system.progress import Progress
-from harness.trials.blame import STALL_S, RankOutcome, blame
-from harness.trials.clock import AwakeClock
-from harness.trials.long_reads import LongReads
+from harness.system.resources import SINGLE_THREADED
+from harness.trials.blame import STALL_S, LongReads, RankOutcome, blame
 from harness.trials.protocol import (
     EXITS_FILE,
     REPORT_FILE,
     SPEC_FILE,
+    AwakeClock,
     Heartbeat,
     RankReport,
     TrialSpec,

@@ -10,7 +10,7 @@ import pytest
 
 from harness import HarnessError, open_loader
 from harness.loading.data.pinyin_stream import index
-from harness.system import memory
+from harness.system import resources
 from tests.support.mixes import chat, mix_loader, write_lines
 
 
@@ -53,7 +53,7 @@ def test_only_a_bad_text_file_is_looked_at_again(tmp_path, monkeypatch):
 
 
 def test_what_would_not_fit_in_memory_is_refused_by_its_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda: 4 * 10**9)
+    monkeypatch.setattr(resources, "free_memory", lambda: 4 * 10**9)
     path = write_lines(tmp_path / "a.jsonl", [chat("a")])
     (tmp_path / "m.yaml").write_text("dataset: {s: {ratio: 1000000000, data_paths: [a.jsonl]}}")
     with pytest.raises(HarnessError, match=r"needs about 32\.0 GB .* Lower each ratio"):
@@ -79,7 +79,7 @@ def test_free_memory_keeps_within_a_cgroup(tmp_path, membership, files):
         (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"{value}\n")
         file.with_name("memory.stat").write_text("inactive_file 200\ntotal_inactive_file 200\n")
-    assert memory.free_memory(tmp_path, tmp_path / "cgroup") == 500
+    assert resources.free_memory(tmp_path, tmp_path / "cgroup") == 500
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from harness.loading.backends.interface import Resources
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.system import usage
-from harness.system.cores import limit_threads
 from harness.system.errors import HarnessError, UnsupportedError
+from harness.system.resources import limit_threads
 from harness.system.trace import in_trial, trace_reading
 
 SHARED_MEMORY = Path("/dev/shm")

@@ -48,9 +48,9 @@ from harness.storage.cache import digest, download, locked, require_room
 from harness.storage.location import Location, fetched
 from harness.storage.tables import values_by_row
 from harness.system import usage
-from harness.system.cores import usable_cores
 from harness.system.errors import HarnessError, InputError
 from harness.system.progress import Progress, tracked
+from harness.system.resources import usable_cores
 
 
 class Original(NamedTuple):

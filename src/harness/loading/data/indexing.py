@@ -21,9 +21,9 @@ from harness.loading.plan import Ids
 from harness.storage.cache import CacheContext, load_or_build
 from harness.storage.s3_path import S3Path
 from harness.storage.tables import read_table, save_table
-from harness.system.cores import SINGLE_THREADED, limit_threads, usable_cores
 from harness.system.errors import InputError
 from harness.system.progress import tracked
+from harness.system.resources import SINGLE_THREADED, limit_threads, usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -15,9 +15,9 @@ from harness.evidence.samples import SampleEvidence, SingleRankPass
 from harness.loading.config import LoaderConfig
 from harness.loading.plan import PADDING, Ids, Integers
 from harness.system.errors import InputError
-from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement, script_placement
 from harness.system.progress import Progress
+from harness.system.torch_internals import fake_process_group
 from harness.system.user_code import UserCodeError
 from harness.verdicts.expected import share_one_dataset, splits_a_dataset
 

@@ -25,10 +25,10 @@ from harness.evidence.samples import RESUME_SCENARIOS, Resumed, ResumeOutcome
 from harness.loading.config import LoaderConfig
 from harness.loading.global_generators import global_states, restore_global_states
 from harness.loading.plan import Ids
-from harness.system.fake_process_group import fake_process_group
 from harness.system.placement import Placement
 from harness.system.processes import kill, process_tree
 from harness.system.progress import Progress
+from harness.system.torch_internals import fake_process_group
 from harness.system.user_code import UserCodeError, user_code
 from harness.tasks.audit.recording import TimeBudget
 from harness.verdicts.resuming import FIRST_KEYS, UninterruptedRun, compare_resized

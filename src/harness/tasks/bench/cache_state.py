@@ -13,9 +13,9 @@ from harness.storage import page_cache
 from harness.storage.listing import file_version
 from harness.storage.location import Location
 from harness.system.errors import UnsupportedError
-from harness.system.memory import free_memory
 from harness.system.notes import Notes
 from harness.system.progress import Progress
+from harness.system.resources import free_memory
 
 _MOST_PRELOADED_BYTES = 8 * 10**9
 _MOST_SIZED_FILES = 500  # to estimate the size of the data from

@@ -20,7 +20,7 @@ from harness.report.formatting import setting_text
 from harness.results.details import TuneTrial
 from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError
-from harness.system.memory import free_memory
+from harness.system.resources import free_memory
 from harness.tasks.audit.task import audit_in_trial
 from harness.tasks.bench.task import Benchmark, TimedTrial
 from harness.tasks.job import Job, prepare

@@ -18,7 +18,7 @@ from nvidia.dali import Pipeline
 from harness.loading.plan import Chunk
 from harness.loading.workload import READER, DaliGraph, DaliGraphs, DaliStage
 from harness.system import usage
-from harness.system.gpu_faults import raise_if_gpu_fault
+from harness.system.gpus import raise_if_gpu_fault
 
 
 class MiscountError(RuntimeError):

@@ -12,7 +12,7 @@ from harness.loading.media.view import write_display_matrix
 from harness.loading.workload import IndexContext
 from harness.storage.atomic import replacing
 from harness.storage.cache import load_or_build
-from harness.system.cores import usable_cores
+from harness.system.resources import usable_cores
 
 _FILES = 16
 _SECONDS = 4

@@ -29,8 +29,8 @@ from harness.loading.workload import Block, Counters, IndexContext, SampleWorklo
 from harness.storage.cache import digest
 from harness.storage.location import Location, fetched, locate
 from harness.system.errors import InputError
-from harness.system.memory import require_memory
 from harness.system.notes import Notes
+from harness.system.resources import require_memory
 
 if TYPE_CHECKING:
     import torch

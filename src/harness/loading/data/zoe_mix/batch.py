@@ -20,8 +20,8 @@ from harness.loading.data.zoe_mix.reading import RowReader
 from harness.loading.plan import Shape
 from harness.loading.workload import Counters, Reader, Slots, Tensors
 from harness.system.errors import InputError
-from harness.system.memory import require_memory
 from harness.system.notes import Notes
+from harness.system.resources import require_memory
 
 IGNORED = -100  # the label that torch's cross-entropy ignores
 

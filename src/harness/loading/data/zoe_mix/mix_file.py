@@ -24,7 +24,7 @@ from harness.storage.location import Location, locate
 from harness.storage.s3_client import Access
 from harness.storage.text import read_yaml
 from harness.system.errors import InputError
-from harness.system.memory import require_memory
+from harness.system.resources import require_memory
 
 # These keys are accepted and do nothing, because rows are always brought to one schema.
 _IGNORED_KEYS = ("do_dataset_cast", "do_dataset_format")
