@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness.loading.media.pyav_versions import CAN_USE_HEADER
+from tests.support.composing import cache_composed_groups
 from tests.support.videos import write_video
 
 os.environ.update(
@@ -21,6 +23,12 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each command would compile
 # The other tests must give the same results on any machine, and CUDA reads this only once.
 if "HARNESS_TEST_GPU" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+cache_composed_groups()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection, here and in forked workers, would scan the libraries
 
 
 def pytest_runtest_setup(item):

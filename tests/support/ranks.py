@@ -1,5 +1,6 @@
 """Running a task's ranks in real processes, forked from one that has already imported torch."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -7,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import datasets  # noqa: F401 (so that no rank waits for it)
 import torch
 
 from harness.config.compose import compose
@@ -22,6 +22,7 @@ from harness.trials.protocol import Heartbeat, RankContext
 from tests.support.command import free_port
 
 LOADERS = Path(__file__).with_name("user_loaders.py")
+_PRELOADED = [__name__, "av", "cv2", "datasets", "torchdata.stateful_dataloader"]
 
 
 def custom(name, *overrides, **args):
@@ -31,12 +32,22 @@ def custom(name, *overrides, **args):
     return "data=custom", f"data.target={target}", *target_args, *overrides
 
 
-def audit(*overrides, ranks=1):
-    """Run an audit without the command around it, and return its `AuditReport`."""
+def audit(*overrides, ranks=1, new_process=False):
+    """Run an audit without the command around it, and return its `AuditReport`.
+
+    Spawning a process takes seconds, so the scenario that resumes in one does so only if
+    `new_process`. Otherwise it resumes in the rank itself.
+    """
     config = compose(["device=cpu", *overrides])
     config.check()
     other = loader_to_compare_with(config)
-    return _on_ranks(audit_rank, (config, config.audit, other), ranks)
+    work = audit_rank if new_process else _audit_without_spawning
+    return _on_ranks(work, (config, config.audit, other), ranks)
+
+
+def _audit_without_spawning(*arguments):
+    resume.resume_in_new_process = resume.resume_here
+    return audit_rank(*arguments)
 
 
 def bench(*overrides, ranks=1):
@@ -50,7 +61,7 @@ def bench(*overrides, ranks=1):
 def _on_ranks(work, arguments, ranks):
     """Call `work(rank_context, *arguments)` on every rank, and return what rank 0 returned."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    context.set_forkserver_preload(_PRELOADED)
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ProcessPoolExecutor(ranks, context) as pool:
         running = [
@@ -67,8 +78,7 @@ def _rank(work, arguments, rank, world_size, env):
     multiprocessing.set_start_method(None, force=True)
     multiprocessing.process._parent_process = None  # as in a real rank
     torch.seed()  # forked ranks would otherwise share their generator's state
-    # A new process takes seconds to start. The test of the real command covers it.
-    resume.resume_in_new_process = resume.resume_here
+    gc.freeze()  # or the first collection would copy all of the server's pages
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         place = {"RANK": str(rank), "WORLD_SIZE": str(world_size), trace.FOLDER_VARIABLE: folder}
         os.environ.update(env | place)
