@@ -17,7 +17,8 @@ def test_the_main_job_runs_from_an_installed_copy(tmp_path, h264, source):
     site = install(tmp_path, source)
     (site / "harness/conf/experiment/installed.yaml").write_text("# @package _global_\nseed: 7")
     overrides = f"data.path={h264}", "experiment=installed", *ONE_EPOCH
-    result = run(tmp_path / "elsewhere", *overrides, env={"PYTHONPATH": str(site)}).result
+    env = {"PYTHONPATH": str(site)}
+    result = run(tmp_path / "elsewhere", *overrides, env=env, fresh=True).result
     assert (result["audit"]["verdict"], result["config"]["seed"]) == ("pass", 7)
 
 
@@ -65,5 +66,5 @@ def test_a_users_processes_keep_their_libraries_and_threads(tmp_path, monkeypatc
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "mine.py").write_text(OBSERVANT_DATASET)
     overrides = f"data.target=mine.py:{target}", f"task={task}", "measure.epochs=1"
-    command = run(tmp_path, "data=custom", *overrides, "measure.repeats=1")
+    command = run(tmp_path, "data=custom", *overrides, "measure.repeats=1", fresh=True)
     assert command.result["audit"]["delivered"] == 16

@@ -28,6 +28,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from contextlib import suppress
 from importlib import import_module
@@ -188,8 +189,11 @@ def _serve(connection):
                 break
             reading, writing = os.pipe()
             if not (go_between := _fork()):
+                go_between = os.getpid()
                 if _fork():
                     os._exit(0)  # which leaves the fork to the subreaper
+                while os.getppid() == go_between:
+                    time.sleep(0.002)
                 connection.close()
                 os.close(reading)
                 return pickle.loads(message), streams, writing
