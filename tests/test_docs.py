@@ -1,5 +1,6 @@
 """The manual's commands compose and run, its Python runs, and its links lead somewhere."""
 
+import json
 import os
 import re
 import shlex
@@ -22,6 +23,12 @@ PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.gl
 TEXT = "\n".join(text for _, text in sorted(PAGES.items()))
 COMMAND = re.compile(r"(?m)(?:^|\| `)((?:srun )?(?:python|torchrun) [^`\n]*=[^`\n]*)")
 BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=20", "watch.steps=20"]
+# What a command may ask for that the tests' machine lacks, with the exit status and the cause.
+REFUSALS = {
+    "launcher=slurm_gpu": (1, "Invalid generic resource"),
+    "backend=dali_gpu": (2, "needs an NVIDIA GPU"),
+    "task=workspace": (2, "saved on W&B's server"),
+}
 
 
 @pytest.mark.parametrize("arguments", re.findall(r"-m harness ([^`\n]*=[^`\n]*)", TEXT))
@@ -67,24 +74,32 @@ def where_it_runs(page):
     "page", [where_it_runs(p) for p in sorted(PAGES) if COMMAND.search(PAGES[p])]
 )
 def test_a_pages_commands_run_in_order(page, places, tmp_path):
-    """As written, but briefly. One that needs a GPU or W&B's server must say so, and exit 2."""
+    """As written, but briefly. One that needs a GPU or W&B's server must say so, and fail."""
     paths, env = places
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     write_result(tmp_path / "outputs/earlier")
     for line in COMMAND.findall(PAGES[page]):
-        expected = {3} if "# exits 3" in line else {0, 4} if "baseline=" in line else {0}
-        if re.search(r"backend=dali_gpu|slurm_gpu|task=workspace", line):
-            expected = {1, 2} if "slurm_gpu" in line else {2}
         for written, real in paths.items():
             line = line.replace(written, real)
         words = shlex.split(line, comments=True)
         at = words.index("--") if "--" in words else len(words)
         words[at:at] = BRIEFLY * ("-m harness" in line)
         command = Command(tmp_path, *words, launcher=(), env=env, default_folder=True).finish()
-        assert command.code in expected and "Traceback" not in command.output, (
-            line,
-            command.output,
-        )
+        assert "Traceback" not in command.output, (line, command.output)
+        code, cause = expected_ending(line, command.output)
+        assert command.code == code and re.search(cause, command.output), (line, command.output)
+
+
+def expected_ending(line, output):
+    """Return the exit status that a command must give, and a pattern that its output must hold."""
+    for word, ending in REFUSALS.items():
+        if word in line:
+            return ending
+    if "baseline=" in line:  # which of two equal runs is slower is chance
+        (path,) = re.findall(r"(?m)^Result: (.*)", output)
+        comparison = json.loads(Path(path).read_text())["details"]["baseline"]
+        return (4 if comparison["slower"] else 0), "[Bb]aseline"
+    return (3 if "# exits 3" in line else 0), ""
 
 
 def test_links_lead_to_files_and_headings():

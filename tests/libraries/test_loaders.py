@@ -44,7 +44,7 @@ def target(tmp_path_factory):
 
 
 def failures(report):
-    # litdata repeats samples when it is resumed, which a test below shows.
+    # litdata repeats samples when it is resumed, with or without the planted fault.
     found = {f.kind for f in report.audit.findings if f.severity == "failure"}
     return found - {"resume_mismatch"} if "Streaming" in report.notes.details["loader"] else found
 
@@ -82,7 +82,9 @@ def test_accelerates_padding_is_a_warning_and_its_state_is_not_asked_for(target)
     ("name", "args"), [("accelerated", {"stateful": True}), ("grain_loader", {})]
 )
 def test_a_librarys_state_is_resumed(name, args, target):
-    assert len(audit(*target(name, **args)).notes.details["resume_s"]) == 5
+    report = audit(*target(name, **args), new_process=True)
+    assert len(report.notes.details["resume_s"]) == 5
+    assert failures(report) == set(), report.audit.findings
 
 
 def test_grains_batches_are_seen_behind_its_workers(target):

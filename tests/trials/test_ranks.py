@@ -9,7 +9,6 @@ from harness.trials.rank_group import require_separate_gpus
 from tests.support.command import (
     ENDLESS,
     ONE_EPOCH,
-    QUICK,
     Command,
     free_port,
     run,
@@ -26,14 +25,24 @@ def torchrun(ranks):
 
 @pytest.mark.slow
 def test_ranks_meet_at_every_step_and_the_straggler_is_named(tmp_path, h264):
+    # Each of rank 1's four batches comes after rank 0's, however slow the machine makes that.
     code = """
-import os, sys, time
-if "harness.trials.rank" in sys.orig_argv and os.environ["RANK"] == "1":
+import itertools, os, sys, time
+if "harness.trials.rank" in sys.orig_argv:
     from harness.loading.data.bdd_video.workload import VideoClips
-    collate = VideoClips.collate
-    VideoClips.collate = lambda *arguments: time.sleep(0.5) or collate(*arguments)
+    collate, steps = VideoClips.collate, itertools.count()
+    def collate_in_order_of_rank(*arguments):
+        batch, step = collate(*arguments), next(steps)
+        if os.environ["RANK"] == "0":
+            open(f"collated-{step}", "w").close()
+        elif step < 4:
+            while not os.path.exists(f"collated-{step}"):
+                time.sleep(0.01)
+            time.sleep(0.5)
+        return batch
+    VideoClips.collate = collate_in_order_of_rank
 """
-    overrides = f"data.path={h264}", *QUICK, "ranks=2", "device=cpu", "measure.seconds=0.1"
+    overrides = f"data.path={h264}", *ONE_EPOCH, "ranks=2", "device=cpu"
     command = run(tmp_path, *overrides, env=with_startup_code(tmp_path, code))
     result = command.result
     assert (result["env"]["world_size"], result["details"]["collectives"]) == (2, "gloo")
