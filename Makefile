@@ -5,6 +5,9 @@ INSTALLED := .venv/.installed
 READY := .venv/.ready
 LIBRARIES := .venv/libraries
 
+# With this set, every process of a test would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-libraries lint bench gpu-check compat resolve
 
 setup: $(READY)
