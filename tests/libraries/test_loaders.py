@@ -79,12 +79,17 @@ def test_accelerates_padding_is_a_warning_and_its_state_is_not_asked_for(target)
 
 
 @pytest.mark.parametrize(
-    ("name", "args"), [("accelerated", {"stateful": True}), ("grain_loader", {})]
+    ("name", "args", "kinds"),
+    [
+        # accelerate's state does not bring back the shuffled order, so samples really are lost.
+        ("accelerated", {"stateful": True}, {"resume_mismatch"}),
+        ("grain_loader", {}, set()),
+    ],
 )
-def test_a_librarys_state_is_resumed(name, args, target):
+def test_a_librarys_state_is_resumed(name, args, kinds, target):
     report = audit(*target(name, **args), new_process=True)
     assert len(report.notes.details["resume_s"]) == 5
-    assert failures(report) == set(), report.audit.findings
+    assert failures(report) == kinds, report.audit.findings
 
 
 def test_grains_batches_are_seen_behind_its_workers(target):
