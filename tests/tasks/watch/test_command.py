@@ -167,7 +167,10 @@ def test_a_limit_reaches_the_main_thread_and_a_stream_with_new_workers_is_warned
     options = "watch.steps=10", "data.rebuild=true", "backend.workers=2"
     command = watch(tmp_path / "run", sys.executable, path, options=options)
     assert "finally after 10" in command.output
-    assert any("gave a stream 2 workers" in warning for warning in command.result["warnings"])
+    assert any(
+        "changed a stream's workers from 0 to 2" in warning
+        for warning in command.result["warnings"]
+    )
 
 
 @slow
