@@ -4,9 +4,12 @@ import shlex
 import sys
 
 import pytest
+from torch.utils.data import DataLoader, Subset
 
+from harness.adapters.script import _Snapshot
 from harness.config.secrets import command_to_show
 from harness.system import script
+from harness.system.user_code import find
 from tests.support.command import HARNESS, Command, run
 from tests.support.ranks import LOADERS
 
@@ -113,6 +116,53 @@ class Files:
 for batch in torch.utils.data.DataLoader(Files()):
     time.sleep(0.01)
 """
+KEEPS_STATE = """
+import functools, sys
+
+HANDLE, SEEN = None, {}
+
+@functools.cache
+def read(index):
+    return index
+
+class Store:
+    shared = None
+
+    def __init__(self):
+        self.file, self.slots = None, [None] * 5000
+
+class Files:
+    def __init__(self):
+        self.stores = {"train": Store()}
+
+    def __getitem__(self, index):
+        global HANDLE
+        store = self.stores["train"]
+        HANDLE = SEEN[index] = Store.shared = store.file = store.slots[0] = read(index) + 1
+
+    def state(self):
+        store = self.stores["train"]
+        return HANDLE, len(SEEN), Store.shared, store.file, store.slots[0], read.cache_info()
+"""
+PREFETCHES = """
+import contextlib, queue, threading, torch
+
+batches = queue.Queue()
+loader = torch.utils.data.DataLoader(range(64), 8)
+threading.Thread(target=lambda: list(map(batches.put, loader)), daemon=True).start()
+with contextlib.suppress(queue.Empty):
+    while True:
+        batches.get(timeout=1)
+open("model.pt", "w")
+"""
+RESUMES = """
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+earlier, loader = (StatefulDataLoader(list(range(64)), 8) for _ in range(2))
+next(iter(earlier))
+loader.load_state_dict(earlier.state_dict())
+list(loader)
+"""
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 
 
@@ -193,3 +243,33 @@ def test_the_tune_command_that_a_watch_prints_runs_in_one_start(tmp_path):
     tune = run(tmp_path, "tune.seconds=0.3", "tune.budget_s=20", *words).result["details"]["tune"]
     assert tune["trials"][0]["outcome"] == "ok" and len(tune["trials"]) > 1
     assert (tmp_path / "starts").read_text() == "\n\n"  # the watch's and the tuner's
+
+
+def test_caches_and_handles_are_put_back_wherever_the_users_code_keeps_them(tmp_path):
+    (tmp_path / "lazy.py").write_text(KEEPS_STATE)
+    module = find("data.target", f"{tmp_path / 'lazy.py'}:sys").modules["lazy"]
+    dataset = module.Files()
+    snapshot = _Snapshot(DataLoader(Subset(dataset, [0])))
+    before = dataset.state()
+    dataset[0]
+    assert all(old != new for old, new in zip(before, dataset.state(), strict=True))
+    snapshot.restore()
+    assert dataset.state() == before
+
+
+@pytest.mark.slow
+def test_the_main_thread_is_held_while_a_prefetch_thread_is_measured(tmp_path):
+    (tmp_path / "train.py").write_text(PREFETCHES)
+    command = run(
+        tmp_path, "measure.seconds=2", "measure.repeats=1", "--", sys.executable, "train.py"
+    )
+    assert command.result["status"] == "ok" and not (tmp_path / "model.pt").exists()
+
+
+@pytest.mark.slow
+def test_a_resumed_script_is_audited_on_whole_epochs(tmp_path):
+    (tmp_path / "train.py").write_text(RESUMES)
+    audit = run(tmp_path, "task=audit", "data.pick=1", "--", sys.executable, "train.py").result[
+        "audit"
+    ]
+    assert (audit["verdict"], audit["delivered"]) == ("pass", 64)

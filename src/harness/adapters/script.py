@@ -7,10 +7,11 @@ is first put back as the script had built it.
 
 import random
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -31,9 +32,14 @@ from harness.adapters.observing import (
     stop_observing,
 )
 from harness.system.torch_internals import held_iterators, stop_workers
+from harness.system.user_code import is_library
 
 _PART_NAMES = ("dataset", "sampler", "batch_sampler")  # whose values need not be torch's classes
-_MOST_ITEMS = 10_000  # a longer list or dict is taken for data, and not for state
+_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict)
+_CachedFunction = type(cache(int))
+_MOST_ITEMS = 2_000_000  # a longer container is not restored, since its copy would be too large
+_MOST_ENTERED = 1000  # a longer one is taken for records, which hold no state of their own
+_MOST_OBJECTS = 200_000
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,15 @@ def taken_loader() -> ScriptLoader | None:
 def take_over_at(
     pick: str | None,
     on_passed: Callable[[list[NumberedLoader]], None],
+    on_found: Callable[[], None],
     on_taken: Callable[[], NoReturn],
 ) -> None:
     """Call `on_taken` in place of the first iteration of the loader that `pick` means.
 
     Earlier loaders run as usual. At each, `on_passed` is given those seen so far.
+    `on_found` comes before the loader's state is recorded.
     """
-    observe_new_loaders(_Finder(LoaderNumbers(pick), on_passed, on_taken))
+    observe_new_loaders(_Finder(LoaderNumbers(pick), on_passed, on_found, on_taken))
 
 
 class _Finder(LoaderObserver):
@@ -81,8 +89,10 @@ class _Finder(LoaderObserver):
         self,
         numbers: LoaderNumbers,
         on_passed: Callable[[list[NumberedLoader]], None],
+        on_found: Callable[[], None],
         on_taken: Callable[[], NoReturn],
     ) -> None:
+        self._on_found = on_found
         self._numbers, self._on_passed, self._on_taken = numbers, on_passed, on_taken
         self._told_epoch: list[Any] = []  # samplers
         self._patches, set_epoch = ExitStack(), DistributedSampler.set_epoch
@@ -110,6 +120,7 @@ class _Finder(LoaderObserver):
 
     def _take(self, loader: Any, numbered: NumberedLoader) -> NoReturn:
         global _taken
+        self._on_found()
         self._patches.close()
         observe_new_loaders(None)
         stop_observing(self)
@@ -120,6 +131,7 @@ class _Finder(LoaderObserver):
         for name in held_iterators(loader):
             stop_workers(vars(loader)[name])
         outermost = _outermost(loader)
+        _rewind(outermost)
         _taken = ScriptLoader(outermost, numbered, sets_epoch, _Snapshot(outermost))
         with outside_any_start():
             self._on_taken()
@@ -132,53 +144,94 @@ class _Finder(LoaderObserver):
 
 
 class _Snapshot:
-    """The attributes of a loader, its datasets and its samplers, to be put back between trials.
+    """The state of a loader and of the user's objects behind it, to be put back between trials.
 
     Without this, a trial with no workers would leave a warm cache or an open file in the dataset,
-    and the next trial's workers would inherit it. The objects are restored in place and not
-    copied, since a `worker_init_fn` may refer to them.
+    and the next trial's workers would inherit it. It covers datasets, samplers, instances of the
+    user's own classes, and those classes with their modules' globals. All are restored in place
+    and not copied, since a `worker_init_fn` may refer to them.
     """
 
     def __init__(self, loader: Any) -> None:
         self.data_loaders: list[Any] = []
         self._restorers: list[Callable[[], Any]] = []
-        self._seen: set[int] = set()
-        self._add(loader, is_part=True)
+        self._pending, seen = deque([(loader, True)]), set()
+        while self._pending and len(seen) < _MOST_OBJECTS:
+            value, is_part = self._pending.popleft()
+            if id(value) not in seen:
+                seen.add(id(value))
+                self._add(value, is_part)
 
     def restore(self) -> None:
         for restore in self._restorers:
             restore()
 
-    def _add(self, value: Any, is_part: bool = False) -> None:
-        if id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        if type(value) in (list, dict, set):
+    def _add(self, value: Any, is_part: bool) -> None:
+        kind, remember = type(value), self._restorers.append
+        if kind in _CONTAINERS:
             if len(value) <= _MOST_ITEMS:
-                self._restorers.append(partial(_refill, value, value.copy()))
-                for item in value.values() if type(value) is dict else value:
-                    if isinstance(item, Dataset | Sampler):
-                        self._add(item)
-        elif isinstance(value, torch.Generator | np.random.RandomState):
-            state: Any = value.get_state()
-            self._restorers.append(partial(value.set_state, state))
-        elif isinstance(value, np.random.Generator):
-            bits = value.bit_generator
-            self._restorers.append(partial(setattr, bits, "state", bits.state))
-        elif type(value) is random.Random:
-            self._restorers.append(partial(value.setstate, value.getstate()))
-        elif is_part or isinstance(value, DataLoader | Dataset | Sampler):
-            if issubclass(type(value), DataLoader):
+                remember(partial(_refill, value, value.copy()))
+            if len(value) <= _MOST_ENTERED:
+                items = value.values() if isinstance(value, dict) else value
+                self._pending += ((item, False) for item in list(items))
+        elif kind in (torch.Generator, np.random.RandomState):
+            remember(partial(value.set_state, value.get_state()))
+        elif kind is np.random.Generator:
+            remember(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif kind is random.Random:
+            remember(partial(value.setstate, value.getstate()))
+        elif kind is _CachedFunction:
+            if not value.cache_info().currsize and _is_users(value):
+                remember(value.cache_clear)
+        elif issubclass(kind, type):
+            if _is_users(value):
+                self._add_class(value)
+        elif is_part or _is_users(kind) or issubclass(kind, DataLoader | Dataset | Sampler):
+            if issubclass(kind, DataLoader):
                 self.data_loaders.append(value)
+            self._pending += ((base, False) for base in kind.__mro__)
             if attributes := getattr(value, "__dict__", None):
-                self._restorers.append(partial(_refill, attributes, attributes.copy()))
-                for name, attribute in attributes.items():
-                    self._add(attribute, name in _PART_NAMES)
+                remember(partial(_rebind, attributes, attributes.copy()))
+                self._pending += ((each, name in _PART_NAMES) for name, each in attributes.items())
+
+    def _add_class(self, cls: type) -> None:
+        for name, value in vars(cls).items():
+            if value is None and not name.startswith("__"):  # such as a handle, not yet opened
+                self._restorers.append(partial(setattr, cls, name, None))
+            self._pending.append((value, False))
+        names = vars(sys.modules[cls.__module__])
+        unset = {name: None for name, value in names.items() if value is None}
+        self._restorers.append(partial(names.update, unset))
+        own = [value for name, value in names.items() if not name.startswith("__")]
+        self._pending += ((value, False) for value in own)
+
+
+def _is_users(definition: Any) -> bool:
+    """Say whether a class or function is defined in the user's code, and not in a library."""
+    file = getattr(sys.modules.get(definition.__module__), "__file__", None)
+    return file is not None and not is_library(file)
 
 
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+def _rebind(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Restore an object's attributes. None is ever missing, since a thread may be using it."""
+    for name in attributes.keys() - earlier.keys():
+        del attributes[name]
+    attributes.update(earlier)
+
+
+def _rewind(loader: Any) -> None:
+    """Forget where a resumed script meant to go on, so that each trial gets whole epochs."""
+    for part in (loader, getattr(loader, "base_dataloader", None), *samplers_of(loader)):
+        attributes = getattr(part, "__dict__", {})
+        if "next_iter_state" in attributes:  # torchdata's
+            attributes["next_iter_state"] = None
+        if "skip_batches" in attributes:  # accelerate's
+            attributes["skip_batches"] = 0
 
 
 def _callers() -> Iterator[FrameType]:

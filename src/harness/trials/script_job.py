@@ -260,7 +260,7 @@ class ScriptJob:
 
     def close(self) -> None:
         """End the whole command, so that no shell goes on to its next stage."""
-        if self._alive.stopping.is_set():
+        if not self._folder.exists() and self._process.poll() is not None:
             return
         self._alive.stopping.set()
         self._alive.join()

@@ -45,6 +45,7 @@ from harness.trials.rank_group import ScriptRankGroup
 _POLL_S = 0.05
 _MONITOR_S = 0.25
 _SILENT_S = 300  # after which a supervisor on another machine is taken for lost
+_main_is_held = threading.Event()
 
 
 class _Aborted(BaseException):
@@ -60,7 +61,23 @@ def attach(fields: dict[str, Any]) -> None:
         with suppress(OSError):
             send(Path(instructions.folder, f"passed-{script_placement().rank}"), choices)
 
-    take_over_at(instructions.pick, note_loaders, partial(_serve, instructions))
+    with suppress(ValueError):  # torch was imported on another thread
+        signal.signal(signal.SIGURG, _sleep_if_held)
+    take_over_at(instructions.pick, note_loaders, _hold_main_thread, partial(_serve, instructions))
+
+
+def _hold_main_thread() -> None:
+    """Stop the main thread if another one iterates the loader, or it would go on without data."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main:
+        _main_is_held.set()
+        signal.pthread_kill(main.ident or 0, signal.SIGURG)
+
+
+def _sleep_if_held(number: int, frame: object) -> None:
+    while _main_is_held.is_set():
+        with suppress(Exception):  # torch raises here, from a signal handler, if a worker dies
+            time.sleep(3600)
 
 
 def _serve(instructions: ScriptInstructions) -> NoReturn:

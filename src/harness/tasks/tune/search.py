@@ -186,7 +186,8 @@ class Search:
             workers = self.best.workers
             if self.best_score.is_saturated and workers >= self.cores:
                 break
-            more = min(self.cores if workers < self.cores else 2 * workers, _MOST_WORKERS)
+            # One worker reads no faster than the rank itself did, so start with two.
+            more = min(max(2, self.cores if workers < self.cores else 2 * workers), _MOST_WORKERS)
             if not self._try(workers=more):
                 # A limit may lie between the two, or a worker on every core may starve the step.
                 has_failed = self._has_failed(self.best._replace(workers=more))
