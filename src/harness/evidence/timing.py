@@ -147,6 +147,7 @@ class RankTiming:
     init_s: float = 0  # to open the loader
     epochs: int = 0  # whole epochs' worth of steps in the tally; 0 if it is not known to be whole
     step_slowdown: float | None = None  # the step's time over its time alone, if that was timed
+    is_replica: bool = False  # it reads the same samples as another rank, which counts them
     sees_step: bool = True  # false if a background thread takes the batches for the training loop
 
 

@@ -22,7 +22,7 @@ def make_trial(ranks: Sequence[RankTiming], audit: Audit, repeat: int = 0) -> Tr
     A sum of each rank's own rate would overstate it, since the slowest rank sets the pace.
     """
     tallies = [rank.tally for rank in ranks]
-    samples = sum(tally.samples for tally in tallies)
+    samples = sum(rank.tally.samples for rank in ranks if not rank.is_replica)
     seconds = max(tally.seconds for tally in tallies)
     amounts: Counter[str] = Counter()
     for tally in tallies:

@@ -74,7 +74,7 @@ def _loader_result(ranks: JobLoader, audit: Audit) -> Result:
     """Return the result that a job with only this loader would have."""
     process, first = ranks[0]
     result = Result(audit=audit)
-    details = {"loader": "DataLoader", "as_is": True, "samples": first.traits["size"]}
+    details = {"loader": first.loader, "as_is": True, "samples": first.traits["size"]}
     device = details["device"] = "cuda" if process.has_gpu else "cpu"
     if any(loader.is_count_guessed for _, loader in ranks):
         details["counted_by"] = "the batch's first axis"
@@ -109,7 +109,7 @@ def _timing_of(rank: RankLoader) -> RankTiming:
         host=process.host,
         device="cuda" if process.has_gpu else "cpu",
         cores=process.cores,
-        queue_depth=max(1, settings["workers"] * (settings["prefetch"] or 0)),
+        queue_depth=max(1, (settings["workers"] or 0) * (settings["prefetch"] or 0)),
         loader_cpu_s=cpu_ns / 1e9,
         # The use of the cores during this loader's loop is taken to be the whole job's average.
         cpu=CpuUse._make(process.cpu_rates).scaled(tally.seconds) if process.cpu_rates else None,

@@ -64,6 +64,9 @@ class LoaderFigures:
     settings: dict[str, Any]  # as in a result's details
     traits: dict[str, Any]  # the fields of its `LoaderTraits`, without the indices
     is_subset: bool = False
+    loader: str = "DataLoader"  # the name of its class or function
+    # The number of the loader that takes its batches and hands them on. That one's waits count.
+    inside: int | None = None
 
     batches: int = 0
     epochs: int = 0
@@ -83,6 +86,11 @@ class ProcessFigures:
     host: str
     cores: int
     has_gpu: bool = False
+    written_at: float = 0  # by `time.time`, as is the next field
+    waiting_since: float | None = None  # if it was inside `next()` or `iter()` then
+    waiting_for: int | None = None  # the number of that loader
+    memory_bytes: int | None = None  # PSS with its workers, at the latest reading
+    peak_memory_bytes: int | None = None
     has_lost_indices: bool = False  # a write failed, so its files of indices have gaps
     # Its CpuUse, for each second from its first loader to its end. None until it has ended.
     cpu_rates: list[Any] | None = None

@@ -2,20 +2,11 @@
 
 from array import array
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Subset
-
-from harness.adapters.loader_settings import (
-    epoch_setters,
-    samplers_of,
-    settings_of,
-    shuffles_by_epoch,
-    traits_of,
-)
-from harness.adapters.observing import NumberedLoader
+from harness.adapters.base import LoaderTraits
 from harness.loading.record import BatchRecord
 from harness.tasks.watch.files import (
     AUDITED_EPOCHS,
@@ -31,28 +22,43 @@ from harness.tasks.watch.probe import HASHED_SAMPLES, Extras
 
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
 _PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
-_TRUSTED_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "builtins")
+_NO_SETTINGS = dict.fromkeys(("workers", "prefetch", "persistent", "pin_memory", "batch_size"))
 
 Appends = list[tuple[Path, bytes | None]]  # what to add to each file; None empties it
+
+
+@dataclass(frozen=True)
+class LoaderDescription:
+    """What is known of a loader of any kind before its first batch."""
+
+    number: int
+    kind: str  # alike on all ranks, which are matched by it
+    name: str  # of its dataset's class, or else of its own class or function
+    place: str  # the file and line at which the script first used it
+    is_evaluation: bool
+    settings: dict[str, Any]  # as in a result's details; leave out those that are not known
+    traits: LoaderTraits
+    is_subset: bool = False
+    loader: str = "DataLoader"  # for `details.loader`
 
 
 class LoaderLog:
     """Records one loader's epochs and batches. Times are `perf_counter_ns` readings."""
 
     def __init__(
-        self, numbered: NumberedLoader, loader: Any, process: ProcessFigures, folder: Path
+        self, description: LoaderDescription, process: ProcessFigures, folder: Path
     ) -> None:
-        traits = traits_of(loader)
-        traits.has_set_epoch = any(map(shuffles_by_epoch, epoch_setters(loader)))
+        traits = description.traits
         self.figures = LoaderFigures(
-            numbered.number,
-            numbered.kind,
-            numbered.dataset,
-            numbered.place,
-            numbered.is_evaluation,
-            settings_of(loader),
-            asdict(replace(traits, indices=None, shows_workers=True)),
-            is_subset=isinstance(loader.dataset, Subset),
+            description.number,
+            description.kind,
+            description.name,
+            description.place,
+            description.is_evaluation,
+            _NO_SETTINGS | description.settings,
+            asdict(replace(traits, indices=None)),
+            is_subset=description.is_subset,
+            loader=description.loader,
         )
         self._tally = self.figures.tally
         self.is_stream = traits.is_stream
@@ -64,7 +70,7 @@ class LoaderLog:
         self._room = _MOST_INDICES // process.world_size
         self._appends: Appends = []
         if traits.indices is not None:
-            path = sampled_path(folder, process.name, numbered.number)
+            path = sampled_path(folder, process.name, description.number)
             self._appends.append((path, traits.indices.tobytes()))
         self._indices = array("q")
         self._epoch: EpochFigures | None = None  # in progress
@@ -78,18 +84,23 @@ class LoaderLog:
     def next_epoch_is_audited(self) -> bool:
         return len(self.figures.audited) - self._is_peek() < AUDITED_EPOCHS
 
-    def begin_epoch(self, loader: Any, now: int) -> None:
+    def begin_epoch(
+        self,
+        now: int,
+        settings: dict[str, Any] | None = None,
+        length: int | None = None,
+        skips_batches: bool = False,
+    ) -> None:
+        """Begin an epoch of `length` steps, if that is known, with any settings that changed."""
         self._close_epoch()
         figures = self.figures
-        figures.settings = settings_of(loader)
-        figures.traits["workers"] = loader.num_workers
+        figures.settings |= settings or {}
+        figures.traits["workers"] = figures.settings["workers"] or 0
         self._epoch = EpochFigures()
         self._is_audited = len(figures.audited) < AUDITED_EPOCHS
         if self._is_audited:
             figures.audited.append(self._epoch)
-        samplers = samplers_of(loader)
-        self._skips_batches = any(getattr(each, "skip_batches", 0) for each in samplers)
-        self._length = None if self.is_stream else _length_if_harmless(samplers)
+        self._length, self._skips_batches = length, skips_batches
         self.epoch_began = self.last_event = now
 
     def add_starting(self, began: int, now: int) -> None:
@@ -113,6 +124,8 @@ class LoaderLog:
             self._tally.count("step_ns", max(0, used_ns))
 
     def add_batch(self, samples: int, record: BatchRecord | None, asked: int, now: int) -> None:
+        if self._epoch is None:  # its source does not announce epochs
+            self.begin_epoch(asked)
         figures, epoch = self.figures, self._epoch or EpochFigures()
         wait_ns, self._unclaimed_wait_ns = now - asked + self._unclaimed_wait_ns, 0
         if figures.batches:
@@ -129,7 +142,7 @@ class LoaderLog:
         if record is not None:
             if self._is_audited:
                 self._add_to_audit(epoch, record)
-            if extras := record.watched[1]:
+            if record.watched and (extras := record.watched[1]):
                 self._add_extras(epoch, record.worker, extras)
         self.last_event = now
 
@@ -217,11 +230,3 @@ class LoaderLog:
     def _indices_path(self) -> Path:
         epoch = len(self.figures.audited) - 1
         return indices_path(self._folder, self._process, self.figures.number, epoch)
-
-
-def _length_if_harmless(samplers: list[Any]) -> int | None:
-    """Return the steps in an epoch, unless a user's sampler might shuffle in order to tell."""
-    if all(type(each).__module__.startswith(_TRUSTED_SAMPLERS) for each in samplers):
-        with suppress(TypeError, ValueError):
-            return len(samplers[0])
-    return None

@@ -13,23 +13,21 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from harness.adapters.batch_contents import count_samples
-from harness.adapters.loader_settings import WorkerSettings, apply_settings
-from harness.adapters.observing import LoaderNumbers
-from harness.adapters.probe import Probe
 from harness.loading.record import BatchRecord
 from harness.system.placement import node_name, script_placement
-from harness.system.processes import CpuCounters
+from harness.system.processes import CpuCounters, memory_bytes, process_tree
 from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
 from harness.tasks.watch.files import Instructions, ProcessFigures
-from harness.tasks.watch.loader_log import Appends, LoaderLog
-from harness.tasks.watch.probe import WatchProbe
-from harness.tasks.watch.stopping import Stopping
+from harness.tasks.watch.loader_log import Appends, LoaderDescription, LoaderLog
+from harness.tasks.watch.stopping import Stopping, exit_script
+
+T = TypeVar("T")
 
 # When a batch was asked for and when it arrived, the process's CPU time by then, the CPU time that
 # receiving it from a worker took, and the thread that asked.
@@ -37,7 +35,7 @@ _Readings = tuple[int, int, int, int, int]
 
 _WRITE_EVERY_S = 0.5
 _WRITING_SHARE = 0.001  # of the time, at most, in which writing holds up the script
-_MOST_LOADERS = 16
+_MEMORY_SHARE = 0.002  # of one core, at most, goes to reading the memory use
 _MOST_TRACED = 2000  # batches of each loader
 _MOST_WARNINGS = 10
 
@@ -45,14 +43,16 @@ _MOST_WARNINGS = 10
 class Recording:
     """The figures of one process, and the thread that writes them."""
 
-    def __init__(self, instructions: Instructions, give_up: Callable[[Exception], None]) -> None:
+    def __init__(self, instructions: Instructions) -> None:
         self.pid, self.lock = os.getpid(), threading.RLock()
         # Batches that are not in the figures yet: the log, samples, record and readings of each.
         self.taken: deque[tuple[LoaderLog, int, BatchRecord | None, _Readings]] = deque()
-        self._give_up, self._main_thread = give_up, threading.main_thread().ident
+        self.is_broken = False  # a fault of ours has ended the watching
+        self._main_thread = threading.main_thread().ident
         self._instructions, self._folder = instructions, Path(instructions.folder)
         self._process = _this_process()
-        self._numbers = LoaderNumbers(instructions.pick)
+        # By thread: the log whose `next()` or `iter()` it is in, and since when.
+        self._open: dict[int, tuple[LoaderLog, int]] = {}
         self._logs: dict[int, LoaderLog] = {}  # by the loader's number
         self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
@@ -72,47 +72,90 @@ class Recording:
             warnings.append(message)
             self._has_news = True
 
-    def log_of(self, loader: Any) -> LoaderLog | None:
-        """Return the log of a loader that is about to be iterated, and rebuild it if asked to."""
-        numbered = self._numbers.find(loader)
-        if numbered.number >= _MOST_LOADERS:
-            self._numbers.loaders.pop()
-            self.warn(f"Only the first {_MOST_LOADERS} loaders of a process are watched.")
+    def safely(self, method: Callable[..., T], *arguments: Any) -> T | None:
+        """Call a function with the figures locked and up to date. Its faults end the watching."""
+        if self.is_broken:
             return None
-        backend = self._instructions.rebuild
-        if backend and self._numbers.is_picked(numbered):
-            self._rebuild(loader, WorkerSettings._make(map(backend.get, WorkerSettings._fields)))
-        elif backend and not numbered.is_evaluation:
-            self.warn(
-                f"Loader {numbered.number} ({numbered}) kept its settings. To rebuild it instead, "
-                f"pass data.pick={numbered.number}."
-            )
-        if numbered.number not in self._logs:
-            log = LoaderLog(numbered, loader, self._process, self._folder)
-            self._logs[numbered.number] = log
-            self._process.loaders.append(log.figures)
-        return self._logs[numbered.number]
-
-    def _rebuild(self, loader: Any, settings: WorkerSettings) -> None:
-        for message in apply_settings(loader, settings, torch.cuda.is_available()):
-            if message in self._process.warnings:
-                continue
-            print(f"harness: {message}", file=sys.stderr)  # at once, since the job may be long
-            self.warn(message)
-
-    def probe_for(self, loader: Any) -> Probe | None:
-        if (log := self.log_of(loader)) is None:
+        try:
+            with self.lock:
+                self.catch_up()
+                return method(*arguments)
+        except Exception as error:
+            if str(error).startswith("DataLoader worker"):  # torch raises it from a signal handler
+                raise
+            self.give_up(error)
             return None
-        is_audited = log.next_epoch_is_audited
-        return WatchProbe(loader.collate_fn, is_audited, log.is_stream, log.hash_every)
 
-    def begin_epoch(self, loader: Any) -> LoaderLog | None:
-        if log := self.log_of(loader):
-            log.begin_epoch(loader, time.perf_counter_ns())
+    def give_up(self, error: Exception) -> None:
+        self.is_broken = True
+        message = f"Watching ended early, after a fault in the harness: {error!r}."
+        print(f"harness: {message} The job goes on.", file=sys.stderr)
+        self.taken.clear()
+        self.warn(message)
+
+    def find_log(self, number: int) -> LoaderLog | None:
+        return self._logs.get(number)
+
+    def add_log(self, description: LoaderDescription) -> LoaderLog:
+        log = self._logs[description.number] = LoaderLog(description, self._process, self._folder)
+        self._process.loaders.append(log.figures)
         return log
 
-    def add_starting(self, log: LoaderLog, began: int) -> None:
-        log.add_starting(began, time.perf_counter_ns())
+    def start(self, log: LoaderLog | None, make_iterator: Callable[[], T]) -> T:
+        """Return `make_iterator()`, and count its time as a wait for the log's next batch."""
+        if log is None or self.is_broken:
+            return make_iterator()
+        thread, began = threading.get_ident(), time.perf_counter_ns()
+        is_outermost = self._open.setdefault(thread, (log, began))[0] is log
+        try:
+            iterator = make_iterator()
+        finally:
+            if is_outermost:
+                self._open.pop(thread, None)
+        self.safely(log.add_starting, began, time.perf_counter_ns())
+        return iterator
+
+    def take(
+        self,
+        log: LoaderLog | None,
+        next_batch: Callable[[], Any],
+        count: Callable[[Any], int] | None = None,
+    ) -> Any:
+        """Return `next_batch()`, without any `BatchRecord` around it, and time it for the log.
+
+        `count` gives the samples in a batch, which are otherwise guessed. This is on the script's
+        path, so it only queues what it saw.
+        """
+        if log is None or self.is_broken:
+            batch = next_batch()
+            return batch.batch if type(batch) is BatchRecord else batch
+        thread, workers = threading.get_ident(), log.figures.settings["workers"]
+        outer = self._open.get(thread)
+        if outer and outer[0] is not log:
+            log.figures.inside = outer[0].figures.number
+        if not outer and self.stopping and self.safely(self.must_stop, log):
+            exit_script()
+        asked, cpu_before = time.perf_counter_ns(), time.thread_time_ns() if workers else 0
+        self._open[thread] = outer or (log, asked)
+        try:
+            batch = next_batch()
+        except StopIteration:
+            self.safely(self.end_epoch, log, asked, time.perf_counter_ns())
+            raise
+        finally:
+            if not outer:
+                self._open.pop(thread, None)
+        receiving_ns = time.thread_time_ns() - cpu_before if workers else 0
+        arrived, record, samples = time.perf_counter_ns(), None, None
+        if type(batch) is BatchRecord:
+            record, batch, samples = batch, batch.batch, batch.collated
+            record.batch = None
+        if samples is None:
+            log.figures.is_count_guessed |= count is None
+            samples = self.safely(count or count_samples, batch)
+        readings = (asked, arrived, time.process_time_ns(), receiving_ns, thread)
+        self.taken.append((log, samples or 0, record, readings))
+        return batch
 
     def must_stop(self, log: LoaderLog) -> bool:
         if self.stopping is None or not self.stopping.is_due(self._steps()):
@@ -121,10 +164,6 @@ class Recording:
         self._add_step(log, now)
         log.leave_epoch(now)
         return True
-
-    def guess_samples(self, log: LoaderLog, batch: Any) -> int:
-        log.figures.is_count_guessed = True
-        return count_samples(batch)
 
     def end_epoch(self, log: LoaderLog, asked: int, now: int) -> None:
         self._add_step(log, asked)
@@ -154,7 +193,7 @@ class Recording:
         log.add_batch(samples, record, asked, arrived)
         figures = log.figures
         figures.is_on_thread |= thread != self._main_thread
-        began, extras = record.watched if record else (0, None)
+        began, extras = (record and record.watched) or (0, None)
         if record and figures.settings["workers"]:
             log.add_receiving(receiving_ns, record.handover_ns(asked, arrived))
         for fault in extras.faults if extras else ():
@@ -172,9 +211,13 @@ class Recording:
         return max(training or [each.batches for each in loaders])
 
     def _keep_writing(self) -> None:
-        write_at = 0.0
+        write_at = read_memory_at = 0.0
         while True:
             self._catch_up_safely()
+            if time.monotonic() >= read_memory_at:
+                began = time.thread_time()
+                self._read_memory()
+                read_memory_at = time.monotonic() + (time.thread_time() - began) / _MEMORY_SHARE
             if time.monotonic() >= write_at:
                 began = time.thread_time()
                 self._write()
@@ -189,7 +232,21 @@ class Recording:
             with self.lock:
                 self.catch_up()
         except Exception as error:
-            self._give_up(error)
+            self.give_up(error)
+
+    def _read_memory(self) -> None:
+        process = self._process
+        if used := memory_bytes(each.pid for each in process_tree(self.pid)):
+            process.memory_bytes = used
+            process.peak_memory_bytes = max(used, process.peak_memory_bytes or 0)
+
+    def _note_open_wait(self) -> None:
+        process, waits = self._process, self._open.copy()
+        process.written_at, process.waiting_since, process.waiting_for = time.time(), None, None
+        if waits:
+            log, asked = waits.get(self._main_thread or 0) or next(iter(waits.values()))
+            process.waiting_since = process.written_at - (time.perf_counter_ns() - asked) / 1e9
+            process.waiting_for = log.figures.number
 
     def _finish(self) -> None:
         self._catch_up_safely()
@@ -204,9 +261,10 @@ class Recording:
     def _write(self) -> None:
         with self._writing:
             with self.lock:
-                if not self._has_news:
+                if not (self._has_news or self._open or self._process.waiting_since):
                     return
                 self._has_news = False
+                self._note_open_wait()
                 self._process.has_gpu = torch.cuda.is_initialized()
                 text, name = files.as_json(self._process), self._process.name
                 appends: Appends = [(files.trace_path(self._folder, name), self._trace.tobytes())]
