@@ -4,6 +4,7 @@ It may hold secrets, and Hydra saves all that it is given. So the command travel
 trials in an environment variable, and the config holds only a copy that is safe to show.
 """
 
+import base64
 import json
 import os
 import subprocess
@@ -17,6 +18,7 @@ VARIABLE = "HARNESS_COMMAND"
 OVERRIDE = "data.command=${harness_command:}"  # puts the safe copy into the config
 # As it was before the harness or Hydra set anything, for a command that must run as it is.
 STARTING_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != VARIABLE}
+_LONGEST_NAME = 200  # a program that looks at a path with a name of over 255 bytes gets an error
 
 
 class Command(NamedTuple):
@@ -47,13 +49,17 @@ def attaching_environment(
 
     The call comes right after the process has imported torch, whichever launcher started it. If
     it fails and `is_required`, the process exits.
+
+    Some launchers, such as DeepSpeed's, pass PYTHONPATH to other nodes but no variable of ours. So
+    the instructions are spelled out in one of its entries, in letters that need no quoting.
     """
     startup = Path(__file__).parents[1] / "adapters" / "startup"
-    paths = filter(None, [str(startup), STARTING_ENVIRONMENT.get("PYTHONPATH")])
-    return STARTING_ENVIRONMENT | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "HARNESS_ATTACH": json.dumps([module, is_required, instructions]),
-    }
+    text = json.dumps([module, is_required, instructions])
+    code = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+    names = [code[at : at + _LONGEST_NAME] for at in range(0, len(code), _LONGEST_NAME)]
+    carrier = startup.joinpath("instructions", *names)
+    paths = filter(None, [str(startup), str(carrier), STARTING_ENVIRONMENT.get("PYTHONPATH")])
+    return STARTING_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def start_command(command: Command, **options: Any) -> subprocess.Popen[bytes]:

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+# An entry of PYTHONPATH that begins like this is no folder. The rest of it holds our instructions.
+_CARRIER = os.path.join(_FOLDER, "instructions", "")
+_carried = [entry[len(_CARRIER) :] for entry in sys.path if entry.startswith(_CARRIER)]
 
 
 class _TorchFinder:
@@ -45,11 +48,13 @@ class _TorchFinder:
 
 def _attach() -> None:
     """Call the function that `system.script.attaching_environment` named."""
+    import base64
     import json
 
-    if "HARNESS_ATTACH" not in os.environ:
+    if not _carried:
         return
-    module, is_required, instructions = json.loads(os.environ["HARNESS_ATTACH"])
+    text = base64.urlsafe_b64decode(_carried[0].replace(os.sep, "") + "==")
+    module, is_required, instructions = json.loads(text)
     try:
         package = find_spec("harness")
         folders = (package.submodule_search_locations or []) if package else []
@@ -74,5 +79,6 @@ def _run_other_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
+    sys.path[:] = [entry for entry in sys.path if not entry.startswith(_CARRIER)]
     sys.meta_path.insert(0, _TorchFinder())
     _run_other_sitecustomize()
