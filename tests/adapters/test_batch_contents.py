@@ -3,7 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from harness.adapters.batch_contents import content_hash, count_samples, row_fingerprints
+from harness.adapters.batch_contents import content_hash, row_fingerprints
+from harness.adapters.batch_size import count_samples
 
 X, Y = torch.rand(8, 3, 4), torch.arange(8)
 

@@ -2,9 +2,7 @@
 
 import io
 import numbers
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,8 @@ import torch
 import xxhash
 from PIL import Image, ImageFile
 
+from harness.adapters.batch_size import MOST_VIEWS, are_alike, count_samples, length_of, size_votes
 from harness.loading.batch_tree import (
-    DEEPEST,
     KeyPath,
     is_sequence,
     leaves,
@@ -23,56 +21,11 @@ from harness.loading.batch_tree import (
 )
 from harness.loading.plan import Ids
 from harness.system.errors import InputError
+from harness.system.signal_handlers import suppress_ours
 
-_MOST_VIEWS = 3
 _DEEPEST_SHAPE = 3
 _MOST_SHAPES = 32
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
-
-
-def count_samples(batch: Any) -> int:
-    """Guess the number of samples as the length that most fields have, or 1 if none has any."""
-    if hasattr(type(batch), "num_graphs"):  # PyG joins its graphs' nodes along the first axis
-        return int(batch.num_graphs)
-    votes = _votes(batch, {})
-    return max(votes, key=votes.__getitem__, default=1)
-
-
-def _votes(
-    value: Any, known: dict[int, tuple[Any, dict[int, float]]], depth: int = 0
-) -> dict[int, float]:
-    """Return the votes for each batch size. A field has one, which an ambiguous list splits.
-
-    `known` has the containers met so far, by id, so that a parent link is not followed for ever.
-    """
-    if (fields := named_fields(value)) is None and not is_sequence(value):
-        return {_length(value): 1} if getattr(value, "ndim", 0) else {}
-    if id(value) not in known:
-        known[id(value)] = value, {}
-        items = list(value if fields is None else fields.values())
-        inner = [_votes(item, known, depth + 1) for item in items] if depth < DEEPEST else []
-        known[id(value)] = value, _joint_votes(items, inner, is_list=fields is None)
-    return known[id(value)][1]
-
-
-def _joint_votes(
-    items: list[Any], inner: list[dict[int, float]], is_list: bool
-) -> dict[int, float]:
-    """Return a container's votes, given those of its items."""
-    if is_list and are_alike(items):
-        lengths = {max(each, key=each.__getitem__, default=None) for each in inner}
-        if len(lengths) != 1 or (length := lengths.pop()) is None or length == len(items):
-            return {len(items): 1}
-        # The list holds either samples, or views of one batch. Any other field breaks the tie.
-        share = 0.45 if len(items) <= _MOST_VIEWS else 0.55
-        return {len(items): share, length: 1 - share}
-    if is_list and any(map(_is_number, items)):
-        return {1: 1}  # as in (image, 3)
-    votes: dict[int, float] = defaultdict(float)
-    for item_votes in inner:
-        for length, share in item_votes.items():
-            votes[length] += share
-    return votes
 
 
 def columns(batch: Any, samples: int) -> Iterator[tuple[str, Any]]:
@@ -87,10 +40,10 @@ def parts(batch: Any, samples: int) -> Iterator[tuple[str, Any, bool]]:
         if not (is_sequence(value) and len(value) == samples and are_alike(value)):
             return False
         # The batch itself may be a list of as many fields as there are samples.
-        return bool(path) or not _votes(value[0] if value else None, {}).get(samples)
+        return bool(path) or not size_votes(value[0] if value else None, {}).get(samples)
 
     for path, value in leaves(batch, is_list_of_samples):
-        has_rows = bool(getattr(value, "ndim", None)) and _length(value) == samples
+        has_rows = bool(getattr(value, "ndim", None)) and length_of(value) == samples
         yield path_name(path), value, has_rows or is_sequence(value)
 
 
@@ -115,14 +68,14 @@ def apparent_batch_size(item: Any) -> int | None:
     such as images beside their labels, or rows of tokens.
     """
     fields = named_fields(item)
-    if fields is None and isinstance(item, list) and len(item) > _MOST_VIEWS and are_alike(item):
+    if fields is None and isinstance(item, list) and len(item) > MOST_VIEWS and are_alike(item):
         return len(item) if isinstance(item[0], Mapping | tuple) else None
     if fields is None:
         fields = dict(enumerate(item if isinstance(item, list | tuple) else [item]))
     values = list(fields.values())
     if not all(isinstance(v, list) or (is_array(v) and v.ndim) for v in values):
         return None
-    lengths = set(map(_length, values))
+    lengths = set(map(length_of, values))
     if len(lengths) != 1 or (length := lengths.pop()) < 2:
         return None
     ranks = {_rank(value) for value in values}
@@ -140,7 +93,7 @@ def field_shapes(batch: Any) -> dict[str, str]:
     """Return the dtype and shape of each field of a batch, as in {"image": "uint8[32, 3]"}."""
 
     def is_long_list(value: Any) -> bool:
-        return is_sequence(value) and len(value) > _MOST_VIEWS and are_alike(value)
+        return is_sequence(value) and len(value) > MOST_VIEWS and are_alike(value)
 
     def described(value: Any) -> str:
         if hasattr(value, "dtype") and hasattr(value, "ndim"):
@@ -153,27 +106,6 @@ def field_shapes(batch: Any) -> dict[str, str]:
     return {
         path_name(path) or "the batch": described(value) for path, value in fields[:_MOST_SHAPES]
     }
-
-
-def are_alike(items: Sequence[Any]) -> bool:
-    """Say whether items have one type and rank, as samples do and [images, labels] do not."""
-
-    def kind(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return tuple(item)
-        if isinstance(item, list | tuple):
-            return list, type(item[0]) if item else None
-        return type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)
-
-    return len(set(map(kind, items)) - {(list, None), kind(None)}) <= 1
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
-
-
-def _length(column: Any) -> int:
-    return int(column.size(0)) if isinstance(column, torch.Tensor) else len(column)
 
 
 def row_fingerprints(batch: Any, samples: int) -> Ids:
@@ -282,7 +214,7 @@ def _pixels_of_lazy(image: Any) -> bytes:
     """Decode a copy of the image's file. Loading the image itself would disable its `draft`."""
     content = ascii((image.filename, image.size)).encode()
     # The file may be closed or damaged, and that is for the user's code to find.
-    with suppress(AttributeError, OSError, ValueError):
+    with suppress_ours(AttributeError, OSError, ValueError):
         position = image.fp.tell()
         image.fp.seek(0)
         content = image.fp.read()

@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import WeakSet
 
-from harness.adapters.batch_contents import arrays_in, content_hash, count_samples
+from harness.adapters.batch_contents import arrays_in, content_hash
+from harness.adapters.batch_size import count_samples
 from harness.adapters.observing import (
     LoaderObserver,
     TakeBatch,

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from harness.adapters.base import LoaderAdapter, LoaderTraits, UserDataset
-from harness.adapters.batch_contents import are_alike, count_samples, ids_at, is_array
+from harness.adapters.batch_contents import ids_at, is_array
+from harness.adapters.batch_size import are_alike, count_samples
 from harness.adapters.inner_loaders import Arrival, InnerLoaders
 from harness.adapters.loader_settings import (
     EpochSetting,

@@ -5,7 +5,6 @@ arguments.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from harness.loading.backends.config import TorchConfig
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.placement import Placement
+from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import set_loader_attributes
 
 _MOST_SAMPLERS = 8
@@ -82,7 +82,7 @@ def traits_of(loader: Any) -> LoaderTraits:
             traits.is_sharded = True
             traits.pads_last_batch = getattr(part, "even_batches", True) and not part.drop_last
     if not is_stream:
-        with suppress(TypeError):
+        with suppress_ours(TypeError):
             traits.size = len(dataset)
         _add_order(traits, samplers)
     return traits
@@ -101,7 +101,7 @@ def _add_order(traits: LoaderTraits, samplers: list[Any]) -> None:
     elif "Random" in type(sampler).__name__:
         traits.shuffles = True
     if isinstance(sampler, SubsetRandomSampler | list | range):
-        with suppress(TypeError, ValueError):
+        with suppress_ours(TypeError, ValueError):
             traits.indices = np.unique(np.array(getattr(sampler, "indices", sampler), np.int64))
             traits.shuffles = isinstance(sampler, SubsetRandomSampler)
     draws = getattr(sampler, "num_samples", traits.size)

@@ -10,7 +10,6 @@ import operator
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -28,6 +27,7 @@ from harness.adapters.random_states import (
 )
 from harness.loading.record import BatchRecord
 from harness.system import usage
+from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import wrap_fetchers
 from harness.system.trace import trace_reading
 
@@ -187,7 +187,7 @@ class Probe:
 
 def _dirty_bytes() -> tuple[int, int]:
     """Return this process's shared and private dirty memory, or zeros outside Linux."""
-    with suppress(OSError, KeyError):
+    with suppress_ours(OSError, KeyError):
         lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
         sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
         return sizes["Shared_Dirty:"], sizes["Private_Dirty:"]
@@ -198,7 +198,7 @@ def _integers(index: Any) -> list[int] | None:
     """Return what a sampler gave as a list of integers, or None if it is anything else."""
     if type(index) is list and (not index or type(index[0]) is int):
         return index
-    with suppress(ValueError, TypeError):
+    with suppress_ours(ValueError, TypeError):
         indices = np.asarray(index)
         if indices.dtype.kind in "iu" and indices.ndim <= 1:
             return list(indices.ravel().tolist())

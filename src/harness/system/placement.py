@@ -44,10 +44,8 @@ def launcher_placement() -> Placement:
 
 def script_placement() -> Placement:
     """Return a training script's place: that in its process group, or else its launcher's."""
-    import torch.distributed as dist  # the script has imported it
-
-    placement = launcher_placement()
-    if not (dist.is_available() and dist.is_initialized()):
+    placement, dist = launcher_placement(), sys.modules.get("torch.distributed")
+    if not (dist and dist.is_available() and dist.is_initialized()):
         return placement
     rank, world_size = dist.get_rank(), dist.get_world_size()
     if world_size == placement.world_size:

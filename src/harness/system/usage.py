@@ -8,12 +8,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from multiprocessing import parent_process
 from typing import ParamSpec, TypeVar
 
 from harness.system import profile
+from harness.system.signal_handlers import suppress_ours
 from harness.system.trace import in_trial
 
 P = ParamSpec("P")
@@ -191,7 +192,10 @@ def _recent_queued_ns() -> int:
 def _queued_ns() -> int:
     """Return how long this thread has waited for a core, or 0 if the system doesn't say."""
     _thread.asked_ns = time.perf_counter_ns()
-    with suppress(OSError, IndexError), open("/proc/thread-self/schedstat", "rb", 0) as figures:
+    with (
+        suppress_ours(OSError, IndexError),
+        open("/proc/thread-self/schedstat", "rb", 0) as figures,
+    ):
         _thread.queued_ns = int(figures.read(100).split()[1])
     return _thread.queued_ns
 

@@ -14,7 +14,9 @@ from typing import Any
 
 from harness.system.errors import HarnessError, InputError
 
-_OWN_FOLDER = str(Path(__file__).parents[1])
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+_PYTHONS_FOLDER = os.path.dirname(os.__file__) + os.sep
+_PACKAGE_FOLDERS = [f"{os.sep}{kind}-packages{os.sep}" for kind in ("site", "dist")]
 
 
 class UserCodeError(HarnessError):
@@ -71,8 +73,9 @@ def _is_plumbing(filename: str) -> bool:
 
 
 def is_library(filename: str) -> bool:
-    installed = "-packages" in filename or filename.startswith(os.path.dirname(os.__file__))
-    return installed or _is_plumbing(filename)
+    """Say whether a file is Python's, ours or an installed package's, and so not the user's."""
+    is_installed = any(folder in filename for folder in _PACKAGE_FOLDERS)
+    return is_installed or filename.startswith(_PYTHONS_FOLDER) or _is_plumbing(filename)
 
 
 def check_reference(key: str, reference: str) -> tuple[str, str]:
@@ -80,12 +83,12 @@ def check_reference(key: str, reference: str) -> tuple[str, str]:
     place, _, name = reference.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{key}={reference} must be pkg.module:name or file.py:name.")
-    if _is_file(place) and not Path(place).expanduser().is_file():
+    if is_file_reference(place) and not Path(place).expanduser().is_file():
         raise InputError(f"{key}: there is no file {Path(place).expanduser().absolute()}.")
     return place, name
 
 
-def _is_file(place: str) -> bool:
+def is_file_reference(place: str) -> bool:
     return place.lower().endswith(".py") or "/" in place
 
 
@@ -93,7 +96,9 @@ def find(key: str, reference: str, afresh: bool = False) -> Any:
     """Return the object that a reference names. `afresh` runs its module again."""
     place, name = check_reference(key, reference)
     with without_our_arguments(reference), user_code():
-        found: Any = _from_file(place, afresh) if _is_file(place) else _imported(key, place, afresh)
+        found: Any = (
+            _from_file(place, afresh) if is_file_reference(place) else _imported(key, place, afresh)
+        )
     for part in name.split("."):
         if not hasattr(found, part):
             names = [

@@ -1,13 +1,13 @@
 """Keeping the figures of one loader on one rank, in memory that does not grow with the job."""
 
 from array import array
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.adapters.base import LoaderTraits
 from harness.loading.record import BatchRecord
+from harness.system.signal_handlers import suppress_ours
 from harness.tasks.watch.files import (
     AUDITED_EPOCHS,
     MAKING_COUNTERS,
@@ -18,13 +18,22 @@ from harness.tasks.watch.files import (
     indices_path,
     sampled_path,
 )
-from harness.tasks.watch.probe import HASHED_SAMPLES, Extras
 
+HASHED_SAMPLES = 64  # of a stream's start in each worker, or from all over a dataset
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
 _PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
 _NO_SETTINGS = dict.fromkeys(("workers", "prefetch", "persistent", "pin_memory", "batch_size"))
 
 Appends = list[tuple[Path, bytes | None]]  # what to add to each file; None empties it
+
+
+class Extras(NamedTuple):
+    """What only some of a watched job's batches have to tell."""
+
+    slow_samples: list[tuple[int, int]]  # nanoseconds and index
+    hashes_by_index: dict[int, list[int]]  # of content and labels
+    stream_start: list[int]  # hashes
+    faults: list[str]
 
 
 @dataclass(frozen=True)
@@ -185,7 +194,7 @@ class LoaderLog:
             epoch.random_streams[worker] = record.random_streams
         is_unbroken = epoch.logged_steps == epoch.steps - 1
         if record.indices is not None and is_unbroken and epoch.samples <= self._room:
-            with suppress(TypeError, OverflowError):  # some index is no plain integer
+            with suppress_ours(TypeError, OverflowError):  # some index is no plain integer
                 self._indices += array("q", [record.worker, len(record.indices), *record.indices])
                 epoch.logged_steps += 1
 

@@ -7,7 +7,7 @@ import heapq
 import time
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import Subset
 
@@ -15,18 +15,9 @@ from harness.adapters.batch_contents import arrays_in, content_hash, label_hash
 from harness.adapters.probe import Probe, Probing
 from harness.adapters.random_states import GeneratorState
 from harness.loading.record import BatchRecord
+from harness.system.signal_handlers import is_from_signal_handler
 from harness.tasks.watch.files import SLOW_SAMPLES
-
-HASHED_SAMPLES = 64  # of a stream's start in each worker, or from all over a dataset
-
-
-class Extras(NamedTuple):
-    """What only some of a watched job's batches have to tell."""
-
-    slow_samples: list[tuple[int, int]]  # nanoseconds and index
-    hashes_by_index: dict[int, list[int]]  # of content and labels
-    stream_start: list[int]  # hashes
-    faults: list[str]
+from harness.tasks.watch.loader_log import HASHED_SAMPLES, Extras
 
 
 class WatchProbe(Probe):
@@ -95,6 +86,8 @@ class WatchProbe(Probe):
             if all(getattr(array, "is_cpu", True) for array in arrays_in(sample)):
                 return [content_hash(sample), label_hash(sample)]
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self._extras.faults.append(f"hashing a sample raised {error!r}")
         return None
 
@@ -102,6 +95,8 @@ class WatchProbe(Probe):
         try:
             return super()._generator_states(dataset)
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             self._extras.faults.append(f"looking for random generators raised {error!r}")
             return {}
 

@@ -12,15 +12,15 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
-from harness.adapters.batch_contents import count_samples
+from harness.adapters.batch_size import count_samples
 from harness.loading.record import BatchRecord
 from harness.system.placement import node_name, script_placement
 from harness.system.processes import CpuCounters, memory_bytes, process_tree
+from harness.system.signal_handlers import is_from_signal_handler
 from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
 from harness.tasks.watch.files import Instructions, ProcessFigures
@@ -81,7 +81,7 @@ class Recording:
                 self.catch_up()
                 return method(*arguments)
         except Exception as error:
-            if str(error).startswith("DataLoader worker"):  # torch raises it from a signal handler
+            if is_from_signal_handler(error):  # the script's, or torch's for a dead worker
                 raise
             self.give_up(error)
             return None
@@ -89,7 +89,8 @@ class Recording:
     def give_up(self, error: Exception) -> None:
         self.is_broken = True
         message = f"Watching ended early, after a fault in the harness: {error!r}."
-        print(f"harness: {message} The job goes on.", file=sys.stderr)
+        with suppress(OSError, ValueError):  # standard error may be closed
+            print(f"harness: {message} The job goes on.", file=sys.stderr)
         self.taken.clear()
         self.warn(message)
 
@@ -265,7 +266,8 @@ class Recording:
                     return
                 self._has_news = False
                 self._note_open_wait()
-                self._process.has_gpu = torch.cuda.is_initialized()
+                cuda = sys.modules.get("torch.cuda")  # the job may not use torch
+                self._process.has_gpu = getattr(cuda, "is_initialized", bool)()
                 text, name = files.as_json(self._process), self._process.name
                 appends: Appends = [(files.trace_path(self._folder, name), self._trace.tobytes())]
                 self._trace = array("q")
