@@ -28,6 +28,9 @@ class LoaderTraits:
     is_opaque: bool = False  # we can't see how it chooses and batches its samples
     shows_workers: bool = False  # probes watch its workers, even if it is opaque
     is_sharded: bool = False  # its sampler shares one dataset among the ranks
+    # The model replica that this rank reads for, and the number of replicas if that is known.
+    replica: tuple[int, int | None] | None = None
+    has_start_offset: bool = False  # its sampler holds a position to resume from
     workers: int = 0
     shuffles: bool | None = None
     has_set_epoch: bool = False  # some part of it takes the epoch, and so likely shuffles

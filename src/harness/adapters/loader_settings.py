@@ -4,8 +4,11 @@ The loader is changed in place and never rebuilt, since a subclass's constructor
 arguments.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
+from inspect import getattr_static
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +35,18 @@ from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import set_loader_attributes
 
 _MOST_SAMPLERS = 8
+# The attributes that hold a replica's number, and those that may hold the number of replicas.
+_REPLICA_NAMES = (
+    ("data_parallel_rank", ("data_parallel_size", "data_parallel_world_size")),
+    ("dp_rank", ("dp_world_size", "dp_size", "dp_degree")),
+)
+_SHARD_NAMES = (
+    ("rank", "num_replicas"),
+    ("rank", "world_size"),
+    ("process_index", "num_processes"),
+    ("shard_id", "num_shards"),
+)
+_START_OFFSET = re.compile(r"(^|_)(start|skip|consumed|resume|offset|yielded|cursor|position)")
 
 
 def samplers_of(loader: Any) -> list[Any]:
@@ -85,7 +100,36 @@ def traits_of(loader: Any) -> LoaderTraits:
         with suppress_ours(TypeError):
             traits.size = len(dataset)
         _add_order(traits, samplers)
+    # A Hugging Face stream keeps its rank and world size in `_distributed`.
+    parts = [*samplers, dataset, getattr_static(dataset, "_distributed", None), loader]
+    traits.replica = _replica_of(parts)
+    traits.has_start_offset = any(
+        _START_OFFSET.search(name) and _integer(sampler, name)
+        for sampler in samplers
+        for name in getattr(sampler, "__dict__", ())
+    )
     return traits
+
+
+def _replica_of(parts: list[Any]) -> tuple[int, int | None] | None:
+    """Return the replica that a loader's parts say they read for, and the number of replicas."""
+    for part in parts:
+        for name, count_names in _REPLICA_NAMES:
+            if (number := _integer(part, name)) is not None:
+                return number, next(filter(None, (_integer(part, n) for n in count_names)), None)
+    for part in parts:
+        for name, count_name in _SHARD_NAMES:
+            number, count = _integer(part, name), _integer(part, count_name)
+            # A world size of 1 is the usual default, which a job that forgot to split also has.
+            if number is not None and count and (count > 1 or count_name == "num_replicas"):
+                return number, count
+    return None
+
+
+def _integer(part: Any, name: str) -> int | None:
+    """Return an integer attribute, without running a property or any other code of the user's."""
+    value = getattr_static(part, name, None)
+    return int(value) if isinstance(value, Integral) else None
 
 
 def _add_order(traits: LoaderTraits, samplers: list[Any]) -> None:

@@ -111,6 +111,7 @@ class EpochLog:
     rank: int
     key_kind: KeyKind = "none"
     ended: bool = False  # the epoch ran to its end, and was not cut short by the time budget
+    replica: tuple[int, int | None] | None = None  # as in this rank's `LoaderTraits`
 
     # One value for each sample, in the order of delivery.
     keys: Column = field(default_factory=Column)

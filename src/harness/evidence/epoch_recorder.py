@@ -35,7 +35,7 @@ class EpochRecorder:
         self, adapter: LoaderAdapter, rank: int, epoch: int, inspect_samples: bool, start: int = 0
     ) -> None:
         self.log = EpochLog(rank)
-        self._plan = adapter.plan
+        self._adapter, self._plan = adapter, adapter.plan
         self._epoch = epoch
         self._inspect_samples = inspect_samples
         self._planned_ids = adapter.plan.ids(epoch, start) if adapter.plan else None
@@ -67,6 +67,7 @@ class EpochRecorder:
         """Add the counts that the loader kept itself, and return the log."""
         counts = self._plan.epoch_counts(self._epoch) if self._plan else EpochCounts()
         self.log.ended = ended
+        self.log.replica = self._adapter.traits.replica  # a wrapper shows it only by running
         self.log.stream_samples = counts.owed if ended else None
         self.log.skipped += counts.skipped
         self.log.padded -= counts.skipped

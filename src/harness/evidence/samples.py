@@ -156,7 +156,8 @@ class SampleEvidence:
 
     is_training: bool = True  # an evaluation may keep its order, and read everything on every rank
     is_watched: bool = False  # a script's own loop ran the loader, so no option of ours affects it
-    saw_all_ranks: bool = True
+    saw_all_ranks: bool = True  # of those that read
+    world_size: int | None = None  # if some ranks may have no log
     skipped_checks: Sequence[SkippedCheck] = ()
 
     # These show what an epoch should hold.

@@ -168,7 +168,9 @@ def next_step(result: Result) -> list[str]:
         (0, False)
     ]
     if not is_plainly_default:
-        words.append(f"data.pick={watch.main}")
+        main = next(loader for loader in watch.loaders if loader.number == watch.main)
+        # A later job's loaders are numbered on from the first job's, which the tuner can't know.
+        words.append(f"data.pick={main.place if main.job else main.number}")
     return [
         f"A step takes {figure(step_ms)} ms. To find the settings that keep up with it:",
         command_line(result, words),
@@ -198,6 +200,10 @@ def files(result: Result) -> list[str]:
 
 def _name(loader: WatchedLoader) -> str:
     use = ", without gradients" if loader.is_evaluation else ""
+    if loader.job:
+        use += f", in job {loader.job}"
+    if loader.restarts:
+        use += f", after {counted(loader.restarts, 'restart')}"
     return (
         f"loader {loader.number}: {loader.dataset} at {loader.place}{use}, "
         f"{loader.batches:,} {'batch' if loader.batches == 1 else 'batches'} in "

@@ -145,8 +145,8 @@ class _Sharing:
             "straggler": _as_is("rank host wait_share others_wait_share"),
         }
         watched = of_any_loader | _as_is(
-            "number dataset place is_evaluation ranks batches epochs seconds samples_per_s "
-            "wait_share verdict"
+            "number job restarts dataset place is_evaluation ranks batches epochs seconds "
+            "samples_per_s wait_share verdict"
         )
         tune_trial = _as_is("role setting samples_per_s utilization peak_pss_mb")
         tune = _as_is(

@@ -122,7 +122,9 @@ class SlowSample(_Section):
 class WatchedLoader(_Section):
     """One DataLoader of a watched job, on all its ranks. Its very first step is not timed."""
 
-    number: int  # for `data.pick`
+    number: int  # unique in the command; in its first job, also the number for `data.pick`
+    job: int = 0  # counts the command's jobs and their restarts, in the order of their starts
+    restarts: int = 0  # by torchrun, before this attempt
     dataset: str  # the name of its class
     place: str  # the file and line at which the script first iterated it
     is_evaluation: bool  # gradients were off then

@@ -15,6 +15,7 @@ from harness.evidence.samples import SampleEvidence
 from harness.loading.plan import Ids
 from harness.verdicts.expected import ExpectedSamples, for_whole_job
 from harness.verdicts.findings import MAX_EXAMPLES
+from harness.verdicts.replicas import one_rank_per_replica
 
 _MAX_TRACED_REPEATS = 10_000
 
@@ -50,7 +51,7 @@ class Assessment(SampleEvidence):
 
 
 def assess(evidence: SampleEvidence) -> Assessment:
-    evidence, expected = for_whole_job(evidence)
+    evidence, expected = for_whole_job(one_rank_per_replica(evidence))
     reference = evidence.single_rank.reference
     saw_all = both_epochs_whole(evidence.epochs) and (reference is None or reference.ended)
     return Assessment(**vars(evidence), expected=expected, is_provisional=not saw_all)

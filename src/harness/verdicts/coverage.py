@@ -70,7 +70,7 @@ def check_missing(evidence: Assessment) -> list[Finding]:
         fails=not by_design and not evidence.repeats_are_uncertain,
         count=coverage.missing,
         examples=describe_keys(coverage.missing_keys, evidence.logs),
-        ranks=range(len(evidence.logs)),
+        ranks=[log.rank for log in evidence.logs],
     )
     return [finding]
 

@@ -134,7 +134,9 @@ def _sampled_indices(evidence: SampleEvidence) -> Ids | None:
     if not evidence.datasets:
         return evidence.traits.indices
     by_rank = [dataset.indices for dataset in evidence.datasets if dataset.indices is not None]
-    return np.unique(np.concatenate(by_rank)) if len(by_rank) == len(evidence.datasets) else None
+    if len(by_rank) < len(evidence.datasets):
+        return None
+    return np.unique(np.concatenate(list({id(each): each for each in by_rank}.values())))
 
 
 def _infer_expected(evidence: SampleEvidence) -> ExpectedSamples:

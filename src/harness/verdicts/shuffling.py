@@ -40,7 +40,7 @@ def check_same_order_every_epoch(evidence: Assessment) -> list[Finding]:
         fix,
         fails=False,
         count=compared,
-        ranks=range(len(pairs)),
+        ranks=[log.rank for log in evidence.logs],
     )
     return [finding]
 

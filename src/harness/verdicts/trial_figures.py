@@ -46,7 +46,7 @@ def make_trial(ranks: Sequence[RankTiming], audit: Audit, repeat: int = 0) -> Tr
         idle_share=_idle_share(tallies),
         amounts=dict(amounts),
         audit=audit,
-        timeline=_timeline(tallies, seconds),
+        timeline=_timeline(ranks, seconds),
         ranks=[_rank_figures(rank, lost_cpu_s.get(rank.host)) for rank in ranks],
     )
 
@@ -112,23 +112,25 @@ def _idle_share(tallies: Sequence[StepTally]) -> float | None:
     return idle_share([[costs[step] for step in common] for costs in by_rank]) if common else None
 
 
-def _timeline(tallies: Sequence[StepTally], seconds: float) -> Timeline:
+def _timeline(ranks: Sequence[RankTiming], seconds: float) -> Timeline:
     """Cut the time into equal slices, and give each one's rate and its slowest rank's mean wait.
 
     A slice is several steps long, so that a burst of batches doesn't show as an absurd rate.
     """
-    most_steps = max(tally.steps for tally in tallies)
+    most_steps = max(rank.tally.steps for rank in ranks)
     slices = max(1, min(_MOST_SLICES, most_steps // _LEAST_STEPS_PER_SLICE))
     edges = np.linspace(0, seconds, slices + 1)
     rates, waits_s = np.zeros(slices), np.zeros(slices)
-    for tally in tallies:
+    for rank in ranks:
+        tally = rank.tally
         totals = [
             (s.seconds_before, s.number, s.samples_before, s.wait_before_s) for s in tally.kept
         ]
         totals.append((tally.seconds, tally.steps, tally.samples, tally.wait_s))
         times, *columns = np.array(totals).T
         steps, samples, wait_s = (np.diff(np.interp(edges, times, each)) for each in columns)
-        rates += samples / np.diff(edges)
+        if not rank.is_replica:
+            rates += samples / np.diff(edges)
         mean_wait_s = np.divide(wait_s, steps, out=np.zeros(slices), where=steps > 0)
         waits_s = np.maximum(waits_s, mean_wait_s)
     return Timeline(

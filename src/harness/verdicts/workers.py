@@ -112,7 +112,8 @@ def check_memory_growth(evidence: Assessment) -> list[Finding]:
     """`memory_growth`: forked workers copy much of their parent's memory."""
     grown = {
         (log.rank, worker): copied
-        for log in evidence.logs
+        for logs in evidence.epochs
+        for log in logs
         for worker, copied in log.copied_bytes.items()
         if copied > _MAX_COPIED_BYTES
     }

@@ -4,6 +4,7 @@ import time
 from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.trials.rank_group import gpu_uuid, join_ranks, start_cuda
 from harness.verdicts.judge import judge
+from harness.verdicts.replicas import counted_ranks
 from harness.verdicts.trial_figures import make_trial
 
 _LIKE_SIZE = 0.05  # a step's time is compared only between batches whose bytes differ by less
@@ -145,8 +147,12 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
             "The timed window held only padding. Pass data.on_error=fail to see what can't be "
             "read, or lower data.max_samples."
         )
-    audit = judge(timed_epoch_evidence(adapter, [rank.epoch_log for rank in outcomes])).audit
-    trial = make_trial([rank.timing for rank in outcomes], audit, spec.repeat)
+    logs = [rank.epoch_log for rank in outcomes]
+    counted = counted_ranks(logs)
+    timings = [
+        replace(each.timing, is_replica=each.timing.rank not in counted) for each in outcomes
+    ]
+    trial = make_trial(timings, judge(timed_epoch_evidence(adapter, logs)).audit, spec.repeat)
     trial.dali_stage_ms = dali_stage_ms
     details = {
         "epoch_steps": measurement.epoch_steps,
@@ -155,7 +161,7 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
         "collectives": ranks.transport,
         "skipped_files": {path: why for rank in outcomes for path, why in rank.skipped.items()},
     }
-    delivered = delivered_ids([rank.epoch_log for rank in outcomes])
+    delivered = delivered_ids(logs)
     warned_of = ChainMap(*(rank.reading_warnings for rank in outcomes))
     warnings = ranks.warnings + usage.worded_warnings(warned_of)
     notes = Notes(details, warnings) | device_notes(config, device)

@@ -5,13 +5,16 @@ the hashes of the first few from each worker.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.adapters.base import LoaderTraits
 from harness.evidence.epoch_log import EpochLog, SampleHashes, Totals, all_whole, key_kind_of
 from harness.evidence.samples import RankDataset, SampleEvidence
+from harness.loading.plan import Ids
 from harness.results.result import Audit
 from harness.tasks.watch.files import (
     JobLoader,
@@ -20,18 +23,27 @@ from harness.tasks.watch.files import (
     read_integers,
     sampled_path,
 )
+from harness.tasks.watch.jobs import WatchedJob
 from harness.verdicts.judge import judge
+from harness.verdicts.replicas import counted_ranks, covers_every_replica
 
 
-def audit_loader(ranks: JobLoader, folder: Path, saw_all_ranks: bool, is_main: bool) -> Audit:
-    """Return the audit of one loader. It is complete only if the files of all ranks were seen."""
-    evidence = sample_evidence(ranks, folder, saw_all_ranks, is_main)
-    return Audit() if evidence is None else judge(evidence).audit
+class LoaderAudit(NamedTuple):
+    audit: Audit
+    counted_ranks: set[int]  # one of each model replica
+    saw_all_readers: bool  # no rank that went unseen can have had a part of the data
 
 
-def sample_evidence(
-    ranks: JobLoader, folder: Path, saw_all_ranks: bool, is_main: bool
-) -> SampleEvidence | None:
+def audit_loader(job: WatchedJob, ranks: JobLoader, folder: Path) -> LoaderAudit:
+    """Return the audit of one of a job's loaders."""
+    evidence = sample_evidence(job, ranks, folder)
+    if evidence is None:
+        return LoaderAudit(Audit(), {process.rank for process, _ in ranks}, False)
+    counted = counted_ranks(evidence.logs, job.world_size)
+    return LoaderAudit(judge(evidence).audit, counted, evidence.saw_all_ranks)
+
+
+def sample_evidence(job: WatchedJob, ranks: JobLoader, folder: Path) -> SampleEvidence | None:
     """Return what was seen of the epochs that all ranks have begun, or None if there is none."""
     begun = min(sum(epoch.steps > 0 for epoch in loader.audited) for _, loader in ranks)
     if not begun:
@@ -39,18 +51,53 @@ def sample_evidence(
     first = ranks[0].loader
     traits = LoaderTraits(**first.traits)
     epochs = [[_epoch_log(rank, number, folder) for rank in ranks] for number in range(begun)]
+    logs, datasets = epochs[0], _rank_datasets(ranks, folder)
+    counted = counted_ranks(logs, job.world_size)
+    has_enough = _has_enough_samples([log for log in logs if log.rank in counted], traits, datasets)
+    has_lists = datasets[0].indices is not None  # each rank may have a list of its own
+    saw_all_ranks = (
+        len(job.processes) == job.world_size
+        or covers_every_replica(logs, job.world_size)
+        or (has_enough and not has_lists)  # as when one rank reads for all
+    )
+    if not has_enough and not traits.is_stream and _may_begin_midway(job, ranks):
+        for log in logs:
+            log.ended = False  # the samples that it lacks came before the checkpoint
     # Without indices, the rest of the epoch would have shown nothing more.
-    is_complete = key_kind_of(epochs[0]) != "index" or (all_whole(epochs[0]) and saw_all_ranks)
+    is_complete = key_kind_of(logs) != "index" or (all_whole(logs) and saw_all_ranks)
     return SampleEvidence(
         epochs,
         traits,
         is_complete,
         # A script may turn gradients off only inside its validation loop.
-        is_training=not first.is_evaluation and (is_main or traits.shuffles is not False),
+        is_training=not first.is_evaluation and (ranks is job.main or traits.shuffles is not False),
         is_watched=True,
         saw_all_ranks=saw_all_ranks,
-        datasets=[_rank_dataset(rank, folder) for rank in ranks],
+        world_size=job.world_size,
+        datasets=datasets,
     )
+
+
+def _has_enough_samples(
+    logs: Sequence[EpochLog], traits: LoaderTraits, datasets: Sequence[RankDataset]
+) -> bool:
+    """Say whether these ranks got as many samples as a whole epoch has, less a dropped batch."""
+    lists = {id(each.indices): len(each.indices) for each in datasets if each.indices is not None}
+    due = sum(lists.values()) or traits.size
+    delivered = sum(log.delivered.samples for log in logs)
+    return bool(due and delivered + max(0, traits.droppable * len(logs) - 1) >= due)
+
+
+def _may_begin_midway(job: WatchedJob, ranks: JobLoader) -> bool:
+    """Say whether a loader's first epoch may be only the rest of one that was interrupted."""
+    loaders = [loader for _, loader in ranks]
+    if all(len(each.audited) > 1 for each in loaders):
+        if all(each.audited[0].steps < each.audited[1].steps for each in loaders):
+            return True
+        if all(each.audited[1].ended for each in loaders):  # so every epoch is that short
+            return False
+    has_offsets = all(each.traits["has_start_offset"] for each in loaders)
+    return has_offsets or (job.may_resume and not loaders[0].is_evaluation)
 
 
 def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
@@ -59,6 +106,8 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
     log = EpochLog(
         process.rank,
         ended=epoch.ended,
+        replica=loader.traits["replica"],
+        copied_bytes={int(w): copied for w, copied in epoch.copied_bytes.items()},
         batches_made=Counter({int(w): count for w, count in epoch.batches_by_worker.items()}),
         random_streams={int(w): streams for w, streams in epoch.random_streams.items()},
         totals=Totals(epoch.steps, epoch.samples),
@@ -71,16 +120,41 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
             log.add_step(np.array(hashes, np.int64), worker=int(worker))
     elif not process.has_lost_indices:
         log.key_kind = "index"
-        values, at = read_integers(indices_path(folder, process.name, loader.number, number)), 0
-        while log.steps < epoch.logged_steps and at + 2 <= len(values):
-            worker_id, size = values[at : at + 2].tolist()
-            log.add_step(values[at + 2 : at + 2 + size], worker=worker_id)
-            at += 2 + size
+        values = read_integers(indices_path(folder, process.name, loader.number, number))
+        _add_steps(log, values, epoch.logged_steps)
         log.is_excerpt = log.steps < epoch.steps
     return log
 
 
-def _rank_dataset(rank: RankLoader, folder: Path) -> RankDataset:
-    process, loader = rank
-    sampled = read_integers(sampled_path(folder, process.name, loader.number))
-    return RankDataset(loader.traits["size"], sampled if len(sampled) else None, loader.is_subset)
+def _add_steps(log: EpochLog, values: Ids, most_steps: int) -> None:
+    """Log the whole steps in a file of indices, in which each is a worker, a size and indices."""
+    if len(values) < 2:
+        return
+    # Nearly all steps are usually as large as the first, and those are found without a loop.
+    stride = int(values[1]) + 2
+    is_usual = values[1::stride] == values[1]
+    starts = np.arange(len(is_usual) if is_usual.all() else is_usual.argmin()) * stride
+    others, at, items = [], len(starts) * stride, values.data
+    while at + 2 <= len(values):
+        others.append(at)
+        at += 2 + items[at + 1]
+    starts = np.concatenate([starts, np.array(others, np.int64)])[:most_steps]
+    starts = starts[starts + 2 + values[starts + 1] <= len(values)]
+    sizes = values[starts + 1]
+    is_key = np.ones(2 * len(starts) + sizes.sum(), bool)
+    is_key[starts] = is_key[starts + 1] = False
+    log.keys.extend(values[: len(is_key)][is_key])
+    log.step_sizes.extend(sizes)
+    log.step_workers.extend(values[starts])
+    log.step_costs.extend(np.zeros_like(sizes))
+
+
+def _rank_datasets(ranks: JobLoader, folder: Path) -> list[RankDataset]:
+    datasets = []
+    lists: dict[int, Ids] = {}  # by hash, so that a list that all ranks share is held once
+    for process, loader in ranks:
+        sampled = read_integers(sampled_path(folder, process.name, loader.number))
+        sampled = lists.setdefault(hash(sampled.tobytes()), sampled)
+        indices = sampled if len(sampled) else None
+        datasets.append(RankDataset(loader.traits["size"], indices, loader.is_subset))
+    return datasets

@@ -8,11 +8,11 @@ from typing import Any
 from harness.evidence.timing import LoaderSettings, RankTiming
 from harness.loading.plan import Ids
 from harness.results.details import SlowSample, WatchDetails, WatchedLoader
-from harness.results.result import Audit, Result
+from harness.results.result import Result
 from harness.storage.atomic import replacing
 from harness.system.notes import Notes
 from harness.system.processes import CpuUse
-from harness.tasks.watch.checks import audit_loader
+from harness.tasks.watch.checks import LoaderAudit, audit_loader
 from harness.tasks.watch.files import (
     MAKING_COUNTERS,
     SLOW_SAMPLES,
@@ -20,10 +20,11 @@ from harness.tasks.watch.files import (
     JobLoader,
     ProcessFigures,
     RankLoader,
-    loaders_of_job,
+    present_ranks,
     read_integers,
     trace_path,
 )
+from harness.tasks.watch.jobs import WatchedJob, jobs_of
 from harness.verdicts.speed import conclude
 from harness.verdicts.trial_figures import make_trial
 
@@ -35,22 +36,24 @@ _ROWS_PER_LOADER = 1000
 def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -> None:
     """Give the result the figures of the loader that gave most batches, and list all loaders."""
     result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
-    if not (loaders := loaders_of_job(processes)):
+    if not (jobs := jobs_of(processes)):
         return
-    world_size = result.env["world_size"] = max(process.world_size for process in processes)
-    seen = len({process.rank for process in processes})
-    if seen < world_size:
+    results, summaries = [], []
+    for job in jobs:
+        for number, ranks in job.loaders.items():
+            audited = audit_loader(job, ranks, folder)
+            if ranks is job.main and not audited.saw_all_readers:
+                result.add(Notes(warnings=_unseen_ranks(job, folder)))
+            results.append(_loader_result(ranks, audited))
+            in_command = {"number": number, "job": job.number, "restarts": job.restarts}
+            summaries.append(_summary_of(ranks, results[-1]).model_copy(update=in_command))
+    main_summary, main = max(zip(summaries, results, strict=True), key=lambda pair: pair[0].batches)
+    result.env["world_size"] = jobs[main_summary.job].world_size
+    if len(jobs) > 1:
         result.warnings.append(
-            f"Only {seen} of {world_size} ranks were seen to iterate a loader. If the others did, "
-            "set hydra.run.dir to a folder that all nodes share."
+            f"The command ran {len(jobs)} jobs or restarts, and each was measured by itself. The "
+            f"main figures are those of loader {main_summary.number}, in job {main_summary.job}."
         )
-    busiest = max(loaders, key=lambda ranks: max(loader.batches for _, loader in ranks))
-    results = [
-        _loader_result(ranks, audit_loader(ranks, folder, seen == world_size, ranks is busiest))
-        for ranks in loaders
-    ]
-    summaries = list(map(_summary_of, loaders, results))
-    main, main_summary = results[loaders.index(busiest)], summaries[loaders.index(busiest)]
 
     result.metrics, result.trials = main.metrics, main.trials
     result.audit = main.audit.model_copy(deep=True)
@@ -70,10 +73,21 @@ def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -
     result.details.watch = WatchDetails(main=main_summary.number, loaders=summaries)
 
 
-def _loader_result(ranks: JobLoader, audit: Audit) -> Result:
+def _unseen_ranks(job: WatchedJob, folder: Path) -> list[str]:
+    """Return a warning if some of a job's ranks may be unable to reach the folder."""
+    seen = present_ranks(folder, job.world_size) | {process.rank for process in job.processes}
+    if len(seen) >= job.world_size:
+        return []
+    return [
+        f"Only {len(job.processes)} of {job.world_size} ranks were seen to iterate a loader. If "
+        "the others did, set hydra.run.dir to a folder that all nodes share."
+    ]
+
+
+def _loader_result(ranks: JobLoader, audited: LoaderAudit) -> Result:
     """Return the result that a job with only this loader would have."""
     process, first = ranks[0]
-    result = Result(audit=audit)
+    result = Result(audit=audited.audit)
     details = {"loader": first.loader, "as_is": True, "samples": first.traits["size"]}
     device = details["device"] = "cuda" if process.has_gpu else "cpu"
     if any(loader.is_count_guessed for _, loader in ranks):
@@ -81,7 +95,7 @@ def _loader_result(ranks: JobLoader, audit: Audit) -> Result:
     result.add(Notes(first.settings | details | {"slow_samples": _slow_samples(ranks)}))
 
     timed = [rank for rank in ranks if rank.loader.tally.samples and rank.loader.tally.step_s]
-    if not timed:
+    if not any(rank.process.rank in audited.counted_ranks for rank in timed):
         result.metrics.first_batch_s = first.tally.first_batch_s
         return result
     settings = LoaderSettings(
@@ -93,13 +107,14 @@ def _loader_result(ranks: JobLoader, audit: Audit) -> Result:
         as_is=True,
         is_watched=True,
     )
-    result.trials = [make_trial(list(map(_timing_of, timed)), audit)]
+    timings = [_timing_of(rank, rank.process.rank not in audited.counted_ranks) for rank in timed]
+    result.trials = [make_trial(timings, audited.audit)]
     result.details.profile = []  # a short job may end before any stack is sampled
     conclude(result.trials, settings).add_to(result)
     return result
 
 
-def _timing_of(rank: RankLoader) -> RankTiming:
+def _timing_of(rank: RankLoader, is_replica: bool) -> RankTiming:
     process, loader = rank
     tally, settings = loader.tally, loader.settings
     cpu_ns = sum(tally.counters.get(name, 0) for name in (*MAKING_COUNTERS, "main_transfer_ns"))
@@ -109,6 +124,7 @@ def _timing_of(rank: RankLoader) -> RankTiming:
         host=process.host,
         device="cuda" if process.has_gpu else "cpu",
         cores=process.cores,
+        is_replica=is_replica,
         queue_depth=max(1, (settings["workers"] or 0) * (settings["prefetch"] or 0)),
         loader_cpu_s=cpu_ns / 1e9,
         # The use of the cores during this loader's loop is taken to be the whole job's average.

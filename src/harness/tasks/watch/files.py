@@ -5,18 +5,20 @@ loader keeps a few files of bounded size in one folder, which must be visible on
 """
 
 import json
-from collections import Counter
-from collections.abc import Sequence
+import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from harness.evidence.timing import StepTally
 from harness.loading.plan import Ids
 from harness.storage.atomic import replacing
+from harness.system.placement import launcher_placement
 
 STOP_FILE = "stop"  # holds the step at which all ranks end, under watch.steps or watch.seconds
 AUDITED_EPOCHS = 2
@@ -50,6 +52,7 @@ class EpochFigures:
     random_streams: dict[str, dict[str, int]] = field(default_factory=dict)  # by worker
     stream_starts: dict[str, list[int]] = field(default_factory=dict)  # hashes, by worker
     hashes_by_index: dict[str, list[int]] = field(default_factory=dict)  # of content and labels
+    copied_bytes: dict[str, int] = field(default_factory=dict)  # of the parent's memory, by worker
 
 
 @dataclass
@@ -78,6 +81,23 @@ class LoaderFigures:
     tally: StepTally = field(default_factory=lambda: StepTally(_MOST_KEPT_STEPS, warmup_steps=1))
 
 
+class Launch(NamedTuple):
+    """How a process was started, which tells the ranks of one job from those of another."""
+
+    run: str  # the launcher's run id and port, which all ranks of a job share
+    restarts: int  # by the elastic agent on its host
+    parent: int  # the process id
+    began: float  # seconds on the wall clock
+
+
+def this_launch() -> Launch:
+    env, began = os.environ, time.time()
+    with suppress(psutil.Error, OSError):
+        began = min(began, psutil.Process().create_time())
+    run = f"{env.get('TORCHELASTIC_RUN_ID', '')}:{env.get('MASTER_PORT', '')}"
+    return Launch(run, int(env.get("TORCHELASTIC_RESTART_COUNT") or 0), os.getppid(), began)
+
+
 @dataclass
 class ProcessFigures:
     name: str  # begins the names of its files
@@ -85,6 +105,7 @@ class ProcessFigures:
     world_size: int
     host: str
     cores: int
+    launch: Launch = field(default_factory=this_launch)
     has_gpu: bool = False
     written_at: float = 0  # by `time.time`, as is the next field
     waiting_since: float | None = None  # if it was inside `next()` or `iter()` then
@@ -112,6 +133,17 @@ def trace_path(folder: Path, process: str) -> Path:
     return folder / f"{process}.trace"
 
 
+def mark_present(folder: Path) -> None:
+    """Show that this rank sees the folder, even if it never iterates a loader."""
+    with suppress(OSError, ValueError):
+        if (place := launcher_placement()).world_size > 1:
+            (folder / f"{place.rank}-of-{place.world_size}.present").touch()
+
+
+def present_ranks(folder: Path, world_size: int) -> set[int]:
+    return {int(path.name.split("-")[0]) for path in folder.glob(f"*-of-{world_size}.present")}
+
+
 def read_integers(path: Path) -> Ids:
     """Return the int64 values in a file. Its process may have been killed before it wrote any."""
     with suppress(FileNotFoundError):
@@ -135,6 +167,7 @@ def read_figures(folder: Path, since: float) -> list[ProcessFigures]:
         with suppress(FileNotFoundError):
             if path.stat().st_mtime >= since:
                 process = ProcessFigures(**json.loads(path.read_text()))
+                process.launch = Launch._make(process.launch)
                 process.loaders = list(map(_loader_from_json, process.loaders))
                 processes.append(process)
     return processes
@@ -152,21 +185,3 @@ class RankLoader(NamedTuple):
 
 
 JobLoader = list[RankLoader]  # in order of rank; a loader may run on only some of the ranks
-
-
-def loaders_of_job(processes: Sequence[ProcessFigures]) -> list[JobLoader]:
-    """Group the loaders by their kind, since a rank may have some that the others lack.
-
-    If a rank was several processes, as after a restart, the one that took most batches counts.
-    """
-    grouped: dict[tuple[str, int], dict[int, RankLoader]] = {}
-    for process in processes:
-        seen: Counter[str] = Counter()
-        for loader in process.loaders:
-            seen[loader.kind] += 1
-            by_rank = grouped.setdefault((loader.kind, seen[loader.kind]), {})
-            known = by_rank.get(process.rank)
-            if loader.batches > (known.loader.batches if known else 0):
-                by_rank[process.rank] = RankLoader(process, loader)
-    loaders = [[by_rank[rank] for rank in sorted(by_rank)] for by_rank in grouped.values()]
-    return sorted(filter(None, loaders), key=lambda ranks: ranks[0].loader.number)

@@ -190,6 +190,8 @@ class LoaderLog:
     def _add_to_audit(self, epoch: EpochFigures, record: BatchRecord) -> None:
         worker = str(record.worker)
         epoch.batches_by_worker[worker] = epoch.batches_by_worker.get(worker, 0) + 1
+        if record.copied_bytes:
+            epoch.copied_bytes[worker] = record.copied_bytes
         if record.random_streams:
             epoch.random_streams[worker] = record.random_streams
         is_unbroken = epoch.logged_steps == epoch.steps - 1

@@ -95,12 +95,21 @@ class Recording:
         self.warn(message)
 
     def find_log(self, number: int) -> LoaderLog | None:
+        self._follow_process_group()
         return self._logs.get(number)
 
     def add_log(self, description: LoaderDescription) -> LoaderLog:
         log = self._logs[description.number] = LoaderLog(description, self._process, self._folder)
         self._process.loaders.append(log.figures)
         return log
+
+    def _follow_process_group(self) -> None:
+        """Take the rank from a process group that was made after the first loader ran."""
+        process, dist = self._process, sys.modules.get("torch.distributed")
+        if process.world_size == 1 and dist and dist.is_available() and dist.is_initialized():
+            now = _this_process()
+            process.rank, process.world_size = now.rank, now.world_size
+            process.cores, process.launch = now.cores, now.launch
 
     def start(self, log: LoaderLog | None, make_iterator: Callable[[], T]) -> T:
         """Return `make_iterator()`, and count its time as a wait for the log's next batch."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from harness.adapters.loader_settings import (
 from harness.adapters.observing import LoaderNumbers, LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
 from harness.system import profile, usage
-from harness.tasks.watch.files import Instructions
+from harness.tasks.watch.files import Instructions, mark_present
 from harness.tasks.watch.loader_log import LoaderDescription, LoaderLog
 from harness.tasks.watch.probe import WatchProbe
 from harness.tasks.watch.recording import Recording
@@ -43,6 +44,7 @@ def attach(fields: dict[str, Any]) -> None:
     usage.start_timing()
     profile.start_profiling(_PROFILE_EVERY_S)
     instructions = Instructions(**fields)
+    mark_present(Path(instructions.folder))
     if instructions.steps or instructions.seconds:
         prepare_exit()
     observe_new_loaders(Watcher(instructions))
