@@ -43,6 +43,7 @@ audit:
 watch:
   steps: null    # end the job after this many steps of training
   seconds: null  # or this long after its first batch
+  function: null # file.py:name of a function that gives the batches, to time its calls
 
 scan:
   decode: true  # false reads only headers

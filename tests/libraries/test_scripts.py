@@ -29,3 +29,13 @@ def test_a_trainers_loader_is_audited_on_two_ranks(tmp_path):
     command = run(tmp_path, "task=audit", "ranks=2", "--", sys.executable, SCRIPT, tmp_path)
     audit = command.result["audit"]
     assert (audit["verdict"], audit["delivered"], audit["findings"]) == ("pass", SIZE, [])
+
+
+def test_steps_are_those_of_training_when_one_rank_reads_and_skips(tmp_path):
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    script = SCRIPT.with_name("dispatching_script.py")
+    command = run(tmp_path, "task=watch", "watch.steps=40", "--", sys.executable, *launcher, script)
+    assert command.output.count("took 40 steps") == 2
+    (loader,) = command.result["details"]["watch"]["loaders"]
+    assert (loader["number"], loader["ranks"], loader["batches"]) == (0, 2, 40)
+    assert loader["place"] == "dispatching_script.py:14"

@@ -4,7 +4,9 @@ The loader is changed in place and never rebuilt, since a subclass's constructor
 arguments.
 """
 
+import os
 import re
+import signal
 from collections.abc import Callable
 from functools import partial
 from inspect import getattr_static
@@ -28,6 +30,7 @@ from harness.adapters.base import LoaderTraits
 from harness.adapters.hugging_face_internals import stream_shuffles
 from harness.loading.assembly import choose_device
 from harness.loading.backends.config import TorchConfig
+from harness.loading.batch_tree import leaves_of_type
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.placement import Placement
@@ -35,6 +38,7 @@ from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import set_loader_attributes
 
 _MOST_SAMPLERS = 8
+_TRIAL_BATCH_S = 60
 # The attributes that hold a replica's number, and those that may hold the number of replicas.
 _REPLICA_NAMES = (
     ("data_parallel_rank", ("data_parallel_size", "data_parallel_world_size")),
@@ -224,6 +228,38 @@ def apply_settings(loader: Any, settings: WorkerSettings, has_gpu: bool) -> list
     if settings.threads > 1 and not has_threads:
         loader.worker_init_fn = partial(_start_worker, settings.threads, loader.worker_init_fn)
     return warnings
+
+
+def needs_cuda(loader: Any) -> bool:
+    """Say whether making a batch uses CUDA, so that it can be neither forked nor pinned.
+
+    A forked child makes one, which leaves the script's dataset and generators as they are.
+    """
+    dataset = loader.dataset
+    is_stream = isinstance(dataset, IterableDataset)
+    held = [type(value) for value in getattr(dataset, "__dict__", {}).values()]
+    # The child would use up the start of an open file or a queue.
+    if is_stream and any(hasattr(cls, name) for cls in held for name in ("fileno", "get_nowait")):
+        return _holds_cuda_tensors(vars(dataset))
+    child = os.fork()
+    if not child:
+        uses_cuda = False
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_TRIAL_BATCH_S)
+            sample = next(iter(dataset)) if is_stream else dataset[0]
+            uses_cuda = _holds_cuda_tensors(sample)
+            batch = loader.collate_fn(sample if loader.batch_sampler is None else [sample])
+            uses_cuda |= _holds_cuda_tensors(batch)
+        except Exception as error:  # such as "Cannot re-initialize CUDA in forked subprocess"
+            uses_cuda |= "CUDA" in str(error)
+        finally:
+            os._exit(uses_cuda)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def _holds_cuda_tensors(value: Any) -> bool:
+    return any(tensor.is_cuda for tensor in leaves_of_type(torch.Tensor, value))
 
 
 def set_workers(loader: Any, workers: int) -> None:

@@ -21,10 +21,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 from harness.adapters.loader_settings import samplers_of
+from harness.adapters.numbering import LoaderNumbers, NumberedLoader
 from harness.adapters.observing import (
-    LoaderNumbers,
     LoaderObserver,
-    NumberedLoader,
     TakeBatch,
     hand_over,
     observe_new_loaders,

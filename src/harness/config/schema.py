@@ -55,7 +55,7 @@ class Config(LoaderConfig):
     wandb: WandbConfig
     report: ReportConfig
     slurm: SlurmConfig | None = None
-    watch: WatchConfig = field(default_factory=lambda: WatchConfig(None, None))
+    watch: WatchConfig = field(default_factory=lambda: WatchConfig(None, None, None))
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -72,6 +72,7 @@ class WatchConfig:
 
     steps: int | None
     seconds: float | None
+    function: str | None
 
     def __post_init__(self) -> None:
         require_at_least("watch.steps", self.steps, 1)

@@ -84,6 +84,11 @@ class Loader:
     def skipped(self) -> dict[str, str]:
         return self.workload.skipped | self.batcher.skipped
 
+    @property
+    def next_start(self) -> Position:
+        """Where the next iteration begins."""
+        return self._start
+
     def start_warning(self) -> None:
         """Pass each of `warnings` to Python's `warnings.warn` once, now or when it arises."""
         self._warned = set()

@@ -64,6 +64,8 @@ def wrap_fetchers(wrapper: Callable[[Any, Any, bool, Callable[[Any, Any], Any]],
 class IteratorHooks(NamedTuple):
     """The functions that `hook_iterators` calls."""
 
+    # Takes a loader whose constructor is running.
+    build: Callable[[Any], None]
     # Takes a loader and the function that makes its iterator, and returns that iterator.
     start: Callable[[Any, Callable[[], Any]], Any]
     # Takes a loader and its new iterator, and may return another collate function for that.
@@ -82,6 +84,17 @@ def hook_iterators(hooks: IteratorHooks) -> None:
         _hook_starting(cls, hooks.start)
 
     DataLoader.__init_subclass__ = classmethod(hook_subclass)  # type: ignore[assignment, arg-type, method-assign]
+
+    # Not `__init__`: Lightning inspects that, and StatefulDataLoader never calls its base class's.
+    set_attribute = DataLoader.__setattr__
+
+    @wraps(set_attribute)
+    def hooked_set_attribute(loader: Any, name: str, value: Any) -> None:
+        if name == "dataset":
+            hooks.build(loader)
+        set_attribute(loader, name, value)
+
+    DataLoader.__setattr__ = hooked_set_attribute  # type: ignore[method-assign, assignment]
 
     base: Any = _BaseDataLoaderIter
     init, reset, take = base.__init__, base._reset, base.__next__
@@ -135,6 +148,13 @@ def iterates_as_usual(loader: Any) -> bool:
 
 def _is_torchs(method: Any) -> bool:
     return method is None or method.__module__.startswith(("torch.", "torchdata."))
+
+
+def never_compile(package: str) -> None:
+    """Make `torch.compile` leave a package's functions alone, as it does the DataLoader's own."""
+    from torch._dynamo import trace_rules  # slow, unless the job has imported it
+
+    trace_rules.add(package)
 
 
 def fake_backend() -> str:

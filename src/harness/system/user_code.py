@@ -78,6 +78,19 @@ def is_library(filename: str) -> bool:
     return is_installed or filename.startswith(_PYTHONS_FOLDER) or _is_plumbing(filename)
 
 
+def user_lines() -> tuple[str, ...]:
+    """Return each of the user's lines on this thread's stack as `file.py:12`, innermost first."""
+    frames = traceback.walk_stack(sys._getframe())
+    places = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return tuple(
+        f"{os.path.basename(file)}:{line}" for file, line in places if not is_library(file)
+    )
+
+
+def place_of(lines: tuple[str, ...]) -> str:
+    return lines[0] if lines else "a library"
+
+
 def check_reference(key: str, reference: str) -> tuple[str, str]:
     """Split `module:name` or `file.py:name` and check its form, without running any of its code."""
     place, _, name = reference.rpartition(":")

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import psutil
 import torch.distributed as dist
 
-from harness.adapters.observing import NumberedLoader
+from harness.adapters.numbering import NumberedLoader
 from harness.adapters.script import take_over_at
 from harness.system import trace
 from harness.system.placement import script_placement

@@ -14,6 +14,7 @@ from harness.results.result import Result
 from harness.system.processes import CpuCounters, CpuUse
 from harness.tasks.watch import files
 from harness.tasks.watch.figures import add_figures
+from harness.tasks.watch.sources import Sources
 from harness.tasks.watch.watcher import Watcher
 
 
@@ -35,11 +36,11 @@ def clock(monkeypatch):
 @pytest.fixture
 def finish(tmp_path):
     """Watch this process. The value is a function that ends that, and returns the result."""
-    watcher = Watcher(files.Instructions(str(tmp_path), None, None, None, None))
+    watcher = Watcher(Sources(files.Instructions(str(tmp_path), None, None, None, None)))
     observe_new_loaders(watcher)
 
     def finish():
-        watcher._recording._finish()
+        watcher.recording._finish()
         result = Result()
         add_figures(result, files.read_figures(tmp_path, 0), tmp_path)
         return result

@@ -11,6 +11,7 @@ from harness.adapters.observing import observe_new_loaders
 from harness.results.result import Result
 from harness.tasks.watch import files
 from harness.tasks.watch.figures import add_figures
+from harness.tasks.watch.sources import Sources
 from harness.tasks.watch.watcher import Watcher
 
 DATA = range(256)
@@ -24,7 +25,7 @@ class Command:
 
     def rank(self, rank, world_size, loader, *, steps=(None,), during=(0, 50), host="a", **launch):
         """Run a loader for these steps of each epoch, as a process that lived `during` a time."""
-        watcher = Watcher(files.Instructions(str(self.folder), None, None, None, None))
+        watcher = Watcher(Sources(files.Instructions(str(self.folder), None, None, None, None)))
         process = watcher.recording._process
         process.name = f"{host}-{len(list(self.folder.glob('*.json')))}-{id(watcher)}"
         process.rank, process.world_size, process.host = rank, world_size, host

@@ -22,6 +22,8 @@ from harness.system.placement import launcher_placement
 
 STOP_FILE = "stop"  # holds the step at which all ranks end, under watch.steps or watch.seconds
 AUDITED_EPOCHS = 2
+# Of a process's DataLoaders, which are numbered from 0. Other sources are numbered from this on.
+MOST_LOADERS = 16
 MAKING_COUNTERS = ("transform_ns", "collate_ns")  # the CPU time of making a batch
 SLOW_SAMPLES = 10  # that are listed
 _MOST_KEPT_STEPS = 128  # each rank writes them often, and one process reads those of all ranks
@@ -37,6 +39,7 @@ class Instructions:
     seconds: float | None
     pick: str | None
     rebuild: dict[str, Any] | None  # the backend's settings, for the picked loader
+    function: str | None = None  # `watch.function`, with an absolute path
 
 
 @dataclass

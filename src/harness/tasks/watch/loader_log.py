@@ -90,6 +90,10 @@ class LoaderLog:
         self._cpu_at_last_batch = 0
 
     @property
+    def is_audited(self) -> bool:
+        return self._is_audited
+
+    @property
     def next_epoch_is_audited(self) -> bool:
         return len(self.figures.audited) - self._is_peek() < AUDITED_EPOCHS
 

@@ -33,6 +33,7 @@ from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
 from harness.tasks.watch.figures import TRACE_FILE, add_figures, write_trace
 from harness.tasks.watch.files import STOP_FILE, Instructions, read_figures
+from harness.tasks.watch.named_function import absolute_reference, explain_unseen
 
 _WORKING_FOLDER = ".harness-watch"  # it is deleted whole, so its name must be no user's
 _POLL_S = 0.2
@@ -42,7 +43,7 @@ _STOPPING_S = 60  # that a job has to end by itself, once its ranks have been to
 _STARTING_S = 600  # that a job has to reach its first batch, under watch.seconds
 _OTHER_TASKS_S = 30  # that rank 0 waits for the other tasks of an srun step
 _CLOCK_SKEW_S = 60
-_WATCHER = "harness.tasks.watch.watcher"
+_WATCHER = "harness.tasks.watch.attaching"
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
 _TERMINATE_S = 10
@@ -90,7 +91,15 @@ def _instructions(config: Config, placement: Placement, folder: Path) -> Instruc
             "backend=torch_loader."
         )
     rebuild = asdict(config.backend) if data.rebuild else None
-    return Instructions(str(folder), config.watch.steps, config.watch.seconds, data.pick, rebuild)
+    limits, function = config.watch, config.watch.function
+    return Instructions(
+        str(folder),
+        limits.steps,
+        limits.seconds,
+        data.pick,
+        rebuild,
+        function=absolute_reference(function) if function else None,
+    )
 
 
 @contextmanager
@@ -194,6 +203,8 @@ def _wait_for_other_tasks(folder: Path, tasks: int) -> None:
 def _conclude(job: Job, folder: Path, since: float, was_stopped: bool) -> None:
     result, processes = job.result, read_figures(folder, since)
     add_figures(result, processes, folder)
+    if function := job.config.watch.function:
+        result.warnings += explain_unseen(function, folder)
     if details := result.details.watch:
         trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
         write_trace(processes, folder, trace)
@@ -203,8 +214,8 @@ def _conclude(job: Job, folder: Path, since: float, was_stopped: bool) -> None:
         write_page(compare(results), page)
     else:
         result.warnings.append(
-            "No torch DataLoader was seen to give a batch. To measure another kind of loader, name "
-            "it with data=custom data.target=file.py:name. A job can't be watched in a container "
-            "of its own, under python -I, or if it sets PYTHONPATH anew."
+            "No loader was seen to give a batch. Name the function that gives them with "
+            "watch.function=file.py:name, or measure it with data=custom. A job can't be watched "
+            "in a container of its own, under python -I, or if it sets PYTHONPATH anew."
         )
     shutil.rmtree(folder, ignore_errors=True)

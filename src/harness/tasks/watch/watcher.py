@@ -1,73 +1,80 @@
-"""The observer in each process of a watched job.
+"""The hooks of a watched job's loaders that are built on torch.
 
-A fault of ours ends the watching with a warning, and the job goes on.
+These are DataLoaders, accelerate's wrappers of them, and the loaders of `open_loader`.
 """
 
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from functools import partial, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import Subset
 
+from harness.adapters.base import LoaderTraits
 from harness.adapters.loader_settings import (
     WorkerSettings,
     apply_settings,
     epoch_setters,
+    needs_cuda,
     samplers_of,
     settings_of,
     shuffles_by_epoch,
     traits_of,
 )
-from harness.adapters.observing import LoaderNumbers, LoaderObserver, TakeBatch, observe_new_loaders
+from harness.adapters.numbering import LoaderNumbers
+from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
-from harness.system import profile, usage
-from harness.tasks.watch.files import Instructions, mark_present
+from harness.loading.config import LoaderConfig
+from harness.loading.loader import Loader
+from harness.loading.plan import PADDING
+from harness.loading.record import BatchRecord
+from harness.system.import_hooks import when_imported
+from harness.system.signal_handlers import suppress_ours
+from harness.system.user_code import place_of, user_lines
+from harness.tasks.watch.files import MOST_LOADERS
 from harness.tasks.watch.loader_log import LoaderDescription, LoaderLog
 from harness.tasks.watch.probe import WatchProbe
 from harness.tasks.watch.recording import Recording
-from harness.tasks.watch.stopping import prepare_exit
+from harness.tasks.watch.sources import Source, Sources, is_inside_loader
 
-_MOST_LOADERS = 16
 _TRUSTED_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "builtins")
-_PROFILE_EVERY_S = 0.037  # seldom in step with a loop of round milliseconds
 
 
-def attach(fields: dict[str, Any]) -> None:
-    """Watch every DataLoader of this process, and of those that it forks."""
-    usage.start_timing()
-    profile.start_profiling(_PROFILE_EVERY_S)
-    instructions = Instructions(**fields)
-    mark_present(Path(instructions.folder))
-    if instructions.steps or instructions.seconds:
-        prepare_exit()
-    observe_new_loaders(Watcher(instructions))
+def watch_torch(sources: Sources) -> "Watcher":
+    """Watch every DataLoader, and every loader of `open_loader`."""
+    watcher = Watcher(sources)
+    observe_new_loaders(watcher)
+    when_imported("harness.adapters.builtin", partial(_hook_builtin, sources))
+    return watcher
 
 
 class Watcher(LoaderObserver):
-    """Forwards the hooks' callbacks to this process's `Recording`, and catches our own faults."""
+    """Forwards the DataLoaders' callbacks to this process's `Recording`."""
 
-    def __init__(self, instructions: Instructions) -> None:
-        self._instructions = instructions
-        self._recording: Recording | None = None  # made when the first loader is iterated
-        self._numbers = LoaderNumbers(instructions.pick)
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._instructions = sources, sources.instructions
         self._printed: set[str] = set()
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self._numbers = LoaderNumbers(self._instructions.pick)
+        self._needs_cuda: dict[int, bool] = {}  # by the number of each loader to be rebuilt
 
     @property
     def recording(self) -> Recording:
-        if self._recording is None or self._recording.pid != os.getpid():
-            self._recording = Recording(self._instructions)
-            self._numbers = LoaderNumbers(self._instructions.pick)
-        return self._recording
+        return self._sources.recording
 
     def start(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
-        return self.recording.start(self.recording.safely(self._log_of, loader), make_iterator)
+        log = self.recording.safely(self._log_of, loader)
+        self._sources.note_thread(log)
+        return self.recording.start(log, make_iterator)
 
     def probe_for(self, loader: Any, iterator: Any) -> Probe | None:
         return self.recording.safely(self._probe_for, loader)
@@ -75,16 +82,57 @@ class Watcher(LoaderObserver):
     def new_epoch(self, loader: Any) -> TakeBatch:
         return partial(self.recording.take, self.recording.safely(self._begin_epoch, loader))
 
+    def hook_accelerate(self, module: Any) -> None:
+        """Time accelerate's wrappers, which read ahead, skip batches, or read on only one rank."""
+
+        def timed(iterate: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+            @wraps(iterate)
+            def hooked(wrapper: Any) -> Iterator[Any]:
+                batches, log = iterate(wrapper), None
+                if not (self._sources.has_named_function or is_inside_loader()):
+                    log = self.recording.safely(self._begin_wrappers_epoch, wrapper)
+                yield from _taking(self._sources, log, batches.__next__) if log else batches
+
+            return hooked
+
+        for cls in (module.DataLoaderShard, module.DataLoaderDispatcher, module.SkipDataLoader):
+            cls.__iter__ = timed(cls.__iter__)
+
+    def _begin_wrappers_epoch(self, wrapper: Any) -> LoaderLog | None:
+        # Before accelerate 0.34, a wrapper was itself the DataLoader.
+        if (inner := self._log_of(getattr(wrapper, "base_dataloader", wrapper))) is None:
+            return None
+        figures = inner.figures
+        number = 2 * MOST_LOADERS + figures.number
+        log = self.recording.find_log(number) or self._sources.add_log(
+            LoaderDescription(
+                number,
+                f"accelerate/{figures.kind}",
+                figures.dataset,
+                figures.place,
+                figures.is_evaluation,
+                {},
+                LoaderTraits(is_opaque=True),
+            )
+        )
+        figures.inside = number  # also on a rank that reads nothing itself
+        self._sources.note_thread(log)
+        log.begin_epoch(time.perf_counter_ns())
+        return log
+
     def _log_of(self, loader: Any) -> LoaderLog | None:
         """Return the log of a loader that is about to be iterated, and rebuild it if asked to."""
+        if is_inside_loader(("harness.loading.",)):  # in a dataset that was given to open_loader
+            return None
         recording, numbered = self.recording, self._numbers.find(loader)
-        if numbered.number >= _MOST_LOADERS:
+        if numbered.number >= MOST_LOADERS:
             self._numbers.loaders.pop()
-            recording.warn(f"Only the first {_MOST_LOADERS} loaders of a process are watched.")
+            recording.warn(f"Only the first {MOST_LOADERS} loaders of a process are watched.")
             return None
         backend = self._instructions.rebuild
         if backend and self._numbers.is_picked(numbered):
-            self._rebuild(loader, WorkerSettings._make(map(backend.get, WorkerSettings._fields)))
+            settings = WorkerSettings._make(map(backend.get, WorkerSettings._fields))
+            self._rebuild(loader, numbered.number, settings)
         elif backend and not numbered.is_evaluation:
             recording.warn(
                 f"Loader {numbered.number} ({numbered}) kept its settings. To rebuild it instead, "
@@ -103,10 +151,20 @@ class Watcher(LoaderObserver):
             replace(traits_of(loader), has_set_epoch=has_set_epoch, shows_workers=True),
             is_subset=isinstance(loader.dataset, Subset),
         )
-        return recording.add_log(description)
+        return self._sources.add_log(description)
 
-    def _rebuild(self, loader: Any, settings: WorkerSettings) -> None:
-        for message in apply_settings(loader, settings, torch.cuda.is_available()):
+    def _rebuild(self, loader: Any, number: int, settings: WorkerSettings) -> None:
+        has_gpu = torch.cuda.is_available()
+        if number not in self._needs_cuda:
+            self._needs_cuda[number] = has_gpu and needs_cuda(loader)
+        if self._needs_cuda[number]:
+            messages = [
+                f"Loader {number} kept its settings: it makes its batches with CUDA, so it can be "
+                "neither forked nor pinned. Move the batches to the GPU in the training loop."
+            ]
+        else:
+            messages = apply_settings(loader, settings, has_gpu)
+        for message in messages:
             if message not in self._printed:
                 self._printed.add(message)
                 print(f"harness: {message}", file=sys.stderr)  # at once, since the job may be long
@@ -127,9 +185,67 @@ class Watcher(LoaderObserver):
         return log
 
 
+def _taking(
+    sources: Sources, log: LoaderLog | None, next_batch: Callable[[], Any]
+) -> Iterator[Any]:
+    """Yield an epoch's batches through the recording, without keeping any of them alive."""
+    with suppress(StopIteration):
+        while True:
+            yield sources.recording.take(log, next_batch)
+
+
+def _hook_builtin(sources: Sources, module: Any) -> None:
+    """Watch the loaders of `open_loader`, whose records have their ids and their stages' times."""
+    described: WeakKeyDictionary[Loader, Source] = WeakKeyDictionary()
+    init, iterate = module.BuiltinAdapter.__init__, Loader.__iter__
+
+    @wraps(init)
+    def hooked_init(adapter: Any, loader: Loader, config: LoaderConfig, *args: Any) -> None:
+        init(adapter, loader, config, *args)
+        sharding = getattr(loader.batcher, "sharding", None) or loader.batcher.plan.sharding  # type: ignore[attr-defined]
+        replica = (sharding.rank, sharding.world_size) if sharding.world_size > 1 else None
+        settings = {name: loader.notes.details.get(name) for name in ("prefetch", "persistent")}
+        described[loader] = Source(
+            config.data.name,
+            "open_loader",
+            place_of(user_lines()),
+            settings | {"workers": loader.workers, "batch_size": config.batch_size},
+            replace(adapter.traits, replica=replica),
+        )
+
+    def begin_epoch(loader: Loader) -> LoaderLog | None:
+        if log := sources.log_of(loader, lambda: described[loader]):
+            position, steps = loader.next_start, loader.batcher.steps
+            log.begin_epoch(time.perf_counter_ns(), None, steps, skips_batches=position.step > 0)
+        return log
+
+    @wraps(iterate)
+    def hooked_iter(loader: Loader) -> Iterator[Any]:
+        if loader not in described or is_inside_loader():
+            return iterate(loader)
+        log = sources.recording.safely(begin_epoch, loader)
+        records = sources.recording.start(log, loader.records)
+
+        def next_record() -> BatchRecord:
+            record = next(records)
+            indices = None
+            if log and log.is_audited and record.ids is not None:
+                indices = record.ids[record.ids != PADDING].tolist()
+                # The loader warns of a bad sample itself, and skipping it is no fault.
+                droppable = described[loader].traits.droppable + len(loader.batcher.failed)
+                log.figures.traits["droppable"] = droppable
+            counters, samples = record.counters, record.samples
+            return BatchRecord(record.batch, samples, counters, collated=samples, indices=indices)
+
+        return _taking(sources, log, next_record)
+
+    module.BuiltinAdapter.__init__ = hooked_init
+    Loader.__iter__ = hooked_iter  # type: ignore[method-assign, assignment]
+
+
 def _length_if_harmless(samplers: list[Any]) -> int | None:
     """Return the steps in an epoch, unless a user's sampler might shuffle in order to tell."""
     if all(type(each).__module__.startswith(_TRUSTED_SAMPLERS) for each in samplers):
-        with suppress(TypeError, ValueError):
+        with suppress_ours(TypeError, ValueError):
             return len(samplers[0])
     return None
