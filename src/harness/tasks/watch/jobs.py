@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.tasks.watch.files import JobLoader, ProcessFigures, RankLoader
+from harness.tasks.watch.files import MOST_LOADERS, JobLoader, ProcessFigures, RankLoader
 
 _CLOCK_SKEW_S = 10  # between hosts
 
@@ -50,7 +50,8 @@ def jobs_of(processes: Sequence[ProcessFigures]) -> list[WatchedJob]:
         members = sorted(group.processes, key=lambda process: process.rank)
         loaders, offset = {}, next_number
         for ranks in _loaders_of(members):
-            number = max(next_number, offset + ranks[0].loader.number)
+            own = ranks[0].loader.number  # a DataLoader keeps it, for `data.pick`
+            number = max(next_number, offset + own) if own < MOST_LOADERS else next_number
             loaders[number], next_number = ranks, number + 1
         if loaders:
             firsts = [ranks[0].loader for ranks in loaders.values()]

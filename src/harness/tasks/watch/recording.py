@@ -168,7 +168,10 @@ class Recording:
         return batch
 
     def must_stop(self, log: LoaderLog) -> bool:
-        if self.stopping is None or not self.stopping.is_due(self._steps()):
+        is_prefetched = (
+            log.figures.inside is not None and threading.get_ident() != self._main_thread
+        )
+        if self.stopping is None or is_prefetched or not self.stopping.is_due(self._steps(log)):
             return False
         now = time.perf_counter_ns()
         self._add_step(log, now)
@@ -214,9 +217,10 @@ class Recording:
             self._trace.extend((figures.number, worker, asked + offset, arrived + offset))
             self._trace.extend((began + offset, record.finished_ns + offset) if record else (0, 0))
 
-    def _steps(self) -> int:
+    def _steps(self, log: LoaderLog) -> int:
         """Return the steps of training so far, or of evaluation in a job that has only that."""
-        loaders = self._process.loaders
+        # The batches of a loader inside another are no steps: it may read ahead, or for all ranks.
+        loaders = [log.figures, *(each for each in self._process.loaders if each.inside is None)]
         training = [each.batches for each in loaders if not each.is_evaluation]
         return max(training or [each.batches for each in loaders])
 
