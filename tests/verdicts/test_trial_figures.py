@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness.evidence.timing import RankTiming, StepTally
+from harness.evidence.timing import RankTiming, StepTally, packed
 from harness.results.result import Audit
 from harness.verdicts.trial_figures import make_trial
 
@@ -25,12 +25,12 @@ def trial_of(*tallies):
 def test_a_long_tally_keeps_exact_totals_and_an_even_sample_of_its_steps():
     tally = tally_of(20_000, wait_s=lambda step: 0.08 if step % 8 == 0 else 0)
     assert (tally.samples, tally.wait_s, tally.step_s) == pytest.approx((80_000, 200, 600))
-    assert 60 <= len(tally.kept) <= 128
-    assert {step.step_s for step in tally.kept} == {0.03}
+    assert 60 <= len(tally.kept_numbers) <= 128
+    assert {round(step_s, 6) for step_s in tally.kept_steps_s} == {0.03}
     # Eight workers make every eighth wait long, and the sample must not fall in with that.
-    long_waits = sum(step.wait_s > 0 for step in tally.kept)
-    assert long_waits / len(tally.kept) == pytest.approx(1 / 8, abs=0.03)
-    assert StepTally.from_json(json.loads(json.dumps(vars(tally)))) == tally
+    long_waits = sum(wait_s > 0 for wait_s in tally.kept_waits_s)
+    assert long_waits / len(tally.kept_numbers) == pytest.approx(1 / 8, abs=0.03)
+    assert StepTally.from_json(json.loads(json.dumps(vars(tally), default=packed))) == tally
 
 
 def test_ranks_of_unequal_length_are_compared_at_the_same_steps():

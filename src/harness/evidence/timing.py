@@ -2,53 +2,61 @@
 
 A step is the wait for one batch, the training step on it, and any wait for the other ranks. A
 benchmark's meter and a watched job's loader log both add their steps to a `StepTally`, whose size
-does not grow with the job. It holds three things:
+does not grow with the job. It holds:
 
-- Exact totals.
-- A histogram of the waits, for percentiles.
+- Exact totals, and a histogram of the waits for percentiles.
 - An evenly thinned sample of single steps. A step's number alone decides whether it is kept, so
   all ranks keep the same steps, and those can be compared across ranks.
+- The longest waits and the longest steps, which a sample would miss.
+- A timeline: the totals at some moments, which lie closest together where the pace changed.
 """
 
+import base64
+import copy
+import heapq
 import math
+import statistics
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from harness.system.processes import CpuUse
 
 QUEUE_LENGTHS = 2  # a timed window should hold the loader's queue this many times
+MOST_LONGEST = 128  # waits, and steps
 
+Floats = NDArray[np.float64]
+
+_MOST_MOMENTS = 256
+_LEAST_STRETCHES = 64  # that the timeline keeps, however even the pace is
+_MOMENT_S = 0.05  # between two moments, at least
+_RECENT_STEPS = 31
 _BUCKETS_PER_E = 40  # so that a wait is known to within about 1%
 # Its multiples, modulo 1, spread evenly. Keeping every second or fourth step instead would fall in
 # with the rhythm of the workers, and see only the long waits or only the short ones.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-class KeptStep(NamedTuple):
-    """One step of a tally's sample, with the totals of all steps before it."""
-
-    number: int  # from 0, which is always kept
-    seconds_before: float
-    samples_before: int
-    wait_before_s: float
-    wait_s: float
-    step_s: float
-    meet_s: float
-    cost: int | None  # of training on its batch, if the loader gives one
-
-
 @dataclass
 class StepTally:
-    """The timed steps of one loader on one rank."""
+    """The timed steps of one loader on one rank.
+
+    In a watched job that uses a GPU, durations are on the GPU's clock: a wait is its idle time.
+    """
 
     most_kept: int  # steps in the sample
     warmup_steps: int = 0  # that came before these; with none, step 0 holds the loader's start-up
     first_batch_s: float = 0  # the wait for the very first batch, whether or not it is timed
+    first_step_s: float = 0  # the training step on that batch
 
     steps: int = 0
     samples: int = 0
     wait_s: float = 0  # for batches
+    host_wait_s: float = 0  # inside the calls that ask for them, while a GPU may be working
     step_s: float = 0  # in the training step
     meet_s: float = 0  # waiting for the other ranks, where that can be told from the step
     turnovers: int = 0  # changes from one epoch to the next
@@ -56,14 +64,31 @@ class StepTally:
     counters: dict[str, int] = field(default_factory=dict)  # such as the time in each stage
 
     waits: dict[int, int] = field(default_factory=dict)  # counts by bucket, without the start-up
-    kept: list[KeptStep] = field(default_factory=list)
+    # Heaps of the seconds, and the number of their step.
+    longest_waits: list[tuple[float, int]] = field(default_factory=list)
+    longest_steps: list[tuple[float, int]] = field(default_factory=list)
+
+    # The sample, by columns. Steps are numbered from 0, which is always kept.
     kept_share: float = 1  # of the steps
+    kept_numbers: "array[int]" = field(default_factory=lambda: array("I"))
+    kept_waits_s: "array[float]" = field(default_factory=lambda: array("f"))
+    kept_steps_s: "array[float]" = field(default_factory=lambda: array("f"))  # with `meet_s`
+    kept_costs: dict[int, int] = field(default_factory=dict)  # of training, if the loader says
+
+    # For each moment: its time, and the steps, samples and `wait_s` before it.
+    moments: "array[float]" = field(default_factory=lambda: array("d"))
+    ended_at: float = 0  # the time at which the last step ended
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "StepTally":
+        """Read a tally's fields, of which the arrays were written by `packed`."""
         tally = cls(**fields)
         tally.waits = {int(bucket): count for bucket, count in tally.waits.items()}
-        tally.kept = list(map(KeptStep._make, tally.kept))
+        tally.kept_costs = {int(number): cost for number, cost in tally.kept_costs.items()}
+        tally.longest_waits = [(seconds, number) for seconds, number in tally.longest_waits]
+        tally.longest_steps = [(seconds, number) for seconds, number in tally.longest_steps]
+        for name in ("kept_numbers", "kept_waits_s", "kept_steps_s", "moments"):
+            setattr(tally, name, array(fields[name][0], base64.b64decode(fields[name][1:])))
         return tally
 
     @property
@@ -71,9 +96,18 @@ class StepTally:
         return self.wait_s + self.step_s + self.meet_s
 
     @property
-    def startup(self) -> KeptStep | None:
-        """The step that waited for the loader to start, if it is one of these."""
-        return None if self.warmup_steps or not self.kept else self.kept[0]
+    def holds_startup(self) -> bool:
+        """Whether step 0 waited for the loader to start."""
+        return bool(self.steps and not self.warmup_steps)
+
+    def timeline(self) -> Floats:
+        """Return a row for each of the `moments`, and one for the end."""
+        end = (self.ended_at, self.steps, self.samples, self.wait_s)
+        return np.append(self.moments, end).reshape(-1, 4)
+
+    def recent_step_s(self) -> float:
+        """Return the median of the latest kept steps, without the last, which may be unfinished."""
+        return statistics.median(self.kept_steps_s[-_RECENT_STEPS - 1 : -1] or [0.0])
 
     def add(
         self,
@@ -83,48 +117,108 @@ class StepTally:
         wait_s: float,
         step_s: float = 0,
         meet_s: float = 0,
+        *,
+        host_wait_s: float | None = None,
+        at: float | None = None,
     ) -> None:
-        """Count a step. `is_turnover` is for the first batch of any epoch but the first."""
-        number = self.steps
+        """Count a step. `is_turnover` is for the first batch of any epoch but the first.
+
+        `at` is the time at which its wait began, if that is not the end of the step before.
+        """
+        number, at = self.steps, self.ended_at if at is None else at
         if number * _GOLDEN_RATIO % 1 < self.kept_share:
-            before = (number, self.seconds, self.samples, self.wait_s)
-            self.kept.append(
-                KeptStep._make((*before, wait_s, step_s, meet_s, counters.get("cost")))
-            )
-            if len(self.kept) > self.most_kept:
-                self._thin_out()
+            self.kept_numbers.append(number)
+            self.kept_waits_s.append(wait_s)
+            self.kept_steps_s.append(step_s + meet_s)
+            if "cost" in counters:
+                self.kept_costs[number] = counters["cost"]
+            if len(self.kept_numbers) > self.most_kept:
+                self._thin_sample()
         if number or self.warmup_steps:
             bucket = int(math.log(1e9 * wait_s + 1) * _BUCKETS_PER_E)
             self.waits[bucket] = self.waits.get(bucket, 0) + 1
+            _keep_if_long(self.longest_waits, wait_s, number)
+        else:
+            self.first_step_s = step_s
+        if not self.moments or at >= self.moments[-4] + _MOMENT_S:
+            self.moments.extend((at, number, self.samples, self.wait_s))
+            if len(self.moments) > 4 * _MOST_MOMENTS:
+                self._thin_timeline()
         if is_turnover:
             self.turnovers += 1
             self.turnover_s += wait_s
         self.steps += 1
         self.samples += samples
         self.wait_s += wait_s
+        self.host_wait_s += wait_s if host_wait_s is None else host_wait_s
         self.step_s += step_s
         self.meet_s += meet_s
+        self.ended_at = at + wait_s + step_s + meet_s
         totals = self.counters
         for name, amount in counters.items():
             totals[name] = totals.get(name, 0) + amount
 
     def add_step_time(self, step_s: float) -> None:
-        """Add to the last step's training time, which a watched job learns only afterwards."""
+        """Give the last step its training time, which a watched job learns only afterwards."""
         self.step_s += step_s
-        if (last := self.kept[-1]).number == self.steps - 1:
-            self.kept[-1] = last._replace(step_s=last.step_s + step_s)
+        self.ended_at += step_s
+        _keep_if_long(self.longest_steps, step_s, self.steps - 1)
+        if self.kept_numbers[-1] == self.steps - 1:
+            self.kept_steps_s[-1] += step_s
 
-    def add_epoch_end(self, wait_s: float) -> None:
+    def add_epoch_end(self, wait_s: float, host_wait_s: float) -> None:
         """Count the wait for the end of an epoch, in which the loader stops its workers."""
         self.wait_s += wait_s
+        self.host_wait_s += host_wait_s
         self.turnover_s += wait_s
+        self.ended_at += wait_s
+        _keep_if_long(self.longest_waits, wait_s, self.steps - 1)
+        if self.kept_numbers[-1] == self.steps - 1:
+            self.kept_waits_s[-1] += wait_s
 
     def count(self, name: str, amount: int) -> None:
         self.counters[name] = self.counters.get(name, 0) + amount
 
-    def _thin_out(self) -> None:
+    def copy(self) -> "StepTally":
+        return StepTally(**{name: copy.copy(part) for name, part in vars(self).items()})
+
+    def _thin_sample(self) -> None:
         self.kept_share /= 2
-        self.kept = [s for s in self.kept if s.number * _GOLDEN_RATIO % 1 < self.kept_share]
+        stays = np.array(self.kept_numbers) * _GOLDEN_RATIO % 1 < self.kept_share
+        self.kept_numbers = array("I", np.array(self.kept_numbers)[stays].tobytes())
+        self.kept_waits_s = array("f", np.array(self.kept_waits_s)[stays].tobytes())
+        self.kept_steps_s = array("f", np.array(self.kept_steps_s)[stays].tobytes())
+        if costs := self.kept_costs:
+            self.kept_costs = {n: costs[n] for n in self.kept_numbers if n in costs}
+
+    def _thin_timeline(self) -> None:
+        """Drop the moments between the stretches that are most alike, as Ward's clustering does.
+
+        So a stall of seconds keeps its edges in a job of days.
+        """
+        moments = np.array(self.moments).reshape(-1, 4)
+        seconds, steps, _, wait_s = np.diff(moments, axis=0).T
+        pace, joined_s = steps / seconds, seconds[:-1] + seconds[1:]
+        change = np.diff(wait_s / seconds) ** 2 + (np.diff(pace) / (pace[:-1] + pace[1:])) ** 2
+        harm = change * seconds[:-1] * seconds[1:] / joined_s
+        is_too_long = joined_s > seconds.sum() / _LEAST_STRETCHES
+        stays, left = [True] * len(moments), len(moments) // 8
+        for inner in np.lexsort((joined_s, harm.round(6), is_too_long)).tolist():
+            if left and stays[inner] and stays[inner + 2]:  # never both ends of one stretch
+                stays[inner + 1], left = False, left - 1
+        self.moments = array("d", moments[stays].tobytes())
+
+
+def _keep_if_long(longest: list[tuple[float, int]], seconds: float, number: int) -> None:
+    if len(longest) < MOST_LONGEST:
+        heapq.heappush(longest, (round(seconds, 6), number))
+    elif seconds > longest[0][0]:
+        heapq.heapreplace(longest, (round(seconds, 6), number))
+
+
+def packed(values: "array[Any]") -> str:
+    """Write an array as text, which is many times faster and shorter than a list in JSON."""
+    return values.typecode + base64.b64encode(values).decode()
 
 
 def wait_of_bucket(bucket: int) -> float:
@@ -147,8 +241,9 @@ class RankTiming:
     init_s: float = 0  # to open the loader
     epochs: int = 0  # whole epochs' worth of steps in the tally; 0 if it is not known to be whole
     step_slowdown: float | None = None  # the step's time over its time alone, if that was timed
+    peak_pss_mb: float | None = None  # if the rank measured that itself
     is_replica: bool = False  # it reads the same samples as another rank, which counts them
-    sees_step: bool = True  # false if a background thread takes the batches for the training loop
+    blind_spot: str | None = None  # why the time that training waited can't be seen, if so
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,15 @@
 import shlex
 
 from harness.report.formatting import command_line, counted, figure, script_text, times
-from harness.results.details import SlowSample, TuneDetails, WatchedLoader
+from harness.results.details import SlowSample, Stall, TuneDetails, WatchedLoader
 from harness.results.result import Result
 from harness.results.settings import flatten
 
 _HOTTEST_SHOWN = 6
 _SLOW_SHOWN = 5
 _HOTTEST_OF_OTHERS = 3
+_STALLS_SHOWN = 3
+_NOTABLE_SHARE = 0.03  # of a loop
 _NOT_TUNABLE = (None, "none", "transfer")  # bottlenecks that no setting of the workers removes
 
 
@@ -147,21 +149,23 @@ def tuning_trials(result: Result) -> list[str]:
 
 def waiting(result: Result) -> list[str]:
     """Say how long the main loader kept the job waiting, and so what a perfect one would gain."""
-    watch = result.details.watch
-    if watch is None:
+    watch, main = result.details.watch, _main_loader(result)
+    if watch is None or main is None:
         return []
-    main = next(loader for loader in watch.loaders if loader.number == watch.main)
     ending = "; the job was ended early" if watch.was_stopped else ""
-    return [_wait_share(main), f"{_name(main)}{ending}"]
+    return [*_wait_share(main), f"{_name(main)}{ending}"]
+
+
+def stalls(result: Result) -> list[str]:
+    main = _main_loader(result)
+    return _stalls(main) if main else []
 
 
 def next_step(result: Result) -> list[str]:
     """Give the command that tunes the main loader for the job's own step, if the job waits."""
-    watch, details = result.details.watch, result.details
-    if not (watch and result.metrics.utilization and details.bottleneck not in _NOT_TUNABLE):
+    watch, main = result.details.watch, _main_loader(result)
+    if not (watch and main and (step_ms := main.step_ms) and main.bottleneck not in _NOT_TUNABLE):
         return []
-    trial = result.trials[0]
-    step_ms = 1000 * trial.seconds * result.metrics.utilization / trial.steps
     words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
     # Without a pick, the tuner takes the script's first loader that runs with gradients on.
     is_plainly_default = [(each.number, each.is_evaluation) for each in watch.loaders] == [
@@ -198,6 +202,11 @@ def files(result: Result) -> list[str]:
     return [f"{watch.report}", f"{watch.trace} (open it in Perfetto)"]
 
 
+def _main_loader(result: Result) -> WatchedLoader | None:
+    watch = result.details.watch
+    return next(each for each in watch.loaders if each.number == watch.main) if watch else None
+
+
 def _name(loader: WatchedLoader) -> str:
     use = ", without gradients" if loader.is_evaluation else ""
     if loader.job:
@@ -211,19 +220,46 @@ def _name(loader: WatchedLoader) -> str:
     )
 
 
-def _wait_share(loader: WatchedLoader) -> str:
-    share = loader.wait_share
+def _wait_share(loader: WatchedLoader) -> list[str]:
+    share, host_share = loader.wait_share, loader.host_wait_share
     if share is None:
-        return "not known" if loader.samples_per_s else "too few batches to time"
+        return [f"not known, since {loader.not_known}" if loader.not_known else "not known"]
     gain = times(1 / max(1 - share, 0.001))
-    return (
+    lines = [
         f"{share:.1%} of {figure(loader.seconds)} s went to waiting for data, so a perfect loader "
         f"would make this loop up to {gain} as fast"
-    )
+    ]
+    if host_share is not None and host_share > share + _NOTABLE_SHARE:
+        lines.append(f"the script is in next() for {host_share:.1%}, but other work goes on then")
+    elif host_share is not None and share > host_share + _NOTABLE_SHARE and loader.ranks > 1:
+        lines.append(f"no rank waits more than {host_share:.1%}, but each holds up the others")
+    least_s, left_out = max(1, _NOTABLE_SHARE * loader.seconds), []
+    if loader.warmup_s >= least_s and 1000 * loader.warmup_s > 2 * (loader.step_ms or 0):
+        left_out.append(f"{figure(loader.warmup_s)} s of warm-up")
+    if loader.long_steps:
+        steps = counted(loader.long_steps, "very long step")
+        left_out.append(f"{figure(loader.long_steps_s)} s in {steps}, such as checkpoints")
+    return [*lines, f"not counted: {' and '.join(left_out)}"] if left_out else lines
+
+
+def _stalls(loader: WatchedLoader) -> list[str]:
+    def described(stall: Stall) -> str:
+        others = f" and {counted(stall.ranks - 1, 'other')}" if stall.ranks > 1 else ""
+        where = f" on rank {stall.rank}{others}" if loader.ranks > 1 else ""
+        return (
+            f"from second {stall.at_s:,.0f} to {stall.at_s + stall.seconds:,.0f} ({stall.time}), "
+            f"{figure(stall.lost_s)} s were lost{where}"
+        )
+
+    worst = sorted(loader.stalls, key=lambda stall: -stall.lost_s)[:_STALLS_SHOWN]
+    lines = [described(stall) for stall in loader.stalls if stall in worst]
+    if len(loader.stalls) > len(worst):
+        lines.append("and shorter ones, in details.watch.loaders")
+    return lines
 
 
 def _about(loader: WatchedLoader) -> list[str]:
-    lines = [_wait_share(loader)]
+    lines = [*_wait_share(loader), *(f"stall: {line}" for line in _stalls(loader))]
     if loader.samples_per_s and loader.diagnosis:
         guess = " (a guess)" if loader.counted_by else ""
         lines.append(f"{figure(loader.samples_per_s)} samples/s{guess}; audit: {loader.verdict}")

@@ -148,6 +148,10 @@ class _Sharing:
             "number job restarts dataset place is_evaluation ranks batches epochs seconds "
             "samples_per_s wait_share verdict"
         )
+        watched |= _as_is("host_wait_share step_ms warmup_s long_steps long_steps_s") | {
+            "not_known": words,
+            "stalls": _as_is("at_s time seconds lost_s rank ranks"),
+        }
         tune_trial = _as_is("role setting samples_per_s utilization peak_pss_mb")
         tune = _as_is(
             "gain finished speedup speedup_low speedup_high verdict reason rounds start target "

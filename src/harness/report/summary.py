@@ -257,6 +257,7 @@ def _skipped(result: Result) -> list[str]:
 
 _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Waiting": advice_rows.waiting,
+    "Stalls": advice_rows.stalls,
     "Rate": _rate,
     "Baseline": _baseline,
     "Feeds": advice_rows.step_fed,

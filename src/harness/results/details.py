@@ -119,6 +119,17 @@ class SlowSample(_Section):
     rank: int
 
 
+class Stall(_Section):
+    """A stretch of a watched job in which waiting for one loader at least halved its rate."""
+
+    at_s: Number  # since the job began
+    time: str  # the same moment, in UTC
+    seconds: Number
+    lost_s: Number  # to waiting, beyond the usual
+    rank: int  # that lost most
+    ranks: int  # that stalled
+
+
 class WatchedLoader(_Section):
     """One DataLoader of a watched job, on all its ranks. Its very first step is not timed."""
 
@@ -132,10 +143,17 @@ class WatchedLoader(_Section):
     batches: int  # on one rank
     epochs: int
     workers: int | None
-    seconds: Number  # in its loop, without the epochs of other loaders inside that
+    seconds: Number  # in its loop, without warm-up, long steps and other loaders' epochs
     samples_per_s: Number | None  # null if it gave too few batches
     counted_by: str | None
-    wait_share: Number | None  # of those seconds, on the rank that waits most
+    wait_share: Number | None  # of those seconds, that a perfect loader would save
+    not_known: str | None = None  # why that is null
+    host_wait_share: Number | None = None  # spent inside `next()`, on the rank where that is most
+    step_ms: Number | None = None  # the training step on one batch
+    warmup_s: Number = 0  # the first step, and what the next few took beyond a usual one
+    long_steps: int = 0  # such as those with a checkpoint
+    long_steps_s: Number = 0  # that they took beyond a usual one
+    stalls: list[Stall] = []
     bottleneck: str | None
     diagnosis: Diagnosis | None
     profile: list[ProfiledFunction]

@@ -11,15 +11,19 @@ import numpy as np
 from harness.evidence.timing import RankTiming, StepTally, wait_of_bucket
 from harness.results.result import Audit, RankFigures, Timeline, Trial
 from harness.results.statistics import idle_share
+from harness.verdicts.lost_time import lost_seconds, without_startup
 
-_MOST_SLICES = 40  # of a timeline
+_MOST_SLICES, _MOST_SLICES_OF_JOB = 40, 200  # of a timeline
 _LEAST_STEPS_PER_SLICE = 4
 
 
-def make_trial(ranks: Sequence[RankTiming], audit: Audit, repeat: int = 0) -> Trial:
+def make_trial(
+    ranks: Sequence[RankTiming], audit: Audit, repeat: int = 0, job_began: float | None = None
+) -> Trial:
     """Compute a trial's figures. Its rate is all ranks' samples over the longest rank's time.
 
     A sum of each rank's own rate would overstate it, since the slowest rank sets the pace.
+    The timeline of a watched job covers all of it, from `job_began` on.
     """
     tallies = [rank.tally for rank in ranks]
     samples = sum(rank.tally.samples for rank in ranks if not rank.is_replica)
@@ -39,14 +43,16 @@ def make_trial(ranks: Sequence[RankTiming], audit: Audit, repeat: int = 0) -> Tr
         queue_depth=ranks[0].queue_depth,
         epochs=ranks[0].epochs,
         turnover_s=max(turnovers_s, default=None),
-        starting_s=max(t.turnover_s + (t.startup.wait_s if t.startup else 0) for t in tallies),
+        starting_s=max(
+            t.turnover_s + (t.kept_waits_s[0] if t.holds_startup else 0) for t in tallies
+        ),
         wait_p50_ms=_wait_ms(tallies, 0.5),
         wait_p99_ms=_wait_ms(tallies, 0.99),
         utilization=_utilization(ranks),
         idle_share=_idle_share(tallies),
         amounts=dict(amounts),
         audit=audit,
-        timeline=_timeline(ranks, seconds),
+        timeline=_timeline(ranks, job_began),
         ranks=[_rank_figures(rank, lost_cpu_s.get(rank.host)) for rank in ranks],
     )
 
@@ -70,27 +76,27 @@ def _rank_figures(rank: RankTiming, lost_cpu_s: float | None) -> RankFigures:
         cpu_s=rank.loader_cpu_s,
         step_slowdown=rank.step_slowdown,
         lost_cpu_s=lost_cpu_s,
+        peak_pss_mb=rank.peak_pss_mb,
         work_ms=busy_ms / read if busy_ms and read else None,
     )
 
 
 def _utilization(ranks: Sequence[RankTiming]) -> float | None:
-    """Return the step's time alone over total time, on the rank where that is lowest.
+    """Return the share of the loop that would be left with a perfect loader.
 
-    A rank may wait for a slower one inside its training step, and so only seem to be well fed.
     The step that waits for the loader's start-up is left out. Without a step, this returns None.
     """
-    if not all(rank.sees_step for rank in ranks):
+    tallies = [without_startup(rank.tally) for rank in ranks]
+    stepping = [pair for pair in zip(ranks, tallies, strict=True) if pair[1].step_s > 0]
+    if not stepping or any(rank.blind_spot for rank in ranks):
         return None
     shares = []
-    for rank in ranks:
-        step_s, seconds = rank.tally.step_s, rank.tally.seconds
-        if startup := rank.tally.startup:
-            step_s -= startup.step_s
-            seconds -= startup.wait_s + startup.step_s + startup.meet_s
-        if step_s > 0:
-            shares.append(step_s / (rank.step_slowdown or 1) / seconds)
-    return min(shares, default=None)
+    for rank, tally in stepping:
+        # A benchmark also sees the time that its ranks take to meet, and times the step alone.
+        if tally.meet_s or rank.step_slowdown:
+            shares.append(tally.step_s / (rank.step_slowdown or 1) / tally.seconds)
+    tallies = [tally for _, tally in stepping]
+    return min([*shares, 1 - lost_seconds(tallies) / max(tally.seconds for tally in tallies)])
 
 
 def _wait_ms(tallies: Sequence[StepTally], quantile: float) -> float:
@@ -107,28 +113,25 @@ def _wait_ms(tallies: Sequence[StepTally], quantile: float) -> float:
 
 def _idle_share(tallies: Sequence[StepTally]) -> float | None:
     """Compare the ranks' costs at the steps that all of them kept."""
-    by_rank = [{s.number: s.cost for s in tally.kept if s.cost is not None} for tally in tallies]
+    by_rank = [tally.kept_costs for tally in tallies]
     common = sorted(set(by_rank[0]).intersection(*by_rank[1:]))
     return idle_share([[costs[step] for step in common] for costs in by_rank]) if common else None
 
 
-def _timeline(ranks: Sequence[RankTiming], seconds: float) -> Timeline:
+def _timeline(ranks: Sequence[RankTiming], job_began: float | None) -> Timeline:
     """Cut the time into equal slices, and give each one's rate and its slowest rank's mean wait.
 
     A slice is several steps long, so that a burst of batches doesn't show as an absurd rate.
     """
+    most_slices = _MOST_SLICES if job_began is None else _MOST_SLICES_OF_JOB
     most_steps = max(rank.tally.steps for rank in ranks)
-    slices = max(1, min(_MOST_SLICES, most_steps // _LEAST_STEPS_PER_SLICE))
-    edges = np.linspace(0, seconds, slices + 1)
+    slices = max(1, min(most_slices, most_steps // _LEAST_STEPS_PER_SLICE))
+    began = job_began or 0
+    edges = np.linspace(0, max(rank.tally.ended_at for rank in ranks) - began, slices + 1)
     rates, waits_s = np.zeros(slices), np.zeros(slices)
     for rank in ranks:
-        tally = rank.tally
-        totals = [
-            (s.seconds_before, s.number, s.samples_before, s.wait_before_s) for s in tally.kept
-        ]
-        totals.append((tally.seconds, tally.steps, tally.samples, tally.wait_s))
-        times, *columns = np.array(totals).T
-        steps, samples, wait_s = (np.diff(np.interp(edges, times, each)) for each in columns)
+        times, *columns = rank.tally.timeline().T
+        steps, samples, wait_s = (np.diff(np.interp(edges, times - began, c)) for c in columns)
         if not rank.is_replica:
             rates += samples / np.diff(edges)
         mean_wait_s = np.divide(wait_s, steps, out=np.zeros(slices), where=steps > 0)

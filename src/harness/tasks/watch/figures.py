@@ -5,28 +5,26 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.evidence.timing import LoaderSettings, RankTiming
+from harness.evidence.timing import LoaderSettings
 from harness.loading.plan import Ids
 from harness.results.details import SlowSample, WatchDetails, WatchedLoader
 from harness.results.result import Result
 from harness.storage.atomic import replacing
 from harness.system.notes import Notes
-from harness.system.processes import CpuUse
 from harness.tasks.watch.checks import LoaderAudit, audit_loader
 from harness.tasks.watch.files import (
-    MAKING_COUNTERS,
     SLOW_SAMPLES,
     TRACE_COLUMNS,
     JobLoader,
     ProcessFigures,
-    RankLoader,
     present_ranks,
     read_integers,
     trace_path,
 )
 from harness.tasks.watch.jobs import WatchedJob, jobs_of
+from harness.tasks.watch.loops import as_timed, timing_of
 from harness.verdicts.speed import conclude
-from harness.verdicts.trial_figures import make_trial
+from harness.verdicts.watched_loop import WatchedLoop, judge_loop
 
 TRACE_FILE = "trace.json"
 _MOST_TRACED = 100_000  # batches, of all ranks together
@@ -36,17 +34,20 @@ _ROWS_PER_LOADER = 1000
 def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -> None:
     """Give the result the figures of the loader that gave most batches, and list all loaders."""
     result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
-    if not (jobs := jobs_of(processes)):
+    if not (jobs := jobs_of(list(map(as_timed, processes)))):
         return
+    began = min(process.attached_at for process in processes)
     results, summaries = [], []
     for job in jobs:
         for number, ranks in job.loaders.items():
             audited = audit_loader(job, ranks, folder)
             if ranks is job.main and not audited.saw_all_readers:
                 result.add(Notes(warnings=_unseen_ranks(job, folder)))
-            results.append(_loader_result(ranks, audited))
+            timings = [timing_of(rank, audited.counted_ranks) for rank in ranks]
+            loop = judge_loop(timings, audited.audit, began)
+            results.append(_loader_result(ranks, audited, loop))
             in_command = {"number": number, "job": job.number, "restarts": job.restarts}
-            summaries.append(_summary_of(ranks, results[-1]).model_copy(update=in_command))
+            summaries.append(_summary_of(ranks, results[-1], loop).model_copy(update=in_command))
     main_summary, main = max(zip(summaries, results, strict=True), key=lambda pair: pair[0].batches)
     result.env["world_size"] = jobs[main_summary.job].world_size
     if len(jobs) > 1:
@@ -57,13 +58,7 @@ def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -
 
     result.metrics, result.trials = main.metrics, main.trials
     result.audit = main.audit.model_copy(deep=True)
-    on_thread = [
-        f"A background thread takes the batches of loader {summary.number}, so the time that "
-        "training waits for them can't be seen."
-        for summary, each in zip(summaries, results, strict=True)
-        if each.trials and summary.wait_share is None
-    ]
-    result.add(Notes(main.details.model_dump(), on_thread + main.warnings))
+    result.add(Notes(main.details.model_dump(), main.warnings))
     for summary, other in zip(summaries, results, strict=True):
         for finding in other.audit.findings if other is not main else ():
             finding.message = f"In loader {summary.number}: {finding.message}"
@@ -84,7 +79,7 @@ def _unseen_ranks(job: WatchedJob, folder: Path) -> list[str]:
     ]
 
 
-def _loader_result(ranks: JobLoader, audited: LoaderAudit) -> Result:
+def _loader_result(ranks: JobLoader, audited: LoaderAudit, loop: WatchedLoop) -> Result:
     """Return the result that a job with only this loader would have."""
     process, first = ranks[0]
     result = Result(audit=audited.audit)
@@ -94,9 +89,10 @@ def _loader_result(ranks: JobLoader, audited: LoaderAudit) -> Result:
         details["counted_by"] = "the batch's first axis"
     result.add(Notes(first.settings | details | {"slow_samples": _slow_samples(ranks)}))
 
-    timed = [rank for rank in ranks if rank.loader.tally.samples and rank.loader.tally.step_s]
-    if not any(rank.process.rank in audited.counted_ranks for rank in timed):
+    if loop.trial is None:
         result.metrics.first_batch_s = first.tally.first_batch_s
+        peaks = [process.peak_memory_bytes or 0 for process, _ in ranks]
+        result.metrics.peak_pss_mb = sum(peaks) / 1e6 or None
         return result
     settings = LoaderSettings(
         workers=first.settings["workers"],
@@ -107,33 +103,13 @@ def _loader_result(ranks: JobLoader, audited: LoaderAudit) -> Result:
         as_is=True,
         is_watched=True,
     )
-    timings = [_timing_of(rank, rank.process.rank not in audited.counted_ranks) for rank in timed]
-    result.trials = [make_trial(timings, audited.audit)]
+    result.trials = [loop.trial]
     result.details.profile = []  # a short job may end before any stack is sampled
     conclude(result.trials, settings).add_to(result)
     return result
 
 
-def _timing_of(rank: RankLoader, is_replica: bool) -> RankTiming:
-    process, loader = rank
-    tally, settings = loader.tally, loader.settings
-    cpu_ns = sum(tally.counters.get(name, 0) for name in (*MAKING_COUNTERS, "main_transfer_ns"))
-    return RankTiming(
-        tally,
-        rank=process.rank,
-        host=process.host,
-        device="cuda" if process.has_gpu else "cpu",
-        cores=process.cores,
-        is_replica=is_replica,
-        queue_depth=max(1, (settings["workers"] or 0) * (settings["prefetch"] or 0)),
-        loader_cpu_s=cpu_ns / 1e9,
-        # The use of the cores during this loader's loop is taken to be the whole job's average.
-        cpu=CpuUse._make(process.cpu_rates).scaled(tally.seconds) if process.cpu_rates else None,
-        sees_step=not loader.is_on_thread,
-    )
-
-
-def _summary_of(ranks: JobLoader, result: Result) -> WatchedLoader:
+def _summary_of(ranks: JobLoader, result: Result, loop: WatchedLoop) -> WatchedLoader:
     """Return a loader's entry in `details.watch`, from its `_loader_result`."""
     first, details, utilization = ranks[0].loader, result.details, result.metrics.utilization
     return WatchedLoader(
@@ -145,10 +121,17 @@ def _summary_of(ranks: JobLoader, result: Result) -> WatchedLoader:
         batches=max(loader.batches for _, loader in ranks),
         epochs=first.epochs,
         workers=details.workers,
-        seconds=max(loader.tally.seconds for _, loader in ranks),
+        seconds=loop.trial.seconds if loop.trial else 0,
         samples_per_s=result.metrics.samples_per_s.mean,
         counted_by=details.counted_by,
         wait_share=None if utilization is None else 1 - utilization,
+        not_known=loop.not_known,
+        host_wait_share=loop.host_wait_share,
+        step_ms=loop.step_s and 1000 * loop.step_s / first.batches_per_step,
+        warmup_s=loop.pauses.warmup_s,
+        long_steps=loop.pauses.long_steps,
+        long_steps_s=loop.pauses.long_steps_s,
+        stalls=loop.stalls,
         bottleneck=details.bottleneck,
         diagnosis=details.diagnosis,
         profile=details.profile or [],

@@ -7,6 +7,7 @@ loader keeps a few files of bounded size in one folder, which must be visible on
 import json
 import os
 import time
+from array import array
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from harness.evidence.timing import StepTally
+from harness.evidence.timing import StepTally, packed
 from harness.loading.plan import Ids
 from harness.storage.atomic import replacing
 from harness.system.placement import launcher_placement
@@ -26,7 +27,7 @@ AUDITED_EPOCHS = 2
 MOST_LOADERS = 16
 MAKING_COUNTERS = ("transform_ns", "collate_ns")  # the CPU time of making a batch
 SLOW_SAMPLES = 10  # that are listed
-_MOST_KEPT_STEPS = 128  # each rank writes them often, and one process reads those of all ranks
+_MOST_KEPT_STEPS = 2048  # each rank writes them often, and one process reads those of all ranks
 # A row of the trace: the loader, its worker, when the batch was asked for and when it arrived, and
 # when the worker began and finished it. Times are nanoseconds on the wall clock.
 TRACE_COLUMNS = 6
@@ -73,6 +74,7 @@ class LoaderFigures:
     loader: str = "DataLoader"  # the name of its class or function
     # The number of the loader that takes its batches and hands them on. That one's waits count.
     inside: int | None = None
+    batches_per_step: int = 1  # that such a loader takes from this one at a time
 
     batches: int = 0
     epochs: int = 0
@@ -110,7 +112,9 @@ class ProcessFigures:
     cores: int
     launch: Launch = field(default_factory=this_launch)
     has_gpu: bool = False
-    written_at: float = 0  # by `time.time`, as is the next field
+    unseen_accelerator: str | None = None  # such as JAX, whose queue of work can't be timed
+    attached_at: float = 0  # when watching began, by `time.time`, as are the next two fields
+    written_at: float = 0
     waiting_since: float | None = None  # if it was inside `next()` or `iter()` then
     waiting_for: int | None = None  # the number of that loader
     memory_bytes: int | None = None  # PSS with its workers, at the latest reading
@@ -155,7 +159,12 @@ def read_integers(path: Path) -> Ids:
 
 
 def as_json(figures: ProcessFigures) -> str:
-    return json.dumps(figures, default=lambda value: getattr(value, "__dict__", None) or str(value))
+    def plain(value: Any) -> Any:
+        if isinstance(value, array):
+            return packed(value)
+        return getattr(value, "__dict__", None) or str(value)
+
+    return json.dumps(figures, default=plain)
 
 
 def write_figures(folder: Path, process: str, text: str) -> None:

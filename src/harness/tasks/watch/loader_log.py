@@ -10,7 +10,6 @@ from harness.loading.record import BatchRecord
 from harness.system.signal_handlers import suppress_ours
 from harness.tasks.watch.files import (
     AUDITED_EPOCHS,
-    MAKING_COUNTERS,
     SLOW_SAMPLES,
     EpochFigures,
     LoaderFigures,
@@ -52,7 +51,7 @@ class LoaderDescription:
 
 
 class LoaderLog:
-    """Records one loader's epochs and batches. Times are `perf_counter_ns` readings."""
+    """Records one loader's epochs and their samples. A `LoopTimer` adds the times."""
 
     def __init__(
         self, description: LoaderDescription, process: ProcessFigures, folder: Path
@@ -69,12 +68,11 @@ class LoaderLog:
             is_subset=description.is_subset,
             loader=description.loader,
         )
-        self._tally = self.figures.tally
         self.is_stream = traits.is_stream
         # The same few indices on every rank show whether the ranks share one dataset.
         must_hash = process.world_size > 1 and not traits.is_sharded and traits.size
         self.hash_every = max(1, (traits.size or 0) // HASHED_SAMPLES) if must_hash else 0
-        self.epoch_began = self.last_event = 0  # of its latest epoch
+        self.last_event = 0  # when it last began an epoch or gave a batch, by `perf_counter_ns`
         self._folder, self._process = folder, process.name
         self._room = _MOST_INDICES // process.world_size
         self._appends: Appends = []
@@ -86,8 +84,6 @@ class LoaderLog:
         self._is_audited = False
         self._length: int | None = None
         self._skips_batches = False
-        self._unclaimed_wait_ns = 0  # from starting an iterator, until its first batch
-        self._cpu_at_last_batch = 0
 
     @property
     def is_audited(self) -> bool:
@@ -114,38 +110,17 @@ class LoaderLog:
         if self._is_audited:
             figures.audited.append(self._epoch)
         self._length, self._skips_batches = length, skips_batches
-        self.epoch_began = self.last_event = now
+        self.last_event = now
 
-    def add_starting(self, began: int, now: int) -> None:
-        """Count the time that it took to make an iterator, which starts the workers."""
-        self._unclaimed_wait_ns += now - began
-        self.epoch_began, self.last_event = min(self.epoch_began, began), now
+    def skip_batch(self) -> None:
+        """Note that the loader threw a batch away, in order to resume in mid-epoch."""
+        self._skips_batches = True
 
-    def add_step(self, now: int, elsewhere_ns: int) -> None:
-        """Count the time since the last batch, less what other loaders' epochs took of it."""
-        if self._epoch is not None and self._epoch.steps and self._tally.steps:
-            self._tally.add_step_time(max(0, now - self.last_event - elsewhere_ns) / 1e9)
-
-    def add_cpu(
-        self, cpu_ns: int, receiving_ns: int, record: BatchRecord | None, is_its_own: bool
-    ) -> None:
-        """Charge the step the process's CPU time since the last batch, less the loader's."""
-        used_ns, self._cpu_at_last_batch = cpu_ns - self._cpu_at_last_batch - receiving_ns, cpu_ns
-        if record and not self.figures.settings["workers"]:
-            used_ns -= sum(record.counters.get(name, 0) for name in MAKING_COUNTERS)
-        if is_its_own and self._epoch and self._epoch.steps and self._tally.steps:
-            self._tally.count("step_ns", max(0, used_ns))
-
-    def add_batch(self, samples: int, record: BatchRecord | None, asked: int, now: int) -> None:
+    def add_batch(self, samples: int, record: BatchRecord | None, now: int) -> bool:
+        """Count a batch, and return whether it is its epoch's first."""
         if self._epoch is None:  # its source does not announce epochs
-            self.begin_epoch(asked)
+            self.begin_epoch(now)
         figures, epoch = self.figures, self._epoch or EpochFigures()
-        wait_ns, self._unclaimed_wait_ns = now - asked + self._unclaimed_wait_ns, 0
-        if figures.batches:
-            counters = record.counters if record else {}
-            self._tally.add(samples, counters, is_turnover=not epoch.steps, wait_s=wait_ns / 1e9)
-        else:
-            self._tally.first_batch_s = wait_ns / 1e9
         figures.batches += 1
         figures.epochs += not epoch.steps
         epoch.steps += 1
@@ -158,33 +133,20 @@ class LoaderLog:
             if record.watched and (extras := record.watched[1]):
                 self._add_extras(epoch, record.worker, extras)
         self.last_event = now
+        return epoch.steps == 1
 
-    def add_receiving(self, cpu_ns: int, handover_ns: int) -> None:
-        """Count the last batch's way from its worker, under the names that a benchmark uses."""
-        if self._tally.steps:
-            self._tally.count("main_transfer_ns", cpu_ns)
-            self._tally.count("handover_ns", handover_ns)
-
-    def end_epoch(self, asked: int, now: int) -> None:
-        """Note that the loader said that it had no more, which takes time if workers must end."""
+    def end_epoch(self) -> None:
+        """Note that the loader said that it had no more."""
         if self._epoch is not None:
             # An epoch that is shorter than the loader's length was resumed in its middle.
             is_whole = self._epoch.steps >= (self._length or 0) and not self._skips_batches
             self._epoch.ended = is_whole
-            if self._tally.steps:
-                self._tally.add_epoch_end((now - asked) / 1e9)
-            self._close_epoch(has_last_step=True)
-        self.last_event = now
+            self._close_epoch()
 
-    def leave_epoch(self, now: int) -> None:
-        """Note that the job stops here, with the time of its last step already counted."""
+    def leave_epoch(self) -> None:
+        """Note that the job stops here. Keep the epoch even if it has only one or two steps."""
         self._flush_indices()
-        self._epoch, self._is_audited, self.last_event = None, False, now
-
-    def finish(self) -> None:
-        """Close the figures at exit. Keep the last epoch even if it has only one or two steps."""
-        self._add_unseen_step()
-        self._epoch = None
+        self._epoch, self._is_audited = None, False
 
     def take_appends(self) -> Appends:
         self._flush_indices()
@@ -218,24 +180,16 @@ class LoaderLog:
         epoch = self._epoch
         return bool(epoch and self._is_audited and not epoch.ended and epoch.steps <= _PEEK_STEPS)
 
-    def _close_epoch(self, has_last_step: bool = False) -> None:
+    def _close_epoch(self) -> None:
         epoch = self._epoch
         if epoch is None:
             return
-        if not has_last_step:
-            self._add_unseen_step()
         self._flush_indices()
         if self._is_peek():
             self._appends.append((self._indices_path(), None))
             self.figures.audited.pop()
             self.figures.epochs -= epoch.steps > 0
         self._epoch, self._is_audited = None, False
-
-    def _add_unseen_step(self) -> None:
-        """Count a usual step for the last batch of an epoch that the script left by itself."""
-        tally = self._tally
-        if self._epoch and self._epoch.steps and tally.steps > 1:
-            tally.add_step_time(tally.step_s / (tally.steps - 1))
 
     def _flush_indices(self) -> None:
         if self._indices:

@@ -23,18 +23,18 @@ from harness.system.processes import CpuCounters, memory_bytes, process_tree
 from harness.system.signal_handlers import is_from_signal_handler
 from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
+from harness.tasks.watch.device_clock import DeviceClock, Mark, unseen_accelerator
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import Appends, LoaderDescription, LoaderLog
+from harness.tasks.watch.loop_timer import Call, LoopTimer
 from harness.tasks.watch.stopping import Stopping, exit_script
 
 T = TypeVar("T")
 
-# When a batch was asked for and when it arrived, the process's CPU time by then, the CPU time that
-# receiving it from a worker took, and the thread that asked.
-_Readings = tuple[int, int, int, int, int]
-
 _WRITE_EVERY_S = 0.5
 _WRITING_SHARE = 0.001  # of the time, at most, in which writing holds up the script
+_AGE_SHARE = 0.05  # of a job's age may pass between two writes, to spare a shared file system
+_MOST_WRITE_GAP_S = 10
 _MEMORY_SHARE = 0.002  # of one core, at most, goes to reading the memory use
 _MOST_TRACED = 2000  # batches of each loader
 _MOST_WARNINGS = 10
@@ -43,23 +43,24 @@ _MOST_WARNINGS = 10
 class Recording:
     """The figures of one process, and the thread that writes them."""
 
-    def __init__(self, instructions: Instructions) -> None:
+    def __init__(self, instructions: Instructions, attached_at: float) -> None:
         self.pid, self.lock = os.getpid(), threading.RLock()
-        # Batches that are not in the figures yet: the log, samples, record and readings of each.
-        self.taken: deque[tuple[LoaderLog, int, BatchRecord | None, _Readings]] = deque()
+        self.taken: deque[Call] = deque()  # batches that are not in the figures yet
+        self._clock, self._timer = DeviceClock(), LoopTimer()
         self.is_broken = False  # a fault of ours has ended the watching
         self._main_thread = threading.main_thread().ident
         self._instructions, self._folder = instructions, Path(instructions.folder)
         self._process = _this_process()
+        self._process.attached_at = attached_at
         # By thread: the log whose `next()` or `iter()` it is in, and since when.
         self._open: dict[int, tuple[LoaderLog, int]] = {}
+        self._starting: set[LoaderLog] = set()  # whose iterators are being made
         self._logs: dict[int, LoaderLog] = {}  # by the loader's number
         self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
             self.stopping = Stopping(instructions, self._process.world_size)
         self._first_cpu, self._began = CpuCounters.read(), time.monotonic()
         self._trace = array("q")
-        self._wall_offset_ns = time.time_ns() - time.perf_counter_ns()
         self._has_news, self._writing = True, threading.Lock()
         self._writer = StoppableThread("harness-watch", self._keep_writing)
         self._writer.start()
@@ -115,14 +116,19 @@ class Recording:
         """Return `make_iterator()`, and count its time as a wait for the log's next batch."""
         if log is None or self.is_broken:
             return make_iterator()
-        thread, began = threading.get_ident(), time.perf_counter_ns()
-        is_outermost = self._open.setdefault(thread, (log, began))[0] is log
+        thread = threading.get_ident()
+        outer = self._open.get(thread)
+        sees_device = not outer and thread == self._main_thread
+        began = self._mark(sees_device, may_read=True)
+        self._open[thread] = outer or (log, began.ns)
+        self._starting.add(log)
         try:
             iterator = make_iterator()
         finally:
-            if is_outermost:
+            self._starting.discard(log)
+            if not outer:
                 self._open.pop(thread, None)
-        self.safely(log.add_starting, began, time.perf_counter_ns())
+        self.safely(self._timer.add, Call("start", log.figures, began, self._mark(sees_device)))
         return iterator
 
     def take(
@@ -136,7 +142,9 @@ class Recording:
         `count` gives the samples in a batch, which are otherwise guessed. This is on the script's
         path, so it only queues what it saw.
         """
-        if log is None or self.is_broken:
+        if log is None or self.is_broken or log in self._starting:
+            if log in self._starting and log:  # it fast-forwards, and no step is trained
+                log.skip_batch()
             batch = next_batch()
             return batch.batch if type(batch) is BatchRecord else batch
         thread, workers = threading.get_ident(), log.figures.settings["workers"]
@@ -145,26 +153,29 @@ class Recording:
             log.figures.inside = outer[0].figures.number
         if not outer and self.stopping and self.safely(self.must_stop, log):
             exit_script()
-        asked, cpu_before = time.perf_counter_ns(), time.thread_time_ns() if workers else 0
-        self._open[thread] = outer or (log, asked)
+        log.figures.is_on_thread |= thread != self._main_thread
+        sees_device = not outer and thread == self._main_thread
+        asked = self._mark(sees_device, may_read=True)
+        self._open[thread] = outer or (log, asked.ns)
+        cpu_before = time.thread_time_ns() if workers else 0
         try:
             batch = next_batch()
         except StopIteration:
-            self.safely(self.end_epoch, log, asked, time.perf_counter_ns())
+            self.safely(self._end_epoch, log, asked, self._mark(sees_device))
             raise
         finally:
             if not outer:
                 self._open.pop(thread, None)
         receiving_ns = time.thread_time_ns() - cpu_before if workers else 0
-        arrived, record, samples = time.perf_counter_ns(), None, None
+        arrived, record, samples = self._mark(sees_device), None, None
         if type(batch) is BatchRecord:
             record, batch, samples = batch, batch.batch, batch.collated
             record.batch = None
         if samples is None:
             log.figures.is_count_guessed |= count is None
             samples = self.safely(count or count_samples, batch)
-        readings = (asked, arrived, time.process_time_ns(), receiving_ns, thread)
-        self.taken.append((log, samples or 0, record, readings))
+        facts = (samples or 0, record, time.process_time_ns(), receiving_ns)
+        self.taken.append(Call("batch", log.figures, asked, arrived, *facts))
         return batch
 
     def must_stop(self, log: LoaderLog) -> bool:
@@ -173,47 +184,42 @@ class Recording:
         )
         if self.stopping is None or is_prefetched or not self.stopping.is_due(self._steps(log)):
             return False
-        now = time.perf_counter_ns()
-        self._add_step(log, now)
-        log.leave_epoch(now)
+        now = self._mark(threading.get_ident() == self._main_thread)
+        self._timer.add(Call("stop", log.figures, now, now))
+        log.leave_epoch()
         return True
-
-    def end_epoch(self, log: LoaderLog, asked: int, now: int) -> None:
-        self._add_step(log, asked)
-        log.end_epoch(asked, now)
-        self._has_news = True
 
     def catch_up(self) -> None:
         """Add the queued batches to the figures, which is far cheaper for many at once."""
         while self.taken:
-            self._add_batch(*self.taken.popleft())
+            self._add_batch(self.taken.popleft())
             self._has_news = True
+        self._has_news |= self._timer.catch_up()
 
-    def _add_step(self, log: LoaderLog, now: int) -> int:
-        """Count the step that ends now, and return the time that other loaders took of it."""
-        elsewhere_ns = 0
-        for other in self._logs.values():
-            if other.epoch_began > log.last_event:  # such as a validation in mid-epoch
-                elsewhere_ns += other.last_event - other.epoch_began
-        log.add_step(now, elsewhere_ns)
-        return elsewhere_ns
+    def _mark(self, sees_device: bool, may_read: bool = False) -> Mark:
+        try:
+            return self._clock.mark(may_read) if sees_device else Mark()
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            self.give_up(error)
+            return Mark()
 
-    def _add_batch(
-        self, log: LoaderLog, samples: int, record: BatchRecord | None, readings: _Readings
-    ) -> None:
-        asked, arrived, cpu_ns, receiving_ns, thread = readings
-        log.add_cpu(cpu_ns, receiving_ns, record, is_its_own=not self._add_step(log, asked))
-        log.add_batch(samples, record, asked, arrived)
-        figures = log.figures
-        figures.is_on_thread |= thread != self._main_thread
+    def _end_epoch(self, log: LoaderLog, asked: Mark, now: Mark) -> None:
+        self._timer.add(Call("end", log.figures, asked, now))
+        log.end_epoch()
+        self._has_news = True
+
+    def _add_batch(self, call: Call) -> None:
+        figures, record, asked, arrived = call.figures, call.record, call.began.ns, call.ended.ns
+        is_first = self._logs[figures.number].add_batch(call.samples, record, arrived)
+        self._timer.add(call._replace(kind="first batch") if is_first else call)
         began, extras = (record and record.watched) or (0, None)
-        if record and figures.settings["workers"]:
-            log.add_receiving(receiving_ns, record.handover_ns(asked, arrived))
         for fault in extras.faults if extras else ():
             self.warn(f"The audit saw less than usual, since {fault}.")
         if figures.batches <= _MOST_TRACED:
             worker = record.worker if record and figures.settings["workers"] else -1
-            offset = self._wall_offset_ns
+            offset = self._timer.wall_offset_ns
             self._trace.extend((figures.number, worker, asked + offset, arrived + offset))
             self._trace.extend((began + offset, record.finished_ns + offset) if record else (0, 0))
 
@@ -225,7 +231,7 @@ class Recording:
         return max(training or [each.batches for each in loaders])
 
     def _keep_writing(self) -> None:
-        write_at = read_memory_at = 0.0
+        write_at, read_memory_at = 0.0, time.monotonic() + _WRITE_EVERY_S  # once workers run
         while True:
             self._catch_up_safely()
             if time.monotonic() >= read_memory_at:
@@ -235,7 +241,9 @@ class Recording:
             if time.monotonic() >= write_at:
                 began = time.thread_time()
                 self._write()
-                write_at = time.monotonic() + (time.thread_time() - began) / _WRITING_SHARE
+                now, took_s = time.monotonic(), time.thread_time() - began
+                least_gap_s = min(_MOST_WRITE_GAP_S, _AGE_SHARE * (now - self._began))
+                write_at = now + max(least_gap_s, took_s / _WRITING_SHARE)
             if self._writer.stopping.wait(_WRITE_EVERY_S):
                 return
             if self.stopping:
@@ -262,13 +270,21 @@ class Recording:
             process.waiting_since = process.written_at - (time.perf_counter_ns() - asked) / 1e9
             process.waiting_for = log.figures.number
 
+    def _close_figures(self) -> None:
+        if threading.get_ident() == self._main_thread:
+            with suppress(RuntimeError):  # CUDA has failed, and the script has heard of it
+                self._clock.read()
+        self._timer.finish()
+        for log in self._logs.values():
+            log.leave_epoch()
+
     def _finish(self) -> None:
-        self._catch_up_safely()
+        self.safely(self._close_figures)
+        if self._process.memory_bytes is None:
+            self._read_memory()
         cpu, seconds = CpuCounters.read().since(self._first_cpu), time.monotonic() - self._began
         with self.lock:
             self._process.cpu_rates = list(cpu.scaled(1 / seconds))
-            for log in self._logs.values():
-                log.finish()
             self._has_news = True
         self._write()
 
@@ -281,6 +297,8 @@ class Recording:
                 self._note_open_wait()
                 cuda = sys.modules.get("torch.cuda")  # the job may not use torch
                 self._process.has_gpu = getattr(cuda, "is_initialized", bool)()
+                with suppress(Exception):  # another thread may be in the middle of an import
+                    self._process.unseen_accelerator = unseen_accelerator()
                 text, name = files.as_json(self._process), self._process.name
                 appends: Appends = [(files.trace_path(self._folder, name), self._trace.tobytes())]
                 self._trace = array("q")

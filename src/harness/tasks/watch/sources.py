@@ -78,9 +78,9 @@ class _NoRecording(Recording):
         self.is_broken = True
 
 
-def _start_recording(instructions: Instructions) -> Recording:
+def _start_recording(instructions: Instructions, attached_at: float) -> Recording:
     try:
-        return Recording(instructions)
+        return Recording(instructions, attached_at)
     except Exception as error:
         if is_from_signal_handler(error):
             raise
@@ -92,7 +92,7 @@ class Sources:
     """This process's `Recording`, and the log of each source of batches in it."""
 
     def __init__(self, instructions: Instructions) -> None:
-        self.instructions = instructions
+        self.instructions, self._attached_at = instructions, time.time()
         self._thread = _Thread()
         self._built_at: dict[int, str] = {}  # the place of each of DALI's iterators, by its id
         self._start_afresh()
@@ -110,7 +110,9 @@ class Sources:
     def recording(self) -> Recording:
         if self._recording is None:
             with self._starting:
-                self._recording = self._recording or _start_recording(self.instructions)
+                self._recording = self._recording or _start_recording(
+                    self.instructions, self._attached_at
+                )
         return self._recording
 
     def add_log(self, description: LoaderDescription) -> LoaderLog:

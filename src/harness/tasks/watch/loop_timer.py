@@ -1,0 +1,152 @@
+"""Turns a process's calls to its loaders into the waits and steps of each loader's tally.
+
+A step lasts from a batch's arrival until the next is asked for. Calls are counted in order, and
+each only once the GPU has passed it, so the tallies may be a few steps behind the script.
+"""
+
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from harness.loading.record import BatchRecord
+from harness.tasks.watch.device_clock import Mark
+from harness.tasks.watch.files import MAKING_COUNTERS, LoaderFigures
+
+_MOST_QUEUED = 4096  # calls that wait for the GPU; older ones are left untimed
+
+
+class Call(NamedTuple):
+    """One call to a loader: `iter()`, or a `next()` that gave a batch or said that it had none."""
+
+    kind: Literal["start", "first batch", "batch", "end", "stop"]  # "stop": we ended the job
+    figures: LoaderFigures
+    began: Mark
+    ended: Mark
+    samples: int = 0
+    record: BatchRecord | None = None
+    cpu_ns: int = 0  # that the process had used by its end
+    receiving_ns: int = 0  # the CPU time that receiving the batch from a worker took
+
+
+@dataclass
+class _Loop:
+    """Where one loader's loop stands."""
+
+    figures: LoaderFigures | None = None
+    epoch: tuple[Mark, Mark] | None = None  # the first and last marks of its latest epoch
+    step_began: Mark | None = None  # if the script is in a step
+    start: Call | None = None  # whose first batch is still to come
+    has_begun: bool = False  # it has given its very first batch
+    cpu_ns: int = 0
+
+
+class LoopTimer:
+    def __init__(self) -> None:
+        self._calls: deque[Call] = deque()
+        self._loops: defaultdict[int, _Loop] = defaultdict(_Loop)  # by the loader's number
+        self.wall_offset_ns = time.time_ns() - time.perf_counter_ns()
+
+    def add(self, call: Call) -> None:
+        self._calls.append(call)
+
+    def catch_up(self, most_left: int = _MOST_QUEUED) -> bool:
+        """Count the calls that the GPU has passed, and say whether there were any."""
+        calls, before = self._calls, len(self._calls)
+        while calls:
+            is_ready = calls[0].began.is_ready and calls[0].ended.is_ready
+            if not is_ready and len(calls) <= most_left:
+                break
+            call = calls.popleft()
+            loop = self._loops[call.figures.number]
+            if is_ready:
+                self._count(loop, call)
+            else:
+                self._end_unseen_step(loop)
+        return len(calls) < before
+
+    def finish(self) -> None:
+        """Close the tallies, without the calls that the GPU never got to."""
+        self.catch_up(most_left=0)
+        for loop in self._loops.values():
+            self._end_unseen_step(loop)
+
+    def _count(self, loop: _Loop, call: Call) -> None:
+        loop.figures, tally = call.figures, call.figures.tally
+        is_new_epoch = call.kind == "start" or (call.kind == "first batch" and not loop.start)
+        is_its_own_step = False
+        if is_new_epoch:
+            self._end_unseen_step(loop)
+        elif loop.step_began:
+            is_its_own_step = self._end_step(loop, call)
+        began = call.began if is_new_epoch or loop.epoch is None else loop.epoch[0]
+        loop.epoch = began, call.ended
+        if call.kind == "start":
+            loop.start = call
+        elif call.kind == "end" and tally.steps:
+            tally.add_epoch_end(call.ended.since(call.began) / 1e9, _host_ns(call) / 1e9)
+        elif call.kind in ("first batch", "batch"):
+            self._count_cpu(loop, call, is_its_own_step)
+            self._count_batch(loop, call)
+
+    def _count_batch(self, loop: _Loop, call: Call) -> None:
+        figures, record, start = call.figures, call.record, loop.start
+        tally, has_workers = figures.tally, figures.settings["workers"]
+        counters = record.counters if record else {}
+        ours_ns = 0 if has_workers else counters.get("checks_ns", 0)
+        wait_ns = max(0, call.ended.since(call.began) - ours_ns)
+        host_ns, asked_ns = max(0, _host_ns(call) - ours_ns), call.began.ns
+        if start:
+            wait_ns += start.ended.since(start.began)
+            host_ns += _host_ns(start)
+            asked_ns -= _host_ns(start)
+        if loop.has_begun:
+            tally.add(
+                call.samples,
+                counters,
+                is_turnover=call.kind == "first batch",
+                wait_s=wait_ns / 1e9,
+                host_wait_s=host_ns / 1e9,
+                at=(asked_ns + self.wall_offset_ns) / 1e9,
+            )
+            if record and has_workers:  # under the names that a benchmark uses
+                tally.count("main_transfer_ns", call.receiving_ns)
+                handover_ns = record.handover_ns(call.began.ns, call.ended.ns)
+                tally.count("handover_ns", min(wait_ns, handover_ns))
+        else:
+            tally.first_batch_s = host_ns / 1e9
+        loop.has_begun, loop.start, loop.step_began = True, None, call.ended
+
+    def _count_cpu(self, loop: _Loop, call: Call, is_its_own_step: bool) -> None:
+        """Charge the step the process's CPU time since the last batch, less the loader's."""
+        used_ns, loop.cpu_ns = call.cpu_ns - loop.cpu_ns - call.receiving_ns, call.cpu_ns
+        if call.record and not call.figures.settings["workers"]:
+            used_ns -= sum(call.record.counters.get(name, 0) for name in MAKING_COUNTERS)
+        if is_its_own_step and call.figures.tally.steps:
+            call.figures.tally.count("step_ns", max(0, used_ns))
+
+    def _end_step(self, loop: _Loop, call: Call) -> bool:
+        """Count the step that this call ends. Return false if another loader's epoch lay in it."""
+        assert loop.step_began
+        elsewhere_ns = 0
+        for other in self._loops.values():  # such as a validation in mid-epoch
+            if other.figures and other.epoch and other.epoch[0].ns > loop.step_began.ns:
+                is_a_loop = other.figures.inside is None and not other.figures.is_on_thread
+                elsewhere_ns += other.epoch[1].since(other.epoch[0]) if is_a_loop else 0
+        step_s = max(0, call.began.since(loop.step_began) - elsewhere_ns) / 1e9
+        tally, loop.step_began = call.figures.tally, None
+        if tally.steps:
+            tally.add_step_time(step_s)
+        else:
+            tally.first_step_s = step_s
+        return not elsewhere_ns
+
+    def _end_unseen_step(self, loop: _Loop) -> None:
+        """Count a usual step for the last batch of an epoch that the script left by itself."""
+        if loop.step_began and loop.figures and loop.figures.tally.steps:
+            loop.figures.tally.add_step_time(loop.figures.tally.recent_step_s())
+        loop.step_began = None
+
+
+def _host_ns(call: Call) -> int:
+    return call.ended.ns - call.began.ns
