@@ -143,7 +143,7 @@ class Recording:
         path, so it only queues what it saw.
         """
         if log is None or self.is_broken or log in self._starting:
-            if log in self._starting and log:  # it fast-forwards, and no step is trained
+            if log and not self.is_broken:  # it fast-forwards, and no step is trained
                 log.skip_batch()
             batch = next_batch()
             return batch.batch if type(batch) is BatchRecord else batch
