@@ -3,6 +3,7 @@
 import io
 import numbers
 from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from harness.system.signal_handlers import suppress_ours
 
 _DEEPEST_SHAPE = 3
 _MOST_SHAPES = 32
+_HASHED_BLOCKS, _BLOCK_BYTES = 64, 2048
+_SCALARS: set[type] = {int, float, str}
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 
 
@@ -181,6 +184,35 @@ def content_hash(sample: Any) -> int:
 def label_hash(sample: Any) -> int:
     """Hash only a sample's single integers and strings, which augmentation mostly leaves alone."""
     return _digest(_content(leaf) for leaf in _leaves(sample) if _is_discrete(leaf))
+
+
+def quick_hashes(sample: Any) -> list[int] | None:
+    """Return hashes of a sample's content and of its labels, or None if part of it is on a GPU.
+
+    They are cheap enough for a real job: of a large array, only evenly spaced blocks are read.
+    """
+    found = [leaf for _, leaf in leaves(sample, lambda _, value: _is_list_of(_SCALARS, value))]
+    if not all(leaf.is_cpu for leaf in found if isinstance(leaf, torch.Tensor)):
+        return None
+    contents = list(map(_quick_content, found))
+    are_labels = (_is_discrete(leaf) or _is_list_of({int, str}, leaf) for leaf in found)
+    return [_digest(iter(contents)), _digest(compress(contents, are_labels))]
+
+
+def _is_list_of(types: set[type], value: Any) -> bool:
+    return type(value) is list and types.issuperset(map(type, value))
+
+
+def _quick_content(leaf: Any) -> bytes:
+    if isinstance(leaf, torch.Tensor):
+        if leaf.is_nested:
+            return b"".join(map(_quick_content, leaf.unbind()))
+        leaf = as_array(leaf)
+    if not isinstance(leaf, np.ndarray) or leaf.nbytes <= _HASHED_BLOCKS * _BLOCK_BYTES:
+        return _content(leaf)
+    values = leaf.ravel("K")  # in the order of memory, so that a transposed image is not copied
+    rows = values[: len(values) // _HASHED_BLOCKS * _HASHED_BLOCKS].reshape(_HASHED_BLOCKS, -1)
+    return _content(rows[:, : max(1, _BLOCK_BYTES // values.itemsize)] if rows.size else values)
 
 
 def _digest(parts: Iterator[bytes]) -> int:

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from harness.adapters.random_states import (
 )
 from harness.loading.record import BatchRecord
 from harness.system import usage
+from harness.system.copied_memory import dirty_bytes
 from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import wrap_fetchers
 from harness.system.trace import trace_reading
@@ -63,6 +63,8 @@ def is_making_batch() -> bool:
 
 class Probe:
     """A collate function that calls the user's, and notes what went into each batch."""
+
+    _is_quick = False  # its checks trade thoroughness for time
 
     def __init__(self, collate: Callable[[Any], Any], probing: Probing) -> None:
         self._collate, self._probing = collate, probing
@@ -149,7 +151,7 @@ class Probe:
 
     def _inspect_worker(self, dataset: Any, is_stream: bool, make_batch: Callable[[], Any]) -> None:
         """Make the batch, and note the generators that it drew from and the memory it copied."""
-        self._check_memory()
+        self._check_memory(dataset)
         # A stream's first batch may shuffle it, which all workers must do alike.
         watched_batch = 2 if is_stream else 1
         before = self._generator_states(dataset) if self._batches <= watched_batch else {}
@@ -157,18 +159,20 @@ class Probe:
             self._first_states = before
         self._record.batch = make_batch()
         if self._batches == watched_batch:
-            self._record.random_streams = {
-                name: stream_id(state, self._first_states.get(name))
-                for name, state in self._generator_states(dataset).items()
-                if before.get(name, state) != state
-            }
-        self._check_memory()
+            after = self._generator_states(dataset)
+            with usage.uncharged():
+                self._record.random_streams = {
+                    name: stream_id(state, self._first_states.get(name), self._is_quick)
+                    for name, state in after.items()
+                    if before.get(name, state) != state
+                }
+        self._check_memory(dataset)
         self._record.copied_bytes = self._copied_bytes
 
     def _generator_states(self, dataset: Any) -> dict[str, GeneratorState]:
         return generator_states(dataset)
 
-    def _check_memory(self) -> None:
+    def _check_memory(self, dataset: Any) -> None:
         """Now and then, count the pages that were shared with the parent and no longer are."""
         is_power_of_two = not self._batches & (self._batches - 1)
         if is_power_of_two or time.monotonic() > self._memory_checked_at + _MEMORY_EVERY_S:
@@ -177,21 +181,12 @@ class Probe:
                 # A full collection would copy every imported library, which is not the dataset's
                 # doing. Reading its records still copies them.
                 gc.freeze()
-            shared, private = _dirty_bytes()
+            shared, private = dirty_bytes()
             self._first_memory = self._first_memory or (shared, private)
             first_shared, first_private = self._first_memory
             # Memory that the worker allocated raises the private bytes, and leaves the shared.
             copied = min(first_shared - shared, private - first_private)
             self._copied_bytes = max(self._copied_bytes, copied)
-
-
-def _dirty_bytes() -> tuple[int, int]:
-    """Return this process's shared and private dirty memory, or zeros outside Linux."""
-    with suppress_ours(OSError, KeyError):
-        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()[1:]
-        sizes = {line.split()[0]: 1024 * int(line.split()[1]) for line in lines}
-        return sizes["Shared_Dirty:"], sizes["Private_Dirty:"]
-    return 0, 0
 
 
 def _integers(index: Any) -> list[int] | None:

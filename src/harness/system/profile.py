@@ -16,6 +16,10 @@ _VARIABLE = "HARNESS_PROFILE"
 _PREFIX = "in:"
 _EVERY_S = 0.002
 _LISTED = 10
+# The code that measures a loader, as opposed to the built-in loader, which is measured.
+_MEASURING_FOLDERS = tuple(
+    f"{PurePath(__file__).parents[1] / name}{os.sep}" for name in ("adapters", "system", "tasks")
+)
 
 _watched: set[int] = set()
 _is_profiling = _VARIABLE in os.environ
@@ -45,9 +49,11 @@ def begin(count: Callable[[str, int], None]) -> None:
         _watched.add(threading.get_ident())
 
 
-def end() -> None:
-    if _is_profiling:
-        _watched.discard(threading.get_ident())
+def end() -> bool:
+    """Stop counting this thread's time, and return whether it was being counted."""
+    was_counted = threading.get_ident() in _watched
+    _watched.discard(threading.get_ident())
+    return was_counted
 
 
 @cache
@@ -68,7 +74,8 @@ def _start_sampler(pid: int, count: Callable[[str, int], None]) -> None:
 
 def _running_code() -> list[CodeType]:
     """Return the code that each watched thread is in. Its frame would keep its tensors alive."""
-    return [frame.f_code for thread, frame in sys._current_frames().items() if thread in _watched]
+    codes = [frame.f_code for thread, frame in sys._current_frames().items() if thread in _watched]
+    return [code for code in codes if not code.co_filename.startswith(_MEASURING_FOLDERS)]
 
 
 def hottest(amounts: Mapping[str, int]) -> list[dict[str, Any]]:

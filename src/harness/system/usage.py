@@ -7,8 +7,8 @@ while a task measures.
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from multiprocessing import parent_process
 from typing import ParamSpec, TypeVar
@@ -32,6 +32,7 @@ class _Thread(threading.local):
     claimed_ns = 0  # blocked time that a stage has taken on
     queued_ns = 0  # when it was last asked
     asked_ns = 0
+    checks_ns = checks_cpu_ns = 0  # in our own checks, during the present unit of work
 
 
 _totals: dict[str, int] = {}
@@ -99,6 +100,19 @@ def working(rest: str) -> AbstractContextManager[None]:
     return _Working(rest) if _is_timing else _UNTIMED
 
 
+@contextmanager
+def uncharged() -> Iterator[None]:
+    """Keep one of our own checks out of the stages and the profile, and count it as `checks_ns`."""
+    was_profiled, wall, cpu = profile.end(), time.perf_counter_ns(), time.thread_time_ns()
+    try:
+        yield
+    finally:
+        _thread.checks_cpu_ns += time.thread_time_ns() - cpu
+        _thread.checks_ns += time.perf_counter_ns() - wall
+        if was_profiled:
+            profile.begin(count)
+
+
 # The timers are classes, since they run several times for each batch, and a generator takes
 # several times as long to enter.
 
@@ -157,12 +171,14 @@ class _Working:
     def __enter__(self) -> None:
         self._staged, self._own, self._claimed = _staged_ns, _thread.staged_ns, _thread.claimed_ns
         self._queued = _recent_queued_ns()
+        _thread.checks_ns = _thread.checks_cpu_ns = 0
         profile.begin(count)
         self._wall, self._cpu = time.perf_counter_ns(), self._clock()
 
     def __exit__(self, *exception: object) -> None:
         cpu, wall = self._clock() - self._cpu, time.perf_counter_ns() - self._wall
         profile.end()
+        cpu, wall = max(0, cpu - _thread.checks_cpu_ns), wall - _thread.checks_ns
         blocked, queued = _split_wait(wall - cpu, self._queued)
         amounts = {
             self._key: max(0, cpu - (_staged_ns - self._staged)),
@@ -170,6 +186,8 @@ class _Working:
             "queued_ns": queued,
             "busy_ns": wall,
         }
+        if _thread.checks_ns:
+            amounts["checks_ns"] = _thread.checks_ns
         _thread.staged_ns = self._own + cpu  # a stage around this one must not count it again
         with _lock:
             for key, amount in amounts.items():

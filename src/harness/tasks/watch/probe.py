@@ -1,27 +1,38 @@
 """The probe of a watched job, which also times single samples and hashes a few.
 
-It never draws a random number or touches a GPU, and a fault in it is noted, never raised.
+It never draws a random number or touches a GPU, and a fault in it is noted, never raised. Its
+checks have a time budget, and their time is kept out of the stages and the profile.
 """
 
 import heapq
 import time
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import Subset
 
-from harness.adapters.batch_contents import arrays_in, content_hash, label_hash
+from harness.adapters.batch_contents import quick_hashes
 from harness.adapters.probe import Probe, Probing
-from harness.adapters.random_states import GeneratorState
+from harness.adapters.random_states import GeneratorState, generator_states
 from harness.loading.record import BatchRecord
+from harness.system import usage
+from harness.system.copied_memory import CopiedRecords
 from harness.system.signal_handlers import is_from_signal_handler
 from harness.tasks.watch.files import SLOW_SAMPLES
 from harness.tasks.watch.loader_log import HASHED_SAMPLES, Extras
 
+T = TypeVar("T")
+
+# Checks may take this much CPU time in a worker at once, and then this share of the time.
+_FIRST_BUDGET_NS, _BUDGET_SHARE = 20 * 10**6, 0.003
+_SEARCH_NS = 10**6  # for one search of the dataset for random generators
+
 
 class WatchProbe(Probe):
     """`is_audited` is for the first epochs. Samples at multiples of `hash_every` are hashed."""
+
+    _is_quick = True
 
     def __init__(
         self, collate: Callable[[Any], Any], is_audited: bool, is_stream: bool, hash_every: int
@@ -32,13 +43,14 @@ class WatchProbe(Probe):
         self._slowest = [0] * SLOW_SAMPLES  # a heap of the longest times so far
         self._extras = Extras([], {}, [], [])
         self._dataset: Any = None
+        self._memory = CopiedRecords()
+        self._began_ns, self._spent_ns = time.monotonic_ns(), 0  # of the budget
+        self._check_began_ns: int | None = None  # in CPU time, while a check runs
 
     def __call__(self, given: Any) -> Any:
         if self._left_to_hash:
             items = given if self._is_batched else [given]
-            hashes = [self._hashes_of(item) for item in items[: self._left_to_hash]]
-            self._extras.stream_start.extend(pair[0] for pair in hashes if pair)
-            self._left_to_hash -= len(hashes)
+            self._check("hashing a sample", self._hash_stream_start, items)
         return super().__call__(given)
 
     def watch_and_time(
@@ -67,38 +79,62 @@ class WatchProbe(Probe):
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         dataset, slowest, clock, samples = self._dataset, self._slowest, time.perf_counter_ns, []
-        hash_every = self._hash_every
+        began = clock()
         for index in indices:
-            began = clock()
             samples.append(dataset[index])
-            took = clock() - began
-            if took > slowest[0] and isinstance(index, Integral):
+            took = (ended := clock()) - began
+            began = ended
+            if took > slowest[0] and (type(index) is int or isinstance(index, Integral)):
                 heapq.heapreplace(slowest, took)
                 self._extras.slow_samples.append((took, int(index)))
-            is_chosen = hash_every and isinstance(index, Integral) and not int(index) % hash_every
-            if is_chosen and (hashes := self._hashes_of(samples[-1])):
-                self._extras.hashes_by_index[int(index)] = hashes
+        if (every := self._hash_every) and (numbers := self._record.indices):
+            pairs = zip(numbers, samples, strict=False)
+            if chosen := [pair for pair in pairs if not pair[0] % every]:
+                self._check("hashing a sample", self._hash_by_index, chosen)
         return samples
 
-    def _hashes_of(self, sample: Any) -> list[int] | None:
-        try:
-            # Reading a tensor on a GPU would wait for that GPU.
-            if all(getattr(array, "is_cpu", True) for array in arrays_in(sample)):
-                return [content_hash(sample), label_hash(sample)]
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            self._extras.faults.append(f"hashing a sample raised {error!r}")
-        return None
+    def _hash_stream_start(self, samples: Sequence[Any]) -> None:
+        """Hash a stream's first samples. A gap would spoil their order, so stop at the first."""
+        left, self._left_to_hash = self._left_to_hash, 0
+        for sample in samples[:left]:
+            if self._spare_ns() <= 0 or not (hashes := quick_hashes(sample)):
+                return
+            self._extras.stream_start.append(hashes[0])
+        self._left_to_hash = max(0, left - len(samples))
+
+    def _hash_by_index(self, chosen: Sequence[tuple[int, Any]]) -> None:
+        for index, sample in chosen:
+            if self._spare_ns() > 0 and (hashes := quick_hashes(sample)):
+                self._extras.hashes_by_index[index] = hashes
 
     def _generator_states(self, dataset: Any) -> dict[str, GeneratorState]:
-        try:
-            return super()._generator_states(dataset)
-        except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            self._extras.faults.append(f"looking for random generators raised {error!r}")
-            return {}
+        what = "looking for random generators"
+        return self._check(what, generator_states, dataset, _SEARCH_NS) or {}
 
-    def _check_memory(self) -> None:
-        """Do nothing: the script's garbage collector copies pages too, which would look alike."""
+    def _check_memory(self, dataset: Any) -> None:
+        """Measure the dataset's part alone, since the job's garbage collector can't be frozen."""
+        if self._memory.is_due(self._spare_ns()):
+            self._check("measuring copied memory", self._memory.measure, dataset)
+            self._copied_bytes = self._memory.copied_bytes
+
+    def _check(self, what: str, check: Callable[..., T], *arguments: Any) -> T | None:
+        """Run a check on the budget. If it fails, note that and return None."""
+        with usage.uncharged():
+            self._check_began_ns = time.thread_time_ns()
+            try:
+                return check(*arguments)
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
+                self._extras.faults.append(f"{what} raised {error!r}")
+                return None
+            finally:
+                self._spent_ns += time.thread_time_ns() - self._check_began_ns
+                self._check_began_ns = None
+
+    def _spare_ns(self) -> float:
+        """Return the CPU time that checks may still take."""
+        spent_ns = self._spent_ns
+        if self._check_began_ns is not None:
+            spent_ns += time.thread_time_ns() - self._check_began_ns
+        return _FIRST_BUDGET_NS + _BUDGET_SHARE * (time.monotonic_ns() - self._began_ns) - spent_ns
