@@ -1,7 +1,8 @@
-"""What `task=watch` costs a training loop, and how well it measures a known wait."""
+"""What `task=watch` costs a training loop, how well it measures a wait, and how it scales."""
 
 import json
 import operator
+import resource
 import statistics
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.rig import Claim, alternate
+from benchmarks.rig import Claim, alternate, in_fresh_process
 
 STEP_S = 0.02
+SHORT_STEP_S = 0.01
+RANKS, SAMPLES, BATCH_SIZE = 1024, 10_000_000, 32  # each of two epochs has all the samples
 
 
 def train(workers, batches, step_s, read_s):
@@ -61,17 +64,104 @@ def added_ms(*arguments):
     return statistics.median(map(operator.sub, figures["watched"], figures["plain"]))
 
 
-def claims():
+def record_ranks(folder, is_sharded):
+    """Watch one real rank, and write its files for all ranks, each with its own indices."""
+    import numpy as np
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    from harness.adapters.observing import observe_new_loaders
+    from harness.system import usage
+    from harness.tasks.watch import files
+    from harness.tasks.watch.watcher import Watcher
+
+    steps = SAMPLES // RANKS // BATCH_SIZE
+    data, own = range(steps * BATCH_SIZE), folder / "one rank"
+    own.mkdir()
+    sampler = DistributedSampler(data, 1, 0)
+    usage.start_timing()
+    watcher = Watcher(files.Instructions(str(own), None, None, None, None))
+    observe_new_loaders(watcher)
+    for _ in range(files.AUDITED_EPOCHS):
+        for _ in DataLoader(data, BATCH_SIZE, sampler=sampler, num_workers=2, collate_fn=len):
+            time.sleep(0.001)
+    watcher.recording._finish()
+    (process,) = files.read_figures(own, 0)
+    others = {
+        path.name.removeprefix(process.name): path.read_bytes()
+        for path in own.glob(f"{process.name}.*")
+        if path.suffix not in (".json", ".indices")
+    }
+    rng = np.random.default_rng(0)
+    orders = [rng.permutation(len(data) * RANKS) for _ in range(files.AUDITED_EPOCHS)]
+    for rank in range(RANKS):
+        process.name, process.host = f"rank-{rank}", f"node-{rank // 8}"
+        process.rank, process.world_size = rank, RANKS
+        process.loaders[0].traits |= {
+            "size": len(data) * RANKS,
+            "replica": (rank * is_sharded, RANKS),
+        }
+        files.write_figures(folder, process.name, files.as_json(process))
+        for ending, content in others.items():
+            (folder / f"{process.name}{ending}").write_bytes(content)
+        for epoch, order in enumerate(orders):
+            indices = order[rank * is_sharded :: RANKS].reshape(steps, BATCH_SIZE)
+            rows = np.column_stack([np.arange(steps) % 2, np.full(steps, BATCH_SIZE), indices])
+            rows.tofile(files.indices_path(folder, process.name, 0, epoch))
+
+
+def conclude(folder):
+    """Make the result, trace and page. Return the verdict, the seconds and the peak GB."""
+    from harness.config.secrets import without_secrets
+    from harness.report.comparison import compare
+    from harness.report.page import write_page
+    from harness.results.result import RESULT_FILE, Result
+    from harness.tasks.watch.figures import add_figures, write_trace
+    from harness.tasks.watch.files import read_figures
+
+    began, result = time.perf_counter(), Result(task="watch")
+    processes = read_figures(folder, 0)
+    add_figures(result, processes, folder)
+    write_trace(processes, folder, folder / "trace.json")
+    write_page(compare({folder / RESULT_FILE: without_secrets(result)}), folder / "report.html")
+    without_secrets(result).write(folder)
+    assert [loader.ranks for loader in result.details.watch.loaders] == [RANKS]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak_gb = peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9
+    return result.audit.verdict, time.perf_counter() - began, peak_gb
+
+
+def many_ranks():
+    for is_sharded, job in ((True, "a sound job"), (False, "ranks that all read one shard")):
+        with tempfile.TemporaryDirectory() as folder:
+            in_fresh_process(record_ranks, Path(folder), is_sharded)
+            verdict, seconds, peak_gb = in_fresh_process(conclude, Path(folder))
+        assert verdict == ("pass" if is_sharded else "fail"), verdict
+        yield Claim(f"seconds to the result of {RANKS:,} ranks ({job})", seconds, at_most=30)
+        yield Claim(f"GB for the result of {RANKS:,} ranks ({job})", peak_gb, at_most=1)
+
+
+def cost():
     for workers in (0, 1):
         added = added_ms(workers, 10_000, 0, 0)
         yield Claim(f"ms that watching adds to a batch ({workers} workers)", added, at_most=0.15)
-    share = added_ms(2, 200, STEP_S, 0) / (1000 * STEP_S)
-    yield Claim("share of a 20 ms step that watching adds", share, at_most=0.01)
+    share = added_ms(2, 400, SHORT_STEP_S, 0) / (1000 * SHORT_STEP_S)
+    yield Claim("share of a 10 ms step that watching adds, in the first epoch", share, at_most=0.01)
+
+
+def accuracy():
     for workers, read_s in ((0, 0.002), (2, 0.008)):
         printed, result = run((workers, 150, STEP_S, read_s), watched=True)
         error = abs(1 - result["metrics"]["utilization"] - printed["wait_share"])
         what = f"error in a wait of {printed['wait_share']:.0%} ({workers} workers), in points"
         yield Claim(what, 100 * error, at_most=3)
+
+
+PARTS = {"cost": cost, "accuracy": accuracy, "many_ranks": many_ranks}
+
+
+def claims():
+    for part in PARTS.values():
+        yield from part()
 
 
 if __name__ == "__main__":
