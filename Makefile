@@ -4,11 +4,13 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 LIBRARIES := .venv/libraries
+ACCURACY_ENV ?= .venv/accuracy
+ROUNDS ?= 1
 
 # With this set, every process of a test would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-libraries lint bench gpu-check compat resolve
+.PHONY: setup demo test test-libraries lint bench accuracy gpu-check compat resolve
 
 setup: $(READY)
 
@@ -43,6 +45,15 @@ test-libraries: $(READY) $(LIBRARIES)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+$(ACCURACY_ENV)/requirements.txt: benchmarks/accuracy/requirements.txt
+	$(PYTHON) -m venv $(ACCURACY_ENV)
+	$(ACCURACY_ENV)/bin/python -m pip install --quiet --no-deps -r $< -e .
+	cp $< $@
+
+# PYTHONPATH makes it measure this checkout, even if another one built the environment.
+accuracy: $(ACCURACY_ENV)/requirements.txt
+	PYTHONPATH=$(CURDIR)/src $(ACCURACY_ENV)/bin/python -m benchmarks.accuracy --rounds $(ROUNDS) $(ONLY)
 
 gpu-check: $(READY)
 	$(BIN)/python tools/gpu_check.py
