@@ -72,6 +72,7 @@ def record_ranks(folder, is_sharded):
     from harness.adapters.observing import observe_new_loaders
     from harness.system import usage
     from harness.tasks.watch import files
+    from harness.tasks.watch.sources import Sources
     from harness.tasks.watch.watcher import Watcher
 
     steps = SAMPLES // RANKS // BATCH_SIZE
@@ -79,12 +80,12 @@ def record_ranks(folder, is_sharded):
     own.mkdir()
     sampler = DistributedSampler(data, 1, 0)
     usage.start_timing()
-    watcher = Watcher(files.Instructions(str(own), None, None, None, None))
-    observe_new_loaders(watcher)
+    sources = Sources(files.Instructions(str(own), None, None, None, None))
+    observe_new_loaders(Watcher(sources))
     for _ in range(files.AUDITED_EPOCHS):
         for _ in DataLoader(data, BATCH_SIZE, sampler=sampler, num_workers=2, collate_fn=len):
             time.sleep(0.001)
-    watcher.recording._finish()
+    sources.recording._finish()
     (process,) = files.read_figures(own, 0)
     others = {
         path.name.removeprefix(process.name): path.read_bytes()

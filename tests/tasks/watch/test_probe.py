@@ -17,6 +17,7 @@ from harness.results.result import Result
 from harness.system.copied_memory import python_bytes
 from harness.tasks.watch import files, probe
 from harness.tasks.watch.figures import add_figures
+from harness.tasks.watch.sources import Sources
 from harness.tasks.watch.watcher import Watcher
 
 
@@ -26,11 +27,11 @@ def watch(tmp_path, monkeypatch):
     monkeypatch.setattr("harness.system.usage._is_timing", True)
 
     def watch(loader):
-        watcher = Watcher(files.Instructions(str(tmp_path), None, None, None, None))
-        observe_new_loaders(watcher)
+        sources = Sources(files.Instructions(str(tmp_path), None, None, None, None))
+        observe_new_loaders(Watcher(sources))
         for _ in loader:
             pass
-        watcher.recording._finish()
+        sources.recording._finish()
         result = Result()
         add_figures(result, files.read_figures(tmp_path, 0), tmp_path)
         return result
@@ -61,6 +62,7 @@ class Collecting(Rows):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows which pages are shared")
 @pytest.mark.parametrize("holds_lists", [True, False])
 def test_only_copies_of_the_datasets_records_are_reported(watch, monkeypatch, holds_lists):
