@@ -183,20 +183,21 @@ OPEN_LOADER = """
 from harness import open_loader
 
 def epochs(*overrides):
-    with open_loader("data.generated=true", "data.size=30", "batch_size=4", *overrides) as loader:
+    with open_loader("data=motion", "data.generated=true", "batch_size=64", *overrides) as loader:
         for epoch in range(2):
-            assert sum(len(batch["sample_id"]) for batch in loader) == 30
+            print(len(list(loader)), loader.workload.catalog.size)
 
 epochs("backend.workers=1")
-epochs("backend.workers=0", "backend=dali")
+epochs("backend=dali_cpu")
 """
 
 
 @slow
 def test_open_loader_is_audited_and_its_own_pipeline_is_no_loader(watch):
-    result, _ = watch(OPEN_LOADER)
-    assert listed(result, "batches", "epochs", "verdict") == [(16, 2, "pass")] * 2
-    assert result.audit.delivered == 30 and result.details.stage_ms
+    result, output = watch(OPEN_LOADER)
+    steps, size = map(int, output.split()[:2])
+    assert listed(result, "batches", "epochs", "verdict") == [(2 * steps, 2, "pass")] * 2
+    assert result.audit.delivered == size and result.details.stage_ms
 
 
 RESUMED = """
@@ -226,6 +227,14 @@ COMPILED = """
 import torch
 from torch._dynamo import convert_frame
 
+convert = convert_frame.ConvertFrame.__call__
+
+def print_and_convert(self, frame, *args, **kwargs):
+    print(frame.f_code.co_filename)
+    return convert(self, frame, *args, **kwargs)
+
+convert_frame.ConvertFrame.__call__ = print_and_convert
+
 def get_batch():
     return torch.ones(4)
 
@@ -237,7 +246,6 @@ batches = iter(torch.utils.data.DataLoader(range(40), 4))
 for _ in range(10):
     step(batches)
 torch.compile(lambda: get_batch() + 1, backend="eager", fullgraph=True)()
-print([code.co_filename for ref in convert_frame.input_codes.seen if (code := ref())])
 """
 
 

@@ -45,6 +45,9 @@ def audit_loader(job: WatchedJob, ranks: JobLoader, folder: Path) -> LoaderAudit
 
 def sample_evidence(job: WatchedJob, ranks: JobLoader, folder: Path) -> SampleEvidence | None:
     """Return what was seen of the epochs that all ranks have begun, or None if there is none."""
+    is_main = ranks is job.main
+    # Ranks that are only sent their batches, as by accelerate's dispatcher, have read nothing.
+    ranks = [rank for rank in ranks if any(each.steps for each in rank.loader.audited)] or ranks
     begun = min(sum(epoch.steps > 0 for epoch in loader.audited) for _, loader in ranks)
     if not begun:
         return None
@@ -70,7 +73,7 @@ def sample_evidence(job: WatchedJob, ranks: JobLoader, folder: Path) -> SampleEv
         traits,
         is_complete,
         # A script may turn gradients off only inside its validation loop.
-        is_training=not first.is_evaluation and (ranks is job.main or traits.shuffles is not False),
+        is_training=not first.is_evaluation and (is_main or traits.shuffles is not False),
         is_watched=True,
         saw_all_ranks=saw_all_ranks,
         world_size=job.world_size,

@@ -74,6 +74,7 @@ class LoaderFigures:
     loader: str = "DataLoader"  # the name of its class or function
     # The number of the loader that takes its batches and hands them on. That one's waits count.
     inside: int | None = None
+    is_wrapper: bool = False  # accelerate's, which every task measures in place of its DataLoader
     batches_per_step: int = 1  # that such a loader takes from this one at a time
 
     batches: int = 0

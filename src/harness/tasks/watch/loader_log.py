@@ -72,6 +72,7 @@ class LoaderLog:
         # The same few indices on every rank show whether the ranks share one dataset.
         must_hash = process.world_size > 1 and not traits.is_sharded and traits.size
         self.hash_every = max(1, (traits.size or 0) // HASHED_SAMPLES) if must_hash else 0
+        self.left_to_skip = 0  # of the next batches, which a wrapper is known to throw away
         self.last_event = 0  # when it last began an epoch or gave a batch, by `perf_counter_ns`
         self._folder, self._process = folder, process.name
         self._room = _MOST_INDICES // process.world_size
@@ -115,6 +116,7 @@ class LoaderLog:
     def skip_batch(self) -> None:
         """Note that the loader threw a batch away, in order to resume in mid-epoch."""
         self._skips_batches = True
+        self.left_to_skip = max(0, self.left_to_skip - 1)
 
     def add_batch(self, samples: int, record: BatchRecord | None, now: int) -> bool:
         """Count a batch, and return whether it is its epoch's first."""

@@ -18,7 +18,7 @@ def as_timed(process: ProcessFigures) -> ProcessFigures:
     loaders = {each.number: _with_open_wait(each, process) for each in process.loaders}
     for outer in list(loaders.values()):
         inners = [each for each in loaders.values() if each.inside == outer.number]
-        if len(inners) == 1 and inners[0].tally.steps and outer.tally.steps:
+        if len(inners) == 1 and (outer.is_wrapper or (inners[0].tally.steps and outer.tally.steps)):
             loaders[inners[0].number] = _joined(outer, inners[0])
             del loaders[outer.number]
     return replace(process, loaders=list(loaders.values()))
@@ -72,17 +72,23 @@ def _with_open_wait(loader: LoaderFigures, process: ProcessFigures) -> LoaderFig
 def _joined(outer: LoaderFigures, inner: LoaderFigures) -> LoaderFigures:
     """Return the inner loader's figures, with the times of the one that training waits for."""
     tally, counters = outer.tally.copy(), inner.tally.counters.copy()
-    per_step = max(1, round(inner.batches / outer.batches))
+    per_step = max(1, round(inner.batches / max(1, outer.batches)))
+    if inner.is_on_thread and not outer.is_wrapper:  # it may be any number of batches ahead
+        sizes = [each.samples / each.steps for each in (tally, inner.tally)]
+        per_step = min(per_step, max(1, round(sizes[0] / max(1, sizes[1]))))
     if "handover_ns" in counters and tally.wait_s < inner.tally.wait_s:
         counters["handover_ns"] = int(counters["handover_ns"] * tally.wait_s / inner.tally.wait_s)
     tally.counters = counters
-    if outer.is_count_guessed and not inner.is_count_guessed:
+    if outer.is_count_guessed and not inner.is_count_guessed and inner.tally.steps:
         size = per_step * inner.tally.samples / inner.tally.steps
         moments = np.array(tally.moments).reshape(-1, 4)
         moments[:, 2] = size * moments[:, 1]
         tally.samples, tally.moments = round(size * tally.steps), array("d", moments.tobytes())
+    per_step = 1 if outer.is_wrapper else per_step
     return replace(
         inner,
+        batches=min(inner.batches, outer.batches * per_step) or outer.batches,
+        epochs=inner.epochs or outer.epochs,
         tally=tally,
         inside=outer.inside,
         batches_per_step=per_step,

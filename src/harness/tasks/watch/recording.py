@@ -142,7 +142,7 @@ class Recording:
         `count` gives the samples in a batch, which are otherwise guessed. This is on the script's
         path, so it only queues what it saw.
         """
-        if log is None or self.is_broken or log in self._starting:
+        if log is None or self.is_broken or log in self._starting or log.left_to_skip:
             if log and not self.is_broken:  # it fast-forwards, and no step is trained
                 log.skip_batch()
             batch = next_batch()

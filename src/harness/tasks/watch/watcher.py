@@ -116,6 +116,8 @@ class Watcher(LoaderObserver):
             )
         )
         figures.inside = number  # also on a rank that reads nothing itself
+        log.figures.is_wrapper = True
+        inner.left_to_skip = wrapper.skip_batches * _batches_per_step(wrapper)
         self._sources.note_thread(log)
         log.begin_epoch(time.perf_counter_ns())
         return log
@@ -183,6 +185,14 @@ class Watcher(LoaderObserver):
             skips_batches = any(getattr(each, "skip_batches", 0) for each in samplers)
             log.begin_epoch(time.perf_counter_ns(), settings_of(loader), length, skips_batches)
         return log
+
+
+def _batches_per_step(wrapper: Any) -> int:
+    """Return how many batches accelerate's wrapper reads for one that it gives."""
+    is_dispatcher = type(wrapper).__name__ == "DataLoaderDispatcher"
+    if not is_dispatcher or wrapper.split_batches or getattr(wrapper, "submesh_tp", None):
+        return 1
+    return int(wrapper.state.num_processes)
 
 
 def _taking(
