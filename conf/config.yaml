@@ -44,6 +44,8 @@ watch:
   steps: null    # end the job after this many steps of training
   seconds: null  # or this long after its first batch
   function: null # file.py:name of a function that gives the batches, to time its calls
+  every_s: 60    # between the lines on a running job; null: print none
+  stall_s: 120   # after so long a wait for a batch, print where the rank and its workers are
 
 scan:
   decode: true  # false reads only headers
@@ -65,8 +67,8 @@ wandb:
   group: null  # null: the sweep's folder
 
 report:
-  runs: outputs  # for task=report: a folder of results, or a list of them
-  out: null      # null: report.html in the output folder
+  runs: null  # for task=report: a folder of results, or a list; null: outputs and harness-outputs
+  out: null   # null: report.html in the output folder
 
 hydra:
   callbacks:
@@ -76,6 +78,6 @@ hydra:
     name: harness
     chdir: false
   run:
-    dir: outputs/${harness_run_name:}
+    dir: ${harness_outputs:}/${harness_run_name:}
   sweep:
-    dir: outputs/${harness_run_name:}
+    dir: ${harness_outputs:}/${harness_run_name:}

@@ -3,16 +3,18 @@
 A task that measures leaves a result whatever happens, even an error, Ctrl-C, SIGTERM or SIGHUP.
 """
 
+import io
 import os
 import re
 import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
@@ -25,7 +27,7 @@ from harness.config.schema import Config
 from harness.config.secrets import redact, secret_values, typed_command, without_secrets
 from harness.config.settings import SHOWING_TASKS, WandbConfig
 from harness.report.summary import print_summary, print_wandb, print_warnings
-from harness.report.terminal import TerminalProgress
+from harness.report.terminal import TerminalProgress, print_error
 from harness.report.wandb.publish import publish_result
 from harness.results.details import SweepJob
 from harness.results.result import RESULT_FILE, Result
@@ -46,9 +48,8 @@ def run_job(composed: DictConfig, sweep: SweepJob | None = None) -> int:
         config.task.build(config, Path(HydraConfig.get().runtime.output_dir))
         return 0
     run = JobRun(composed, sweep)
-    # A watched script's standard output stays its own, so that it can be piped.
-    output = sys.stderr if composed.task.name == "watch" else sys.stdout
-    with interruptible(), _noting_suspension(run.result), redirect_stdout(output):
+    output = _beside_a_script() if composed.task.name == "watch" else nullcontext()
+    with output, interruptible(), _noting_suspension(run.result):
         run.attempt(lambda job: job.config.task.build(job))
         exit_code = run.finish()
     if run.may_be_requeued:
@@ -103,12 +104,20 @@ class JobRun:
 
     def finish(self) -> int:
         """Write, show and publish the result, and return the job's exit status."""
-        if self._is_leader:
-            self._avoid_users_result()
-            self.result = save_and_show(self.result, self._folder)
-            if self._is_logged and not self.may_be_requeued:
-                send_to_wandb(self.result, self._folder)
+        try:
+            if self._is_leader:
+                self._publish()
+        except (Exception, KeyboardInterrupt) as error:
+            if self._composed.task.name != "watch":  # whose exit status is the script's
+                raise
+            print_error(f"The result could not be saved. {error}")
         return self._supervisors.leave(self.result)
+
+    def _publish(self) -> None:
+        self._avoid_users_result()
+        self.result = save_and_show(self.result, self._folder)
+        if self._is_logged and not self.may_be_requeued:
+            send_to_wandb(self.result, self._folder)
 
     def _avoid_users_result(self) -> None:
         """Move to a subfolder if the user's code has written its own result.json meanwhile."""
@@ -186,8 +195,11 @@ def sweep_name(folder: Path) -> str:
 def save_and_show(result: Result, folder: Path) -> Result:
     """Write and print a copy of the result without its secrets, and return that copy."""
     result = without_secrets(result)
-    result.write(folder)
-    print_summary(result, folder, typed_command(result))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)  # the user's code may have deleted it
+        result.write(folder)
+    finally:  # the figures of a long job must not be lost to a full disk
+        print_summary(result, folder, typed_command(result))
     return result
 
 
@@ -207,6 +219,41 @@ def send_to_wandb(result: Result, folder: Path) -> None:
     result.write(folder)
     print_warnings(notes.warnings)
     print_wandb(result.details.wandb)
+
+
+class _LossyStandardError(io.RawIOBase):
+    """Standard error, which drops what a broken pipe or a full disk refuses."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return os.write(2, data)
+        except OSError:
+            return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 2
+
+    def isatty(self) -> bool:
+        return os.isatty(2)
+
+
+@contextmanager
+def _beside_a_script() -> Iterator[None]:
+    """Print only to standard error, and never fail to.
+
+    A watched script's standard output stays its own, so that it can be piped.
+    """
+    stream = io.TextIOWrapper(
+        io.BufferedWriter(_LossyStandardError()),
+        getattr(sys.stderr, "encoding", None),
+        errors="backslashreplace",
+        line_buffering=True,
+    )
+    with redirect_stdout(stream), redirect_stderr(stream):
+        yield
 
 
 @contextmanager

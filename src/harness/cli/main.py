@@ -31,7 +31,7 @@ from harness.config.settings import SHOWING_TASKS
 from harness.report.terminal import print_error
 from harness.report.wandb.client import with_agent_overrides
 from harness.results.result import RESULT_FILE
-from harness.storage.outputs import require_replaceable
+from harness.storage.outputs import OUTPUTS_FOLDER, SCRIPT_OUTPUTS_FOLDER, require_replaceable
 from harness.system import script
 from harness.system.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, HarnessError, InputError
 from harness.system.placement import launcher_placement
@@ -120,6 +120,8 @@ def _overrides_for_command(words: list[str], overrides: list[str]) -> list[str]:
 def _run_hydra(arguments: list[str]) -> None:
     """Hand over to Hydra, which calls `_single_run`, or our sweeper for a sweep."""
     OmegaConf.register_new_resolver("harness_run_name", _run_name, replace=True)
+    outputs = SCRIPT_OUTPUTS_FOLDER if script.given_command() else OUTPUTS_FOLDER
+    OmegaConf.register_new_resolver("harness_outputs", lambda: outputs, replace=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit 1
     sys.argv = ["python -m harness", *arguments]
     with as_input_errors():

@@ -260,6 +260,9 @@ def collect_result(
         result.fail(ended_by_slurm or slurm.explain_lost_job(launch_error, job.folder))
         job.folder.mkdir(parents=True, exist_ok=True)
         result = save_and_show(result, job.folder)
+    elif result.status == "running":  # it was killed while it watched a script
+        result.fail(ended_by_slurm or slurm.explain_lost_job(launch_error, job.folder))
+        result = save_and_show(result, job.folder)
     elif ended_by_slurm and result.exit_code == EXIT_INTERRUPTED:  # the job saw only a signal
         result.fail(ended_by_slurm)
         result = save_and_show(result, job.folder)

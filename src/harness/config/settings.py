@@ -68,13 +68,17 @@ class AuditConfig:
 
 @dataclass
 class WatchConfig:
-    """When `task=watch` ends the job, if it does."""
+    """When `task=watch` reports on the running job, and when it ends it, if it does."""
 
     steps: int | None
     seconds: float | None
     function: str | None
+    every_s: float | None
+    stall_s: float | None
 
     def __post_init__(self) -> None:
+        require_at_least("watch.every_s", self.every_s, 0.1)
+        require_at_least("watch.stall_s", self.stall_s, 0.1)
         require_at_least("watch.steps", self.steps, 1)
         require_at_least("watch.seconds", self.seconds, 0.001)
 
@@ -134,7 +138,7 @@ class WandbConfig:
 class ReportConfig:
     """What `task=report` reads, and where it and `task=preview` write."""
 
-    runs: Any  # a path, or a list of them
+    runs: Any  # a path, a list of them, or None for the default output folders
     out: str | None
 
 

@@ -44,7 +44,7 @@ def print_summary(result: Result, folder: Path, typed_command: str | None = None
         for label, text in summary_rows(result):
             out.print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))
         print_warnings(result.warnings)
-    if result.status != "ok":
+    if result.status in _ERROR_LABELS:
         print_error(result.error or "", _ERROR_LABELS[result.status])
     out.print(plain(f"Result: {folder / RESULT_FILE}", "dim"))
     print_wandb(result.details.wandb)

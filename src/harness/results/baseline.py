@@ -77,6 +77,8 @@ def load_baseline(location: str) -> Baseline:
         result = read_result(path)
     except InputError as error:
         raise InputError(f"baseline: {error} Give the result.json of one earlier run.") from None
+    if result.status == "running":
+        raise InputError(f"baseline: {path} is of a run that has not ended. Give one that passed.")
     if (
         result.status != "ok"
         or result.audit.verdict == "fail"

@@ -141,7 +141,8 @@ class Result(_Model):
     """Everything that one run measured, or why it failed."""
 
     schema_version: int = Field(default=SCHEMA, alias="schema")
-    status: Literal["ok", "failed", "timeout", "unsupported"] = "ok"
+    # "running" is a watched job's until it ends, and stays if the harness is killed with it.
+    status: Literal["ok", "running", "failed", "timeout", "unsupported"] = "ok"
     error: str | None = None
     exit_code: int = 0
     started: str = Field(

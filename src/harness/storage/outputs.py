@@ -17,6 +17,10 @@ from pathlib import Path
 from harness.storage.location import Location
 from harness.system.errors import InputError
 
+# The default output folders. A run that starts a script uses the second, since scripts often
+# create or delete an `outputs` of their own.
+OUTPUTS_FOLDER, SCRIPT_OUTPUTS_FOLDER = "outputs", "harness-outputs"
+
 # A log and a picture have no content to be known by, so their writers put these in.
 LOG_HEADER = "# The output of a trial of the harness\n"
 PICTURE_SOFTWARE = "loader-harness"

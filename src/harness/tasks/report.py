@@ -9,7 +9,12 @@ from harness.report.page import write_page
 from harness.report.table import print_comparison, write_csv
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
-from harness.storage.outputs import free_path, require_replaceable
+from harness.storage.outputs import (
+    OUTPUTS_FOLDER,
+    SCRIPT_OUTPUTS_FOLDER,
+    free_path,
+    require_replaceable,
+)
 from harness.system.errors import InputError
 
 PAGE_FILE = "report.html"
@@ -18,7 +23,10 @@ PAGE_FILE = "report.html"
 def report(task: ComponentConfig, config: Config, folder: Path) -> None:
     """Read the results under `report.runs`, and show how they compare."""
     runs = config.report.runs
-    if not isinstance(runs, list):
+    if runs is None:
+        defaults = OUTPUTS_FOLDER, SCRIPT_OUTPUTS_FOLDER
+        runs = [name for name in defaults if Path(name).exists()] or [OUTPUTS_FOLDER]
+    elif not isinstance(runs, list):
         runs = [runs]
     paths = [Path(str(run)).expanduser() for run in runs]
     for path in paths:

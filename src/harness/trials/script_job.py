@@ -190,6 +190,8 @@ class ScriptJob:
         return DeadlineError(message + self._last_output())
 
     def _last_output(self) -> str:
+        if not self.log.exists():
+            return f" Its output is lost, since {self.log} was deleted."
         with self.log.open("rb") as log:
             log.seek(max(len(LOG_HEADER), self.log.stat().st_size - _QUOTED_BYTES))
             lines = log.read().decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
@@ -249,10 +251,10 @@ class ScriptJob:
 
     def _keep_alive(self) -> None:
         """Write the command's process group, and a time that shows that we are still here."""
-        with suppress(OSError):
-            while not self._alive.stopping.is_set():
+        while not self._alive.stopping.is_set():
+            with suppress(OSError):  # a rank makes the folder again, if the script has deleted it
                 (self._folder / ALIVE_FILE).write_text(f"{self._process.pid} {time.time()}")
-                self._alive.stopping.wait(1)
+            self._alive.stopping.wait(1)
 
     def _fail(self, error: HarnessError) -> None:
         self._failure = error

@@ -119,6 +119,9 @@ class _ScriptRank:
             store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         ready = ReadyRank(rank, world_size, socket.gethostname(), store.port if store else None)
         sys.stdout.flush()
+        if not (self._folder / ALIVE_FILE).exists():  # the script may have cleared the folder
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / ALIVE_FILE).touch()
         send(self._folder / f"ready-{ready.host}-{os.getpid()}", ready)
         threading.Thread(target=self._monitor, name="harness-monitor", daemon=True).start()
         for number in count():
@@ -165,6 +168,6 @@ class _ScriptRank:
                         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
                 time.sleep(_MONITOR_S)
         if not self._is_remote:  # or a shell script would go on to its next stage
-            with suppress(OSError):
+            with suppress(OSError, IndexError):
                 os.killpg(int((self._folder / ALIVE_FILE).read_text().split()[0]), signal.SIGTERM)
         _exit(0)

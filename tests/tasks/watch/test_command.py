@@ -190,7 +190,7 @@ if sys.orig_argv[1].endswith("train_script.py"):
 @slow
 def test_a_job_without_a_data_loader_is_told_where_to_go(tmp_path):
     command = watch(tmp_path, sys.executable, "-c", "print('${not} interpolated')")
-    assert "${not} interpolated\n" in command.output and "data=custom" in command.output
+    assert "${not} interpolated\n" in command.output and "watch.function" in command.output
 
 
 def test_the_supervisor_does_not_import_torch():
@@ -206,7 +206,7 @@ def test_with_srun(tmp_path, is_inside):
     script = "sh", "-c", f"{ranks} exec {sys.executable} {SCRIPT} --mistake=set_epoch"
     if is_inside:
         run(tmp_path, "task=watch", "--", *script, launcher=(*srun, *HARNESS), default_folder=True)
-        (path,) = tmp_path.glob("outputs/slurm-*/result.json")
+        (path,) = tmp_path.glob("harness-outputs/slurm-*/result.json")
         result = json.loads(path.read_text())
     else:
         result = watch(tmp_path, *srun, *script).result

@@ -286,5 +286,5 @@ def _error_of(failed: Result) -> HarnessError:
         )
     error = HarnessError(message)
     error.exit_code = failed.exit_code
-    error.status = "failed" if failed.status == "ok" else failed.status
+    error.status = "unsupported" if failed.status == "unsupported" else "failed"
     return error

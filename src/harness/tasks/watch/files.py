@@ -41,6 +41,8 @@ class Instructions:
     pick: str | None
     rebuild: dict[str, Any] | None  # the backend's settings, for the picked loader
     function: str | None = None  # `watch.function`, with an absolute path
+    stall_s: float | None = None
+    task: int = 0  # the supervisor's rank, where srun runs the harness in several tasks
 
 
 @dataclass

@@ -21,6 +21,7 @@ from harness.system.copied_memory import CopiedRecords
 from harness.system.signal_handlers import is_from_signal_handler
 from harness.tasks.watch.files import SLOW_SAMPLES
 from harness.tasks.watch.loader_log import HASHED_SAMPLES, Extras
+from harness.tasks.watch.stalls import reading_note
 
 T = TypeVar("T")
 
@@ -56,8 +57,12 @@ class WatchProbe(Probe):
     def watch_and_time(
         self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]
     ) -> BatchRecord:
-        began = time.perf_counter_ns()
-        record = super().watch_and_time(dataset, index, is_batched, make_batch)
+        began, note = time.perf_counter_ns(), reading_note()
+        note.begin_batch(index)
+        try:
+            record = super().watch_and_time(dataset, index, is_batched, make_batch)
+        finally:
+            note.end_batch()
         extras = None
         if any(self._extras):
             extras, self._extras = self._extras, Extras([], {}, [], [])
@@ -79,14 +84,17 @@ class WatchProbe(Probe):
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         dataset, slowest, clock, samples = self._dataset, self._slowest, time.perf_counter_ns, []
+        note_sample = reading_note().begin_sample
         began = clock()
         for index in indices:
+            note_sample(index)
             samples.append(dataset[index])
             took = (ended := clock()) - began
             began = ended
             if took > slowest[0] and (type(index) is int or isinstance(index, Integral)):
                 heapq.heapreplace(slowest, took)
                 self._extras.slow_samples.append((took, int(index)))
+        note_sample(None)
         if (every := self._hash_every) and (numbers := self._record.indices):
             pairs = zip(numbers, samples, strict=False)
             if chosen := [pair for pair in pairs if not pair[0] % every]:

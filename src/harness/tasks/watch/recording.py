@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from harness.adapters.batch_size import count_samples
 from harness.loading.record import BatchRecord
+from harness.system.errors import HarnessError
 from harness.system.placement import node_name, script_placement
 from harness.system.processes import CpuCounters, memory_bytes, process_tree
 from harness.system.signal_handlers import is_from_signal_handler
@@ -27,6 +28,7 @@ from harness.tasks.watch.device_clock import DeviceClock, Mark, unseen_accelerat
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import Appends, LoaderDescription, LoaderLog
 from harness.tasks.watch.loop_timer import Call, LoopTimer
+from harness.tasks.watch.stalls import StallReporter
 from harness.tasks.watch.stopping import Stopping, exit_script
 
 T = TypeVar("T")
@@ -56,12 +58,14 @@ class Recording:
         self._open: dict[int, tuple[LoaderLog, int]] = {}
         self._starting: set[LoaderLog] = set()  # whose iterators are being made
         self._logs: dict[int, LoaderLog] = {}  # by the loader's number
+        self._stalls = StallReporter(self._folder, self._process, instructions.stall_s)
         self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
             self.stopping = Stopping(instructions, self._process.world_size)
         self._first_cpu, self._began = CpuCounters.read(), time.monotonic()
         self._trace = array("q")
         self._has_news, self._writing = True, threading.Lock()
+        self._has_written = False
         self._writer = StoppableThread("harness-watch", self._keep_writing)
         self._writer.start()
         # Unlike atexit's handlers, this also runs in a process that multiprocessing forked.
@@ -248,6 +252,8 @@ class Recording:
                 return
             if self.stopping:
                 self.stopping.listen()
+            waits = self._open.copy().items()
+            self._stalls.check({thread: (log.figures.number, at) for thread, (log, at) in waits})
 
     def _catch_up_safely(self) -> None:
         try:
@@ -305,15 +311,25 @@ class Recording:
                 for log in self._logs.values():
                     appends += log.take_appends()
             try:
+                if not (self._folder / f"{name}.json").exists():  # the script may have deleted it
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    if self._has_written and not self._process.has_lost_indices:
+                        with self.lock:
+                            self._process.has_lost_indices = True
+                            text = files.as_json(self._process)
                 for path, content in appends:
                     if content != b"":
                         with path.open("wb" if content is None else "ab") as file:
                             file.write(content or b"")
                 files.write_figures(self._folder, name, text)
-            except OSError as error:
-                message = f"The watcher can't write to {self._folder}: {error.strerror}."
+                self._has_written = True
+            except (OSError, HarnessError) as error:  # the latter names a full disk
+                reason = getattr(error, "strerror", None) or "No space left"
+                message = f"The watcher can't write to {self._folder}: {reason}."
                 if message not in self._process.warnings:
-                    print(f"harness: {message} The job goes on.", file=sys.stderr)
+                    # Text that sys.stderr fails to write changes Python's exit status.
+                    with suppress(OSError):
+                        os.write(2, os.fsencode(f"harness: {message} The job goes on.\n"))
                 self._process.has_lost_indices = True
                 self.warn(message)
 

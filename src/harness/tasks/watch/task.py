@@ -4,17 +4,14 @@ The command runs as if the harness were not there: on our terminal, and with our
 process stays beside the job for its whole life, so it never imports torch.
 """
 
-import os
 import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from harness.adapters.config import CustomConfig
 from harness.config.schema import Config
@@ -25,28 +22,42 @@ from harness.report.comparison import compare
 from harness.report.page import write_page
 from harness.results.result import RESULT_FILE, Result
 from harness.storage.outputs import free_path
-from harness.system.errors import EXIT_FAILED, InputError, UnsupportedError
+from harness.system.errors import DeadlineError, InputError, UnsupportedError
 from harness.system.placement import Placement, launcher_placement
-from harness.system.processes import kill, process_tree
-from harness.system.script import Command, attaching_environment, require_command, start_command
+from harness.system.script import attaching_environment, require_command
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
+from harness.tasks.watch.ending import (
+    GRACE_S,
+    STOP_NOW,
+    Departure,
+    EndingFolder,
+    TimeLimit,
+    end_command,
+    hung_ranks,
+    open_wait_s,
+)
 from harness.tasks.watch.figures import TRACE_FILE, add_figures, write_trace
-from harness.tasks.watch.files import STOP_FILE, Instructions, read_figures
+from harness.tasks.watch.files import Instructions, ProcessFigures, read_figures
+from harness.tasks.watch.live import NO_LOADER_REMEDY, LiveReport
+from harness.tasks.watch.signals import running_with_our_signals
 from harness.tasks.watch.named_function import absolute_reference, explain_unseen
 
 _WORKING_FOLDER = ".harness-watch"  # it is deleted whole, so its name must be no user's
 _POLL_S = 0.2
-_FIRST_SAVE_S = 2
-_SAVING_SHARE = 0.005  # of one core, at most, goes to saving the result while the job runs
-_STOPPING_S = 60  # that a job has to end by itself, once its ranks have been told to
-_STARTING_S = 600  # that a job has to reach its first batch, under watch.seconds
 _OTHER_TASKS_S = 30  # that rank 0 waits for the other tasks of an srun step
 _CLOCK_SKEW_S = 60
 _WATCHER = "harness.tasks.watch.attaching"
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
-_TERMINATE_S = 10
+
+
+class Ending(NamedTuple):
+    """How the command ended."""
+
+    status: int  # negative if a signal killed it, and 0 if that signal was ours
+    was_stopped: bool = False  # by watch.steps or watch.seconds
+    # The figures at the moment when we gave up on a job that did not stop by itself. Its ranks'
+    # last figures would lack the waits that we cut short.
+    when_forced: list[ProcessFigures] | None = None
 
 
 def watch(task: ComponentConfig, job: Job) -> None:
@@ -56,20 +67,22 @@ def watch(task: ComponentConfig, job: Job) -> None:
     instructions = _instructions(job.config, placement, folder)
     if placement.world_size == 1:
         shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(exist_ok=True)
+    EndingFolder(folder).create()
     since = time.time() - _CLOCK_SKEW_S
 
-    with _running(command, instructions) as process:
-        _wait_for_job(process, job, instructions, since, is_leader=placement.rank == 0)
-    result, was_stopped = job.result, (folder / STOP_FILE).exists()
-    _record_ending(result, process.returncode, was_stopped)
-    try:
-        (folder / f"ended-{placement.rank}").touch()
-        if placement.rank == 0:
-            _wait_for_other_tasks(folder, placement.world_size)
-            _conclude(job, folder, since, was_stopped)
-    except Exception as error:  # the script's exit status must stand
-        result.warnings.append(f"The figures could not be put together: {error!r}.")
+    env = attaching_environment(_WATCHER, asdict(instructions), is_required=False)
+    with running_with_our_signals(command, env) as process:
+        ending = _supervise(process, job, instructions, since)
+        record_ending(job.result, ending)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)  # the script may have deleted it
+            with suppress(OSError):
+                (folder / f"ended-{placement.rank}").touch()
+            if placement.rank == 0:
+                _wait_for_other_tasks(folder, placement.world_size)
+                _conclude(job, folder, since, ending)
+        except Exception as error:  # the script's exit status must stand
+            job.result.warnings.append(f"The figures could not be put together: {error!r}.")
 
 
 def _instructions(config: Config, placement: Placement, folder: Path) -> Instructions:
@@ -99,98 +112,75 @@ def _instructions(config: Config, placement: Placement, folder: Path) -> Instruc
         data.pick,
         rebuild,
         function=absolute_reference(function) if function else None,
+        stall_s=limits.stall_s,
+        task=placement.rank,
     )
 
 
-@contextmanager
-def _running(command: Command, instructions: Instructions) -> Iterator[subprocess.Popen[bytes]]:
-    """Start the command on our terminal and files, and pass signals on to it within the block."""
-    env = attaching_environment(_WATCHER, asdict(instructions), is_required=False)
-    process = start_command(command, env=env, close_fds=False)
-
-    def pass_on(number: int, frame: object) -> None:
-        # The terminal sends Ctrl-C to the script too, and a second would cut its clean-up short.
-        if not (signal.Signals(number).name in _FROM_KEYBOARD and _is_in_foreground()):
-            process.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        yield process
-    finally:
-        process.wait()  # even a fault of ours must not leave the job without its signals
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _is_in_foreground() -> bool:
-    with suppress(OSError, AttributeError), open("/dev/tty", "rb", 0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
-
-
-def _end_by_force(process: subprocess.Popen[bytes]) -> None:
-    """Send the command SIGTERM, and kill whatever is left of it a little later."""
-    tree: list[psutil.Process] = process_tree(process.pid)
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_TERMINATE_S)
-    kill(tree)
-
-
-def _wait_for_job(
-    process: subprocess.Popen[bytes],
-    job: Job,
-    instructions: Instructions,
-    since: float,
-    is_leader: bool,
-) -> None:
-    """Wait for the command, save a result now and then, and end a job that won't stop when told."""
-    folder, began = Path(instructions.folder), time.monotonic()
-    save_at, end_at, has_begun = began + _FIRST_SAVE_S, None, False
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_POLL_S)
-            return
+def _supervise(
+    process: subprocess.Popen[bytes], job: Job, instructions: Instructions, since: float
+) -> Ending:
+    """Report on the command until it ends, or until watch.steps or watch.seconds ends it."""
+    folder = Path(instructions.folder)
+    # Of several srun tasks that each run the harness, only the first reads the figures.
+    live = LiveReport(job, folder, since, time.monotonic()) if instructions.task == 0 else None
+    limit = TimeLimit(instructions.seconds) if instructions.seconds else None
+    marks, departure, when_forced = EndingFolder(folder), Departure(), None
+    while not _has_ended(process):
         now = time.monotonic()
-        if is_leader and now >= save_at:
+        if live and departure.began is None:
             with suppress(Exception):  # whatever is wrong shows again at the end
-                _save_so_far(job, folder, since)
-            took = time.monotonic() - now
-            save_at = now + max(took / _SAVING_SHARE, min(60, (now - began) / 4), _FIRST_SAVE_S)
-        if seconds := instructions.seconds:
-            if not has_begun and any(folder.glob("*.json")):
-                has_begun, end_at = True, now + seconds + _STOPPING_S
-            end_at = end_at or began + seconds + _STARTING_S
-        if (instructions.steps or seconds) and (folder / STOP_FILE).exists():
-            end_at = min(end_at or now + _STOPPING_S, now + _STOPPING_S)
-        if end_at and now > end_at:
-            with suppress(OSError):
-                (folder / STOP_FILE).touch()
-            _end_by_force(process)
+                live.update(now)
+            if limit and limit.is_stuck(live.processes, now):
+                when_forced = live.processes
+                marks.add(STOP_NOW)
+        is_forced = when_forced is not None or marks.has(STOP_NOW)
+        if departure.is_over(marks.stages(), is_forced, now):
+            break
+    if departure.is_overdue and when_forced is None:
+        with suppress(Exception):
+            when_forced = read_figures(folder, since)
+    if not (stages := marks.stages()) and departure.began is None:
+        return Ending(process.returncode)
+    is_running = process.poll() is None
+    is_rank = any(each.pid == process.pid for each in stages)
+    end_command(process.pid if is_running else None, marks, instructions.task, departure.is_overdue)
+    is_ended_by_us = is_running and (departure.is_overdue or not is_rank)
+    return Ending(0 if is_ended_by_us else process.wait(), True, when_forced)
 
 
-def _save_so_far(job: Job, folder: Path, since: float) -> None:
-    """Write the result that stands if the harness is killed together with the job."""
-    result = job.result.model_copy(deep=True)
-    add_figures(result, read_figures(folder, since), folder)
-    result.status, result.exit_code = "failed", EXIT_FAILED
-    result.error = "The job was still running when this was written, or was killed soon after."
-    without_secrets(result).write(job.folder)
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_POLL_S)
+    return process.returncode is not None
 
 
-def _record_ending(result: Result, status: int, was_stopped: bool) -> None:
-    """Record how the command ended. `status` is negative if a signal killed it."""
-    if not status:
+def record_ending(result: Result, ending: Ending) -> None:
+    """Give the result the status, error or warning that this ending stands for."""
+    if hung := hung_ranks(ending.when_forced or []):
+        first = hung[0]
+        others = f", and so had {len(hung) - 1:,} more" if len(hung) > 1 else ""
+        message = (
+            f"The job hung, and was ended: rank {first.rank} had waited {open_wait_s(first):,.0f} "
+            f"s in next() for a batch of loader {first.waiting_for}{others}. To see where its "
+            f"workers are, and on which sample, run it with watch.stall_s={GRACE_S // 2}."
+        )
+        result.fail(DeadlineError(message))
         return
-    ending = f"exited with status {status}"
+    if ending.when_forced is not None:
+        result.warnings.append(
+            f"The job did not stop within {GRACE_S} s of its limit, and was ended by force."
+        )
+    if not (status := ending.status):
+        return
+    how = f"exited with status {status}"
     if status < 0:
         name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
-        ending = f"was killed by {name}"
-    if was_stopped:
-        result.warnings.append(f"After it was told to stop, the command {ending}.")
+        how = f"was killed by {name}"
+    if ending.was_stopped:
+        result.warnings.append(f"After it was told to stop, the command {how}.")
     else:
-        result.status, result.error = "failed", f"The command {ending}."
+        result.status, result.error = "failed", f"The command {how}."
         result.exit_code = status if status > 0 else 128 - status  # as a shell gives it
 
 
@@ -200,22 +190,18 @@ def _wait_for_other_tasks(folder: Path, tasks: int) -> None:
         time.sleep(_POLL_S)
 
 
-def _conclude(job: Job, folder: Path, since: float, was_stopped: bool) -> None:
-    result, processes = job.result, read_figures(folder, since)
+def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
+    result, processes = job.result, ending.when_forced or read_figures(folder, since)
     add_figures(result, processes, folder)
     if function := job.config.watch.function:
         result.warnings += explain_unseen(function, folder)
     if details := result.details.watch:
         trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
         write_trace(processes, folder, trace)
-        details.was_stopped = was_stopped
+        details.was_stopped = ending.was_stopped
         details.trace, details.report = str(trace), str(page)
         results = {job.folder / RESULT_FILE: without_secrets(result)}
         write_page(compare(results), page)
     else:
-        result.warnings.append(
-            "No loader was seen to give a batch. Name the function that gives them with "
-            "watch.function=file.py:name, or measure it with data=custom. A job can't be watched "
-            "in a container of its own, under python -I, or if it sets PYTHONPATH anew."
-        )
+        result.warnings.append(f"No loader was seen to give a batch. {NO_LOADER_REMEDY}")
     shutil.rmtree(folder, ignore_errors=True)
