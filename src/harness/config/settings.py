@@ -73,8 +73,8 @@ class WatchConfig:
     steps: int | None
     seconds: float | None
     function: str | None
-    every_s: float | None
-    stall_s: float | None
+    every_s: float | None = None
+    stall_s: float | None = None
 
     def __post_init__(self) -> None:
         require_at_least("watch.every_s", self.every_s, 0.1)

@@ -4,12 +4,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from harness.report.comparison import compare
 from harness.results.baseline import load_baseline
+from harness.results.reading import read_results
 from harness.results.result import Result
 from harness.system import script
 from harness.system.errors import InputError
@@ -113,7 +116,7 @@ class Files(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         while index == 201 and not os.path.exists("mounted"):
-            re.match("(a+)+b", "a" * 23)  # which holds the GIL
+            re.match("(a+)+b", "a" * 22) if WORKERS else time.sleep(0.1)  # re holds the GIL
         return index
 
 for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG):
@@ -133,13 +136,13 @@ def test_a_stall_is_explained_once_while_the_job_runs_and_goes_on(tmp_path, work
         wait_for(lambda: "50 batches" in command.output.partition("sample 201")[2], 60)
         wait_for(lambda: (command.folder / "result.json").exists() and command.result["trials"], 60)
         assert (command.result["status"], command.result["error"]) == ("running", None)
-        report = run(tmp_path / "report", "task=report", f"report.runs={command.folder}")
-        assert "running" in report.output
+        (shown,) = compare(read_results([command.folder])[0]).unmeasured
+        assert shown.why_not_ranked == "running"
     finally:
         (tmp_path / "mounted").touch()
         command.finish()
     assert (command.code, command.result["status"]) == (0, "ok")
-    assert command.output.count("sample 201") == 1 and "was taken" not in command.output
+    assert command.output.count("reading sample 201") == 1 and "was taken" not in command.output
     assert "train.py:10 in __getitem__" in command.output
     assert "train.py:15 in <module>" in command.output
 
@@ -168,6 +171,7 @@ def test_a_signal_reaches_the_script_once_however_it_is_sent(tmp_path, own_group
         harness.terminate,
     ]
     for sent, send in enumerate(senders, 1):
+        time.sleep(0.5)  # signals that come together count as one
         send()
         wait_for(lambda sent=sent: command.output.count("got TERM") >= sent, 20)
     harness.send_signal(signal.SIGUSR1)  # it is passed on after any SIGTERM

@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
 
 from harness.system.script import Command, start_command
 
@@ -24,6 +25,11 @@ _REPEAT_S = 0.05  # within which two signals count as one, as `timeout` sends th
 _POLL_S = 0.02
 # A signal interrupts `read` in some shells, and its trap waits for the next line in others.
 _WITNESS_LOOP = 'echo; while hit=; read line || [ "$hit" ]; do :; done'
+
+
+class _Received(NamedTuple):
+    number: int
+    is_repeat: bool
 
 
 class _Witness:
@@ -81,14 +87,15 @@ def running_with_our_signals(
     numbers = [int(getattr(signal, name)) for name in _PASSED_ON]
     # The command inherits a signal that is ignored, as SIGHUP is under nohup.
     numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    received: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    received: queue.SimpleQueue[_Received | None] = queue.SimpleQueue()
     last_received: dict[int, float] = {}
 
     def receive(number: int, frame: object) -> None:
         now = time.monotonic()
-        if number not in last_received or now > last_received[number] + _REPEAT_S:
+        is_repeat = number in last_received and now < last_received[number] + _REPEAT_S
+        if not is_repeat:
             last_received[number] = now
-            received.put(number)
+        received.put(_Received(number, is_repeat))
 
     with ExitStack() as stack:
         # A command that moves to a group of its own no longer gets our group's signals.
@@ -109,7 +116,7 @@ def running_with_our_signals(
 
 
 def _relay(
-    received: "queue.SimpleQueue[int | None]",
+    received: queue.SimpleQueue[_Received | None],
     process: subprocess.Popen[bytes],
     inside: _Witness,
     outside: _Witness,
@@ -118,8 +125,8 @@ def _relay(
         inside.listen()
         outside.listen()
         with suppress(queue.Empty, OSError):  # there is no signal, or no command any more
-            if (number := received.get(timeout=_WINDOW_S / 2)) is None:
+            if (got := received.get(timeout=_WINDOW_S / 2)) is None:
                 return
             witness = inside if os.getpgid(process.pid) == os.getpgrp() else outside
-            if not witness.also_got(number):
-                process.send_signal(number)
+            if not witness.also_got(got.number) and not got.is_repeat:
+                process.send_signal(got.number)
