@@ -37,7 +37,7 @@ def start_watching(fields: dict[str, Any]) -> "Sources":
     instructions = Instructions(**fields)
     mark_present(Path(instructions.folder))
     if instructions.steps or instructions.seconds:
-        prepare_exit()
+        prepare_exit(instructions)
     return Sources(instructions)
 
 

@@ -207,7 +207,8 @@ def _ask_for_stacks(notes: Mapping[int, Path]) -> dict[int, list[_Frame]]:
             with suppress(OSError):
                 dump = notes[pid].read_bytes()[offset:].decode(errors="replace")
                 main_thread = dump.strip().rpartition("\n\n")[2]  # it is dumped last
-                if found := _FRAME.findall(main_thread):
+                # A forked worker's outer frames are those of the rank, at the time of the fork.
+                if found := _FRAME.findall(main_thread.partition("multiprocessing/process.py")[0]):
                     stacks[pid] = [_Frame(file, int(line), name) for file, line, name in found]
     return stacks
 

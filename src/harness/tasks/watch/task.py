@@ -40,8 +40,8 @@ from harness.tasks.watch.ending import (
 from harness.tasks.watch.figures import TRACE_FILE, add_figures, write_trace
 from harness.tasks.watch.files import Instructions, ProcessFigures, read_figures
 from harness.tasks.watch.live import NO_LOADER_REMEDY, LiveReport
-from harness.tasks.watch.signals import running_with_our_signals
 from harness.tasks.watch.named_function import absolute_reference, explain_unseen
+from harness.tasks.watch.signals import running_with_our_signals
 
 _WORKING_FOLDER = ".harness-watch"  # it is deleted whole, so its name must be no user's
 _POLL_S = 0.2
