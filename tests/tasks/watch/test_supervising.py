@@ -170,11 +170,13 @@ def test_a_signal_reaches_the_script_once_however_it_is_sent(tmp_path, own_group
         lambda: [each.terminate() for each in [harness, *harness.children(recursive=True)]],
         harness.terminate,
     ]
-    for sent, send in enumerate(senders, 1):
-        time.sleep(0.5)  # signals that come together count as one
-        send()
-        wait_for(lambda sent=sent: command.output.count("got TERM") >= sent, 20)
-    harness.send_signal(signal.SIGUSR1)  # it is passed on after any SIGTERM
+    try:
+        for sent, send in enumerate(senders, 1):
+            time.sleep(0.5)  # signals that come together count as one
+            send()
+            wait_for(lambda sent=sent: command.output.count("got TERM") >= sent, 20)
+    finally:
+        harness.send_signal(signal.SIGUSR1)  # it is passed on after any SIGTERM
     assert (command.finish().code, command.output.count("got TERM")) == (0, 3)
 
 

@@ -156,6 +156,7 @@ class Recording:
         if outer and outer[0] is not log:
             log.figures.inside = outer[0].figures.number
         if not outer and self.stopping and self.safely(self.must_stop, log):
+            self._write()  # a `finally` block may skip the exit handlers, with `os._exit`
             exit_script()
         log.figures.is_on_thread |= thread != self._main_thread
         sees_device = not outer and thread == self._main_thread

@@ -127,7 +127,7 @@ class _Exit:
         self._world_size = group.get_world_size() if group else self.ranks_with_loader
         # This runs after the figures are written, and also where multiprocessing skips atexit.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=-1000)
-        os._exit = self._finish_and_exit  # type: ignore[assignment]
+        os._exit = self._finish_and_exit
 
     def _gather(self) -> None:
         """Say that this rank is leaving, and wait until the others are."""
