@@ -247,3 +247,36 @@ def test_output_that_cannot_be_written_leaves_the_exit_status(tmp_path, status):
         process = ForkedPopen(words, cwd=tmp_path, stderr=full if status else writing)
         os.close(writing)
     assert process.wait(120) == status
+
+
+ON_TWO_NODES = """
+import os, sys, time, torch, torch.distributed as dist
+rank = int(os.environ["SLURM_PROCID"])
+dist.init_process_group("gloo", f"tcp://127.0.0.1:{sys.argv[1]}", rank=rank, world_size=2)
+
+class Files(torch.utils.data.Dataset):
+    def __len__(self):
+        return 640
+
+    def __getitem__(self, index):
+        time.sleep(5 if index == 21 else 0)
+        return index
+
+batches = iter(torch.utils.data.DataLoader(Files(), 4, num_workers=1)) if rank else None
+try:
+    while True:
+        dist.broadcast(next(batches) if batches else torch.zeros(4, dtype=torch.long), 1)
+finally:
+    print("finally", flush=True)
+"""
+
+
+@pytest.mark.slurm
+def test_a_stall_and_a_limit_on_other_nodes(tmp_path):
+    saved(tmp_path, ON_TWO_NODES)
+    stages = f"{sys.executable} train.py {free_port()}; touch released"
+    srun = "srun", "-N2", "-n2", "-p", "debug", "sh", "-c", stages
+    command = run(tmp_path, "task=watch", "watch.steps=20", "watch.stall_s=1", "--", *srun)
+    assert "is reading sample 21" in command.output and command.output.count("finally\n") == 2
+    assert not (tmp_path / "released").exists()
+    wait_for(lambda: not subprocess.check_output(["squeue", "--noheader"]), 30)
