@@ -82,8 +82,9 @@ def record_ranks(folder, is_sharded):
     usage.start_timing()
     sources = Sources(files.Instructions(str(own), None, None, None, None))
     observe_new_loaders(Watcher(sources))
+    workers = {"num_workers": 2, "multiprocessing_context": "fork"}
     for _ in range(files.AUDITED_EPOCHS):
-        for _ in DataLoader(data, BATCH_SIZE, sampler=sampler, num_workers=2, collate_fn=len):
+        for _ in DataLoader(data, BATCH_SIZE, sampler=sampler, collate_fn=len, **workers):
             time.sleep(0.001)
     sources.recording._finish()
     (process,) = files.read_figures(own, 0)
