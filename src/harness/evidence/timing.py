@@ -223,7 +223,7 @@ def packed(values: "array[Any]") -> str:
 
 def wait_of_bucket(bucket: int) -> float:
     """Return the seconds in the middle of a bucket of `StepTally.waits`."""
-    return math.exp((bucket + 0.5) / _BUCKETS_PER_E) / 1e9
+    return math.exp((bucket + 0.5) / _BUCKETS_PER_E) / 1e9 if bucket else 0
 
 
 @dataclass(frozen=True)

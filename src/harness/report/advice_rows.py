@@ -12,7 +12,7 @@ _SLOW_SHOWN = 5
 _HOTTEST_OF_OTHERS = 3
 _STALLS_SHOWN = 3
 _NOTABLE_SHARE = 0.03  # of a loop
-_NOT_TUNABLE = (None, "none", "transfer")  # bottlenecks that no setting of the workers removes
+_NOT_TUNABLE = (None, "none", "transfer", "stall")  # no setting of the workers removes these
 
 
 def step_fed(result: Result) -> list[str]:
@@ -164,8 +164,13 @@ def stalls(result: Result) -> list[str]:
 def next_step(result: Result) -> list[str]:
     """Give the command that tunes the main loader for the job's own step, if the job waits."""
     watch, main = result.details.watch, _main_loader(result)
-    if not (watch and main and (step_ms := main.step_ms) and main.bottleneck not in _NOT_TUNABLE):
+    utilization, details = result.metrics.utilization, result.details
+    if not (watch and main and utilization) or details.bottleneck in _NOT_TUNABLE:
         return []
+    if details.loader != "DataLoader":  # the tuner takes no other kind from a script
+        return []
+    trial = result.trials[0]  # `step_ms` is optional in a stored result
+    step_ms = main.step_ms or 1000 * trial.seconds * utilization / trial.steps
     words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
     # Without a pick, the tuner takes the script's first loader that runs with gradients on.
     is_plainly_default = [(each.number, each.is_evaluation) for each in watch.loaders] == [

@@ -53,6 +53,7 @@ def diagnose(
     # Utilization leaves out the first batch, so it says little of a window that is mostly that.
     bottleneck = (
         (_step_is_fed(utilization) if starting <= _MOST_OF_WINDOW else None)
+        or _open_wait(trials)
         or _slow_rank(trials, straggler)
         or _slow_startup(starting, times, loader)
         or _slow_handover(trials, times, loader)
@@ -83,6 +84,17 @@ def _step_is_fed(utilization: float | None) -> _Bottleneck | None:
         return None
     advice = "Nothing; task=tune finds the cheapest setting that still feeds it."
     return _Bottleneck("none", f"the step is fed {utilization:.1%} of the time", advice)
+
+
+def _open_wait(trials: Sequence[Trial]) -> _Bottleneck | None:
+    """Blame a batch that never came, since the stage timers know only of those that did."""
+    open_s = total_amounts(trials)["open_wait_ns"] / 1e9
+    wait_s = sum(rank.wait_s for trial in trials for rank in trial.ranks)
+    if not open_s or open_s <= wait_s / 2:
+        return None
+    evidence = f"{min(1, open_s / wait_s):.0%} of the wait was for a batch that had not yet arrived"
+    advice = "Look for a worker that hangs. After watch.stall_s, the harness prints where each is."
+    return _Bottleneck("stall", evidence, advice)
 
 
 def _slow_rank(trials: Sequence[Trial], slowest: Straggler | None) -> _Bottleneck | None:

@@ -65,7 +65,7 @@ def lost_seconds(tallies: Sequence[StepTally]) -> float:
         doubt_s = shortest_s.std() * math.sqrt(unseen / len(shortest_s))  # one standard error
         perfect_s = max(perfect_s, steps * float(shortest_s.mean() - doubt_s))
         lost_s = _sum_of_longest_waits(abreast, sample, steps)
-    return max(0, min(lost_s, slowest.seconds - perfect_s))
+    return float(max(0, min(lost_s, slowest.seconds - perfect_s)))
 
 
 def usual_step_s(tallies: Sequence[StepTally], mean_s: float) -> float:

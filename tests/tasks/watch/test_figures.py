@@ -226,6 +226,7 @@ def test_a_wait_that_never_ends_is_counted(clock, watcher, tmp_path):
     add_figures(result, readings[1], tmp_path)
     assert shares(result) == [pytest.approx(60 / 62, abs=0.002)]
     assert result.details.watch.loaders[0].stalls[0].lost_s == pytest.approx(60, abs=0.1)
+    assert (result.details.bottleneck, next_step(result)) == ("stall", [])
     assert progress([], readings[0])[:3] == pytest.approx((50, 50, 0), abs=1.1)
     assert progress(*readings).wait_share == pytest.approx(60 / 61, abs=0.002)
 

@@ -65,7 +65,10 @@ def _with_open_wait(loader: LoaderFigures, process: ProcessFigures) -> LoaderFig
     if process.written_at - since < _LEAST_OPEN_WAIT_S:
         return loader
     tally = loader.tally.copy()
-    tally.add(0, {}, False, process.written_at - since, at=max(since, tally.ended_at))
+    wait_s = process.written_at - since
+    tally.add(
+        0, {"open_wait_ns": round(1e9 * wait_s)}, False, wait_s, at=max(since, tally.ended_at)
+    )
     return replace(loader, tally=tally)
 
 
