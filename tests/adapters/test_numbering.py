@@ -73,3 +73,11 @@ def test_a_loader_is_picked_by_either_of_its_lines(numbers):
 def test_only_a_folder_of_installed_packages_is_a_library():
     assert is_library(torch.__file__) and is_library("/usr/lib/python3/dist-packages/a.py")
     assert not is_library("/home/me/sort-packages/train.py")
+
+
+def test_a_package_installed_into_any_folder_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "tool-1.0.dist-info").mkdir()
+    (tmp_path / "tool-1.0.dist-info/RECORD").write_text("tool/loop.py,sha256=0,1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert is_library(str(tmp_path / "tool/loop.py"))
+    assert not is_library(str(tmp_path / "train.py"))

@@ -8,11 +8,13 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from harness.system.errors import HarnessError, InputError
+from harness.system.signal_handlers import suppress_ours
 
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 _PYTHONS_FOLDER = os.path.dirname(os.__file__) + os.sep
@@ -75,7 +77,29 @@ def _is_plumbing(filename: str) -> bool:
 def is_library(filename: str) -> bool:
     """Say whether a file is Python's, ours or an installed package's, and so not the user's."""
     is_installed = any(folder in filename for folder in _PACKAGE_FOLDERS)
-    return is_installed or filename.startswith(_PYTHONS_FOLDER) or _is_plumbing(filename)
+    is_known = is_installed or filename.startswith(_PYTHONS_FOLDER) or _is_plumbing(filename)
+    return is_known or _is_installed_elsewhere(filename)
+
+
+@lru_cache(maxsize=1024)
+def _is_installed_elsewhere(filename: str) -> bool:
+    """Say whether a file is in a package that `pip install --target` put on Python's path."""
+    path, roots = Path(os.path.abspath(filename)), set(map(os.path.abspath, sys.path))
+    return any(
+        path.relative_to(folder).parts[0] in _installed_in(folder)
+        for folder in path.parents
+        if str(folder) in roots
+    )
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """Return the names in a folder that pip has recorded as its own."""
+    names: set[str] = set()
+    with suppress_ours(OSError, ValueError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            names.update(re.findall(r"(?m)^[^/,\n]+", record.read_text()))
+    return names
 
 
 def user_lines() -> tuple[str, ...]:
