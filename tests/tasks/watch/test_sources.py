@@ -197,7 +197,7 @@ def test_open_loader_is_audited_and_its_own_pipeline_is_no_loader(watch):
     result, output = watch(OPEN_LOADER)
     steps, size = map(int, output.split()[:2])
     assert listed(result, "batches", "epochs", "verdict") == [(2 * steps, 2, "pass")] * 2
-    assert result.audit.delivered == size and result.trials[0].stage_ms
+    assert result.audit.delivered == size and result.details.diagnosis.stage_ms
 
 
 RESUMED = """

@@ -90,6 +90,7 @@ class _Search:
         self._place, _, self.name = reference.rpartition(":")
         self._folder, self.sources = folder, sources
         self._reached: set[str] = set()
+        self._tracers: tuple[Any, Any] | None = None  # ours, and the one that it replaced
         self._timed: Any = None  # what we last put in the function's place
 
     def is_module(self, name: str, path: str) -> bool:
@@ -117,7 +118,7 @@ class _Search:
             last_line = max(_binding_lines(tree, self.name.partition(".")[0]), default=0)
         if not last_line:
             return
-        previous, real_path = sys.gettrace(), os.path.realpath(path)
+        real_path = os.path.realpath(path)
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
             code = frame.f_code
@@ -131,15 +132,16 @@ class _Search:
             if event != "return" and (frame.f_lineno or 0) <= last_line:
                 return on_line
             frame.f_trace = None
-            if sys.gettrace() is on_call:
-                sys.settrace(previous)
+            self._stop_tracing()
             return None
 
-        self._stop_tracing = lambda: sys.gettrace() is on_call and sys.settrace(previous)
+        self._stop_tracing()
+        self._tracers = on_call, sys.gettrace()
         sys.settrace(on_call)
 
-    def _stop_tracing(self) -> object:
-        """End the tracing that `follow` began, if it is still on."""
+    def _stop_tracing(self) -> None:
+        if self._tracers and sys.gettrace() is self._tracers[0]:  # else a debugger has taken over
+            sys.settrace(self._tracers[1])
 
     def note_call(self) -> None:
         if "called" not in self._reached:

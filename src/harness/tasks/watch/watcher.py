@@ -250,7 +250,7 @@ def _hook_builtin(sources: Sources, module: Any) -> None:
         return _taking(sources, log, next_record)
 
     module.BuiltinAdapter.__init__ = hooked_init
-    Loader.__iter__ = hooked_iter  # type: ignore[method-assign, assignment]
+    Loader.__iter__ = hooked_iter  # type: ignore[method-assign]
 
 
 def _length_if_harmless(samplers: list[Any]) -> int | None:
