@@ -172,6 +172,10 @@ def next_step(result: Result) -> list[str]:
     trial = result.trials[0]  # `step_ms` is optional in a stored result
     step_ms = main.step_ms or 1000 * trial.seconds * utilization / trial.steps
     words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
+    if result.details.loader != "DataLoader":  # in a command, the tuner can take over no other kind
+        tune = f"Run {' '.join(words)} with the same overrides as open_loader."
+        is_ours = result.details.loader == "open_loader"
+        return [f"A step takes {figure(step_ms)} ms. {tune}"] if is_ours else []
     # Without a pick, the tuner takes the script's first loader that runs with gradients on.
     is_plainly_default = [(each.number, each.is_evaluation) for each in watch.loaders] == [
         (0, False)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness.adapters.loader_settings import needs_cuda
+from harness.report.advice_rows import next_step
 from harness.results.result import Result
 from harness.system.script import attaching_environment
 from harness.tasks.watch.figures import add_figures
@@ -90,6 +91,7 @@ def test_a_function_in_a_script_without_a_guard_is_timed(watch, function, comman
     name = function.partition(":")[2]
     assert listed(result, "number", "dataset", "batches") == [(0, name, 30)]
     assert 0 < result.details.watch.loaders[0].wait_share < 1
+    assert not next_step(result)  # the tuner can't take a function over
 
 
 @pytest.mark.parametrize(
