@@ -196,6 +196,10 @@ def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
     if function := job.config.watch.function:
         result.warnings += explain_unseen(function, folder)
     if details := result.details.watch:
+        if result.status == "timeout":  # the batch that never came is in no stage's time
+            result.details.bottleneck = result.details.diagnosis = None
+            for loader in details.loaders:
+                loader.bottleneck = loader.diagnosis = None
         trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
         write_trace(processes, folder, trace)
         details.was_stopped = ending.was_stopped
