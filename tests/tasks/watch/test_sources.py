@@ -12,6 +12,7 @@ from harness.adapters.loader_settings import needs_cuda
 from harness.report.advice_rows import next_step
 from harness.results.result import Result
 from harness.system.script import attaching_environment
+from harness.tasks.watch.ending import EndingFolder
 from harness.tasks.watch.figures import add_figures
 from harness.tasks.watch.files import Instructions, read_figures
 from harness.tasks.watch.named_function import absolute_reference, explain_unseen
@@ -25,6 +26,7 @@ def watch(tmp_path, monkeypatch):
     """Return a function that runs a script with the watcher attached, and gives its result."""
     monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "figures").mkdir()
+    EndingFolder(folder).release(0)  # or a stopped script would wait for a supervisor
 
     def watch(script, function=None, steps=None, command=("train.py",)):
         (tmp_path / "train.py").write_text(script)
