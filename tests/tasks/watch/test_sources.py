@@ -115,7 +115,7 @@ def test_a_function_that_gives_no_batch_is_explained(watch, function, why):
 @slow
 def test_the_command_takes_a_function_and_refuses_a_missing_file(tmp_path):
     (tmp_path / "train.py").write_text(UNGUARDED)
-    command = "--", sys.executable, "train.py"
+    command = "--", "env", sys.executable, "train.py"  # so that it is not forked with torch loaded
     result = run(tmp_path, "task=watch", "watch.function=train.py:get_batch", *command).result
     assert [loader["batches"] for loader in result["details"]["watch"]["loaders"]] == [100]
     refused = run(tmp_path, "task=watch", "watch.function=trian.py:get_batch", *command, expect=2)
