@@ -124,3 +124,12 @@ def test_a_sweep_of_other_values_runs_and_keeps_the_earlier_jobs(tmp_path, harne
     assert harness(*sweep, "audit.simulate_ranks=3,1")[0] == 0
     results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("out/*/result.json"))]
     assert [job["config"]["audit"]["simulate_ranks"] for job in results] == [1, 2, 4, 8, 3]
+
+
+@pytest.mark.slow
+def test_the_links_to_a_users_own_wandb_run_are_kept(tmp_path):
+    (link := tmp_path / "out/wandb/latest-run").parent.mkdir(parents=True)
+    link.symlink_to("their-run")
+    command = run(tmp_path, "task=scan", "scan.decode=false", "data=motion", "wandb.mode=offline")
+    assert command.result["details"]["wandb"]["mode"] == "offline"
+    assert link.readlink().name == "their-run"

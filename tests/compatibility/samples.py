@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 FORMATS = Path(__file__).parents[1] / "formats"
+# `data=custom` offered these only to refuse them.
+WITHDRAWN = {"path", "exclude", "concurrency", "anonymous"}
 
 
 def read_sample(name):
@@ -70,7 +72,7 @@ def changed_types(stored, today, where=""):
         for key in stored.keys() - {"_target_"}:
             if key in today:
                 changes += changed_types(stored[key], today[key], f"{where}{key}.")
-            else:
+            elif not (stored.get("name") == "custom" and key in WITHDRAWN):
                 changes.append(f"{where}{key} is missing")
     return changes
 

@@ -9,12 +9,10 @@ import yaml
 
 from harness import HarnessError, open_loader
 from harness.config.compose import compose_node, register_launchers, resolved
-from tests.compatibility.samples import changed_values, ids_of, read_sample
+from tests.compatibility.samples import WITHDRAWN, changed_values, ids_of, read_sample
 from tests.support.command import run
 
 DEFAULTS = read_sample("defaults-v1.json")
-# `data=custom` offered these only to refuse them.
-WITHDRAWN = {"path", "exclude", "concurrency", "anonymous"}
 FLAGS = """
     --help -h --hydra-help --version --cfg -c --resolve --package -p --run -r --multirun -m
     --shell-completion -sc --config-path -cp --config-name -cn --config-dir -cd

@@ -99,7 +99,7 @@ def test_awkward_keys(server, backend, names):
     path = upload(
         server, {f"{name}.png": encoded(picture(n), "PNG") for n, name in enumerate(names)}
     )
-    with images(path, f"backend={backend}", "data.dali_reader=file") as loader:
+    with images(path, f"backend={backend}", "data.dali_reader=file", "data.labels=none") as loader:
         tags = {key: int(pixels[0, 0, 2]) for key, pixels in by_path(loader).items()}
         if backend == "dali_cpu":
             assert ("# or ?" in loader.notes.details.get("decoder_reason", "")) == ("a#b" in names)

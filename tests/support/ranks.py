@@ -16,8 +16,8 @@ from harness.system.placement import Placement
 from harness.tasks.audit import resume
 from harness.tasks.audit.rank import audit_rank
 from harness.tasks.audit.task import loader_to_compare_with
+from harness.tasks.bench.meter import TimedTrial
 from harness.tasks.bench.rank import bench_rank
-from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from tests.support.command import free_port
 

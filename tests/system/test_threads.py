@@ -88,7 +88,7 @@ def test_a_script_may_end_while_dali_reads_ahead(tmp_path, options):
 
 @pytest.mark.slow
 def test_an_exit_handler_gets_the_state_and_does_not_wait_for_a_stopped_thread():
-    output = output_of_clean_exit(LATE_EXIT_HANDLER + UNCLOSED_LOADER, "backend.workers=0")
+    output = output_of_clean_exit(LATE_EXIT_HANDLER + UNCLOSED_LOADER, "backend.workers=1")
     assert output.startswith("1\nThis iteration is over")
 
 

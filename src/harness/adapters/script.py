@@ -154,7 +154,7 @@ class _Snapshot:
     def __init__(self, loader: Any) -> None:
         self.data_loaders: list[Any] = []
         self._restorers: list[Callable[[], Any]] = []
-        self._pending, seen = deque([(loader, True)]), set()
+        self._pending, seen = deque([(loader, True)]), set[int]()
         while self._pending and len(seen) < _MOST_OBJECTS:
             value, is_part = self._pending.popleft()
             if id(value) not in seen:

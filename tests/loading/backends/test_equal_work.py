@@ -129,7 +129,7 @@ def test_dalis_reader_follows_a_plan_through_many_pipelines(vp9):
 def test_native_shards_cover_each_epoch_once(vp9, overrides, stick):
     epochs = [[], []]
     for rank in range(3):
-        native = "sampler=native", f"sampler.stick_to_shard={stick}", "batch_size=7"
+        native = "sampler=native", f"sampler.stick_to_shard={stick}", "batch_size=7", "padding=mask"
         with small_loader(vp9, *native, *overrides, rank=rank, world_size=3) as loader:
             for ids in epochs:
                 batches = list(loader)

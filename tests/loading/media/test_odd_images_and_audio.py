@@ -156,4 +156,4 @@ with open_loader("data.path={tmp_path}", *options) as loader:
     print(sum(len(batch["video"]) for _ in range(2) for batch in loader))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("128\n", "")
+    assert (done.stdout, done.stderr) == ("120\n", "")

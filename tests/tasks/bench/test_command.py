@@ -159,6 +159,6 @@ processes.memory_bytes.__defaults__ = (processes.Path("/no/proc"),)
 """
     overrides = *ONE_EPOCH, "backend.start_method=spawn"
     result = run(
-        tmp_path, f"data.path={h264}", *overrides, env=with_startup_code(tmp_path, code)
+        tmp_path, f"data.path={h264}", *overrides, env=with_startup_code(tmp_path, code), fresh=True
     ).result
     assert (result["audit"]["verdict"], result["metrics"]["peak_pss_mb"]) == ("pass", None)

@@ -5,6 +5,7 @@ import pytest
 
 from harness.report.advice_rows import tuning_gain
 from harness.results.details import TuneDetails
+from harness.results.migrations import migrate
 from harness.results.ratios import Ratio
 from harness.results.result import Result
 from harness.tasks.tune.confirmation import Confirmation, Contender, decide
@@ -107,4 +108,5 @@ def test_the_summary_says_how_sure_the_gain_is(fields, words):
     usual |= {"target": None, "overrides": "", "dataloader": None, "trials": [], "report": ""}
     result = Result()
     result.details.tune = TuneDetails(**usual | fields)
+    migrate(result)
     assert words in " ".join(tuning_gain(result))

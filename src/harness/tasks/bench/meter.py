@@ -29,10 +29,12 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from harness.config.settings import MeasureConfig
 from harness.evidence.timing import QUEUE_LENGTHS, StepTally
+from harness.loading.config import LoaderConfig
 from harness.system.errors import HarnessError
 from harness.system.processes import CpuCounters, CpuUse
 
@@ -51,6 +53,19 @@ _PhaseEnd = Callable[[int, float, bool], bool]
 Batch = tuple[int, Mapping[str, int]]  # its real samples, and its counters
 # The arguments of `StepTally.add`, and whether the step can be compared with the step alone.
 _Step = tuple[tuple[int, Mapping[str, int], bool, float, float, float], bool]
+
+
+@dataclass(frozen=True)
+class TimedTrial:
+    """The instructions that every rank gets for one timed trial."""
+
+    loader: LoaderConfig
+    measure: MeasureConfig
+    repeat: int = 0  # numbers the trial, and the epoch that it starts in
+    start_share: float = 0  # of the way through that epoch
+    times_stages: bool = False  # time DALI's stages too, after the window
+    profile: bool = False  # sample which functions the workers are in
+    memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
 
 
 class Measurement(NamedTuple):

@@ -32,12 +32,12 @@ from harness.system.user_code import find, user_code
 from harness.tasks.bench.meter import (
     Batch,
     Meter,
+    TimedTrial,
     copy_of,
     step_slowdown,
     time_sleep_alone,
     time_step_alone,
 )
-from harness.tasks.bench.task import TimedTrial
 from harness.trials.protocol import Heartbeat, RankContext
 from harness.trials.rank_group import gpu_uuid, join_ranks, start_cuda
 from harness.verdicts.judge import judge

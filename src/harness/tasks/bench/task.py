@@ -1,17 +1,14 @@
 """`task=bench`: time the loader, count what it delivers, and say why it is no faster."""
 
-from dataclasses import dataclass
-
-from harness.config.settings import MeasureConfig
 from harness.evidence.timing import LoaderSettings
 from harness.loading.component import ComponentConfig
-from harness.loading.config import LoaderConfig
 from harness.results.baseline import Baseline, load_baseline
 from harness.results.details import Details
 from harness.results.result import Result, Trial
 from harness.system.errors import EXIT_AUDIT_FAILED, EXIT_SLOWER, UnsupportedError
 from harness.system.notes import Notes
 from harness.tasks.bench.cache_state import CacheState
+from harness.tasks.bench.meter import TimedTrial
 from harness.tasks.job import Job, prepare
 from harness.verdicts.speed import conclude
 
@@ -69,19 +66,6 @@ class BenchRun:
             _compare_with_baseline(self.job, self._baseline)
         if self.job.config.profile:
             _add_profile(self.job, self._benchmark)
-
-
-@dataclass(frozen=True)
-class TimedTrial:
-    """The instructions that every rank gets for one timed trial."""
-
-    loader: LoaderConfig
-    measure: MeasureConfig
-    repeat: int = 0  # numbers the trial, and the epoch that it starts in
-    start_share: float = 0  # of the way through that epoch
-    times_stages: bool = False  # time DALI's stages too, after the window
-    profile: bool = False  # sample which functions the workers are in
-    memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
 
 
 class Benchmark:

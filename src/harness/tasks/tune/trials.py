@@ -22,7 +22,8 @@ from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError
 from harness.system.resources import free_memory
 from harness.tasks.audit.task import audit_in_trial
-from harness.tasks.bench.task import Benchmark, TimedTrial
+from harness.tasks.bench.meter import TimedTrial
+from harness.tasks.bench.task import Benchmark
 from harness.tasks.job import Job, prepare
 from harness.tasks.tune.search import Score, Setting
 from harness.trials.supervisor_group import SupervisorGroup

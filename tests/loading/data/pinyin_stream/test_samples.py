@@ -192,12 +192,16 @@ def test_resuming_is_exact_and_reads_nothing_before_its_window(mixed, cap, monke
 
 @pytest.mark.slow
 def test_max_samples_caps_the_whole_job():
-    with stream("null", "batch_size=1024", "data.max_samples=16384") as loader:
+    with stream(
+        "null", "data.generated=true", "batch_size=1024", "data.max_samples=16384"
+    ) as loader:
         batches = list(loader)
         assert (len(loader), len(batches), len(set(real_ids(batches)))) == (16, 16, 16384)
     ranks = []
     for rank in range(3):
-        with stream("null", "data.max_samples=1000", rank=rank, world_size=3) as loader:
+        with stream(
+            "null", "data.generated=true", "data.max_samples=1000", rank=rank, world_size=3
+        ) as loader:
             ranks.append(list(loader))
     assert list(map(len, ranks)) == [6, 6, 6]
     assert len({id_ for batches in ranks for id_ in real_ids(batches)}) == 1000
