@@ -44,7 +44,7 @@ COMMON = (
 )
 # These stay hidden until they are imported. torch comes last, since the others must not hold it.
 HIDDEN = (
-    *("av", "cv2", "PIL.Image", "pyarrow.compute", "pyarrow.parquet", "pandas", "boto3", "wandb"),
+    *("av", "cv2", "PIL.Image", "pyarrow.compute", "pyarrow.parquet", "pandas", "boto3"),
     *("torch.distributed.run", "torch._dynamo"),
 )
 LAUNCHERS = ("harness", "harness.trials.elastic", "torch.distributed.run")

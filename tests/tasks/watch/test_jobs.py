@@ -3,13 +3,14 @@
 import itertools
 import time
 from itertools import islice
+from unittest.mock import patch
 
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from harness.adapters.observing import observe_new_loaders
 from harness.results.result import Result
-from harness.tasks.watch import files
+from harness.tasks.watch import files, recording
 from harness.tasks.watch.figures import add_figures
 from harness.tasks.watch.sources import Sources
 from harness.tasks.watch.watcher import Watcher
@@ -25,12 +26,13 @@ class Command:
 
     def rank(self, rank, world_size, loader, *, steps=(None,), during=(0, 50), host="a", **launch):
         """Run a loader for these steps of each epoch, as a process that lived `during` a time."""
-        watcher = Watcher(Sources(files.Instructions(str(self.folder), None, None, None, None)))
-        process = watcher.recording._process
-        process.name = f"{host}-{len(list(self.folder.glob('*.json')))}-{id(watcher)}"
-        process.rank, process.world_size, process.host = rank, world_size, host
+        name = f"{host}-{len(list(self.folder.glob('*.json')))}"
+        process = files.ProcessFigures(name, rank, world_size, host, cores=2)
         launch = {"run": "", "restarts": 0, "parent": 1, "began": during[0]} | launch
         process.launch = files.Launch(**launch)
+        watcher = Watcher(Sources(files.Instructions(str(self.folder), None, None, None, None)))
+        with patch.object(recording, "_this_process", lambda: process):
+            assert watcher.recording._process is process
         observe_new_loaders(watcher)
         for epoch, most in enumerate(steps):
             if hasattr(loader.sampler, "set_epoch"):

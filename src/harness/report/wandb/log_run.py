@@ -3,8 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,6 +33,7 @@ def log_run(
         # Left on, these would store this process's arguments, output and load as the run's.
         console="off",
         x_disable_meta=True,
+        symlink=False,  # `latest-run` and `debug.log` may be those of the user's own run
         x_disable_stats=True,
         x_save_requirements=False,
         disable_git=True,
@@ -104,22 +104,6 @@ def _table(rows: list[dict[str, Any]]) -> wandb.Table:
     return wandb.Table(list(rows[0]), values, allow_mixed_types=True)
 
 
-@contextmanager
-def _keeping_links(folder: Path) -> Iterator[None]:
-    """Put back the links that the client points at each new run. They may be to the user's run."""
-    links = [folder / name for name in ("latest-run", "debug.log", "debug-internal.log")]
-    kept = {link: link.with_name(f".{link.name}-kept") for link in links if os.path.lexists(link)}
-    for link, aside in kept.items():
-        link.replace(aside)
-    try:
-        yield
-    finally:
-        for link, aside in kept.items():
-            aside.replace(link)
-
-
 if __name__ == "__main__":
     request = json.loads(Path(sys.argv[1]).read_text())
-    with _keeping_links(Path(request["folder"], "wandb").absolute()):
-        answer = log_run(Path(sys.argv[2]).parent, **request)
-    Path(sys.argv[2]).write_text(json.dumps(answer))
+    Path(sys.argv[2]).write_text(json.dumps(log_run(Path(sys.argv[2]).parent, **request)))
