@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.loading.batch_tree import DEEPEST, is_sequence, named_fields
 
+_ENOUGH_AGREEMENTS = 4
 MOST_VIEWS = 3  # a longer list of like items holds samples, and not views of one batch
 
 
@@ -16,6 +17,27 @@ def count_samples(batch: Any) -> int:
         return int(batch.num_graphs)
     votes = size_votes(batch, {})
     return max(votes, key=votes.__getitem__, default=1)
+
+
+class SizeGuesser:
+    """Does `count_samples` for one loader's batches, at a fraction of the cost.
+
+    Once the first field has given the answer a few times running, only that field is looked at.
+    """
+
+    def __init__(self) -> None:
+        self._agreements = 0
+
+    def __call__(self, batch: Any) -> int:
+        first = batch
+        if type(batch) in (tuple, list, dict):
+            first = next(iter(batch.values() if type(batch) is dict else batch), None)
+        rows = length_of(first) if getattr(first, "ndim", 0) else None
+        if rows is not None and self._agreements >= _ENOUGH_AGREEMENTS:
+            return rows
+        samples = count_samples(batch)
+        self._agreements = self._agreements + 1 if samples == rows else 0
+        return samples
 
 
 def size_votes(

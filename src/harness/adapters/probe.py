@@ -34,6 +34,7 @@ from harness.system.trace import trace_reading
 _MEMORY_EVERY_S = 1
 _BRIEF_NS, _ALWAYS_TIMED = 500_000, 100
 _STRIDE = 7  # a prime, so that it seldom falls in step with the data's own rhythm
+_TIMED_COUNTERS = ("transform_ns", "collate_ns", "blocked_ns", "queued_ns", "busy_ns")
 _is_none = partial(operator.is_, None)
 
 
@@ -72,8 +73,8 @@ class Probe:
         self._record = self._no_record = BatchRecord(None)  # of the batch being made
         self._is_batched = True  # the collate function is given a list of samples
         self._batches = 0
-        self._stride = 1  # batches that the next timed one stands for
-        self._untimed_left = 0  # before that one
+        self._untimed_left = 0  # batches before the next timed one
+        self._last_counters: dict[str, int] = {}
         self._first_states: dict[str, GeneratorState] = {}
         self._first_memory: tuple[int, int] | None = None
         self._copied_bytes, self._memory_checked_at = 0, 0.0
@@ -111,21 +112,25 @@ class Probe:
     ) -> BatchRecord:
         """Do as `watch`, and add the time of each stage to the record.
 
-        The timers would be a large part of a very brief batch, so a worker then times only one
-        batch in every few, and scales its figures up.
+        The timers would be a large part of a brief batch. Then only one batch in every few is
+        timed, and those that follow it get the same figures.
         """
         if self._untimed_left:
             record = self.watch(dataset, index, is_batched, make_batch)
+            record.counters = self._last_counters
             self._untimed_left -= 1
             return record
         with usage.working("transform"):
             record = self.watch(dataset, index, is_batched, make_batch)
-        counters = usage.drain()
-        record.counters = {name: self._stride * amount for name, amount in counters.items()}
-        is_brief = self._batches > _ALWAYS_TIMED and counters.get("busy_ns", 0) < _BRIEF_NS
-        self._stride = _STRIDE if is_brief and get_worker_info() else 1
-        self._untimed_left = self._stride - 1
+        counters = record.counters = usage.drain()
+        if self._is_brief(counters.get("busy_ns", 0)):
+            self._untimed_left = _STRIDE - 1
+            # Other counters, such as the profile's, add up by themselves until the next drain.
+            self._last_counters = {n: counters[n] for n in _TIMED_COUNTERS if n in counters}
         return record
+
+    def _is_brief(self, busy_ns: int) -> bool:
+        return self._batches > _ALWAYS_TIMED and busy_ns < _BRIEF_NS and bool(get_worker_info())
 
     def watch(
         self, dataset: Any, index: Any, is_batched: bool, make_batch: Callable[[], Any]

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import wraps
 from multiprocessing import parent_process
 from typing import ParamSpec, TypeVar
@@ -27,7 +27,16 @@ WARNING = "\0"  # starts the name of a counter that is a warning, and ends its t
 _UNTIMED = nullcontext()
 
 
+class _Descriptor(int):
+    """A file descriptor that is closed when its thread ends."""
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        with suppress(OSError):
+            close(self)
+
+
 class _Thread(threading.local):
+    schedstat: _Descriptor | None = None
     staged_ns = 0
     claimed_ns = 0  # blocked time that a stage has taken on
     queued_ns = 0  # when it was last asked
@@ -210,11 +219,11 @@ def _recent_queued_ns() -> int:
 def _queued_ns() -> int:
     """Return how long this thread has waited for a core, or 0 if the system doesn't say."""
     _thread.asked_ns = time.perf_counter_ns()
-    with (
-        suppress_ours(OSError, IndexError),
-        open("/proc/thread-self/schedstat", "rb", 0) as figures,
-    ):
-        _thread.queued_ns = int(figures.read(100).split()[1])
+    with suppress_ours(OSError, IndexError):
+        # Opening the file takes far longer than reading it, so each thread keeps it open.
+        if _thread.schedstat is None:
+            _thread.schedstat = _Descriptor(os.open("/proc/thread-self/schedstat", os.O_RDONLY))
+        _thread.queued_ns = int(os.pread(_thread.schedstat, 100, 0).split()[1])
     return _thread.queued_ns
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.adapters.base import LoaderTraits
+from harness.adapters.batch_size import SizeGuesser
 from harness.loading.record import BatchRecord
 from harness.system.signal_handlers import suppress_ours
 from harness.tasks.watch.files import (
@@ -57,6 +58,7 @@ class LoaderLog:
         self, description: LoaderDescription, process: ProcessFigures, folder: Path
     ) -> None:
         traits = description.traits
+        self.guess_samples = SizeGuesser()
         self.figures = LoaderFigures(
             description.number,
             description.kind,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, get_worker_info
 
 from harness.adapters.batch_contents import quick_hashes
 from harness.adapters.probe import Probe, Probing
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # Checks may take this much CPU time in a worker at once, and then this share of the time.
 _FIRST_BUDGET_NS, _BUDGET_SHARE = 20 * 10**6, 0.003
+_BRIEF_STEP_NS = 10**8  # the timers would take over 0.2% of a shorter step
+_NOTABLE_NS = 10**6
 _SEARCH_NS = 10**6  # for one search of the dataset for random generators
 
 
@@ -44,6 +46,7 @@ class WatchProbe(Probe):
         self._slowest = [0] * SLOW_SAMPLES  # a heap of the longest times so far
         self._extras = Extras([], {}, [], [])
         self._dataset: Any = None
+        self._last_busy_ns = 0  # of the latest batch that was timed
         self._memory = CopiedRecords()
         self._began_ns, self._spent_ns = time.monotonic_ns(), 0  # of the budget
         self._check_began_ns: int | None = None  # in CPU time, while a check runs
@@ -59,15 +62,39 @@ class WatchProbe(Probe):
     ) -> BatchRecord:
         began, note = time.perf_counter_ns(), reading_note()
         note.begin_batch(index)
+        cpu_before = time.thread_time_ns() if self._untimed_left else None
         try:
             record = super().watch_and_time(dataset, index, is_batched, make_batch)
         finally:
             note.end_batch()
+        if cpu_before is not None:
+            self._count_if_slow(record, time.perf_counter_ns() - began, cpu_before)
         extras = None
         if any(self._extras):
             extras, self._extras = self._extras, Extras([], {}, [], [])
         record.watched = began, extras
         return record
+
+    def _count_if_slow(self, record: BatchRecord, busy_ns: int, cpu_before: int) -> None:
+        """Give an untimed batch figures of its own if it was slow, since rare stalls add up."""
+        if busy_ns > 2 * record.counters.get("busy_ns", 0) + _NOTABLE_NS:
+            cpu_ns = time.thread_time_ns() - cpu_before
+            record.counters = record.counters | {
+                "busy_ns": busy_ns,
+                "transform_ns": max(0, cpu_ns - record.counters.get("collate_ns", 0)),
+                "blocked_ns": max(0, busy_ns - cpu_ns),
+            }
+            self._untimed_left = 0
+
+    def _is_brief(self, busy_ns: int) -> bool:
+        """Without workers the timers run on the script's own path, so they are used sparingly."""
+        if get_worker_info():
+            return super()._is_brief(busy_ns)
+        period_ns = (time.monotonic_ns() - self._began_ns) / self._batches
+        # A batch that took far longer than usual must not stand for the next few.
+        is_usual = busy_ns < 2 * self._last_busy_ns and self._last_busy_ns < 2 * busy_ns
+        self._last_busy_ns = busy_ns
+        return is_usual and period_ns < _BRIEF_STEP_NS
 
     def to_read(self, dataset: Any) -> Any:
         """Stand in for the dataset, unless it reads a batch's samples together."""

@@ -16,7 +16,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.adapters.batch_size import count_samples
 from harness.loading.record import BatchRecord
 from harness.system.errors import HarnessError
 from harness.system.placement import node_name, script_placement
@@ -62,7 +61,8 @@ class Recording:
         self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
             self.stopping = Stopping(instructions, self._process.world_size)
-        self._first_cpu, self._began = CpuCounters.read(), time.monotonic()
+        self._began = time.monotonic()
+        self._first_cpu: tuple[CpuCounters, float] | None = None  # with the time of the reading
         self._trace = array("q")
         self._has_news, self._writing = True, threading.Lock()
         self._has_written = False
@@ -178,10 +178,20 @@ class Recording:
             record.batch = None
         if samples is None:
             log.figures.is_count_guessed |= count is None
-            samples = self.safely(count or count_samples, batch)
+            samples = self._count(count or log.guess_samples, batch)
         facts = (samples or 0, record, time.process_time_ns(), receiving_ns)
         self.taken.append(Call("batch", log.figures, asked, arrived, *facts))
         return batch
+
+    def _count(self, count: Callable[[Any], int], batch: Any) -> int:
+        """Count a batch's samples. Unlike `safely`, this leaves queued batches to the writer."""
+        try:
+            return count(batch)
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
+            self.give_up(error)
+            return 0
 
     def must_stop(self, log: LoaderLog) -> bool:
         is_prefetched = (
@@ -236,6 +246,7 @@ class Recording:
         return max(training or [each.batches for each in loaders])
 
     def _keep_writing(self) -> None:
+        self._first_cpu = CpuCounters.read(), time.monotonic()  # too slow for the script's thread
         write_at, read_memory_at = 0.0, time.monotonic() + _WRITE_EVERY_S  # once workers run
         while True:
             self._catch_up_safely()
@@ -289,9 +300,11 @@ class Recording:
         self.safely(self._close_figures)
         if self._process.memory_bytes is None:
             self._read_memory()
-        cpu, seconds = CpuCounters.read().since(self._first_cpu), time.monotonic() - self._began
         with self.lock:
-            self._process.cpu_rates = list(cpu.scaled(1 / seconds))
+            if self._first_cpu:
+                first, read_at = self._first_cpu
+                cpu = CpuCounters.read().since(first)
+                self._process.cpu_rates = list(cpu.scaled(1 / (time.monotonic() - read_at)))
             self._has_news = True
         self._write()
 

@@ -88,6 +88,10 @@ def _start_recording(instructions: Instructions, attached_at: float) -> Recordin
         return _NoRecording()
 
 
+def _has_gradients() -> bool:
+    return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)())
+
+
 class Sources:
     """This process's `Recording`, and the log of each source of batches in it."""
 
@@ -102,6 +106,7 @@ class Sources:
         self._recording: Recording | None = None  # made when the first loader is iterated
         self._starting = threading.Lock()
         self._known: list[_Known] = []
+        self._last_training: _Known | None = None  # of the named function's sources
         self._logs: list[LoaderLog] = []
         self._prefetched: list[tuple[LoaderLog, int]] = []  # with the thread that takes its batches
         self.has_named_function = False  # it has been called
@@ -133,7 +138,7 @@ class Sources:
 
         With `by_gradients`, its use without gradients has a log of its own.
         """
-        is_evaluation = not getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)()
+        is_evaluation = not _has_gradients()
         alike = [each for each in self._known if each.log.figures.is_evaluation == is_evaluation]
         for known in alike if by_gradients else self._known:
             if known.owner() is owner:
@@ -190,7 +195,14 @@ class Sources:
             return Source(name, name, place_of(user_lines()), {}, LoaderTraits(is_opaque=True))
 
         recording = self.recording
-        log = recording.safely(self._log_for_batch, owner, describe, True)
+        # The lock and the search would take a large share of a short step, at every call.
+        last = self._last_training
+        if last and last.owner() is owner and _has_gradients():
+            log: LoaderLog | None = last.log
+        else:
+            log = recording.safely(self._log_for_batch, owner, describe, True)
+            if _has_gradients():
+                self._last_training = next((k for k in self._known if k.log is log), None)
         try:
             self._thread.is_in_named_function = True
             batch = recording.take(log, next_batch)
