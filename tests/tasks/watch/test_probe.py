@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.adapters.batch_contents import quick_hashes
+from harness.adapters.batch_size import SizeGuesser
 from harness.adapters.observing import observe_new_loaders
 from harness.adapters.random_states import generator_states, stream_id
 from harness.results.result import Result
@@ -142,3 +143,23 @@ def test_quick_hashes_tell_content_from_labels():
     assert other_image[0] != content and other_image[1] == labels
     assert quick_hashes({"image": first, "tokens": [1, 3]})[1] != labels
     assert quick_hashes(torch.empty(3, device="meta")) is None
+
+
+class RarelySlow:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.05 if index % 10 == 9 else 0)
+        return index
+
+
+def test_a_slow_batch_counts_even_if_it_is_not_among_the_timed_ones(watch):
+    amounts = watch(DataLoader(RarelySlow())).trials[0].amounts
+    assert amounts["busy_ns"] >= 4 * 0.05e9
+
+
+def test_a_guessed_size_follows_a_short_last_batch():
+    guess = SizeGuesser()
+    batches = [{"x": torch.zeros(rows, 3), "y": torch.zeros(rows)} for rows in [8] * 6 + [5]]
+    assert list(map(guess, batches)) == [8] * 6 + [5]
