@@ -12,6 +12,7 @@ _SLOW_SHOWN = 5
 _HOTTEST_OF_OTHERS = 3
 _STALLS_SHOWN = 3
 _NOTABLE_SHARE = 0.03  # of a loop
+_LONG_AFTER_SHARE = 0.25  # of a loop's time, for which the job goes on without it
 _NOT_TUNABLE = (None, "none", "transfer", "stall")  # no setting of the workers removes these
 
 
@@ -153,7 +154,7 @@ def waiting(result: Result) -> list[str]:
     if watch is None or main is None:
         return []
     ending = "; the job was ended early" if watch.was_stopped else ""
-    return [*_wait_share(main), f"{_name(main)}{ending}"]
+    return [*_wait_share(main), *_part_of_job(main), f"{_name(main)}{ending}"]
 
 
 def stalls(result: Result) -> list[str]:
@@ -234,10 +235,17 @@ def _wait_share(loader: WatchedLoader) -> list[str]:
     if share is None:
         return [f"not known, since {loader.not_known}" if loader.not_known else "not known"]
     gain = times(1 / max(1 - share, 0.001))
+    perfect = "perfect loaders" if loader.shares_loop_with else "a perfect loader"
     lines = [
-        f"{share:.1%} of {figure(loader.seconds)} s went to waiting for data, so a perfect loader "
+        f"{share:.1%} of {figure(loader.seconds)} s went to waiting for data, so {perfect} "
         f"would make this loop up to {gain} as fast"
     ]
+    if loader.shares_loop_with:
+        *first, last = map(str, sorted([loader.number, *loader.shares_loop_with]))
+        lines.append(
+            f"loaders {', '.join(first)} and {last} share this loop, and "
+            f"{loader.own_wait_share or 0:.1%} of it went to loader {loader.number}"
+        )
     if host_share is not None and host_share > share + _NOTABLE_SHARE:
         lines.append(f"the script is in next() for {host_share:.1%}, but other work goes on then")
     elif host_share is not None and share > host_share + _NOTABLE_SHARE and loader.ranks > 1:
@@ -249,6 +257,18 @@ def _wait_share(loader: WatchedLoader) -> list[str]:
         steps = counted(loader.long_steps, "very long step")
         left_out.append(f"{figure(loader.long_steps_s)} s in {steps}, such as checkpoints")
     return [*lines, f"not counted: {' and '.join(left_out)}"] if left_out else lines
+
+
+def _part_of_job(loader: WatchedLoader) -> list[str]:
+    """Say how much of the job the loop covers, if the job ran on for long without a loader."""
+    if loader.wait_share is None or loader.after_s < max(1, _LONG_AFTER_SHARE * loader.seconds):
+        return []
+    covered = loader.seconds / (loader.seconds + loader.after_s)
+    return [
+        f"the job then ran for {figure(loader.after_s)} s with no loader in use, so this loop is "
+        f"at most {covered:.0%} of the job, which would be up to "
+        f"{times(1 / (1 - covered * loader.wait_share))} as fast"
+    ]
 
 
 def _stalls(loader: WatchedLoader) -> list[str]:

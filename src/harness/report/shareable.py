@@ -146,7 +146,7 @@ class _Sharing:
         }
         watched = of_any_loader | _as_is(
             "number job restarts dataset place is_evaluation ranks batches epochs seconds "
-            "samples_per_s wait_share verdict"
+            "samples_per_s wait_share shares_loop_with own_wait_share after_s verdict"
         )
         watched |= _as_is("host_wait_share step_ms warmup_s long_steps long_steps_s") | {
             "not_known": words,

@@ -148,11 +148,14 @@ class WatchedLoader(_Section):
     counted_by: str | None
     wait_share: Number | None  # of those seconds, that a perfect loader would save
     not_known: str | None = None  # why that is null
+    shares_loop_with: list[int] = []  # the loaders whose waits are in that share too
+    own_wait_share: Number | None = None  # its own part of it, if there are such loaders
     host_wait_share: Number | None = None  # spent inside `next()`, on the rank where that is most
     step_ms: Number | None = None  # the training step on one batch
     warmup_s: Number = 0  # the first step, and what the next few took beyond a usual one
     long_steps: int = 0  # such as those with a checkpoint
     long_steps_s: Number = 0  # that they took beyond a usual one
+    after_s: Number = 0  # that the job ran on after its last step, with no loader in use
     stalls: list[Stall] = []
     bottleneck: str | None
     diagnosis: Diagnosis | None

@@ -28,9 +28,10 @@ class WatchedLoop:
 
 def judge_loop(ranks: Sequence[RankTiming], audit: Audit, job_began: float) -> WatchedLoop:
     """Work out a loop's figures. Times of day are counted from `job_began`."""
+    blind_spot = next((rank.blind_spot for rank in ranks if rank.tally.steps), None)
     ranks = [rank for rank in ranks if rank.tally.steps and rank.tally.seconds]
     if not any(rank.tally.samples and rank.tally.step_s and not rank.is_replica for rank in ranks):
-        return WatchedLoop(not_known=_TOO_FEW)
+        return WatchedLoop(not_known=blind_spot or _TOO_FEW)
     not_known, stalls = why_not_known(ranks), find_stalls(ranks, job_began)
     steady, pauses = zip(*without_pauses([rank.tally for rank in ranks]), strict=True)
     ranks = [

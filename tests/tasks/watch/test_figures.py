@@ -17,6 +17,7 @@ from harness.results.result import Result
 from harness.system.processes import CpuCounters, CpuUse
 from harness.tasks.watch import files
 from harness.tasks.watch.figures import add_figures
+from harness.tasks.watch.live import progress_line
 from harness.tasks.watch.loader_log import LoaderDescription
 from harness.tasks.watch.progress import progress
 from harness.tasks.watch.sources import Sources
@@ -86,10 +87,75 @@ def test_validation_within_an_epoch_is_kept_apart(clock, finish, asks_for_the_en
     assert result.metrics.wait_p50_ms == pytest.approx(10, rel=0.02)
 
 
-def test_loaders_side_by_side_each_have_their_share(clock, finish):
-    for _ in zip(loader_of(clock, 200, 10), loader_of(clock, 200, 30), strict=True):
-        clock.pass_ms(60)
-    assert shares(finish()) == pytest.approx([0.1, 0.3], abs=0.002)
+def test_loaders_side_by_side_share_their_loop(clock, finish):
+    first, second = loader_of(clock, 10, 10), loader_of(clock, 10, 30)
+    for _ in range(5):
+        for _ in zip(first, second, strict=False):
+            clock.pass_ms(60)
+    result = finish()
+    loaders = result.details.watch.loaders
+    assert shares(result) == pytest.approx([0.4, 0.4], abs=0.005)
+    assert [each.own_wait_share for each in loaders] == pytest.approx([0.1, 0.3], abs=0.005)
+    assert [each.step_ms for each in loaders] == pytest.approx([60, 60])
+    assert waiting(result)[1].startswith("loaders 0 and 1 share this loop")
+
+
+def test_a_loader_that_is_restarted_inside_the_step_takes_the_blame(clock, finish):
+    second = loader_of(clock, 7, wait_ms=40)
+    endless = (batch for _ in range(99) for batch in second)
+    for _ in loader_of(clock, 100, wait_ms=0):
+        clock.pass_ms(10)
+        next(endless)
+        clock.pass_ms(30)
+    result = finish()
+    main = result.details.watch.loaders[0]
+    assert (main.wait_share, main.step_ms) == pytest.approx((0.5, 40), abs=0.005)
+    assert (result.details.diagnosis.advice, next_step(result)) == ("Speed up loader 1.", [])
+
+
+def test_a_validation_with_gradients_on_shares_no_loop(clock, finish):
+    validation = loader_of(clock, 5, wait_ms=8)
+    for step, _ in enumerate(loader_of(clock, 40, wait_ms=10)):
+        clock.pass_ms(30)
+        for _ in validation if step % 10 == 5 else ():
+            clock.pass_ms(2)
+    assert shares(finish()) == pytest.approx([0.25, 0.8])
+
+
+def test_the_main_loader_is_the_one_that_trains(clock, watcher, finish, tmp_path):
+    with torch.no_grad():
+        for _ in loader_of(clock, 50, wait_ms=1):
+            clock.pass_ms(9)
+    watcher.recording.safely(lambda: None)
+    watcher.recording._write()
+    before = files.read_figures(tmp_path, 0)
+    for _ in loader_of(clock, 20, wait_ms=10):
+        clock.pass_ms(10)
+    result, after = finish(), files.read_figures(tmp_path, 0)
+    assert (result.details.watch.main, result.metrics.utilization) == (1, pytest.approx(0.5))
+    assert "without gradients), 10.0% waiting" in progress_line(1, progress([], before), before)
+    assert "20 batches of loader 1 " in progress_line(2, progress(before, after), after)
+    assert "20 batches, 50.0% waiting" in progress_line(2, progress([], after), after)
+
+
+@pytest.mark.parametrize("after_s", [0.1, 6])
+def test_a_loop_that_is_a_small_part_of_the_job_says_so(clock, finish, tmp_path, after_s):
+    for _ in loader_of(clock, 26, wait_ms=40):
+        clock.pass_ms(40)
+    finish()
+    (process,), result = files.read_figures(tmp_path, 0), Result()
+    process.written_at = process.loaders[0].tally.ended_at + after_s
+    add_figures(result, [process], tmp_path)
+    is_said = "at most 25% of the job, which would be up to 1.14×" in waiting(result)[1]
+    assert is_said == (after_s == 6)
+
+
+def test_an_iterator_for_each_step_is_named_as_the_reason(clock, finish):
+    loader = loader_of(clock, 50, wait_ms=10)
+    for _ in range(20):
+        next(iter(loader))
+        clock.pass_ms(10)
+    assert waiting(finish())[0].startswith("not known, since its iterator is made anew for each")
 
 
 def test_a_long_job_keeps_figures_of_bounded_size(clock, finish, tmp_path):

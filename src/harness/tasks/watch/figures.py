@@ -1,6 +1,7 @@
 """Makes a watched job's result and trace from the files that its processes wrote."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,23 +22,24 @@ from harness.tasks.watch.files import (
     read_integers,
     trace_path,
 )
-from harness.tasks.watch.jobs import WatchedJob, jobs_of
-from harness.tasks.watch.loops import as_timed, timing_of
+from harness.tasks.watch.jobs import WatchedJob, jobs_of, precedence
+from harness.tasks.watch.loops import as_timed, seconds_after, timing_of
 from harness.verdicts.speed import conclude
 from harness.verdicts.watched_loop import WatchedLoop, judge_loop
 
 TRACE_FILE = "trace.json"
 _MOST_TRACED = 100_000  # batches, of all ranks together
 _ROWS_PER_LOADER = 1000
+_BLAMELESS_SHARE = 0.05  # of a shared loop; a loader that costs less is not its limit
 
 
 def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -> None:
-    """Give the result the figures of the loader that gave most batches, and list all loaders."""
+    """Give the result the figures of the main loader, and list all loaders."""
     result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
     if not (jobs := jobs_of(list(map(as_timed, processes)))):
         return
     began = min(process.attached_at for process in processes)
-    results, summaries = [], []
+    results, summaries, precedences = [], [], []
     for job in jobs:
         for number, ranks in job.loaders.items():
             audited = audit_loader(job, ranks, folder)
@@ -48,7 +50,10 @@ def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -
             results.append(_loader_result(ranks, audited, loop))
             in_command = {"number": number, "job": job.number, "restarts": job.restarts}
             summaries.append(_summary_of(ranks, results[-1], loop).model_copy(update=in_command))
-    main_summary, main = max(zip(summaries, results, strict=True), key=lambda pair: pair[0].batches)
+            _add_sharing(summaries[-1], results[-1], job)
+            precedences.append(precedence(ranks))
+    chosen = precedences.index(max(precedences))
+    main_summary, main = summaries[chosen], results[chosen]
     result.env["world_size"] = jobs[main_summary.job].world_size
     if len(jobs) > 1:
         result.warnings.append(
@@ -66,6 +71,36 @@ def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -
         if other.audit.verdict == "fail":
             result.audit.verdict = "fail"
     result.details.watch = WatchDetails(main=main_summary.number, loaders=summaries)
+
+
+def _add_sharing(summary: WatchedLoader, result: Result, job: WatchedJob) -> None:
+    """Name the other loaders that feed this one's loop, and don't blame it for their waits."""
+    numbers = {
+        (process.name, str(loader.number)): number
+        for number, ranks in job.loaders.items()
+        for process, loader in ranks
+    }
+    ranks, waits_s = job.loaders[summary.number], defaultdict[int, float](float)
+    for process, loader in ranks:
+        for key, wait_s in loader.shared_waits_s.items():
+            if (number := numbers.get((process.name, key))) is not None:
+                waits_s[number] += wait_s
+    summary.shares_loop_with = sorted(waits_s)
+    all_s = sum(loader.tally.wait_s for _, loader in ranks)
+    if not (waits_s and all_s and summary.wait_share):
+        return
+    summary.own_wait_share = own = summary.wait_share * max(0, 1 - sum(waits_s.values()) / all_s)
+    if summary.diagnosis and summary.bottleneck != "none" and own < _BLAMELESS_SHARE:
+        slowest = max(waits_s, key=waits_s.__getitem__)
+        if waits_s[slowest] > all_s - sum(waits_s.values()):
+            words = {
+                "evidence": f"the loop waits mostly for loader {slowest}, and little for this one",
+                "advice": f"Speed up loader {slowest}.",
+                "more_workers": False,
+            }
+            summary.bottleneck = result.details.bottleneck = "none"
+            summary.diagnosis = summary.diagnosis.model_copy(update=words)
+            result.details.diagnosis = summary.diagnosis
 
 
 def _unseen_ranks(job: WatchedJob, folder: Path) -> list[str]:
@@ -131,6 +166,7 @@ def _summary_of(ranks: JobLoader, result: Result, loop: WatchedLoop) -> WatchedL
         warmup_s=loop.pauses.warmup_s,
         long_steps=loop.pauses.long_steps,
         long_steps_s=loop.pauses.long_steps_s,
+        after_s=min(map(seconds_after, ranks)),
         stalls=loop.stalls,
         bottleneck=details.bottleneck,
         diagnosis=details.diagnosis,

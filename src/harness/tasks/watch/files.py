@@ -81,6 +81,9 @@ class LoaderFigures:
 
     batches: int = 0
     epochs: int = 0
+    peeks: int = 0  # iterators that were dropped after one batch
+    # The part of the tally's waits that was for other loaders of the same loop, by their number.
+    shared_waits_s: dict[str, float] = field(default_factory=dict)
     is_count_guessed: bool = False
     is_on_thread: bool = False  # a thread other than the main one took its batches
     audited: list[EpochFigures] = field(default_factory=list)

@@ -31,7 +31,16 @@ class WatchedJob:
 
     @property
     def main(self) -> JobLoader:
-        return max(self.loaders.values(), key=batches_of)
+        return self.loaders[self.main_number]
+
+    @property
+    def main_number(self) -> int:
+        return max(self.loaders, key=lambda number: precedence(self.loaders[number]))
+
+
+def precedence(ranks: JobLoader) -> tuple[bool, int]:
+    """Return what makes a loader the main one: that it trains, and then its number of batches."""
+    return not ranks[0].loader.is_evaluation, batches_of(ranks)
 
 
 def batches_of(ranks: JobLoader) -> int:

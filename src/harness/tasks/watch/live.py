@@ -102,6 +102,8 @@ def progress_line(
     """Word the figures since the last line. Those that are not known are left out."""
     minutes, seconds = divmod(round(elapsed_s), 60)
     parts = [f"{recent.batches:,} batches" if recent else "no batch yet"]
+    if recent and recent.loader:
+        parts[0] += f" of {recent.loader}"
     if recent and recent.wait_share is not None:
         parts.append(f"{recent.wait_share:.1%} waiting for data")
     if recent and recent.samples_per_s is not None:

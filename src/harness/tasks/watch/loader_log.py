@@ -189,6 +189,7 @@ class LoaderLog:
         if epoch is None:
             return
         self._flush_indices()
+        self.figures.peeks += epoch.steps == 1 and not epoch.ended
         if self._is_peek():
             self._appends.append((self._indices_path(), None))
             self.figures.audited.pop()

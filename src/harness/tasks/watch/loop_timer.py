@@ -2,11 +2,13 @@
 
 A step lasts from a batch's arrival until the next is asked for. Calls are counted in order, and
 each only once the GPU has passed it, so the tallies may be a few steps behind the script.
+
+Where several loaders feed one loop, the tally of each holds the waits for all of them.
 """
 
 import time
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from harness.loading.record import BatchRecord
@@ -14,6 +16,7 @@ from harness.tasks.watch.device_clock import Mark
 from harness.tasks.watch.files import MAKING_COUNTERS, LoaderFigures
 
 _MOST_QUEUED = 4096  # calls that wait for the GPU; older ones are left untimed
+_MOST_SHARED_BATCHES = 2  # an epoch that begins in a step and gives more is a loop of its own
 
 
 class Call(NamedTuple):
@@ -30,6 +33,15 @@ class Call(NamedTuple):
 
 
 @dataclass
+class _Waits:
+    """The time of some calls to a loader."""
+
+    ns: int = 0
+    host_ns: int = 0
+    startup_ns: int = 0  # up to its very first batch, which counts as neither wait nor step
+
+
+@dataclass
 class _Loop:
     """Where one loader's loop stands."""
 
@@ -39,6 +51,10 @@ class _Loop:
     start: Call | None = None  # whose first batch is still to come
     has_begun: bool = False  # it has given its very first batch
     cpu_ns: int = 0
+    batches: int = 0  # of its latest epoch
+    # The calls to other loaders since its own last call, by their number.
+    meanwhile: defaultdict[int, _Waits] = field(default_factory=lambda: defaultdict(_Waits))
+    shared: _Waits = field(default_factory=_Waits)  # to be added to its next wait
 
 
 class LoopTimer:
@@ -74,20 +90,52 @@ class LoopTimer:
     def _count(self, loop: _Loop, call: Call) -> None:
         loop.figures, tally = call.figures, call.figures.tally
         is_new_epoch = call.kind == "start" or (call.kind == "first batch" and not loop.start)
-        is_its_own_step = False
+        is_its_own_step, loop.shared = False, _Waits()
+        self._tell_others(loop, call)
         if is_new_epoch:
             self._end_unseen_step(loop)
+            loop.batches = 0
         elif loop.step_began:
             is_its_own_step = self._end_step(loop, call)
+        elif loop.start and loop.has_begun:
+            for number in loop.meanwhile:
+                self._share(loop, self._loops[number])
+        loop.meanwhile.clear()
         began = call.began if is_new_epoch or loop.epoch is None else loop.epoch[0]
         loop.epoch = began, call.ended
         if call.kind == "start":
             loop.start = call
         elif call.kind == "end" and tally.steps:
-            tally.add_epoch_end(call.ended.since(call.began) / 1e9, _host_ns(call) / 1e9)
+            wait_ns = call.ended.since(call.began) + loop.shared.ns
+            tally.add_epoch_end(wait_ns / 1e9, (_host_ns(call) + loop.shared.host_ns) / 1e9)
         elif call.kind in ("first batch", "batch"):
             self._count_cpu(loop, call, is_its_own_step)
             self._count_batch(loop, call)
+
+    def _tell_others(self, loop: _Loop, call: Call) -> None:
+        """Note this call in each other loop that is in a step, or about to take its first batch."""
+        for other in self._loops.values():
+            if other is loop or not (other.step_began or other.start):
+                continue
+            if other.start and call.kind == "batch":  # that iterator was made long before its use
+                other.meanwhile.clear()
+            elif loop.has_begun:
+                other.meanwhile[call.figures.number].ns += call.ended.since(call.began)
+                other.meanwhile[call.figures.number].host_ns += _host_ns(call)
+            else:
+                other.meanwhile[call.figures.number].startup_ns += call.ended.since(call.began)
+
+    def _share(self, loop: _Loop, other: _Loop) -> int:
+        """Count the other loader's waits as this loop's, if it feeds it, and return their time."""
+        ours, theirs = loop.figures, other.figures
+        if not (ours and theirs and _may_share(ours, theirs) and theirs.number in loop.meanwhile):
+            return 0
+        waits, key = loop.meanwhile[theirs.number], str(theirs.number)
+        loop.shared.ns += waits.ns
+        loop.shared.host_ns += waits.host_ns
+        if waits.host_ns:
+            ours.shared_waits_s[key] = ours.shared_waits_s.get(key, 0) + waits.ns / 1e9
+        return waits.ns + waits.startup_ns
 
     def _count_batch(self, loop: _Loop, call: Call) -> None:
         figures, record, start = call.figures, call.record, loop.start
@@ -105,9 +153,9 @@ class LoopTimer:
                 call.samples,
                 counters,
                 is_turnover=call.kind == "first batch",
-                wait_s=wait_ns / 1e9,
-                host_wait_s=host_ns / 1e9,
-                at=(asked_ns + self.wall_offset_ns) / 1e9,
+                wait_s=(wait_ns + loop.shared.ns) / 1e9,
+                host_wait_s=(host_ns + loop.shared.host_ns) / 1e9,
+                at=(asked_ns - loop.shared.host_ns + self.wall_offset_ns) / 1e9,
             )
             if record and has_workers:  # under the names that a benchmark uses
                 tally.count("main_transfer_ns", call.receiving_ns)
@@ -116,6 +164,7 @@ class LoopTimer:
         else:
             tally.first_batch_s = host_ns / 1e9
         loop.has_begun, loop.start, loop.step_began = True, None, call.ended
+        loop.batches += 1
 
     def _count_cpu(self, loop: _Loop, call: Call, is_its_own_step: bool) -> None:
         """Charge the step the process's CPU time since the last batch, less the loader's."""
@@ -128,12 +177,18 @@ class LoopTimer:
     def _end_step(self, loop: _Loop, call: Call) -> bool:
         """Count the step that this call ends. Return false if another loader's epoch lay in it."""
         assert loop.step_began
-        elsewhere_ns = 0
-        for other in self._loops.values():  # such as a validation in mid-epoch
-            if other.figures and other.epoch and other.epoch[0].ns > loop.step_began.ns:
+        elsewhere_ns = shared_ns = 0
+        for other in self._loops.values():
+            if other is loop or not (other.figures and other.epoch):
+                continue
+            goes_on = (other.step_began or other.start) and other.batches <= _MOST_SHARED_BATCHES
+            is_restart = goes_on and _may_share(call.figures, other.figures)
+            if other.epoch[0].ns <= loop.step_began.ns or is_restart:
+                shared_ns += self._share(loop, other)
+            else:  # such as a validation in mid-epoch
                 is_a_loop = other.figures.inside is None and not other.figures.is_on_thread
                 elsewhere_ns += other.epoch[1].since(other.epoch[0]) if is_a_loop else 0
-        step_s = max(0, call.began.since(loop.step_began) - elsewhere_ns) / 1e9
+        step_s = max(0, call.began.since(loop.step_began) - elsewhere_ns - shared_ns) / 1e9
         tally, loop.step_began = call.figures.tally, None
         if tally.steps:
             tally.add_step_time(step_s)
@@ -146,6 +201,12 @@ class LoopTimer:
         if loop.step_began and loop.figures and loop.figures.tally.steps:
             loop.figures.tally.add_step_time(loop.figures.tally.recent_step_s())
         loop.step_began = None
+
+
+def _may_share(one: LoaderFigures, other: LoaderFigures) -> bool:
+    """Say whether two loaders can feed the same steps."""
+    is_alike = (one.is_evaluation, one.inside) == (other.is_evaluation, other.inside)
+    return is_alike and not (one.is_on_thread or other.is_on_thread)
 
 
 def _host_ns(call: Call) -> int:

@@ -11,16 +11,22 @@ from harness.system.processes import CpuUse
 from harness.tasks.watch.files import MAKING_COUNTERS, LoaderFigures, ProcessFigures, RankLoader
 
 _LEAST_OPEN_WAIT_S = 1  # a shorter one may be hidden behind the GPU's work, and matters little
+_LEAST_PEEKS = 3  # fewer are only looks at the data
 
 
 def as_timed(process: ProcessFigures) -> ProcessFigures:
     """Return the figures with any open wait counted, and each wrapper joined with its loader."""
     loaders = {each.number: _with_open_wait(each, process) for each in process.loaders}
+    renamed = {}
     for outer in list(loaders.values()):
         inners = [each for each in loaders.values() if each.inside == outer.number]
         if len(inners) == 1 and (outer.is_wrapper or (inners[0].tally.steps and outer.tally.steps)):
             loaders[inners[0].number] = _joined(outer, inners[0])
             del loaders[outer.number]
+            renamed[str(outer.number)] = str(inners[0].number)
+    for number, each in loaders.items():
+        shared = {renamed.get(key, key): wait_s for key, wait_s in each.shared_waits_s.items()}
+        loaders[number] = replace(each, shared_waits_s=shared)
     return replace(process, loaders=list(loaders.values()))
 
 
@@ -44,7 +50,22 @@ def timing_of(rank: RankLoader, counted_ranks: Collection[int]) -> RankTiming:
     )
 
 
+def seconds_after(rank: RankLoader) -> float:
+    """Return how long the process ran after this loader's last step, with no loader in use."""
+    process, ended_at = rank.process, rank.loader.tally.ended_at
+    if not ended_at:
+        return 0
+    later = [each.tally for each in process.loaders if each.tally.ended_at > ended_at]
+    in_use_s = sum(min(tally.seconds, tally.ended_at - ended_at) for tally in later)
+    return max(0, process.written_at - ended_at - in_use_s)
+
+
 def _blind_spot(process: ProcessFigures, loader: LoaderFigures) -> str | None:
+    if loader.peeks >= _LEAST_PEEKS and 2 * loader.peeks > loader.batches:
+        return (
+            "its iterator is made anew for each batch, as by next(iter(loader)), which restarts "
+            "the loader. Call iter() once, and keep the iterator"
+        )
     if loader.inside is not None and (loader.is_on_thread or process.has_gpu):
         return f"training waits for loader {loader.inside}, which takes its batches"
     if loader.is_on_thread:
@@ -93,6 +114,7 @@ def _joined(outer: LoaderFigures, inner: LoaderFigures) -> LoaderFigures:
         batches=min(inner.batches, outer.batches * per_step) or outer.batches,
         epochs=inner.epochs or outer.epochs,
         tally=tally,
+        shared_waits_s=outer.shared_waits_s,
         inside=outer.inside,
         batches_per_step=per_step,
         is_on_thread=outer.is_on_thread,

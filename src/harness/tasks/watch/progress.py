@@ -22,6 +22,7 @@ class Progress(NamedTuple):
     samples_per_s: float | None
     wait_share: float | None  # None if it is not known
     memory_mb: float | None  # of all ranks and their workers
+    loader: str | None = None  # its name, if it does not train or is not the earlier reading's
 
 
 def progress(before: Sequence[ProcessFigures], now: Sequence[ProcessFigures]) -> Progress | None:
@@ -30,9 +31,12 @@ def progress(before: Sequence[ProcessFigures], now: Sequence[ProcessFigures]) ->
         return None
     job, ranks = jobs[-1], jobs[-1].main
     memory_mb = sum(process.memory_bytes or 0 for process in job.processes) / 1e6 or None
-    earlier = {
-        (p.name, each.number): each.tally for p in map(as_timed, before) for each in p.loaders
-    }
+    before = list(map(as_timed, before))
+    earlier = {(p.name, each.number): each.tally for p in before for each in p.loaders}
+    first, name = ranks[0].loader, None
+    if first.is_evaluation or any(j.main_number != job.main_number for j in jobs_of(before)[-1:]):
+        use = ", without gradients" if first.is_evaluation else ""
+        name = f"loader {job.main_number} ({first.dataset} at {first.place}{use})"
     logs = [EpochLog(process.rank, replica=each.traits["replica"]) for process, each in ranks]
     counted, timings, recent = counted_ranks(logs, job.world_size), [], []
     for rank in ranks:
@@ -40,13 +44,13 @@ def progress(before: Sequence[ProcessFigures], now: Sequence[ProcessFigures]) ->
         if tally.seconds > (old.seconds if old else 0):
             timings.append(timing_of(rank, counted))
             recent.append(_since(tally, old) if old and old.steps else tally)
-    if not recent:
-        return Progress(batches_of(ranks), None, None, memory_mb)
+    if not any(rank.tally.step_s for rank in timings):
+        return Progress(batches_of(ranks), None, None, memory_mb, name)
     recent = [tally for tally, _ in without_pauses(recent)]
     seconds = max(tally.seconds for tally in recent)
     samples = sum(t.samples for t, rank in zip(recent, timings, strict=True) if not rank.is_replica)
     share = None if why_not_known(timings) else lost_seconds(recent) / seconds
-    return Progress(batches_of(ranks), samples / seconds, share, memory_mb)
+    return Progress(batches_of(ranks), samples / seconds, share, memory_mb, name)
 
 
 def _since(tally: StepTally, old: StepTally) -> StepTally:
