@@ -36,7 +36,7 @@ def test_only_our_own_errors_are_suppressed(interrupt):
 
 
 def test_it_passes_through_the_recording_which_goes_on(interrupt, tmp_path):
-    recording = Recording(Instructions(str(tmp_path), None, None, None, None), attached_at=0)
+    recording = Recording(Instructions(str(tmp_path), None, None, None, None), 0, may_train=bool)
     with pytest.raises(TimeoutError):
         recording.safely(interrupt)
     assert recording.safely(int, "3") == 3

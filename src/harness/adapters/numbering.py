@@ -139,6 +139,14 @@ class LoaderNumbers:
         self.loaders.append(numbered)
         return numbered
 
+    def has_unused_loader(self) -> bool:
+        """Say whether the script holds a DataLoader that it has yet to iterate."""
+        used = {known.latest.origin.lines for known in self.loaders}
+        held = _origins.copy().values()
+        return len({each.moment for each in held}) > len(self.loaders) or any(
+            each.lines not in used for each in held
+        )
+
     def is_picked(self, numbered: NumberedLoader) -> bool:
         if self._pick is not None:
             return self._pick in (numbered.number, numbered.place, numbered.iterated_at)

@@ -19,6 +19,7 @@ import numpy as np
 _NOTABLE_BYTES = 30 * 10**6
 _GROWTH = 1.2  # in page faults, from one reading to the next
 _READING_NS_PER_BYTE = 0.01  # of resident memory, whose page tables the kernel walks
+_ASSURED_NS = 10**8  # of readings, by that estimate, so that a busy machine gets as many
 _MOST_OBJECTS, _MOST_ATTRIBUTES, _SAMPLED_ITEMS = 1000, 64, 4
 _OBJECT_BYTES = 128  # for a class whose own `__sizeof__` may be slow
 _PLAIN_TYPES = (int, float, str, bytes, tuple, list, dict, set)
@@ -45,12 +46,18 @@ class CopiedRecords:
         self._inherited = _anonymous_bytes()
         self._record_bytes: int | None = None
         self._due_at = _NOTABLE_BYTES  # in bytes of page faults
+        self._assured_ns: float = _ASSURED_NS
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _inherited=0)  # a spawned worker shares nothing
 
     def is_due(self, spare_ns: float) -> bool:
-        """Say whether `measure` may find something new, and would take at most this long."""
+        """Say whether `measure` may find something new, and would take at most this long.
+
+        Until a notable copy is found, the first readings may borrow time that is not spare yet.
+        """
+        if self.copied_bytes <= _NOTABLE_BYTES:
+            spare_ns = max(spare_ns, self._assured_ns)
         # Each copied page is a page fault, and those cost next to nothing to count.
         can_afford = 0 < self._inherited * _READING_NS_PER_BYTE <= spare_ns
         return can_afford and _faulted_bytes() >= self._due_at
@@ -58,6 +65,7 @@ class CopiedRecords:
     def measure(self, dataset: Any) -> None:
         faulted = _faulted_bytes()
         self._due_at = int(faulted * _GROWTH)
+        self._assured_ns -= self._inherited * _READING_NS_PER_BYTE
         if self._record_bytes is None:
             self._record_bytes = python_bytes(dataset)
         if self._record_bytes < max(_NOTABLE_BYTES, self.copied_bytes + 1):

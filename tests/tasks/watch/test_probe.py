@@ -67,7 +67,7 @@ class Collecting(Rows):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows which pages are shared")
 @pytest.mark.parametrize("holds_lists", [True, False])
 def test_only_copies_of_the_datasets_records_are_reported(watch, monkeypatch, holds_lists):
-    monkeypatch.setattr(probe, "_FIRST_BUDGET_NS", 10**10)
+    monkeypatch.setattr(probe, "_FIRST_BUDGET_NS", -(10**10))  # other checks have spent it
     array = np.random.default_rng(0).random((20_000, 128))
     libraries = [[] for _ in range(1_000_000)]  # a collection in the worker copies these
     dataset = Collecting(array.tolist() if holds_lists else array)

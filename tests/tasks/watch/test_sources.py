@@ -282,3 +282,73 @@ def test_a_loader_that_needs_cuda_is_known_without_reading_from_it(collate, expe
 
     assert needs_cuda(DataLoader(Counted([0]), collate_fn=collate)) == expected
     assert not reads
+
+
+EVALUATING_FIRST = """
+import torch
+from torch.utils.data import DataLoader
+
+def get_batch():
+    return [0]
+
+def count(batches):
+    taken.append(0)
+    for _ in batches:
+        taken[-1] += 1
+
+taken = []
+try:
+    {}
+    with torch.no_grad():
+        count({})
+    count({})
+finally:
+    print(taken)
+"""
+SHORT, LONG, CALLS = (
+    "DataLoader(range(9))",
+    "DataLoader(range(3000))",
+    "get_batch() for _ in [0] * 9",
+)
+OPTIMIZER = "torch.optim.SGD([torch.zeros(1)])"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("parts", "taken"),
+    [
+        ((f"train = {LONG}", SHORT, "train"), [9, 5]),
+        (("", CALLS, CALLS), [9, 5]),
+        (("", SHORT, "[]"), [5]),
+        (("", CALLS, "[]"), [5]),
+        ((OPTIMIZER, LONG, "[]"), [2005]),
+    ],
+    ids=["second loader", "second call", "inference", "inference by calls", "only an optimizer"],
+)
+def test_a_limit_spares_a_first_evaluation_if_training_may_follow(watch, parts, taken):
+    function = "train.py:get_batch" if CALLS in parts else None
+    result, said = watch(EVALUATING_FIRST.format(*parts), function, steps=5)
+    assert said == f"{taken}\n"
+    assert any("before any training" in each for each in result.warnings) == (len(taken) == 1)
+
+
+WITH_A_BLOCKED_THREAD = """
+import atexit, threading, time
+
+def get_batch():
+    return [0]
+
+atexit.register(print, "exit handler")
+threading.Thread(target=lambda: (time.sleep(30), print("waited for"))).start()
+while True:
+    get_batch()
+"""
+
+
+@slow
+def test_a_blocked_thread_does_not_hold_a_script_that_was_ended(tmp_path):
+    (tmp_path / "train.py").write_text(WITH_A_BLOCKED_THREAD)
+    options = "task=watch", "watch.steps=5", "watch.function=train.py:get_batch"
+    output = run(tmp_path, *options, "--", sys.executable, "train.py").output
+    assert "exit handler" in output and "threads are ended too" in output
+    assert "waited for" not in output and "Traceback" not in output

@@ -280,3 +280,10 @@ def test_a_stall_and_a_limit_on_other_nodes(tmp_path):
     assert "is reading sample 21" in command.output and command.output.count("finally\n") == 2
     assert not (tmp_path / "released").exists()
     wait_for(lambda: not subprocess.check_output(["squeue", "--noheader"]), 30)
+
+
+def test_the_time_limit_starts_again_after_a_first_evaluation():
+    limit = TimeLimit(100)
+    assert not limit.is_stuck([rank(50, is_evaluation=True)], 0)
+    stuck = [limit.is_stuck([rank(20)], now) for now in (500, 659, 661)]
+    assert stuck == [False, False, True]

@@ -123,11 +123,14 @@ class TimeLimit:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._batches = seconds, 0
         self._up_at: float | None = None
-        self._moved_at = 0.0
+        self._moved_at, self._has_trained = 0.0, False
 
     def is_stuck(self, processes: Sequence[ProcessFigures], now: float) -> bool:
         """Take the job's latest figures. A first batch or step may last any time."""
-        batches = sum(loader.batches for each in processes for loader in each.loaders)
+        loaders = [loader for each in processes for loader in each.loaders]
+        batches = sum(loader.batches for loader in loaders)
+        if not self._has_trained and any(e.batches > 1 and not e.is_evaluation for e in loaders):
+            self._has_trained, self._up_at = True, now + self._seconds  # after any first evaluation
         if batches != self._batches:
             self._batches, self._moved_at = batches, now
             self._up_at = now + self._seconds if self._up_at is None else self._up_at

@@ -21,7 +21,7 @@ from harness.tasks.watch.files import (
 
 HASHED_SAMPLES = 64  # of a stream's start in each worker, or from all over a dataset
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
-_PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
+PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
 _NO_SETTINGS = dict.fromkeys(("workers", "prefetch", "persistent", "pin_memory", "batch_size"))
 
 Appends = list[tuple[Path, bytes | None]]  # what to add to each file; None empties it
@@ -182,7 +182,7 @@ class LoaderLog:
 
     def _is_peek(self) -> bool:
         epoch = self._epoch
-        return bool(epoch and self._is_audited and not epoch.ended and epoch.steps <= _PEEK_STEPS)
+        return bool(epoch and self._is_audited and not epoch.ended and epoch.steps <= PEEK_STEPS)
 
     def _close_epoch(self) -> None:
         epoch = self._epoch

@@ -25,7 +25,7 @@ from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
 from harness.tasks.watch.device_clock import DeviceClock, Mark, unseen_accelerator
 from harness.tasks.watch.files import Instructions, ProcessFigures
-from harness.tasks.watch.loader_log import Appends, LoaderDescription, LoaderLog
+from harness.tasks.watch.loader_log import PEEK_STEPS, Appends, LoaderDescription, LoaderLog
 from harness.tasks.watch.loop_timer import Call, LoopTimer
 from harness.tasks.watch.stalls import StallReporter
 from harness.tasks.watch.stopping import Stopping, exit_script
@@ -39,12 +39,18 @@ _MOST_WRITE_GAP_S = 10
 _MEMORY_SHARE = 0.002  # of one core, at most, goes to reading the memory use
 _MOST_TRACED = 2000  # batches of each loader
 _MOST_WARNINGS = 10
+# Batches of a first evaluation that no limit counts, if the script may yet train. They are limited,
+# since a training script that is told only to evaluate shows the same signs.
+_FIRST_EVALUATION = 2000
 
 
 class Recording:
     """The figures of one process, and the thread that writes them."""
 
-    def __init__(self, instructions: Instructions, attached_at: float) -> None:
+    def __init__(
+        self, instructions: Instructions, attached_at: float, may_train: Callable[[], bool]
+    ) -> None:
+        self._may_train = may_train
         self.pid, self.lock = os.getpid(), threading.RLock()
         self.taken: deque[Call] = deque()  # batches that are not in the figures yet
         self._clock, self._timer = DeviceClock(), LoopTimer()
@@ -199,6 +205,11 @@ class Recording:
         )
         if self.stopping is None or is_prefetched or not self.stopping.is_due(self._steps(log)):
             return False
+        if self._is_before_training(log):
+            self.warn(
+                "The limit ended the job before any training step, while it took batches without "
+                "gradients. If it trains later, raise watch.steps or watch.seconds."
+            )
         now = self._mark(threading.get_ident() == self._main_thread)
         self._timer.add(Call("stop", log.figures, now, now))
         log.leave_epoch()
@@ -238,12 +249,22 @@ class Recording:
             self._trace.extend((figures.number, worker, asked + offset, arrived + offset))
             self._trace.extend((began + offset, record.finished_ns + offset) if record else (0, 0))
 
+    def _is_before_training(self, log: LoaderLog) -> bool:
+        """Say whether this is an evaluation, and the script has at most looked at training data."""
+        return log.figures.is_evaluation and all(
+            each.is_evaluation or each.inside is not None or each.batches <= PEEK_STEPS
+            for each in self._process.loaders
+        )
+
     def _steps(self, log: LoaderLog) -> int:
         """Return the steps of training so far, or of evaluation in a job that has only that."""
         # The batches of a loader inside another are no steps: it may read ahead, or for all ranks.
         loaders = [log.figures, *(each for each in self._process.loaders if each.inside is None)]
         training = [each.batches for each in loaders if not each.is_evaluation]
-        return max(training or [each.batches for each in loaders])
+        if not self._is_before_training(log):
+            return max(training)
+        spared = _FIRST_EVALUATION if training or self._may_train() else 0
+        return max(0, max(each.batches for each in loaders) - spared)
 
     def _keep_writing(self) -> None:
         self._first_cpu = CpuCounters.read(), time.monotonic()  # too slow for the script's thread

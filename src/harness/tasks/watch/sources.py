@@ -4,10 +4,12 @@ These are DALI's pipelines and iterators, and the function that `watch.function`
 adds the sources that are built on torch. This does not import torch, since the job may not.
 """
 
+import ast
 import os
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,8 +21,8 @@ from typing import Any
 from harness.adapters.base import LoaderTraits
 from harness.adapters.batch_size import count_samples
 from harness.system import profile, usage
-from harness.system.signal_handlers import is_from_signal_handler
-from harness.system.user_code import place_of, user_lines
+from harness.system.signal_handlers import is_from_signal_handler, suppress_ours
+from harness.system.user_code import is_library, place_of, user_lines
 from harness.tasks.watch.files import MOST_LOADERS, Instructions, mark_present
 from harness.tasks.watch.loader_log import LoaderDescription, LoaderLog
 from harness.tasks.watch.recording import Recording
@@ -78,9 +80,11 @@ class _NoRecording(Recording):
         self.is_broken = True
 
 
-def _start_recording(instructions: Instructions, attached_at: float) -> Recording:
+def _start_recording(
+    instructions: Instructions, attached_at: float, may_train: Callable[[], bool]
+) -> Recording:
     try:
-        return Recording(instructions, attached_at)
+        return Recording(instructions, attached_at, may_train)
     except Exception as error:
         if is_from_signal_handler(error):
             raise
@@ -92,6 +96,20 @@ def _has_gradients() -> bool:
     return bool(getattr(sys.modules.get("torch"), "is_grad_enabled", lambda: True)())
 
 
+def _count_calls(name: str) -> int:
+    """Count the places that call a function of this name, in the user's files on the stack."""
+    paths, count = (
+        {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())},
+        0,
+    )
+    for path in (path for path in paths if not is_library(path)):
+        with suppress_ours(OSError, SyntaxError, ValueError):
+            nodes = ast.walk(ast.parse(Path(path).read_bytes()))
+            called = (node.func for node in nodes if isinstance(node, ast.Call))
+            count += sum(getattr(f, "id", getattr(f, "attr", None)) == name for f in called)
+    return count
+
+
 class Sources:
     """This process's `Recording`, and the log of each source of batches in it."""
 
@@ -99,6 +117,9 @@ class Sources:
         self.instructions, self._attached_at = instructions, time.time()
         self._thread = _Thread()
         self._built_at: dict[int, str] = {}  # the place of each of DALI's iterators, by its id
+        self.has_optimizer = False
+        self.has_unused_loader: Callable[[], bool] = lambda: False
+        self._call_sites: int | None = None  # of the named function
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
@@ -116,9 +137,21 @@ class Sources:
         if self._recording is None:
             with self._starting:
                 self._recording = self._recording or _start_recording(
-                    self.instructions, self._attached_at
+                    self.instructions, self._attached_at, self._may_train
                 )
         return self._recording
+
+    def _may_train(self) -> bool:
+        """Say whether the script shows a sign that it will train, after its present evaluation.
+
+        No sign depends on timing, so ranks that run the same code agree.
+        """
+        if self.has_optimizer or self.has_unused_loader():
+            return True
+        if self._call_sites is None and self.has_named_function:
+            name = (self.instructions.function or "").rpartition(":")[2]
+            self._call_sites = _count_calls(name.rpartition(".")[2])
+        return (self._call_sites or 0) > 1
 
     def add_log(self, description: LoaderDescription) -> LoaderLog:
         self._logs.append(self.recording.add_log(description))

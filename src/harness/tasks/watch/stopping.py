@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +25,7 @@ from harness.tasks.watch.files import STOP_FILE, Instructions
 _NOTICE_S = 1.5  # that the other ranks get, to learn of the step at which all stop
 _DRAIN_S = 3  # that a thread which takes no batches gets, to finish the steps that it was given
 _GATHERING_S = 10  # that a rank waits for the others, before its exit breaks their collectives
+_THREADS_S = 3  # that the script's other threads get, once its main thread has ended
 _TEARDOWN_S = 20  # for the GPU's queue and the process group
 _POLL_S, _LISTEN_EVERY_S = 0.1, 0.5
 
@@ -128,6 +129,8 @@ class _Exit:
         # This runs after the figures are written, and also where multiprocessing skips atexit.
         multiprocessing.util.Finalize(None, self._finish, exitpriority=-1000)
         os._exit = self._finish_and_exit
+        if hasattr(signal, "setitimer"):  # Python looks this function up as it exits
+            vars(threading)["_shutdown"] = partial(_join_briefly, vars(threading)["_shutdown"])
 
     def _gather(self) -> None:
         """Say that this rank is leaving, and wait until the others are."""
@@ -200,6 +203,29 @@ def _exit_if_asked(number: int, frame: object) -> None:
     if _this_exit().is_asked:
         _this_exit().is_asked = False
         sys.exit(0)
+
+
+def _join_briefly(join_threads: Callable[[], None]) -> None:
+    """Wait for the script's threads as Python does at exit, but only for a few seconds.
+
+    A prefetching thread would wait for ever for the loop that we ended to take its next batch.
+    """
+
+    def give_up(number: int, frame: object) -> None:
+        with suppress(OSError):
+            os.write(2, b"harness: the script has ended, so its other threads are ended too.\n")
+        sys.unraisablehook = lambda _: None  # Python 3.13 would print the exception
+        raise SystemExit
+
+    hook, handler = sys.unraisablehook, signal.signal(signal.SIGALRM, give_up)
+    with suppress(SystemExit):
+        signal.setitimer(signal.ITIMER_REAL, _THREADS_S)
+        try:
+            join_threads()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    sys.unraisablehook = hook
+    signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
 
 
 def _process_group() -> Any:

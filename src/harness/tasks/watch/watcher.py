@@ -50,8 +50,21 @@ def watch_torch(sources: Sources) -> "Watcher":
     """Watch every DataLoader, and every loader of `open_loader`."""
     watcher = Watcher(sources)
     observe_new_loaders(watcher)
+    if sources.instructions.steps or sources.instructions.seconds:
+        _hook_optimizers(sources)
     when_imported("harness.adapters.builtin", partial(_hook_builtin, sources))
     return watcher
+
+
+def _hook_optimizers(sources: Sources) -> None:
+    init = torch.optim.Optimizer.__init__
+
+    @wraps(init)
+    def hooked_init(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        sources.has_optimizer = True
+        init(optimizer, *args, **kwargs)
+
+    torch.optim.Optimizer.__init__ = hooked_init  # type: ignore[method-assign, assignment]
 
 
 class Watcher(LoaderObserver):
@@ -60,6 +73,7 @@ class Watcher(LoaderObserver):
     def __init__(self, sources: Sources) -> None:
         self._sources, self._instructions = sources, sources.instructions
         self._printed: set[str] = set()
+        sources.has_unused_loader = lambda: self._numbers.has_unused_loader()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
