@@ -54,10 +54,9 @@ class CopiedRecords:
     def is_due(self, spare_ns: float) -> bool:
         """Say whether `measure` may find something new, and would take at most this long.
 
-        Until a notable copy is found, the first readings may borrow time that is not spare yet.
+        The first readings may borrow time that is not spare yet, since a job may be short.
         """
-        if self.copied_bytes <= _NOTABLE_BYTES:
-            spare_ns = max(spare_ns, self._assured_ns)
+        spare_ns = max(spare_ns, self._assured_ns)
         # Each copied page is a page fault, and those cost next to nothing to count.
         can_afford = 0 < self._inherited * _READING_NS_PER_BYTE <= spare_ns
         return can_afford and _faulted_bytes() >= self._due_at
