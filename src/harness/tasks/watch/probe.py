@@ -90,6 +90,8 @@ class WatchProbe(Probe):
         """Without workers the timers run on the script's own path, so they are used sparingly."""
         if get_worker_info():
             return super()._is_brief(busy_ns)
+        if self._left_to_hash or self._hash_every:  # only a timed batch leaves our checks out
+            return False
         period_ns = (time.monotonic_ns() - self._began_ns) / self._batches
         # A batch that took far longer than usual must not stand for the next few.
         is_usual = busy_ns < 2 * self._last_busy_ns and self._last_busy_ns < 2 * busy_ns
