@@ -10,6 +10,8 @@ from tests.support.command import free_port, run
 
 pytestmark = pytest.mark.libraries
 SCRIPT = Path(__file__).with_name("trainer_script.py")
+# Without a GPU or this, each rank of a Trainer works alone and reads all the data.
+ON_CPUS = {"ACCELERATE_USE_CPU": "true"}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -18,15 +20,15 @@ def test_a_trainer_is_watched(tmp_path, ranks):
     if ranks > 1:
         launcher += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
         launcher += [f"--main_process_port={free_port()}"]
-    env = {"ACCELERATE_USE_CPU": "true"}
-    result = run(tmp_path, "task=watch", "--", *launcher, SCRIPT, tmp_path, env=env).result
+    result = run(tmp_path, "task=watch", "--", *launcher, SCRIPT, tmp_path, env=ON_CPUS).result
     audit, (loader,) = result["audit"], result["details"]["watch"]["loaders"]
     assert (audit["verdict"], audit["delivered"], audit["findings"]) == ("pass", SIZE, [])
     assert (loader["ranks"], loader["epochs"], loader["batches"]) == (ranks, 3, 3 * 16 // ranks)
 
 
 def test_a_trainers_loader_is_audited_on_two_ranks(tmp_path):
-    command = run(tmp_path, "task=audit", "ranks=2", "--", sys.executable, SCRIPT, tmp_path)
+    script = sys.executable, SCRIPT, tmp_path
+    command = run(tmp_path, "task=audit", "ranks=2", "--", *script, env=ON_CPUS)
     audit = command.result["audit"]
     assert (audit["verdict"], audit["delivered"], audit["findings"]) == ("pass", SIZE, [])
 
