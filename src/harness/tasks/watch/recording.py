@@ -92,10 +92,14 @@ class Recording:
                 self.catch_up()
                 return method(*arguments)
         except Exception as error:
-            if is_from_signal_handler(error):  # the script's, or torch's for a dead worker
-                raise
-            self.give_up(error)
+            self._raise_or_give_up(error)
             return None
+
+    def _raise_or_give_up(self, error: Exception) -> None:
+        """Pass a signal handler's exception on to the script. Any other ends the watching."""
+        if is_from_signal_handler(error):  # the script's, or torch's for a dead worker
+            raise error
+        self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
         self.is_broken = True
@@ -194,9 +198,7 @@ class Recording:
         try:
             return count(batch)
         except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            self.give_up(error)
+            self._raise_or_give_up(error)
             return 0
 
     def must_stop(self, log: LoaderLog) -> bool:
@@ -226,9 +228,7 @@ class Recording:
         try:
             return self._clock.mark(may_read) if sees_device else Mark()
         except Exception as error:
-            if is_from_signal_handler(error):
-                raise
-            self.give_up(error)
+            self._raise_or_give_up(error)
             return Mark()
 
     def _end_epoch(self, log: LoaderLog, asked: Mark, now: Mark) -> None:
