@@ -111,6 +111,36 @@ class ProfiledFunction(_Section):
     share: Number  # of the sampled time
 
 
+class LineTime(_Section):
+    """One line of the loader's code. Time in a library counts for the user's line that called it."""
+
+    file: str
+    line: int
+    ms: Number  # for one sample
+    function: str
+    code: str | None = None  # the line's text, if its file could be read
+
+
+class TransformTime(_Section):
+    """One transform, or one of the rows "read", "decode", "collate" and "garbage collection"."""
+
+    name: str
+    ms: Number  # for one sample
+    size_in: str | None = None  # of a typical sample, as in "4000×3000" or "float32[3, 224, 224]"
+    size_out: str | None = None
+
+
+class Cause(_Section):
+    """One reason why the loop waits for its loader, with the cure."""
+
+    cause: str  # its kind, such as "large_images"
+    message: str  # the evidence in numbers, the place, the change to make, and what it should gain
+    gain: Number | None  # the expected speed-up of the whole loop; null if that is not known
+    cure: str  # the part of the message that says what to change
+    place: str | None = None  # as in "data.py:31"
+    code: str | None = None  # to paste
+
+
 class SlowSample(_Section):
     """A sample that took long to read."""
 
@@ -160,6 +190,9 @@ class WatchedLoader(_Section):
     bottleneck: str | None
     diagnosis: Diagnosis | None
     profile: list[ProfiledFunction]
+    lines: list[LineTime] = []
+    transforms: list[TransformTime] = []
+    causes: list[Cause] = []
     slow_samples: list[SlowSample]
     straggler: Straggler | None
     verdict: str  # of its audit
@@ -332,6 +365,10 @@ class Details(_Section):
     straggler: Straggler | None = None
     baseline: BaselineVerdict | None = None
     profile: list[ProfiledFunction] | None = None  # the hottest first
+    lines: list[LineTime] | None = None  # the slowest first
+    transforms: list[TransformTime] | None = None  # likewise
+    causes: list[Cause] | None = None  # the best first; empty if the step is well fed
+    speedscope: str | None = None  # the path of the workers' sampled stacks
 
     # task=audit
     may_be_more_swaps: bool | None = None  # so the audit's counts are lower bounds
