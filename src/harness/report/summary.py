@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.report import advice_rows, check_rows
+from harness.report import advice_rows, check_rows, tuning_rows
 from harness.report.formatting import (
     abridged,
     counted,
@@ -285,9 +285,9 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Layout": _layout,
     "Sources": _sources,
     "Skipped": _skipped,
-    "Tuned": advice_rows.tuning_gain,
-    "Use": advice_rows.tuned_setting,
-    "Trials": advice_rows.tuning_trials,
+    "Tuned": tuning_rows.tuning_gain,
+    "Use": tuning_rows.tuned_setting,
+    "Trials": tuning_rows.tuning_trials,
     "Others": advice_rows.other_loaders,
     "Next": advice_rows.next_step,
     "Files": advice_rows.files,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness.report.advice_rows import tuning_gain
+from harness.report.tuning_rows import tuning_gain
 from harness.results.details import TuneDetails
 from harness.results.migrations import migrate
 from harness.results.ratios import Ratio

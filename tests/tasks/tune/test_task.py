@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.config.compose import compose
-from harness.report.advice_rows import tuned_setting, tuning_gain
+from harness.report.tuning_rows import tuned_setting, tuning_gain
 from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.notes import Notes
