@@ -15,6 +15,7 @@ from tests.support.results import (
     FAILED_AUDIT,
     SAMPLE,
     diagnosed,
+    with_causes,
     write_job,
     write_mixed,
     write_result,
@@ -355,3 +356,18 @@ def test_the_copied_command_runs_with_the_same_settings(visit, tmp_path):
     script = f'{pasted(page).replace("python", shlex.quote(sys.executable), 1)} "$@"'
     second = run(tmp_path / "second", launcher=("sh", "-c", script, "sh"))
     assert second.result["config"] == first.result["config"]
+
+
+@pytest.mark.parametrize("width", [LAPTOP, PHONE])
+def test_a_runs_panel_has_its_causes_lines_and_transforms(tmp_path, visit, width):
+    changes = with_causes()
+    changes["details__transforms"][2]["name"] = MARKUP
+    write_result(tmp_path / "a", **changes)
+    page = visit(page_of(tmp_path), width)
+    page.click("tr.run a")
+    assert page.locator("#panel caption").all_inner_texts() == ["Causes", "Lines", "Transforms"]
+    rows = [text.split("\t") for text in page.locator(".detail tbody tr").all_inner_texts()]
+    assert rows[0][:2] == ["large images", "2.5×"]
+    assert rows[3] == ["pictures.py:31", "60.0", "60%", "__getitem__"]
+    assert rows[-1][0] == MARKUP
+    assert page.evaluate("panel.scrollWidth <= panel.clientWidth")

@@ -13,7 +13,7 @@ from harness.results.reading import read_result, read_results
 from harness.results.result import Result
 from harness.verdicts.findings import make_finding
 from tests.support.command import Command
-from tests.support.results import write_job, write_mixed, write_result
+from tests.support.results import SAMPLE, with_causes, write_job, write_mixed, write_result
 
 MARK = "zq7marked"
 STORED = sorted((Path(__file__).parents[1] / "formats").rglob("result*.json"))
@@ -128,6 +128,26 @@ def test_the_page_holds_no_text_of_the_data(tmp_path):
     page = (tmp_path / "page.html").read_text("utf-8")
     assert MARK not in page + shareable(read_result(path)).model_dump_json()
     assert f"{tmp_path}/b/result.json" in page
+
+
+def test_causes_lines_and_transforms_are_shared_without_source_text_or_folders(tmp_path):
+    changes = with_causes(folder=f"/home/{MARK}", code=f"key = '{MARK}'")
+    changes["details__transforms"][2]["size_out"] = f"{MARK}: uint8[9]"
+    changes["details__causes"][2] |= {"message": f"Unblur {MARK}", "code": f"open('{MARK}')"}
+    result = read_result(write_result(tmp_path, **changes))
+    result.details.watch = read_result(SAMPLE.with_name("watch-v1") / "result.json").details.watch
+    for key in ("lines", "transforms", "causes"):
+        setattr(result.details.watch.loaders[0], key, getattr(result.details, key))
+    shared = shareable(result)
+    assert MARK not in shared.model_dump_json()
+    best = result.details.causes[0]
+    for loader in (shared.details, shared.details.watch.loaders[0]):
+        line = {"file": "pictures.py", "line": 31, "ms": 60, "function": "__getitem__"}
+        assert loader.lines[0].model_dump() == line
+        assert loader.transforms[:2] == result.details.transforms[:2]
+        assert loader.causes[0].message == best.message.replace(f"/home/{MARK}/", "")
+        assert (loader.causes[0].place, loader.causes[0].code) == ("pictures.py:31", best.code)
+        assert loader.causes[2].code is None
 
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.parent.name)

@@ -80,6 +80,38 @@ def diagnosed(**stage_ms):
     return {"details__bottleneck": slowest, "details__diagnosis": diagnosis}
 
 
+def with_causes(folder="/home/ada/project", code="image = Image.open(path).convert('RGB')"):
+    """Return the changes that give a result slow lines, transforms and three causes."""
+    file = f"{folder}/pictures.py"
+    lines = [(31, 60, code), (33, 35, "return self.transform(image)"), (30, 5, "path = paths[i]")]
+    transforms = [
+        {"name": "decode", "ms": 58, "size_out": "12000×3000"},
+        {"name": "Unblur", "ms": 30, "size_in": "12000×3000", "size_out": "float32[3, 224, 224]"},
+        {"name": "read", "ms": 2},
+    ]
+    cure = "Your files may have come from the page cache."  # any wording of ours
+    causes = [
+        {
+            "cause": "large_images",
+            "message": f"Unblur ({file}:31): 12000×3000, 60.0 ms, 2.5×. {cure}",
+            "gain": 2.5,
+            "cure": cure,
+            "place": f"{file}:31",
+            "code": 'DataLoader(..., num_workers=4, "cpu")',
+        },
+        {"cause": "few_workers", "message": "num_workers=2", "gain": 1.8, "cure": "num_workers=2"},
+        {"cause": "slow_code", "message": "Unblur", "gain": None, "cure": "Unblur"},
+    ]
+    return diagnosed(decode=60, transform=40) | {
+        "details__lines": [
+            {"file": file, "line": line, "ms": ms, "function": "__getitem__", "code": text}
+            for line, ms, text in lines
+        ],
+        "details__transforms": transforms,
+        "details__causes": causes,
+    }
+
+
 FAILED_AUDIT = {
     "audit__verdict": "fail",
     "audit__findings": [{"kind": "duplicated", "message": "96 deliveries repeated a sample."}],

@@ -1,15 +1,15 @@
-"""The summary's rows on why a loader is slow, and on what a watch saw."""
+"""The summary's rows on the time that a training step waits, and on what else a watch saw."""
 
+from harness.report.cause_rows import FED_UTILIZATION, TUNABLE, best_cure, slowest_samples
 from harness.report.formatting import command_line, counted, figure, times
-from harness.results.details import SlowSample, Stall, WatchedLoader
+from harness.results.details import Stall, WatchedLoader
 from harness.results.result import Result
 from harness.results.settings import flatten
 
-_HOTTEST_SHOWN = 6
-_SLOW_SHOWN = 5
 _HOTTEST_OF_OTHERS = 3
 _STALLS_SHOWN = 3
 _NOTABLE_SHARE = 0.03  # of a loop
+_NOTABLE_LOSS = 0.01  # of the time in all of a job's loops
 _LONG_AFTER_SHARE = 0.25  # of a loop's time, for which the job goes on without it
 _NOT_TUNABLE = (None, "none", "transfer", "stall")  # no setting of the workers removes these
 
@@ -31,36 +31,21 @@ def step_fed(result: Result) -> list[str]:
     return [line]
 
 
-def bottleneck(result: Result) -> list[str]:
-    details = result.details
-    if details.diagnosis is None:
-        return []
-    lines = [f"{details.bottleneck}: {details.diagnosis.evidence}"]
-    if details.tune is None:  # the tuner would already have tried the advice
-        lines.append(details.diagnosis.advice)
-    return lines
-
-
-def stage_times(result: Result) -> list[str]:
-    diagnosis = result.details.diagnosis
-    if diagnosis is None or not diagnosis.stage_ms:
-        return []
-    stages = ", ".join(f"{stage} {figure(ms)}" for stage, ms in diagnosis.stage_ms.items())
-    return [f"{stages} ms a sample"]
-
-
-def hottest_functions(result: Result) -> list[str]:
-    profile = [entry for entry in result.details.profile or [] if entry.share >= 0.005]
-    return [f"{entry.share:4.0%} {entry.function}" for entry in profile[:_HOTTEST_SHOWN]]
-
-
 def waiting(result: Result) -> list[str]:
     """Say how long the main loader kept the job waiting, and so what a perfect one would gain."""
     watch, main = result.details.watch, _main_loader(result)
     if watch is None or main is None:
         return []
-    ending = "; the job was ended early" if watch.was_stopped else ""
-    return [*_wait_share(main), *_part_of_job(main), f"{_name(main)}{ending}"]
+    lines = [*_wait_share(main), *_part_of_job(main)]
+    if watch.was_stopped:
+        return [*lines, f"{_name(main)}; the job was ended early"]
+    is_plain = len(watch.loaders) == 1 and not (main.is_evaluation or main.restarts)
+    return lines if is_plain else [*lines, _name(main)]
+
+
+def watched_loader(result: Result) -> list[str]:
+    main = _main_loader(result)
+    return [_name(main)] if main else []
 
 
 def stalls(result: Result) -> list[str]:
@@ -69,20 +54,20 @@ def stalls(result: Result) -> list[str]:
 
 
 def next_step(result: Result) -> list[str]:
-    """Give the command that tunes the main loader for the job's own step, if the job waits."""
+    """Give the command that tunes the main loader for the job's own step, if that may help."""
     watch, main = result.details.watch, _main_loader(result)
     utilization, details = result.metrics.utilization, result.details
-    if not (watch and main and utilization) or details.bottleneck in _NOT_TUNABLE:
+    if details.causes:
+        may_help = any(cause.cause in TUNABLE for cause in details.causes)
+    else:
+        may_help = details.bottleneck not in _NOT_TUNABLE
+    if not (watch and main and utilization and may_help):
         return []
     if details.loader != "DataLoader":  # the tuner takes no other kind from a script
         return []
     trial = result.trials[0]  # `step_ms` is optional in a stored result
     step_ms = main.step_ms or 1000 * trial.seconds * utilization / trial.steps
     words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
-    if result.details.loader != "DataLoader":  # in a command, the tuner can take over no other kind
-        tune = f"Run {' '.join(words)} with the same overrides as open_loader."
-        is_ours = result.details.loader == "open_loader"
-        return [f"A step takes {figure(step_ms)} ms. {tune}"] if is_ours else []
     # Without a pick, the tuner takes the script's first loader that runs with gradients on.
     is_plainly_default = [(each.number, each.is_evaluation) for each in watch.loaders] == [
         (0, False)
@@ -97,9 +82,24 @@ def next_step(result: Result) -> list[str]:
     ]
 
 
-def slow_samples(result: Result) -> list[str]:
-    samples = result.details.slow_samples
-    return [_slowest(samples)] if samples else []
+def other_slow_loaders(result: Result) -> list[str]:
+    """Give a line to each other loader that loses notable time, with its best cure."""
+    watch = result.details.watch
+    if watch is None:
+        return []
+    least_s = _NOTABLE_LOSS * sum(loader.seconds for loader in watch.loaders)
+    lines = []
+    for loader in watch.loaders:
+        share = loader.own_wait_share if loader.shares_loop_with else loader.wait_share
+        if loader.number == watch.main or share is None:
+            continue
+        if share > 1 - FED_UTILIZATION and share * loader.seconds >= least_s:
+            line = (
+                f"{share:.0%} of {figure(loader.seconds)} s went to waiting for loader "
+                f"{loader.number} ({loader.dataset} at {loader.place})"
+            )
+            lines.append(f"{line}; {cure}" if (cure := best_cure(loader)) else line)
+    return lines
 
 
 def other_loaders(result: Result) -> list[str]:
@@ -111,11 +111,15 @@ def other_loaders(result: Result) -> list[str]:
     return lines
 
 
+def page(result: Result) -> list[str]:
+    watch = result.details.watch
+    return [watch.report] if watch and watch.report else []
+
+
 def files(result: Result) -> list[str]:
     watch = result.details.watch
-    if watch is None or watch.trace is None:
-        return []
-    return [f"{watch.report}", f"{watch.trace} (open it in Perfetto)"]
+    viewers = {"Perfetto": watch.trace if watch else None, "speedscope": result.details.speedscope}
+    return [f"{path} (open it in {viewer})" for viewer, path in viewers.items() if path]
 
 
 def _main_loader(result: Result) -> WatchedLoader | None:
@@ -199,15 +203,11 @@ def _about(loader: WatchedLoader) -> list[str]:
         guess = " (a guess)" if loader.counted_by else ""
         lines.append(f"{figure(loader.samples_per_s)} samples/s{guess}; audit: {loader.verdict}")
         if loader.bottleneck != "none":
-            lines.append(f"limit: {loader.bottleneck}. {loader.diagnosis.advice}")
+            lines.append(f"limit: {loader.bottleneck}; {best_cure(loader)}")
             hottest = loader.profile[:_HOTTEST_OF_OTHERS]
             lines += [f"{entry.share:4.0%} {entry.function}" for entry in hottest]
             if loader.slow_samples:
-                lines.append(f"slowest: {_slowest(loader.slow_samples)}")
+                lines.append(f"slowest: {slowest_samples(loader.slow_samples)}")
     if slowest := loader.straggler:
         lines.append(f"rank {slowest.rank} on {slowest.host} waits longest")
     return lines
-
-
-def _slowest(samples: list[SlowSample]) -> str:
-    return ", ".join(f"index {s.index} ({figure(s.ms)} ms)" for s in samples[:_SLOW_SHOWN])

@@ -12,12 +12,12 @@ from typing import Any
 
 import jinja2
 
-from harness.report import table
+from harness.report import cause_rows, table
 from harness.report.comparison import Comparison, Group
 from harness.report.formatting import command_of, counted, figure, interval, setting_text, unit_of
 from harness.report.runs import Run, differing, pairs
 from harness.report.shareable import shareable_comparison
-from harness.report.summary import summary_rows
+from harness.report.summary import page_rows
 from harness.report.table import (
     Column,
     detail_columns,
@@ -119,6 +119,10 @@ def _describe(run: Run, columns: Sequence[Column], work: int | None) -> dict[str
         result = result.model_copy(deep=True)
         assert result.details.diagnosis
         result.details.diagnosis.advice = run.advice
+        for cause in result.details.causes or []:
+            if cause.cause == "few_workers":  # what the sweep measured beats an estimate
+                cause.message, cause.gain, cause.code = run.advice, None, None
+    summary, further = page_rows(result)
     return {
         "name": printable(run.name),  # it goes into links, which can't hold every character
         "label": run.label,
@@ -128,7 +132,9 @@ def _describe(run: Run, columns: Sequence[Column], work: int | None) -> dict[str
         "rateText": rate_text(run),
         "fields": {c.title: printable(text) for c in columns if (text := c.text(run))},
         "error": result.error,
-        "summary": summary_rows(result),
+        "summary": summary,
+        "tables": [each._asdict() for each in cause_rows.tables(result)],
+        "further": further,
         "warnings": result.warnings,
         "command": command_of(result),
         "figures": _figures(run),

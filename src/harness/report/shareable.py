@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from harness.report.comparison import Comparison, compare
+from harness.results.details import Details, WatchedLoader
 from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import flatten
 from harness.system.shipped import shipped_folder
@@ -40,6 +41,8 @@ _TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 _FLAGS = ("-u", "-B", "-O", "-OO", "-I", "-E", "-s", "--standalone", "--use-env", "--")
 _URL = re.compile(r"(\w+://)(.*@)?([^?#]*)([?#].*)?", re.DOTALL)
 _POSITION = re.compile(r"index \d+|[\d,]+ on rank \d+")  # examples that hold nothing of a sample
+_PLACE = re.compile(r".+:\d+")
+_SIZE_WORD = re.compile(r"\d+([×,]\d+)*|(b?float|u?int|complex)\d+|bool")
 
 OMITTED = "…"
 
@@ -101,6 +104,8 @@ class _Sharing:
         self._commands = flatten(result.config).get("data.command"), shared.get("data.command")
         # A message may repeat what the shared config says anyway.
         self._setting_words = set(words_of(" ".join(f"{k} {v}" for k, v in shared.items())))
+        self._short_files, names = _code_names(result)
+        self._advice_words = self._setting_words | set(words_of(" ".join(names)))
 
     def allowed(self) -> dict[str, _Rule]:
         """Return the list of what is allowed."""
@@ -135,12 +140,17 @@ class _Sharing:
         }
 
     def _allowed_details(self) -> dict[str, _Rule]:
-        words = self._words
+        words, advice = self._words, self._advice
         diagnosis = _as_is("more_workers stage_ms workers_busy cores_used cores_per_gpu")
         of_any_loader: dict[str, _Rule] = _as_is("workers bottleneck") | {
             "counted_by": words,
-            "diagnosis": diagnosis | {"evidence": words, "advice": words},
+            "diagnosis": diagnosis | {"evidence": advice, "advice": advice},
             "profile": _as_is("function share"),
+            # A line's `code` is the user's source text, which may hold a secret.
+            "lines": _as_is("line ms function") | {"file": _short_path},
+            "transforms": _as_is("name ms") | {"size_in": _size, "size_out": _size},
+            "causes": _as_is("cause gain")
+            | {"message": advice, "cure": advice, "place": advice, "code": self._code_to_paste},
             "slow_samples": _as_is("index ms rank"),
             "straggler": _as_is("rank host wait_share others_wait_share"),
         }
@@ -164,7 +174,7 @@ class _Sharing:
             "vocabulary_size device prefetch decoder dali_stages dali_reader dali_pipelines loader "
             "as_is persistent pin_memory is_stream is_endless data_loaders epoch_steps batch_bytes "
             "collectives may_be_more_swaps steps epochs_seen unchecked plan_checked has_state "
-            "resume_s best tune_trial failed_rank"
+            "resume_s best tune_trial failed_rank speedscope"
         )
         sections: dict[str, _Rule] = {
             "sweep": _as_is("name most_repeats looks unfinished") | {"label": self._label},
@@ -264,6 +274,16 @@ class _Sharing:
         parts = (own_words(part, self._setting_words) for part in text.split(whole))
         return str(shared).join(parts)
 
+    def _advice(self, text: str) -> str:
+        """Return advice, which may name the user's code and quote ours, but quotes no data."""
+        for path, short in self._short_files.items():
+            text = text.replace(path, short)
+        return own_words(text, self._advice_words, may_quote=True)
+
+    def _code_to_paste(self, code: str) -> str | None:
+        """Return the code whole or not at all, since code with a gap would not run."""
+        return code if self._advice(code) == code else None
+
     def _message(self, text: str) -> str:
         shared = self._words(text)
         return f"{shared} (See the local {RESULT_FILE}.)" if OMITTED in shared else shared
@@ -299,6 +319,41 @@ class _Sharing:
             name if own_words(name) == name else f"{noun} {number}": value
             for number, (name, value) in enumerate(values.items(), 1)
         }
+
+
+def _code_names(result: Result) -> tuple[dict[str, str], list[str]]:
+    """Return the short form of each file's path, and the shared names that advice may repeat."""
+    details = result.details
+    watched = details.watch.loaders if details.watch else []
+    names = [rank.host for trial in result.trials for rank in trial.ranks]
+    names += [loader.dataset for loader in watched]
+    names += [stall.time for loader in watched for stall in loader.stalls]
+    files = set()
+    loaders: list[Details | WatchedLoader] = [details, *watched]
+    for loader in loaders:
+        places = [f"{line.file}:{line.line}" for line in loader.lines or []]
+        places += [each.place or "" for each in loader.causes or []]
+        for file, _, line in (place.rpartition(":") for place in places if _PLACE.fullmatch(place)):
+            files.add(file)
+            names += [_short_path(file), PurePath(file).name, line]
+        names += [line.function for line in loader.lines or []]
+        names += [f"{sample.index}" for sample in loader.slow_samples or []]
+        names += [loader.straggler.host] if loader.straggler else []
+        for each in loader.transforms or []:
+            names += [each.name, _size(each.size_in or ""), _size(each.size_out or "")]
+    # The longest come first, since one path may be the end of another.
+    return {file: _short_path(file) for file in sorted(files, key=len, reverse=True)}, names
+
+
+def _short_path(file: str) -> str:
+    """Return only the name of a file whose path would show where the project is kept."""
+    path = PurePath(file)
+    return path.name if path.is_absolute() or file.startswith(("..", "~")) else file
+
+
+def _size(size: str) -> str:
+    """Return a size with its dimensions and dtypes, but without any key of the sample."""
+    return own_words(size, list(filter(_SIZE_WORD.fullmatch, words_of(size))))
 
 
 def _program_and_script(words: list[str]) -> set[int]:
@@ -359,12 +414,13 @@ class _Wording(NamedTuple):
     words: set[str]  # of the literals that are too short to be phrases
 
 
-def own_words(message: str, allowed: Collection[str] = ()) -> str:
+def own_words(message: str, allowed: Collection[str] = (), may_quote: bool = False) -> str:
     """Return the message with "…" for each part that is not our wording.
 
     A literal of three words or more is a *phrase*, and is kept wherever it occurs. The text between
     two phrases is kept only if it quotes nothing, and all its words are figures or short literals.
-    `allowed` holds further words that may stay, as `words_of` splits them.
+    `allowed` holds further words that may stay, as `words_of` splits them. With `may_quote`, such
+    words stay even in quotes.
     """
     found = list(_WORD.finditer(message))
     words = tuple(match[0] for match in found)
@@ -379,18 +435,19 @@ def own_words(message: str, allowed: Collection[str] = ()) -> str:
                 spans.append([start, end])
     parts, done = [], 0
     for start, end in spans:
-        parts += [_between_phrases(message[done:start], allowed), message[start:end]]
+        parts += [_between_phrases(message[done:start], allowed, may_quote), message[start:end]]
         done = end
-    return "".join([*parts, _between_phrases(message[done:], allowed)])
+    return "".join([*parts, _between_phrases(message[done:], allowed, may_quote)])
 
 
 def words_of(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
-def _between_phrases(text: str, allowed: Collection[str]) -> str:
+def _between_phrases(text: str, allowed: Collection[str], may_quote: bool) -> str:
     found = list(_WORD.finditer(text))
-    if not found or (not _QUOTE.search(text) and all(_is_ours(m[0], allowed) for m in found)):
+    is_quoting = not may_quote and _QUOTE.search(text)
+    if not found or (not is_quoting and all(_is_ours(m[0], allowed) for m in found)):
         return text
     first, last = found[0], found[-1]
     if isinstance(kind := getattr(builtins, first[0], None), type) and issubclass(kind, Exception):

@@ -1,14 +1,15 @@
 """The summary of one run, as the terminal and the page show it.
 
 Each row is a function from a result to its lines, and returns none if the result has nothing to
-say on the subject. The rows on measurements are here; `_ROWS` puts them in order with the others.
+say on the subject. The rows on measurements are here. `_ROWS` lists the short summary that the
+terminal prints, and `_FURTHER_ROWS` what the page adds to it.
 """
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from harness.report import advice_rows, check_rows, tuning_rows
+from harness.report import advice_rows, cause_rows, check_rows, tuning_rows
 from harness.report.formatting import (
     abridged,
     counted,
@@ -25,6 +26,8 @@ from harness.report.terminal import console, plain, print_error
 from harness.results.details import SourceRows, WandbRun
 from harness.results.result import RESULT_FILE, Result
 from harness.system.errors import bad_place
+
+_Rows = dict[str, Callable[[Result], list[str]]]
 
 _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
 
@@ -58,7 +61,7 @@ def _has_figures(result: Result) -> bool:
 def _style(label: str, text: str) -> str:
     if text.startswith("FAIL"):
         return "bold red"
-    return "bold" if label in ("Rate", "Use", "Waiting") else ""
+    return "bold" if label in ("Rate", "Use", "Waiting", "Cure") else ""
 
 
 def print_warnings(warnings: list[str]) -> None:
@@ -77,11 +80,23 @@ def print_wandb(run: WandbRun | None) -> None:
 
 def summary_rows(result: Result) -> list[tuple[str, str]]:
     """Return the label and text of each line. Only the first line of a row has a label."""
+    return _lines(result, _ROWS, _BENCHMARK_ONLY if result.details.watch else ())
+
+
+def page_rows(result: Result) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Return the lines that go above a run's tables on the page, and those that go below."""
+    in_tables = ["Slowest", "Cure"] if result.details.causes else ["Slowest"]
+    above = _lines(result, _ROWS, [*in_tables, *_FURTHER_ROWS.keys() - {"Limit"}, "Page"])
+    return above, _lines(result, _FURTHER_ROWS, [label for label, _ in above])
+
+
+def _lines(result: Result, rows: _Rows, left_out: Collection[str]) -> list[tuple[str, str]]:
     if not _has_figures(result):
         return []
     return [
         (label if number == 0 else "", line)
-        for label, describe in _ROWS.items()
+        for label, describe in rows.items()
+        if label not in left_out
         for number, line in enumerate(describe(result))
     ]
 
@@ -255,16 +270,16 @@ def _skipped(result: Result) -> list[str]:
     return abridged([bad_place(*entry) for entry in skipped.items()], "skipped_files")
 
 
-_ROWS: dict[str, Callable[[Result], list[str]]] = {
+_ROWS: _Rows = {
     "Waiting": advice_rows.waiting,
     "Stalls": advice_rows.stalls,
     "Rate": _rate,
     "Baseline": _baseline,
     "Feeds": advice_rows.step_fed,
-    "Limit": advice_rows.bottleneck,
-    "Stages": advice_rows.stage_times,
-    "Hottest": advice_rows.hottest_functions,
-    "Slowest": advice_rows.slow_samples,
+    "Slowest": cause_rows.slowest_code,
+    "Cure": cause_rows.cure,
+    "Limit": cause_rows.bottleneck_without_cure,
+    "Hottest": cause_rows.hottest_without_lines,
     "Audit": check_rows.audit_verdict,
     "Checked": check_rows.audit_scope,
     "Resume": check_rows.resuming,
@@ -273,9 +288,6 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Scan": check_rows.scanned_files,
     "Trained": check_rows.trained_tokens,
     "Remarks": check_rows.scan_remarks,
-    "Wait": _wait,
-    "Phases": _phases,
-    "Cost": _cost,
     "Loader": _loader,
     "Ranks": _ranks,
     "Waste": _waste,
@@ -288,7 +300,23 @@ _ROWS: dict[str, Callable[[Result], list[str]]] = {
     "Tuned": tuning_rows.tuning_gain,
     "Use": tuning_rows.tuned_setting,
     "Trials": tuning_rows.tuning_trials,
-    "Others": advice_rows.other_loaders,
+    "Others": advice_rows.other_slow_loaders,
     "Next": advice_rows.next_step,
+    "Page": advice_rows.page,
+}
+# These say what a benchmark ran. Someone who watches their own job knows that.
+_BENCHMARK_ONLY = ("Loader", "Ranks")
+_FURTHER_ROWS: _Rows = {
+    "Limit": cause_rows.bottleneck,
+    "Stages": cause_rows.stage_times,
+    "Hottest": cause_rows.hottest_functions,
+    "Samples": cause_rows.slow_samples,
+    "Wait": _wait,
+    "Phases": _phases,
+    "Cost": _cost,
+    "Watched": advice_rows.watched_loader,
+    "Loader": _loader,
+    "Ranks": _ranks,
+    "Others": advice_rows.other_loaders,
     "Files": advice_rows.files,
 }

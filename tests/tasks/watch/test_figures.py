@@ -146,7 +146,7 @@ def test_a_loop_that_is_a_small_part_of_the_job_says_so(clock, finish, tmp_path,
     (process,), result = files.read_figures(tmp_path, 0), Result()
     process.written_at = process.loaders[0].tally.ended_at + after_s
     add_figures(result, [process], tmp_path)
-    is_said = "at most 25% of the job, which would be up to 1.14×" in waiting(result)[1]
+    is_said = "at most 25% of the job, which would be up to 1.14×" in waiting(result)[-1]
     assert is_said == (after_s == 6)
 
 

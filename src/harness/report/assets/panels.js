@@ -9,6 +9,20 @@ const commandOf = (run) =>
     html("button", { class: "copy", "aria-live": "polite" }, "Copy"),
   );
 
+// A table of causes, lines or transforms. A column that is empty in every row is left out.
+function detailTable({ title, headings, rows }) {
+  const filled = (cells) => cells.filter((_, column) => rows.some((row) => row[column]));
+  const columns = filled(headings);
+  const cell = (text, column) => html("td", { "data-column": columns[column] }, text);
+  return html(
+    "table",
+    { class: "detail" },
+    html("caption", {}, title),
+    html("thead", {}, html("tr", {}, columns.map((heading) => html("th", { scope: "col", "data-column": heading }, heading)))),
+    html("tbody", {}, rows.map((row) => html("tr", {}, filled(row).map(cell)))),
+  );
+}
+
 function runDetails(run) {
   const entry = ([label, text]) => [
     html("dt", {}, label),
@@ -19,12 +33,14 @@ function runDetails(run) {
     ...(run.place > 1 ? [["Ratio", `${run.figures["ratio to the best"]} of the best's rate`]] : []),
     ...run.summary,
     ...run.warnings.map((warning, index) => [index ? "" : "Warnings", warning]),
-    ["Started", `${run.started} on ${run.machine.host ?? "an unknown host"}`],
   ];
+  const further = [...run.further, ["Started", `${run.started} on ${run.machine.host ?? "an unknown host"}`]];
   return [
     html("p", { class: "note" }, badge(run), ` run ${run.name}`),
     commandOf(run),
     html("dl", {}, entries.map(entry)),
+    run.tables.map(detailTable),
+    html("dl", {}, further.map(entry)),
     html("details", {}, html("summary", {}, "All settings"), html("dl", { class: "settings" }, Object.entries(run.settings).map(entry))),
   ];
 }

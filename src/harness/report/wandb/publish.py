@@ -87,6 +87,7 @@ def summary(result: Result) -> dict[str, Any]:
     details = result.details
     metrics = result.metrics.model_dump()
     rate = metrics.pop("samples_per_s")
+    advice = details.diagnosis.advice if details.diagnosis else None
     values = {
         "status": result.status,
         "error": result.error,
@@ -99,7 +100,7 @@ def summary(result: Result) -> dict[str, Any]:
         "workers": details.workers,
         "decoder": details.decoder,
         "bottleneck": details.bottleneck,
-        "advice": details.diagnosis.advice if details.diagnosis else None,
+        "advice": details.causes[0].message if details.causes else advice,
         "best": details.tune.overrides if details.tune else None,
         "sample_data": details.sample_data,
         "warnings": "\n".join(result.warnings),
