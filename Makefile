@@ -53,7 +53,8 @@ $(ACCURACY_ENV)/requirements.txt: benchmarks/accuracy/requirements.txt
 
 # PYTHONPATH makes it measure this checkout, even if another one built the environment.
 accuracy: $(ACCURACY_ENV)/requirements.txt
-	PYTHONPATH=$(CURDIR)/src $(ACCURACY_ENV)/bin/python -m benchmarks.accuracy --rounds $(ROUNDS) $(ONLY)
+	PYTHONPATH=$(CURDIR)/src $(ACCURACY_ENV)/bin/python -m benchmarks.accuracy --rounds $(ROUNDS) \
+	  $(if $(KEEP),--keep $(KEEP)) $(ONLY)
 
 gpu-check: $(READY)
 	$(BIN)/python tools/gpu_check.py

@@ -1,16 +1,29 @@
 """The arithmetic of `make accuracy`, on timings that are written out."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from benchmarks.accuracy.boards import BOARDS
+from benchmarks.accuracy.cases import CASES
+from benchmarks.accuracy.loop import Run
 from benchmarks.accuracy.scoring import (
+    DECODING,
+    CauseScore,
     Cost,
+    FedScore,
     Score,
+    ShareScore,
     Timing,
     cost_of_watching,
     job_timing,
     judge,
+    judge_causes,
+    line_times,
+    measured_gain,
+    shares,
+    transform_times,
     true_share,
 )
 
@@ -86,3 +99,65 @@ def test_noise_never_passes_for_a_low_cost():
     assert met([replace(RIGHT, cost=Cost(0, 0.1))], is_whole=False)[1] is False
     _, (is_met, text), _ = judge([*ENOUGH, replace(noisy[0], cost=Cost(0, 0.1))], is_whole=True)
     assert is_met and "Too noisy to tell; try ROUNDS=5: noisy." in text
+
+
+RIGHT_CAUSE = CauseScore("right", "stall", first="stall", gain=2, measured=2.5)
+
+
+@pytest.mark.parametrize(
+    ("change", "count", "expected"),
+    [
+        ({"first": "few_workers"}, 3, [True, True, True]),
+        ({"first": None, "gain": None}, 4, [False, True, True]),
+        ({"gain": None}, 6, [True, True, True]),
+        ({"gain": None}, 7, [True, True, False]),
+        ({"measured": 2.7}, 7, [True, True, False]),
+        ({"measured": 1.3}, 7, [True, True, False]),
+        ({"first": "few_workers"}, 7, [False, True, False]),  # another cure's gain doesn't count
+        ({"gain": 1.1, "measured": 1.01}, 1, [True, False, True]),
+    ],
+)
+def test_the_targets_for_thirty_causes(change, count, expected):
+    scores = [replace(RIGHT_CAUSE, **change)] * count + [RIGHT_CAUSE] * (30 - count)
+    assert [is_met for is_met, _ in judge_causes(scores, is_whole=True)] == expected
+
+
+def test_the_measured_gain_leaves_out_the_first_step():
+    assert measured_gain(Timing([1, 6, 6]), Timing([9, 2, 2])) == 3
+    with pytest.raises(ValueError, match="other steps"):
+        measured_gain(Timing([1, 6, 6]), Timing([9, 2]))
+
+
+def test_only_an_empty_list_of_causes_passes_for_well_fed():
+    verdicts = [FedScore("fed", causes, 0).is_right for causes in ([], None, ["stall"])]
+    assert verdicts == [True, False, False]
+
+
+def test_lines_count_for_their_block_and_a_stray_line_counts_against_all():
+    timers = [{"name": "loop", "file": "data.py", "first": 5, "last": 6}]
+    places = [("/a/data.py", 5), ("/a/data.py", 6), ("/a/data.py", 4), ("/lib/Image.py", 5)]
+    figures = shares(line_times([{"file": f, "line": n, "ms": 2} for f, n in places], timers))
+    assert figures == {"loop": 0.5, "data.py:4": 0.25, "Image.py:5": 0.25}
+    assert not ShareScore("case", {"loop": 1}, figures).is_right
+    assert not ShareScore("case", {"loop": 1}, {}).is_right
+    assert ShareScore("case", {"loop": 1}, {"loop": 0.96, "data.py:4": 0.04}).is_right
+
+
+def test_transforms_are_matched_by_class_and_reading_counts_with_decoding():
+    names = "read", "decode", "v2.Resize(size=224)", "Resize", "collate"
+    rows = [{"name": name, "ms": 1} for name in names]
+    assert shares(transform_times(rows)) == {DECODING: 0.5, "Resize": 0.5}
+
+
+def test_the_switch_takes_the_advised_arguments_or_else_its_own(tmp_path):
+    advice = {"code": "DataLoader(..., num_workers=6)", "cure": "Or set prefetch_factor=4."}
+    runs = ("cured", advice), ("cured", None), ("real", advice)
+    options = [Run(v, tmp_path, tmp_path, advice=a).cured_options(num_workers=2) for v, a in runs]
+    assert options == [{"num_workers": 6}, {"num_workers": 2}, {}]
+
+
+def test_there_are_two_loops_for_each_cause_and_ten_that_are_well_fed():
+    causes = Counter(case.expected for case in CASES.values() if case.group == "causes")
+    assert list(causes.values()) == [2] * 15
+    assert sum(case.group == "fed" for case in CASES.values()) == 10
+    assert {case.group for case in CASES.values()} == set(BOARDS)

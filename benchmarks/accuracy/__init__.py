@@ -1,6 +1,9 @@
-"""A scoreboard that sets `task=watch`'s figures beside the measured truth. Run `make accuracy`.
+"""Scoreboards that set `task=watch`'s figures beside the measured truth. Run `make accuracy`.
 
-Each case in `cases/` is a small training loop. `loop.py` gives it a clock and a switch that makes
-its loader free, `running.py` starts it with and without watch, and `scoring.py` does the
-arithmetic. No module here imports the harness to find a truth.
+Each case in `cases/` is a small training loop. `loop.py` gives it a clock and a switch,
+`samples.py` its data, and `timers.py` the true time of its lines. `running.py` starts it with and
+without watch, `scoring.py` does the arithmetic, and `boards.py` says what is run and printed for
+each kind of case. No module here imports the harness to find a truth.
+
+To add a kind of scoreboard, add a module of loops to `cases/`, and a `Board` for it to `BOARDS`.
 """

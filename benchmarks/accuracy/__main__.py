@@ -1,35 +1,38 @@
-"""Print `task=watch`'s wait_share beside the measured truth, and exit 1 if a target is missed."""
+"""Print `task=watch`'s figures beside the measured truth, and exit 1 if a target is missed."""
 
 import argparse
-import statistics
+import json
 import sys
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 import torch
 
+from benchmarks.accuracy.boards import BOARDS, NAME_WIDTH
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.running import CaseError, run_round
-from benchmarks.accuracy.scoring import Score, cost_of_watching, judge, true_share
 
-_ROW = "{:<24}{:>7}{:>12}{:>7}  {:<6}{:>16}  {:<11}{:>8}  {}"
-_HEADINGS = "case", "truth", "wait_share", "error", "", "cost (95%)", "", "1st step", ""
-_MOST_DRIFT = 0.05  # of a truth from its design
+
+def words_for(case):
+    """Return the words that choose a case: its name, its group, and the cause that it expects."""
+    return {case.name, case.group, *([case.expected] if isinstance(case.expected, str) else [])}
 
 
 def parse_arguments():
-    groups = list(dict.fromkeys(case.group for case in CASES.values()))
     parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"cases, or groups: {', '.join(groups)}")
+    parser.add_argument("only", nargs="*", help=f"cases, causes, or groups: {', '.join(BOARDS)}")
     parser.add_argument("--rounds", type=int, default=1, help="5 or more narrow a cost's interval")
+    parser.add_argument("--keep", type=Path, help="a folder for each case's result, as CASE.json")
     arguments = parser.parse_args()
     names = {name for word in arguments.only for name in word.split(",") if name}
-    if unknown := names - {*CASES, *groups}:
-        choices = ", ".join([*groups, *CASES])
+    known = {word for case in CASES.values() for word in words_for(case)}
+    if unknown := names - known:
+        choices = ", ".join([*BOARDS, *sorted(known - {*BOARDS})])
         parser.error(f"No case named {', '.join(sorted(unknown))}. Choose from {choices}.")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1.")
-    chosen = [case for case in CASES.values() if not names or names & {case.name, case.group}]
-    return chosen, arguments.rounds
+    chosen = [case for case in CASES.values() if not names or names & words_for(case)]
+    return chosen, arguments
 
 
 def missing_module(case):
@@ -46,67 +49,52 @@ def missing_module(case):
     return None
 
 
-def score_of(case, rounds):
-    figures = [each.wait_share for each in rounds]
-    return Score(
-        case.name,
-        truth=statistics.fmean(true_share(each.real, each.free) for each in rounds),
-        figure=None if None in figures else statistics.fmean(figures),
-        cost=cost_of_watching([(each.real, each.watched) for each in rounds]),
-        gpu_waits=sum(each.watched.gpu_waits for each in rounds),
-        ranks=case.ranks,
-        uses_gpu=case.uses_gpu,
-    )
-
-
-def row_of(case, score, rounds):
-    first_step_s = statistics.fmean(each.watched.steps[0] - each.real.steps[0] for each in rounds)
-    remarks = []
-    if abs(score.truth - case.designed) > _MOST_DRIFT:
-        remarks.append(f"designed for {case.designed:.0%}: is the machine busy?")
-    if case.uses_gpu and 0 < torch.cuda.device_count() < case.ranks:
-        remarks.append("its ranks share a GPU")
-    is_known = score.figure is not None
-    return _ROW.format(
-        case.name,
-        f"{score.truth:.1%}",
-        f"{score.figure:.1%}" if is_known else "not known",
-        f"{100 * score.error:+.1f}" if is_known else "",
-        "ok" if score.is_right else "MISS",
-        str(score.cost),
-        score.cost.verdict,
-        f"{1000 * first_step_s:+.0f} ms",
-        "; ".join(remarks),
-    ).rstrip()
+def run_case(case, board, arguments):
+    """Run a case's rounds, print its rows, and return its score."""
+    rounds = [
+        run_round(case, board.variants, watched_first=not board.takes_turns or number % 2 == 1)
+        for number in range(arguments.rounds)
+    ]
+    if arguments.keep:
+        arguments.keep.mkdir(parents=True, exist_ok=True)
+        (arguments.keep / f"{case.name}.json").write_text(json.dumps(rounds[-1].result, indent=2))
+    score, rows = board.score(case, rounds)
+    for number, cells in enumerate(rows):
+        print(board.format("" if number else case.name, cells), flush=True)
+    return score
 
 
 def main():
-    chosen, count = parse_arguments()
+    chosen, arguments = parse_arguments()
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "a stand-in"
     print(f"torch {torch.__version__}. The GPU is {gpu}. Errors are in points.")
-    print("The cost includes the first step, whose added time is also shown alone.\n")
-    print(_ROW.format(*_HEADINGS).rstrip(), flush=True)
-    scores, failed, skipped = [], [], []
-    for case in chosen:
-        if module := missing_module(case):
-            skipped.append(case.name)
-            print(f"{case.name:<24}skipped: it needs {module}, which `make accuracy` installs")
-            continue
-        try:
-            rounds = [run_round(case, watched_first=number % 2 == 1) for number in range(count)]
-        except CaseError as error:
-            failed.append(case.name)
-            print(f"{case.name:<24}FAILED: {error}", flush=True)
-            continue
-        scores.append(score_of(case, rounds))
-        print(row_of(case, scores[-1], rounds), flush=True)
+    targets, ran, failed, skipped = [], 0, 0, 0
+    for board in dict.fromkeys(BOARDS.values()):
+        cases = [case for case in CASES.values() if BOARDS[case.group] is board]
+        picked = [case for case in cases if case in chosen]
+        if picked:
+            print(f"\n{board.title}\n{board.format('case', board.headings)}", flush=True)
+        scores = []
+        for case in picked:
+            name = case.name.ljust(NAME_WIDTH)
+            if module := missing_module(case):
+                skipped += 1
+                print(f"{name}skipped: it needs {module}, which `make accuracy` installs")
+                continue
+            try:
+                scores.append(run_case(case, board, arguments))
+            except CaseError as error:
+                failed += 1
+                print(f"{name}FAILED: {error}", flush=True)
+        if scores:
+            ran += len(scores)
+            targets += board.judge(scores, is_whole=picked == cases)
 
-    targets = judge(scores, is_whole=len(chosen) == len(CASES)) if scores else []
     print()
     for is_met, text in targets:
         print("met " if is_met else "MISS", text)
-    all_met = bool(scores) and not failed and all(is_met for is_met, _ in targets)
-    counts = f"{len(scores)} cases ran, {len(failed)} failed and {len(skipped)} were skipped"
+    all_met = ran > 0 and not failed and all(is_met for is_met, _ in targets)
+    counts = f"{ran} cases ran, {failed} failed and {skipped} were skipped"
     print(f"{counts}. The targets were {'met' if all_met else 'NOT met'}.")
     return 0 if all_met else 1
 

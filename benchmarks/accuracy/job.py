@@ -1,7 +1,8 @@
 """The training script: `python -m benchmarks.accuracy.job CASE FOLDER VARIANT...`.
 
-It imports what the case needs, writes the file `ready`, and waits for its standard input to end.
-Then it runs each variant in turn, and leaves each rank's record in the folder.
+It imports what the case needs, writes the file `ready`, and reads its standard input to the end:
+the causes that watch found, as JSON. Then it runs each variant in turn, and leaves each rank's
+record in the folder.
 """
 
 import json
@@ -52,7 +53,7 @@ def keep_to_loopback(folder):
     socket.getaddrinfo, socket.socket.connect = checked_look_up, checked_connect
 
 
-def run_rank(rank, case, folder, variants):
+def run_rank(rank, case, folder, variants, advice):
     if case.ranks > 1:
         os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(case.ranks)))
@@ -63,7 +64,7 @@ def run_rank(rank, case, folder, variants):
         scratch = folder / f"{variant}-{rank}"
         scratch.mkdir()
         torch.manual_seed(0)
-        run = Run(variant, scratch, rank, case.ranks, gpu)
+        run = Run(variant, scratch, folder.parent, rank, case.ranks, gpu, advice)
         case.loop(run)
         record_path(folder, variant, rank).write_text(json.dumps(run.record()))
     if case.ranks > 1:
@@ -77,11 +78,12 @@ def main(name, folder, *variants):
     for module in case.needs:
         import_module(module)
     (folder / READY_FILE).touch()
-    sys.stdin.read()
+    causes = json.load(sys.stdin)
+    advice = next((cause for cause in causes if cause["cause"] == case.expected), None)
     if case.ranks == 1:
-        run_rank(0, case, folder, variants)
+        run_rank(0, case, folder, variants, advice)
     else:  # forked, so that torch is imported only once
-        arguments = case, folder, variants
+        arguments = case, folder, variants, advice
         torch.multiprocessing.start_processes(run_rank, arguments, case.ranks, start_method="fork")
 
 

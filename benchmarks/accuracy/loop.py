@@ -1,5 +1,7 @@
 """What a case is written with: the `case` decorator, and a `Run` with its clock and its switch."""
 
+import ast
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,14 +9,18 @@ from dataclasses import dataclass
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from benchmarks.accuracy.timers import Timers
+
 BATCH_SIZE = 2
 CASES = {}
+_LOADER_OPTION = r"\b(num_workers|prefetch_factor|persistent_workers|in_order)=(\d+|True|False)"
 
 
 @dataclass(frozen=True)
 class Case:
     loop: Callable[["Run"], None]
-    designed: float  # the truth that its sleeps imply; another one means a busy machine
+    # What its board should find: the wait share that its sleeps imply, or the name of a cause.
+    expected: float | str | None = None
     ranks: int = 1
     uses_gpu: bool = False
     needs: tuple[str, ...] = ()  # modules, which are imported before any loop starts
@@ -29,11 +35,11 @@ class Case:
         return self.loop.__module__.rpartition(".")[2]
 
 
-def case(designed, **fields):
+def case(expected=None, **fields):
     """Add the decorated loop to the scoreboard, under its own name."""
 
     def register(loop):
-        CASES[loop.__name__] = Case(loop, designed, **fields)
+        CASES[loop.__name__] = Case(loop, expected, **fields)
         return loop
 
     return register
@@ -60,12 +66,42 @@ class SlowDataset(torch.utils.data.Dataset):
 
 
 class Run:
-    """One rank's run of a case. `variant` is the switch: "real", or "free" for a free loader."""
+    """One rank's run of a case.
 
-    def __init__(self, variant, folder, rank=0, ranks=1, gpu=None):
-        self.is_free, self.folder = variant == "free", folder
+    `variant` is the switch: "real" is the loop as written, "free" has a free loader, "cured"
+    follows the advice, and "timed" turns the timers on. `advice` is the entry of `details.causes`
+    for the case's expected cause, if watch listed it.
+    """
+
+    def __init__(self, variant, folder, shared, rank=0, ranks=1, gpu=None, advice=None):
+        self.is_free, self.is_cured = variant == "free", variant == "cured"
+        self.folder, self._shared = folder, shared
+        self.timers = Timers(folder / "timers.jsonl" if variant == "timed" else None)
+        self.advice = f"{advice.get('code') or ''}\n{advice['cure']}" if advice else ""
         self.rank, self.ranks, self.gpu = rank, ranks, gpu
         self._times, self._apart, self._gpu_waits = [], [0], 0
+
+    def made_once(self, name, write):
+        """Return the path of data that all the variants share. The first calls `write(path)`."""
+        path = self._shared / f"{self.rank}-{name}"
+        if not path.exists():
+            write(path)
+        return path
+
+    def advised(self, pattern, default):
+        """Return what the pattern's group matches in the advice, or else the default."""
+        match = re.search(pattern, self.advice)
+        return match[1] if match else default
+
+    def cured_options(self, **default):
+        """Return the DataLoader arguments that the switch changes: the advised ones, or these."""
+        if not self.is_cured:
+            return {}
+        # The advice may offer several cures. Its first line that sets an argument is the main one.
+        for line in self.advice.splitlines():
+            if found := re.findall(_LOADER_OPTION, line):
+                return {name: ast.literal_eval(value) for name, value in found}
+        return default
 
     def switch(self, loader, steps=None):
         """Return the loader or, if it is to be free, a list of as many ready batches."""
@@ -121,6 +157,7 @@ class Run:
         self._times.append(self.gpu.mark() if self.gpu else time.perf_counter())
 
     def record(self):
-        """Return what `scoring.job_timing` needs."""
+        """Return what `scoring.job_timing` needs, and the timers' totals."""
         times = self.gpu.times_of(self._times) if self.gpu else self._times
-        return {"times": times, "apart": self._apart, "gpu_waits": self._gpu_waits}
+        clock = {"times": times, "apart": self._apart, "gpu_waits": self._gpu_waits}
+        return clock | {"timers": self.timers.totals()}

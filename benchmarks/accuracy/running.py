@@ -22,6 +22,7 @@ OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "YOLO_OFFLINE": "true",  # no test of the connection, so no analytics and no version check
     "YOLO_AUTOINSTALL": "false",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _TIMEOUT_S = 180
@@ -35,10 +36,14 @@ class CaseError(Exception):
 class Round:
     """One measurement of a case."""
 
-    real: Timing
-    free: Timing
+    unwatched: dict[str, Timing]  # by variant
     watched: Timing
     result: dict  # the watched run's result.json
+    timers: list[dict]  # what `Timers.totals` gave in the first rank's unwatched runs
+
+    def listed(self, field):
+        """Return a list of the result's details, or None if watch gave none."""
+        return self.result["details"].get(field)
 
     @property
     def wait_share(self):
@@ -48,25 +53,36 @@ class Round:
         return main[0]["wait_share"] if main else None
 
 
-def run_round(case, watched_first=False):
-    """Run the real and the free loop in one process, and the real loop under watch in another.
+def run_round(case, variants, watched_first=True):
+    """Run the real loop under watch in one process, and these variants unwatched in another.
 
     Both processes import their libraries at once, to save time, and then run one after the other.
-    The real loop comes first in both, so that both pay alike for what is done on first use.
+    If the watched one is first, the other is given its causes, so that it can follow the advice.
     """
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         output = Path(name, "output")
         harness = [sys.executable, "-m", "harness", "task=watch", "wandb.mode=disabled"]
         harness += [f"hydra.run.dir={output}", *case.settings, "--"]
-        plain = stack.enter_context(_Job(case, Path(name, "plain"), ["real", "free"]))
         watched = stack.enter_context(_Job(case, Path(name, "watched"), ["real"], harness))
-        jobs = [watched, plain] if watched_first else [plain, watched]
+        jobs = [watched]
+        if variants:
+            plain = stack.enter_context(_Job(case, Path(name, "plain"), variants))
+            jobs = [watched, plain] if watched_first else [plain, watched]
         for job in jobs:
             job.wait_until_ready()
+        causes = []
         for job in jobs:
-            job.run()
-        result = json.loads((output / "result.json").read_text())
-        return Round(plain.timing("real"), plain.timing("free"), watched.timing("real"), result)
+            job.run(causes)
+            if job is watched:
+                result = json.loads((output / "result.json").read_text())
+                causes = result["details"].get("causes") or []
+        records = {variant: plain.records(variant) for variant in variants}
+        return Round(
+            {variant: job_timing(ranks) for variant, ranks in records.items()},
+            job_timing(watched.records("real")),
+            result,
+            [timer for ranks in records.values() for timer in ranks[0]["timers"]],
+        )
 
 
 class _Job:
@@ -103,20 +119,19 @@ class _Job:
                 self._fail("did not reach its loop")
             time.sleep(0.05)
 
-    def run(self):
-        self._process.stdin.close()
+    def run(self, causes):
         try:
-            status = self._process.wait(_TIMEOUT_S)
+            self._process.communicate(json.dumps(causes).encode(), _TIMEOUT_S)
         except subprocess.TimeoutExpired:
             self._fail(f"took over {_TIMEOUT_S} s")
         if (refused := self._folder / REFUSED_FILE).exists():
             self._fail(f"tried to reach {refused.read_text()}")
-        if status:
+        if status := self._process.returncode:
             self._fail(f"exited with status {status}")
 
-    def timing(self, variant):
+    def records(self, variant):
         paths = [record_path(self._folder, variant, rank) for rank in range(self._case.ranks)]
-        return job_timing([json.loads(path.read_text()) for path in paths])
+        return [json.loads(path.read_text()) for path in paths]
 
     def _fail(self, what):
         log = (self._folder / "log").read_text(errors="replace").splitlines()
@@ -130,6 +145,7 @@ def _environment(case, folder):
     env["PYTHONPATH"] = os.pathsep.join([*map(os.path.abspath, inherited), str(ROOT)])
     env["OMP_NUM_THREADS"] = "1"
     env["YOLO_CONFIG_DIR"] = str(folder)  # so that the user's own settings stay untouched
+    env["HF_HOME"] = str(folder)
     if not case.uses_gpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     return env

@@ -1,13 +1,22 @@
-"""The scoreboard's arithmetic: the truth, the cost of watching, and the targets."""
+"""The scoreboard's arithmetic: the truths, the cost of watching, and the targets."""
 
 import math
+import os
+import re
 import statistics
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
 MOST_ERROR = 0.03
 MOST_COST = 0.01
 FEWEST_RIGHT = {"in all": 15, "on several ranks": 5, "on a GPU or its stand-in": 3}
+MOST_GAIN_ERROR = 0.3  # of the expected gain
+LEAST_GAIN = 1.05  # that counts as faster; a smaller one could be noise
+FEWEST_RIGHT_CAUSES = 27
+FEWEST_RIGHT_GAINS = 24
+MOST_SHARE_ERROR = 0.05
+DECODING = "read and decode"  # a timer can't tell the two apart inside a library's call
 
 _BLOCKS = 10
 # Student's t for a 95% interval, at 1 to 9 degrees of freedom. The last is safe for more. This is
@@ -147,6 +156,128 @@ def _judge_gpu_waits(scores):
     waits, cases = sum(s.gpu_waits for s in scores), sum(s.uses_gpu for s in scores)
     text = f"Calls that waited for the GPU: {waits} in {cases} cases (target 0)."
     return not waits, text + _naming("In", [s for s in scores if s.gpu_waits])
+
+
+@dataclass(frozen=True)
+class CauseScore:
+    """One row of the board of causes."""
+
+    name: str
+    expected: str
+    first: str | None  # of `details.causes`
+    gain: float | None  # that watch expected of curing the first cause
+    measured: float  # the gain of curing the expected cause
+
+    @property
+    def is_right(self):
+        return self.first == self.expected
+
+    @property
+    def is_faster(self):
+        return self.measured >= LEAST_GAIN
+
+    @property
+    def is_within(self):
+        """The gain of another cause's cure is never right, even if the numbers agree."""
+        if not self.is_right or self.gain is None:
+            return False
+        return abs(self.measured / self.gain - 1) <= MOST_GAIN_ERROR
+
+
+def measured_gain(real, cured):
+    """Return how many times as fast the steady state became."""
+    if len(real.steps) != len(cured.steps):
+        raise ValueError("The cured loop took other steps than the real one.")
+    return real.steady_s / cured.steady_s
+
+
+def judge_causes(scores, is_whole):
+    right, within = (FEWEST_RIGHT_CAUSES, FEWEST_RIGHT_GAINS) if is_whole else (None, None)
+    gain_words = f"The measured gain is within {MOST_GAIN_ERROR:.0%} of the expected one"
+    return [
+        _count("The first cause is right", scores, lambda s: s.is_right, right),
+        _count("The advice makes the loop faster", scores, lambda s: s.is_faster),
+        _count(gain_words, scores, lambda s: s.is_within, within),
+    ]
+
+
+@dataclass(frozen=True)
+class FedScore:
+    """One row of the board of well-fed loops."""
+
+    name: str
+    causes: list[str] | None  # None if the result has no such list, which is not an empty one
+    wait_share: float | None
+
+    @property
+    def is_right(self):
+        return self.causes == []
+
+
+def judge_fed(scores, is_whole):
+    return [_count("A well-fed loop gets no cause", scores, lambda s: s.is_right)]
+
+
+@dataclass(frozen=True)
+class ShareScore:
+    """One row of the board of lines: each part's share of a sample's time."""
+
+    name: str
+    truths: dict[str, float]
+    figures: dict[str, float]  # empty if watch gave none
+
+    @property
+    def errors(self):
+        """A part that only one side has counts as zero on the other."""
+        parts = self.truths | self.figures
+        return {part: self.figures.get(part, 0) - self.truths.get(part, 0) for part in parts}
+
+    @property
+    def is_right(self):
+        return bool(self.figures) and max(map(abs, self.errors.values())) <= MOST_SHARE_ERROR
+
+
+def shares(times):
+    """Return each name's share of the total, from (name, time) pairs in which names may repeat."""
+    totals = Counter()
+    for name, time in times:
+        totals[name] += time
+    whole = totals.total()
+    return {name: time / whole for name, time in totals.items()} if whole else {}
+
+
+def line_times(lines, timers):
+    """Name each of `details.lines` after the timed block that holds it, or else by its place."""
+    for line in lines:
+        file = os.path.basename(line["file"])
+        blocks = (
+            timer["name"]
+            for timer in timers
+            if timer["file"] == file and timer["first"] <= line["line"] <= timer["last"]
+        )
+        yield next(blocks, f"{file}:{line['line']}"), line["ms"]
+
+
+def transform_times(transforms):
+    """Name each of `details.transforms` as its timer is, and drop the rows that have no timer."""
+    for row in transforms:
+        if row["name"] in ("read", "decode"):
+            yield DECODING, row["ms"]
+        elif row["name"] not in ("collate", "garbage collection"):
+            yield re.split(r"[ (]", row["name"])[0].rpartition(".")[2], row["ms"]
+
+
+def judge_shares(scores, is_whole):
+    words = f"Every line's or transform's share is within {100 * MOST_SHARE_ERROR:g} points"
+    return [_count(words, scores, lambda s: s.is_right)]
+
+
+def _count(words, scores, passes, target=None):
+    """Judge a target that is a count of cases. By default, all must pass."""
+    missed, target = [s for s in scores if not passes(s)], target or len(scores)
+    passed = len(scores) - len(missed)
+    text = f"{words} in {passed} of {len(scores)} (target {target})."
+    return passed >= target, text + _naming("Not in", missed)
 
 
 def _naming(label, scores):

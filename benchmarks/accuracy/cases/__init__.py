@@ -1,10 +1,11 @@
-"""The scoreboard's loops. Each module is a group, and importing it adds its cases to `CASES`.
+"""The scoreboards' loops. Each module is a group, and importing it adds its cases to `CASES`.
 
-Loops are slow by sleeping wherever they can, so that their times are steady on few cores. Most
-take two epochs and about two seconds.
+The loops that test the time lost are slow by sleeping wherever they can, so that their times are
+steady on few cores. Those of `causes`, `fed` and `lines` do real work, and only their training
+step sleeps, as a host does while its GPU works. Most loops take two or three seconds.
 """
 
-from benchmarks.accuracy.cases import gpu, libraries, ranks, single
+from benchmarks.accuracy.cases import causes, fed, gpu, libraries, lines, ranks, single
 from benchmarks.accuracy.loop import CASES
 
-__all__ = ["CASES", "gpu", "libraries", "ranks", "single"]
+__all__ = ["CASES", "causes", "fed", "gpu", "libraries", "lines", "ranks", "single"]

@@ -15,7 +15,7 @@ def no_workers(run):
 
 
 @case(0.5)
-def few_workers(run):
+def two_workers(run):
     run.train(run.loader(30, read_ms=60, workers=2), step=15)
 
 
