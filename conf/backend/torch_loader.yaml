@@ -7,7 +7,10 @@ name: torch_loader
 workers: null  # null: this rank's share of the usable cores
 memory_mb: 8192
 start_method: auto
-threads: 1     # of torch and OpenCV, in each worker
+in_order: null  # false lets your own DataLoader deliver whichever batch is ready first
+
+# The size of each worker's thread pools. For your own data it is null, which leaves them alone.
+threads: ${harness_if:${harness_is_custom:${data.name}},null,1}
 
 # Under data.rebuild these are null, and a null key leaves your DataLoader's setting as it is.
 prefetch: ${harness_if:${oc.select:data.rebuild,false},null,3}       # chunks in flight for each worker

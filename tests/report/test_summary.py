@@ -22,7 +22,7 @@ def labels(result):
         ("bench-custom", "Rate Feeds Limit Audit Loader"),
         ("audit-pass", "Audit Checked Resume"),
         ("scan", "Scan"),
-        ("tune", "Rate Limit Audit Loader Tuned Use Trials"),
+        ("tune", "Rate Limit Audit Loader Tuned Trials"),  # it kept the given settings
         ("failed", ""),
     ],
 )

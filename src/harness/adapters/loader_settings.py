@@ -29,11 +29,12 @@ from torch.utils.data import (
 from harness.adapters.base import LoaderTraits
 from harness.adapters.hugging_face_internals import stream_shuffles
 from harness.loading.assembly import choose_device
-from harness.loading.backends.config import TorchConfig
+from harness.loading.backends.config import OUT_OF_ORDER_WARNING, TorchConfig
 from harness.loading.batch_tree import leaves_of_type
 from harness.loading.config import LoaderConfig
 from harness.system.errors import InputError, UnsupportedError
 from harness.system.placement import Placement
+from harness.system.resources import limit_all_threads
 from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import set_loader_attributes
 
@@ -80,6 +81,7 @@ def settings_of(loader: Any) -> dict[str, Any]:
         "prefetch": loader.prefetch_factor,
         "persistent": loader.persistent_workers,
         "pin_memory": loader.pin_memory,
+        "in_order": getattr(loader, "in_order", None),  # torch has it since 2.6
         "batch_size": batch_size_of(loader),
         "is_stream": isinstance(loader.dataset, IterableDataset),
     }
@@ -184,7 +186,8 @@ class WorkerSettings(NamedTuple):
     prefetch: int | None
     persistent: bool | None
     pin_memory: bool | None
-    threads: int
+    threads: int | None
+    in_order: bool | None
 
 
 def worker_settings(config: LoaderConfig) -> WorkerSettings:
@@ -225,9 +228,21 @@ def apply_settings(loader: Any, settings: WorkerSettings, has_gpu: bool) -> list
     if settings.pin_memory is not None:
         set_loader_attributes(loader, pin_memory=settings.pin_memory and has_gpu)
     has_threads = getattr(loader.worker_init_fn, "func", None) is _start_worker
-    if settings.threads > 1 and not has_threads:
+    if settings.threads and not has_threads:
         loader.worker_init_fn = partial(_start_worker, settings.threads, loader.worker_init_fn)
+    if settings.in_order is not None:
+        warnings += _set_in_order(loader, settings.in_order)
     return warnings
+
+
+def _set_in_order(loader: Any, in_order: bool) -> list[str]:
+    """Set whether batches keep the sampler's order, and return warnings for the user."""
+    if not hasattr(loader, "in_order"):
+        too_old = "backend.in_order=false needs torch 2.6 or later, so the batches stay in order."
+        return [] if in_order else [too_old]
+    is_new = loader.in_order and not in_order
+    set_loader_attributes(loader, in_order=in_order)
+    return [OUT_OF_ORDER_WARNING] if is_new and loader.num_workers > 1 else []
 
 
 def needs_cuda(loader: Any) -> bool:
@@ -269,9 +284,9 @@ def set_workers(loader: Any, workers: int) -> None:
 
 
 def _start_worker(threads: int, users_init: Callable[[int], None] | None, worker: int) -> None:
-    torch.set_num_threads(threads)
     if users_init:
         users_init(worker)
+    limit_all_threads(threads)  # last, since the user's function may raise the limits
 
 
 class EpochSetting:

@@ -102,10 +102,11 @@ def _open_target(
         adapter = _choose_adapter(
             Target(loader, config, data, placement, probing, inner, lambda: loader, _choose_adapter)
         )
-        if is_default:
+        adapter.notes.details["picked"] = str(script.numbered)
+        if is_default and script.has_others:
             adapter.notes.warnings.append(
-                "This is the first loader that the script iterates with gradients on: "
-                f"{script.numbered}. task=watch lists them all, and data.pick chooses another."
+                "The script has several loaders, and this is the first that it iterates with "
+                "gradients on. task=watch lists them all, and data.pick chooses another."
             )
         return adapter
     found, is_function = find_target(data, placement.rank, placement.world_size)

@@ -47,6 +47,7 @@ class ScriptLoader:
 
     loader: Any
     numbered: NumberedLoader
+    has_others: bool  # the script has built other loaders too
     sets_epoch: bool  # the script tells its sampler the epoch
     snapshot: "_Snapshot"
 
@@ -131,7 +132,8 @@ class _Finder(LoaderObserver):
             stop_workers(vars(loader)[name])
         outermost = _outermost(loader)
         _rewind(outermost)
-        _taken = ScriptLoader(outermost, numbered, sets_epoch, _Snapshot(outermost))
+        has_others = len(self._numbers.loaders) > 1 or self._numbers.has_unused_loader()
+        _taken = ScriptLoader(outermost, numbered, has_others, sets_epoch, _Snapshot(outermost))
         with outside_any_start():
             self._on_taken()
 

@@ -72,6 +72,7 @@ def used_settings(result: Result) -> dict[str, Any]:
             "backend.prefetch": details.prefetch,
             "backend.persistent": details.persistent,
             "backend.pin_memory": details.pin_memory,
+            "backend.in_order": details.in_order,
         }
         settings |= {key: value for key, value in shown.items() if value is not None}
     if details.workers is not None:

@@ -160,6 +160,7 @@ class _Sharing:
         )
         watched |= _as_is("host_wait_share step_ms warmup_s long_steps long_steps_s") | {
             "not_known": words,
+            "was_passed_over": bool,
             "stalls": _as_is("at_s time seconds lost_s rank ranks"),
         }
         tune_trial = _as_is("role setting samples_per_s utilization peak_pss_mb")
@@ -173,6 +174,7 @@ class _Sharing:
             "records_out_of_range pieces "
             "vocabulary_size device prefetch decoder dali_stages dali_reader dali_pipelines loader "
             "as_is persistent pin_memory is_stream is_endless data_loaders epoch_steps batch_bytes "
+            "in_order "
             "collectives may_be_more_swaps steps epochs_seen unchecked plan_checked has_state "
             "resume_s best tune_trial failed_rank speedscope"
         )
@@ -185,6 +187,7 @@ class _Sharing:
             ),
             "sources": self._sources,
             "decoder_reason": words,
+            "picked": words,
             "batch_size": lambda size: size if isinstance(size, int) else None,
             "batch_shapes": lambda shapes: self._renamed(shapes, "field"),
             "cache": _as_is("mode resident_share verified"),

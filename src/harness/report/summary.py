@@ -297,6 +297,8 @@ _ROWS: _Rows = {
     "Layout": _layout,
     "Sources": _sources,
     "Skipped": _skipped,
+    "Unchanged": tuning_rows.still_waiting,
+    "Picked": tuning_rows.picked_loader,
     "Tuned": tuning_rows.tuning_gain,
     "Use": tuning_rows.tuned_setting,
     "Trials": tuning_rows.tuning_trials,

@@ -1,11 +1,20 @@
-"""The summary's rows on what the tuner found."""
+"""The summary's rows on what the tuner found, and on what a job's rebuilt loader left waiting."""
 
 import shlex
 
-from harness.report.formatting import counted, script_text, times
-from harness.results.details import TuneDetails
+from harness.loading.backends.config import OUT_OF_ORDER_WARNING
+from harness.report.formatting import command_line, counted, figure, script_text, times
+from harness.results.details import TuneDetails, TuneTrial
 from harness.results.result import Result
-from harness.results.settings import flatten
+from harness.results.settings import flatten, keys_of
+from harness.system.resources import thread_limit_code
+
+_NOTABLE_WAIT = 0.1  # of a loop's time
+
+
+def picked_loader(result: Result) -> list[str]:
+    """Say which of a script's loaders was measured."""
+    return [result.details.picked] if result.details.picked else []
 
 
 def tuning_gain(result: Result) -> list[str]:
@@ -14,9 +23,19 @@ def tuning_gain(result: Result) -> list[str]:
     if tune is None:
         return []
     lines = _tuning_verdict(tune)
-    if tune.target and (result.metrics.utilization or 0) < tune.target:
-        lines.append(f"No setting was shown to feed the step {tune.target:.0%} of the time.")
-    return lines
+    if _keeps_given(tune):
+        lines.append("Keep your settings.")
+    elif tune.reason is None:
+        lines.append("Your own settings failed or repeat samples, so use the one below.")
+    return lines + _missed_target(tune, result.metrics.utilization)
+
+
+def _keeps_given(tune: TuneDetails) -> bool:
+    """Say whether the user's own setting works, and nothing was chosen over it."""
+    starts = (trial for trial in tune.trials if trial.role == "start")
+    return tune.reason is None and all(
+        trial.setting == "as given" and trial.outcome == "ok" for trial in starts
+    )
 
 
 def _tuning_verdict(tune: TuneDetails) -> list[str]:
@@ -42,7 +61,7 @@ def _tuning_verdict(tune: TuneDetails) -> list[str]:
     judged = {"slower": " It is slower.", "same": " The two rates are the same."}
     verdict = judged.get(tune.verdict or "", "")
     if reason is None and tune.verdict == "undecided":
-        return [f"Undecided, so keep your settings. The best rival had {rate}.", *_rival(tune)]
+        return [f"Undecided. The best rival had {rate}.", *_rival(tune)]
     if reason is None:
         return [f"{no_gain} The best rival had {rate}.{verdict}", *_rival(tune)]
     subject = "A cheaper setting" if reason == "cheaper" else "Unlike the start, this setting"
@@ -57,32 +76,71 @@ def _rival(tune: TuneDetails) -> list[str]:
     return [f"It was {each}" for each in tested if each not in ("as given", tune.overrides)]
 
 
+def _missed_target(tune: TuneDetails, utilization: float | None) -> list[str]:
+    """Say that the chosen setting falls short, and why a trial that did not was passed over."""
+    target = tune.target
+    if not target or utilization is None or utilization >= target:
+        return []
+    goal = f"{100 * target:g}%"
+    reached = [trial for trial in tune.trials if (trial.utilization or 0) >= target]
+    if not reached:
+        return [f"No setting was shown to feed the step {goal} of the time."]
+    best = max(reached, key=lambda trial: (trial.outcome == "ok", trial.utilization or 0))
+    subject = "Your settings feed" if _keeps_given(tune) else "The setting below feeds"
+    shown = min(utilization, target - 0.001)  # or rounding could make it look like the target
+    return [
+        f"{subject} the step {shown:.1%} of the time, short of {goal}.",
+        f"One trial reached {best.utilization:.1%} ({best.setting}), but {_why_not(tune, best)}",
+    ]
+
+
+def _why_not(tune: TuneDetails, trial: TuneTrial) -> str:
+    """Complete a sentence on why a trial that fed the step does not settle the matter."""
+    if trial.outcome != "ok":
+        return f"it was rejected: {trial.outcome.splitlines()[0]}"
+    for fresh in tune.trials:
+        if fresh.role == "confirmation" and fresh.setting == trial.setting:
+            if fresh.outcome != "ok" and tune.finished:
+                return f"its fresh runs failed: {fresh.outcome.splitlines()[0]}"
+            if fresh.utilization is not None and fresh.utilization < (tune.target or 0):
+                return f"its fresh runs reached {fresh.utilization:.1%}."
+    if not tune.finished:
+        return "time ran out before fresh runs could confirm that."
+    return "its rate was not shown to be better."
+
+
 def tuned_setting(result: Result) -> list[str]:
-    """Give the chosen setting as overrides and as Python code, ready to paste."""
+    """Give the chosen setting as overrides and as Python code, if it is not the user's own."""
     tune = result.details.tune
-    if tune is None:
+    if tune is None or _keeps_given(tune):
         return []
     lines = [tune.overrides]
     if tune.dataloader:
         arguments = ", ".join(f"{key}={value}" for key, value in tune.dataloader.items())
         lines.append(f"DataLoader(..., {arguments})")
-    threads = (result.details.best or {}).get("backend.threads", 1)
-    if threads != 1:
-        lines.append(f"and torch.set_num_threads({threads}) in its worker_init_fn")
+        if tune.dataloader.get("num_workers"):
+            lines += _thread_limits(result, tune)
     settings = flatten(result.config)
-    keeps_given = tune.reason is None and all(
-        trial.setting == "as given" and trial.outcome == "ok"
-        for trial in tune.trials
-        if trial.role == "start"
-    )
-    if settings.get("data.command") and not keeps_given:
+    if settings.get("data.command"):
         # The backend is the default one. A watch takes no `ranks`, since the command starts them.
         words = [word for word in tune.overrides.split() if word != "backend=torch_loader"]
         if (pick := settings.get("data.pick")) is not None:
             words.append(f"data.pick={pick}")
         command = shlex.join(["harness", "task=watch", *words])
         lines.append(f"To train with it, unedited: {command} -- {script_text(result)}")
+    if (tune.dataloader or {}).get("in_order") is False:
+        lines.append(OUT_OF_ORDER_WARNING)
     return lines
+
+
+def _thread_limits(result: Result, tune: TuneDetails) -> list[str]:
+    """Give the code that limits a worker's threads, if the tuner or the command set a limit."""
+    key = "backend.threads"
+    threads = (result.details.best or {}).get(key)
+    if not threads or (threads == tune.start.get(key) and key not in keys_of(result.overrides)):
+        return []
+    code = (f"    {line}" for line in thread_limit_code(threads))
+    return ["and at the end of its worker_init_fn(worker_id):", *code]
 
 
 def tuning_trials(result: Result) -> list[str]:
@@ -98,3 +156,23 @@ def tuning_trials(result: Result) -> list[str]:
             changes_by_reason[trial.outcome.splitlines()[0]] = " ".join(changes)
     rejected = [f"not {changes}: {reason}" for reason, changes in changes_by_reason.items()]
     return [f"{counted(len(tune.trials), 'result')}, in {tune.report}", *rejected]
+
+
+def still_waiting(result: Result) -> list[str]:
+    """Name each loader that `data.rebuild` left as it was and that keeps its loop waiting."""
+    watch, lines = result.details.watch, []
+    for loader in watch.loaders if watch else ():
+        share = loader.own_wait_share if loader.shares_loop_with else loader.wait_share
+        if not loader.was_passed_over or share is None or share < _NOTABLE_WAIT:
+            continue
+        # A later job's loaders are numbered on from the first job's, which the tuner can't know.
+        words = ["task=tune", f"data.pick={loader.place if loader.job else loader.number}"]
+        if loader.step_ms:
+            words.append(f"measure.step_ms={float(f'{loader.step_ms:.3g}'):g}")
+        lines += [
+            f"Loader {loader.number} ({loader.dataset} at {loader.place}) still waits "
+            f"{share:.0%} of its {figure(loader.seconds)} s, since data.rebuild changes only one "
+            "loader.",
+            f"Change its settings in the script. To find them: {command_line(result, words)}",
+        ]
+    return lines

@@ -169,6 +169,7 @@ class WatchedLoader(_Section):
     dataset: str  # the name of its class
     place: str  # the file and line at which the script first iterated it
     is_evaluation: bool  # gradients were off then
+    was_passed_over: bool = False  # `data.rebuild` was set, and changed another loader or none
     ranks: int
     batches: int  # on one rank
     epochs: int
@@ -349,6 +350,8 @@ class Details(_Section):
     batch_size: Any = None  # usually an int, but a user's batch sampler may keep anything there
     persistent: Switch | None = None  # DataLoader's `persistent_workers`
     pin_memory: Switch | None = None
+    in_order: Switch | None = None  # null if its torch is older than 2.6
+    picked: str | None = None  # which of a script's loaders it is
     is_stream: bool | None = None  # whether its dataset is iterable-style
     is_endless: bool | None = None  # it is known to have no end, as a batch function has none
     data_loaders: int | None = None  # that run inside it, if several; `workers` is their total

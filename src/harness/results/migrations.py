@@ -23,6 +23,13 @@ def migrate(result: Result) -> None:
     if isinstance(data, dict) and data.get("name") == "zoe_mix" and data.get("too_long") is None:
         data["too_long"] = data.get("on_error")  # which is what a null meant
 
+    backend = result.config.get("backend")
+    is_custom = isinstance(data, dict) and data.get("name") == "custom"
+    if is_custom and isinstance(backend, dict) and "in_order" not in backend:
+        is_typed = "backend.threads" in keys_of(result.overrides)
+        if backend.get("threads") == 1 and not is_typed:
+            backend["threads"] = None  # that default left the user's thread pools alone
+
     count = (details.available or "").partition(" ")[0].replace(",", "")  # as in "1,024 images"
     if details.available_count is None and count.isdecimal() and len(count) < 20:
         details.available_count = int(count)

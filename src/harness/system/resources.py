@@ -26,6 +26,30 @@ def limit_threads(threads: int, limits_opencv: bool = True) -> None:
         sys.modules["torch"].set_num_threads(threads)
 
 
+def limit_all_threads(threads: int) -> None:
+    """Limit the thread pools of torch, OpenCV, BLAS and OpenMP, whenever they are loaded.
+
+    `thread_limit_code` gives users the same calls.
+    """
+    # Importing it sets an environment variable, which a job's main process must not get.
+    from threadpoolctl import threadpool_limits
+
+    limit_threads(threads)
+    threadpool_limits(threads)
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), str(threads)))
+
+
+def thread_limit_code(threads: int) -> list[str]:
+    """Return the lines of Python that do what `limit_all_threads` does."""
+    return [
+        "import os, cv2, threadpoolctl, torch",
+        f"torch.set_num_threads({threads})",
+        f"cv2.setNumThreads({threads if threads > 1 else 0})",
+        f"threadpoolctl.threadpool_limits({threads})  # BLAS and OpenMP",
+        f'os.environ["OMP_NUM_THREADS"] = "{threads}"  # for libraries that load later',
+    ]
+
+
 def usable_cores() -> int:
     """Return the cores in the affinity mask, limited by the cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -5,11 +5,11 @@ in every task that has the evidence for it.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from harness.evidence.timing import QUEUE_LENGTHS, LoaderSettings
 from harness.report.formatting import counted
-from harness.results.details import Diagnosis, ProfiledFunction, Straggler
+from harness.results.details import Cause, Diagnosis, ProfiledFunction, Straggler
 from harness.results.result import Metrics, Result, Trial
 from harness.results.statistics import spread, summarise
 from harness.system.notes import Notes
@@ -30,6 +30,7 @@ class Conclusion:
     straggler: Straggler | None  # None for one rank
     profile: list[ProfiledFunction]  # empty unless the workers' stacks were sampled
     caveats: list[str]
+    causes: list[Cause] = field(default_factory=list)  # best first
 
     def add_to(self, result: Result) -> None:
         result.metrics = self.metrics

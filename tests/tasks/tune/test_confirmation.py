@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness.report.tuning_rows import tuning_gain
-from harness.results.details import TuneDetails
+from harness.results.details import TuneDetails, TuneTrial
 from harness.results.migrations import migrate
 from harness.results.ratios import Ratio
 from harness.results.result import Result
@@ -96,7 +96,7 @@ def test_rounds_are_added_only_while_undecided_and_while_there_is_time():
         ({"reason": "faster", "verdict": "undecided"}, "the gain is not confirmed"),
         ({"reason": "faster", "verdict": "undecided", "finished": False}, "raise tune.budget_s"),
         ({"speedup": 0.7, "verdict": "slower"}, "It is slower."),
-        ({"speedup": 1.01, "verdict": "undecided"}, "Undecided, so keep your settings."),
+        ({"speedup": 1.01, "verdict": "undecided"}, "Keep your settings."),
         ({"speedup": 1, "reason": "cheaper", "verdict": "undecided"}, "is undecided"),
         # Results of earlier releases have no reason or verdict.
         ({"gain": True}, "Faster: 1.80×"),
@@ -110,3 +110,28 @@ def test_the_summary_says_how_sure_the_gain_is(fields, words):
     result.details.tune = TuneDetails(**usual | fields)
     migrate(result)
     assert words in " ".join(tuning_gain(result))
+
+
+@pytest.mark.parametrize(
+    ("rivals", "finished", "words"),
+    [
+        ([("search", 0.9, "ok")], True, "No setting was shown to feed the step 95%"),
+        ([("search", 0.979, "ok")], False, "97.9% (x=1), but time ran out"),
+        ([("search", 0.979, "duplicated: Twice.")], True, "rejected: duplicated"),
+        ([("search", 0.979, "ok"), ("confirmation", 0.9, "ok")], True, "runs reached 90.0%"),
+        ([("search", 0.979, "ok"), ("confirmation", None, "It died.")], True, "failed: It died."),
+        ([("confirmation", 0.979, "ok")], True, "not shown to be better"),
+    ],
+)
+def test_a_missed_target_agrees_with_the_trials(rivals, finished, words):
+    unused = {"samples_per_s": None, "peak_pss_mb": None, "setting": "x=1"}
+    trials = [TuneTrial(role=r, utilization=u, outcome=o, **unused) for r, u, o in rivals]
+    usual = {"gain": False, "speedup": None, "rounds": 0, "start": {}, "overrides": ""}
+    result = Result()
+    result.metrics.utilization = 0.5
+    result.details.tune = TuneDetails(
+        finished=finished, target=0.95, trials=trials, dataloader=None, report="", **usual
+    )
+    text = " ".join(tuning_gain(result))
+    assert words in text
+    assert ("No setting" in text) == ("No setting" in words)

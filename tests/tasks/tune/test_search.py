@@ -113,3 +113,26 @@ def test_a_backend_that_loses_at_first_is_tried_with_other_workers(
 def test_a_slower_setting_never_wins_by_feeding_the_step(by_workers, start, workers):
     figures = {("torch_loader", count): each for count, each in by_workers.items()}
     assert best_of(figures, start, target=TARGET) == ("torch_loader", workers)
+
+
+def test_workers_that_lose_through_their_threads_are_tried_again_with_one_thread():
+    def measure(setting):
+        if setting.workers and setting.threads != 1:
+            return Score(50, None, True, False, ("too_many_threads",))
+        return Score(100 * min(CORES, max(1, setting.workers)), None, True, False)
+
+    first = Setting("torch_loader", 0, 2)
+    best = Search(measure, lambda _: True, first, measure(first), CORES, None).run()[0]
+    assert (best.workers, best.threads) == (CORES, 1)
+
+
+@pytest.mark.parametrize(("rate", "in_order"), [(102, None), (110, False)])
+def test_the_order_is_given_up_only_for_a_real_gain(rate, in_order):
+    def measure(setting):
+        if setting.in_order is False:
+            return Score(rate, 0.96, True, False)
+        return Score(100, 0.94, True, False, ("slow_samples",))
+
+    first = Setting("torch_loader", CORES, 2)
+    search = Search(measure, lambda _: True, first, measure(first), CORES, TARGET, may_reorder=True)
+    assert search.run()[0].in_order is in_order

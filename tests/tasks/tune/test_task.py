@@ -1,7 +1,7 @@
 """The whole course of `task=tune`, on a modelled loader and a simulated clock."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +9,7 @@ import pytest
 
 from harness.config.compose import compose
 from harness.report.tuning_rows import tuned_setting, tuning_gain
+from harness.results.details import Cause
 from harness.results.result import Audit, Finding, Result
 from harness.system.errors import HarnessError, UnsupportedError
 from harness.system.notes import Notes
@@ -19,6 +20,7 @@ from harness.tasks.tune import trials
 from harness.tasks.tune.task import tune
 from harness.trials.supervisor import RankResult
 from harness.trials.supervisor_group import SupervisorGroup
+from harness.verdicts.speed import conclude
 from tests.support.command import run
 from tests.verdicts.fixed_figures import fixed_trial
 
@@ -40,6 +42,7 @@ class ModelledLoader:
         self.details |= {"batch_bytes": 1, "skipped_files": {}} | details
         self.timed_workers = []
         self.now = self.lost_cpu_s = 0
+        self.has_state = False
 
     def workers(self, config):
         return config.backend.workers if config.data.rebuild else self.given_workers
@@ -60,7 +63,32 @@ class ModelledLoader:
         if self.workers(config) >= self.repeats_from:
             finding = Finding(kind="duplicated", message="Twice.", count=48)
             audit = Audit(verdict="fail", delivered=96, findings=[finding])
-        return AuditReport(audit, Notes(), epochs_seen=1)
+        return AuditReport(audit, Notes({"has_state": self.has_state}), epochs_seen=1)
+
+
+class HeldUpLoader(ModelledLoader):
+    """Two workers, whose trials show some causes. The cure of each doubles the rate."""
+
+    def __init__(self, *causes, **details):
+        super().__init__(self._rate, workers=2, **{"in_order": True} | details)
+        self.causes, self.uncured, self.backends = causes, [], []
+
+    def run_trial(self, function, spec, **limits):
+        backend = spec.loader.backend
+        cures = {
+            "too_many_threads": backend.threads == 1,
+            "slow_samples": backend.in_order is False,
+        }
+        self.uncured = [cause for cause in self.causes if not cures[cause]]
+        self.backends.append(backend)
+        return super().run_trial(function, spec, **limits)
+
+    def _rate(self, workers, runs):
+        return 200 * min(2, max(1, workers)) / 2 ** len(self.uncured)
+
+    def conclude(self, *arguments):
+        causes = [Cause(cause=each, message="", gain=2, cure="") for each in self.uncured]
+        return replace(conclude(*arguments), causes=causes)
 
 
 @pytest.fixture
@@ -69,6 +97,7 @@ def tuned(tmp_path, monkeypatch):
         monkeypatch.setattr(Job, "run_trial", loader.run_trial)
         monkeypatch.setattr(Job, "script", lambda job: None)
         monkeypatch.setattr(trials, "audit_in_trial", loader.audit)
+        monkeypatch.setattr(trials, "conclude", getattr(loader, "conclude", conclude))
         monkeypatch.setattr(trials, "time", SimpleNamespace(monotonic=lambda: loader.now))
         config = compose(["task=tune", "data=custom", f"data.target={__file__}:any", *overrides])
         result = Result(config=asdict(config))
@@ -111,15 +140,15 @@ def test_a_lucky_trial_is_not_confirmed(tuned):
 
 
 def test_a_script_gets_a_command_to_train_with_only_if_a_setting_changes(tuned):
-    def last_line(rate):
+    def advice(rate):
         result = tuned(ModelledLoader(rate))
         result.config["data"]["command"] = "python train.py"
-        return tuned_setting(result)[-1]
+        return tuned_setting(result)
 
-    command = last_line(scaling_up_to(2))
+    command = advice(scaling_up_to(2))[-1]
     assert "harness task=watch backend.workers=2 " in command
     assert command.endswith(" data.rebuild=true -- python train.py")
-    assert last_line(lambda workers, runs: 100).startswith("DataLoader(..., num_workers=0")
+    assert advice(lambda workers, runs: 100) == []
 
 
 def test_a_large_gain_that_stays_undecided_is_offered_as_such(tuned):
@@ -145,6 +174,13 @@ def test_a_start_that_crashes_is_replaced_by_one_worker(tuned):
     result = tuned(ModelledLoader(scaling_up_to(2), workers=8))
     assert result.details.tune.start["backend.workers"] == 1
     assert "Your settings failed, so tuning started from 1 worker." in result.warnings
+
+
+def test_settings_that_failed_are_not_advised_even_if_nothing_beats_their_replacement(tuned):
+    result = tuned(ModelledLoader(scaling_up_to(1), workers=8))
+    assert result.details.tune.reason is None
+    assert "Keep your settings." not in tuning_gain(result)
+    assert "backend.workers=1 " in tuned_setting(result)[0]
 
 
 def test_a_loader_that_always_crashes_ends_the_job(tuned, tmp_path):
@@ -186,6 +222,40 @@ def test_other_programs_are_warned_of_even_if_they_spared_the_chosen_setting(tun
     assert result.details.best["backend.workers"] == 0
     assert any("Other programs took cores during" in warning for warning in result.warnings)
     assert tuning_gain(result)[1].startswith("It was backend=torch_loader backend.workers=")
+
+
+def test_both_cures_are_found_and_the_advice_says_what_they_take(tuned):
+    result = tuned(HeldUpLoader("too_many_threads", "slow_samples"))
+    result.config["data"]["command"] = "python train.py"
+    assert result.details.tune.speedup == pytest.approx(4)
+    advice = "\n".join(tuned_setting(result))
+    assert "pin_memory=False, in_order=False)" in advice
+    assert "threadpoolctl.threadpool_limits(1)" in advice
+    assert "backend.threads=1 backend.in_order=false data.rebuild=true -- python" in advice
+    assert "A seeded run is not repeatable" in advice
+
+
+def test_neither_cure_is_tried_without_its_cause(tuned):
+    loader = HeldUpLoader()
+    tuned(loader)
+    assert not [each for each in loader.backends if each.threads == 1 or each.in_order is False]
+
+
+def test_a_loader_with_a_state_keeps_its_order_and_its_other_gains(tuned):
+    loader = HeldUpLoader("too_many_threads", "slow_samples")
+    loader.has_state = True
+    result = tuned(loader)
+    assert "backend.in_order" not in result.details.best
+    assert result.details.best["backend.threads"] == 1
+    assert any("has a state_dict" in outcome for outcome in outcomes(result))
+
+
+@pytest.mark.parametrize(("details", "warns"), [({"in_order": None}, 1), ({"as_is": False}, 0)])
+def test_only_a_users_dataloader_on_a_new_torch_is_reordered(tuned, details, warns):
+    loader = HeldUpLoader("slow_samples", **details)
+    result = tuned(loader)
+    assert {backend.in_order for backend in loader.backends} == {None}
+    assert sum("needs torch 2.6" in warning for warning in result.warnings) == warns
 
 
 @pytest.mark.slow

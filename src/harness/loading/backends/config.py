@@ -9,6 +9,12 @@ from harness.loading.component import ComponentConfig
 from harness.system.errors import UnsupportedError, require_at_least, require_one_of
 from harness.system.gpus import gpu_names, gpus_are_hidden
 
+OUT_OF_ORDER_WARNING = (
+    "With in_order=False, the order of batches depends on timing. A seeded run is not repeatable, "
+    "outputs don't line up with the sampler's order, and resuming within an epoch may repeat or "
+    "skip samples."
+)
+
 
 @dataclass
 class BackendConfig(ComponentConfig):
@@ -42,7 +48,8 @@ class TorchConfig(BackendConfig):
     # workers for each epoch, so that they see what the training loop changed in its dataset.
     pin_memory: bool | None
     persistent: bool | None  # workers outlive an epoch
-    threads: int  # of torch and OpenCV, in each worker
+    threads: int | None  # in each of a worker's thread pools
+    in_order: bool | None  # DataLoader's argument; the built-in loader refuses False
 
     def __post_init__(self) -> None:
         super().__post_init__()

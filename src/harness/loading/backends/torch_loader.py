@@ -30,6 +30,7 @@ from harness.loading.backends.workers import (
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Workload, allocating
 from harness.system import usage
+from harness.system.errors import UnsupportedError
 from harness.system.notes import Notes
 from harness.system.torch_internals import stop_workers
 
@@ -143,6 +144,11 @@ class TorchLoader(Backend):
     """A backend whose DataLoader takes a chunk for an index, and returns a block for an item."""
 
     def __init__(self, config: TorchConfig, workload: Workload, resources: Resources) -> None:
+        if config.in_order is False:
+            raise UnsupportedError(
+                "backend.in_order=false is for a DataLoader of your own. The built-in loader "
+                "always keeps its order, so raise backend.prefetch to hide slow samples."
+            )
         spare_bytes = require_shared_memory(resources)
         self.notes = Notes({"decoder": workload.decoder})
         self._device = resources.device

@@ -9,18 +9,22 @@ from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader
 from harness.system import usage
 from harness.system.errors import HarnessError, UnsupportedError
-from harness.system.resources import limit_threads
+from harness.system.resources import limit_all_threads, limit_threads
 from harness.system.trace import in_trial, trace_reading
 
 SHARED_MEMORY = Path("/dev/shm")
 
 
-def prepare_worker(reader: Reader, threads: int = 1, worker_id: int = 0) -> None:
+def prepare_worker(reader: Reader, threads: int | None = None, worker_id: int = 0) -> None:
     """Limit a worker's thread pools, since the parallelism comes from the number of workers.
 
-    A user's dataset gets what torch's DataLoader would give it, so its OpenCV is left alone.
+    Without `threads`, a user's dataset gets what torch's DataLoader would give it: one thread for
+    torch, and no limit on other libraries.
     """
-    limit_threads(threads, limits_opencv=not reader.runs_user_code)
+    if threads and reader.runs_user_code:
+        limit_all_threads(threads)
+    else:
+        limit_threads(threads or 1, limits_opencv=not reader.runs_user_code)
 
 
 def read_chunk(reader: Reader, chunk: Chunk) -> Block:

@@ -2,7 +2,8 @@
 
 Workers matter most, so they are searched first, by doubling and then halving the step. Each other
 backend has its own best number of them, and so gets a search of its own. Each other knob is then
-tried once, unless the last trial shows that it can't help.
+tried once, unless the last trial shows that it can't help. Two are tried only where a trial's
+causes point to them: a limit on the workers' threads, and delivering batches out of order.
 
 A faster setting always wins, and a slower one never does. A training step is "fed" when its
 utilization reaches the target. Of settings that are as fast, the cheapest that feeds it wins.
@@ -23,7 +24,7 @@ AS_GIVEN: Final = None
 
 
 class Setting(NamedTuple):
-    """A backend and the values of its knobs. None of them changes which batches are made."""
+    """A backend and the values of its knobs. None of them changes what a batch holds."""
 
     backend: str
     workers: int
@@ -31,7 +32,9 @@ class Setting(NamedTuple):
     # Only torch_loader has these.
     persistent: bool = True
     pin_memory: bool = True
-    threads: int = 1
+    # For these two, None leaves a user's loader as it is.
+    threads: int | None = None
+    in_order: bool | None = None
 
     @property
     def is_torch(self) -> bool:
@@ -40,19 +43,21 @@ class Setting(NamedTuple):
     @property
     def cost(self) -> tuple[int, int]:
         """The threads that it takes and, to break a tie, the batches that it holds in flight."""
-        return self.workers * self.threads, self.workers * self.prefetch
+        return self.workers * (self.threads or 1), self.workers * self.prefetch
 
     def knobs(self) -> dict[str, Any]:
         """Return the knobs that its backend has, by their names in the backend's config."""
         names = ["workers", "prefetch"]
         if self.is_torch:
-            names += ["persistent", "pin_memory", "threads"]
+            names += ["persistent", "pin_memory", "threads", "in_order"]
         return {name: getattr(self, name) for name in names}
 
     def overrides(self, rebuilds: bool) -> dict[str, Any]:
         """Return the setting by config key. `rebuilds` is for a ready DataLoader of the user's."""
         overrides: dict[str, Any] = {"backend": self.backend}
-        overrides |= {f"backend.{name}": value for name, value in self.knobs().items()}
+        overrides |= {
+            f"backend.{k}": value for k, value in self.knobs().items() if value is not None
+        }
         if rebuilds:
             overrides["data.rebuild"] = True
         return overrides
@@ -62,7 +67,10 @@ class Setting(NamedTuple):
         arguments: dict[str, Any] = {"num_workers": self.workers}
         if self.workers:  # DataLoader refuses these without workers
             arguments |= {"prefetch_factor": self.prefetch, "persistent_workers": self.persistent}
-        return arguments | {"pin_memory": self.pin_memory}
+        arguments["pin_memory"] = self.pin_memory
+        if self.in_order is False:
+            arguments["in_order"] = False
+        return arguments
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class Score:
     utilization: float | None  # None without a training step
     is_saturated: bool  # it used all the cores, so more of anything won't help
     is_idle: bool  # its workers mostly waited for the rank
+    causes: tuple[str, ...] = ()  # of its wait, as in `Cause.cause`
 
 
 @dataclass
@@ -88,6 +97,7 @@ class Search:
     target: float | None  # the utilization to reach, if there is a step
     backends: Sequence[str] = ()
     has_gpu: bool = False
+    may_reorder: bool = False  # the loader is the user's own DataLoader, and has `in_order`
     former_bests: list[Setting] = field(default_factory=list, init=False)  # the start comes first
     _tried: dict[Setting, Score | None] = field(default_factory=dict, init=False)
     _top_rate: float = field(default=0, init=False)  # of all that took the lead
@@ -95,6 +105,7 @@ class Search:
     def run(self) -> list[Setting]:
         """Return every setting that took the lead, from the best back to the start."""
         self._tried[self.best], self._top_rate = self.best_score, self.best_score.rate
+        self._try_one_thread(self.best)
         if self.best.is_torch and self.best.workers and self.best_score.is_idle:
             self._try(persistent=True)  # they may idle only because each epoch restarts them
         self._search_workers()
@@ -103,11 +114,36 @@ class Search:
             if backend != self.best.backend and (backend == "dali_gpu" or not self._is_fed):
                 self._search_backend(backend)
         self._try_other_knobs()
+        # Last, since it costs repeatability: it is used only for what nothing else could gain.
+        if self.may_reorder and self.calls_for_reordering:
+            self._try(in_order=False)
         return [self.best, *reversed(self.former_bests)]
+
+    @property
+    def calls_for_reordering(self) -> bool:
+        """Whether the best setting falls short, and slow samples held up batches in some trial."""
+        is_seen = any(score and "slow_samples" in score.causes for score in self._tried.values())
+        is_possible = self.best.workers > 1 and self.best.in_order is not False
+        return is_seen and is_possible and not self._is_fed
 
     def _try(self, **changes: Any) -> bool:
         """Measure the best setting with these changes, and return whether that took the lead."""
         setting = self._best_with(**changes)
+        leads = self._compete(setting)
+        return self._try_one_thread(setting) or leads
+
+    def _try_one_thread(self, setting: Setting) -> bool:
+        """Repeat a setting with one thread in each worker, if its trial showed too many.
+
+        That holds for a setting that lost, too: its threads may be why more workers did not help.
+        """
+        score = self._tried.get(setting)
+        if not (score and "too_many_threads" in score.causes and setting.is_torch):
+            return False
+        return setting.workers > 0 and self._compete(setting._replace(threads=1))
+
+    def _compete(self, setting: Setting) -> bool:
+        """Measure a setting that has not run yet, and return whether it took the lead."""
         if setting in self._tried or (not setting.is_torch and setting.workers < 1):
             return False
         score = self._tried[setting] = self.measure(setting)
@@ -128,6 +164,8 @@ class Search:
     def _beats_best(self, setting: Setting, score: Score) -> bool:
         if score.rate > REAL_GAIN * self._top_rate:
             return True
+        if setting.in_order != self.best.in_order:  # only a real gain is worth the order
+            return False
         # Against the top rate, or else several small losses could add up to a large one.
         if score.rate < (1 - SAME_WITHIN) * self._top_rate or not self._feeds_step(score):
             return False
@@ -234,5 +272,5 @@ class Search:
             self._try(prefetch=2 * best.prefetch)
             if best.is_torch and best.workers <= self.cores and not self._is_fed:
                 self._try(threads=max(2, self.cores // best.workers))
-        elif best.threads > 1:
+        elif (best.threads or 1) > 1:
             self._try(threads=1)

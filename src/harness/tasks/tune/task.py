@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.config.schema import Config
-from harness.loading.backends.config import TorchConfig
+from harness.loading.backends.config import OUT_OF_ORDER_WARNING, TorchConfig
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
 from harness.report.formatting import counted
@@ -36,6 +36,7 @@ class _Start:
     # What the first trial showed of the loader and the machine.
     is_stream: bool
     has_gpu: bool
+    has_in_order: bool  # it is a DataLoader that takes that argument
     cores: int
 
 
@@ -106,7 +107,9 @@ def _adopt(result: Result, measured: Result) -> None:
     result.trials = [trial.model_copy(update={"round": None}) for trial in measured.trials]
     result.audit = measured.audit
     result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
-    result.add(Notes(measured.details.model_dump(exclude={"tune_trial"}), measured.warnings))
+    # The recommendation itself carries that warning.
+    warnings = [each for each in measured.warnings if each != OUT_OF_ORDER_WARNING]
+    result.add(Notes(measured.details.model_dump(exclude={"tune_trial"}), warnings))
 
 
 class _Tuner:
@@ -154,6 +157,7 @@ class _Tuner:
             score=score,
             is_stream=bool(details.is_stream),
             has_gpu=details.device == "cuda",
+            has_in_order=details.in_order is not None,
             cores=result.trials[0].ranks[0].cores,
         )
         self.results[start.setting] = result
@@ -190,7 +194,8 @@ class _Tuner:
 
         def passes_audit(setting: Setting) -> bool:
             is_resharded = start.is_stream and _reshards(start.setting, setting)
-            return self._runner.passes_audit(setting, start.rerun_as, is_resharded)
+            is_reordered = setting.in_order != start.setting.in_order
+            return self._runner.passes_audit(setting, start.rerun_as, is_resharded, is_reordered)
 
         search: Search = Search(
             measure=lambda setting: self._measure(setting, has_winner=bool(search.former_bests)),
@@ -203,8 +208,16 @@ class _Tuner:
             target=self.target,
             backends=self._backends_to_try(start.has_gpu),
             has_gpu=start.has_gpu,
+            # The harness runs any other data itself, and promises to keep its order.
+            may_reorder=self._runner.rebuilds and start.has_in_order,
         )
-        for setting in search.run()[:-1]:  # the last is the start
+        leaders = search.run()
+        if self._runner.rebuilds and not start.has_in_order and search.calls_for_reordering:
+            self._job.result.warnings.append(
+                "Slow samples hold up batches that are ready. in_order=False may cure that, but "
+                "was not tried, since it needs torch 2.6 or later."
+            )
+        for setting in leaders[:-1]:  # the last is the start
             if not self._config.runs_user_code or passes_audit(setting):
                 return setting
         return start.setting
@@ -260,6 +273,7 @@ def _setting_in_config(config: Config, workers: int) -> Setting:
         persistent=bool(backend.persistent),
         pin_memory=backend.pin_memory is not False,
         threads=backend.threads,
+        in_order=backend.in_order,
     )
 
 
@@ -272,7 +286,10 @@ def _setting_as_given(config: Config, details: Details, workers: int) -> Setting
         "prefetch": details.prefetch or _TORCH_PREFETCH,  # it is None without workers
         "persistent": details.persistent,
         "pin_memory": details.pin_memory,
+        "in_order": False if details.in_order is False else setting.in_order or None,
     }
+    if not getattr(config.data, "rebuild", False):  # the config's limit was not applied
+        knobs["threads"] = None
     return setting._replace(backend="torch_loader", **knobs)
 
 

@@ -46,6 +46,7 @@ class SettingAudit(NamedTuple):
     saw_whole_epoch: bool = False
     has_ids: bool = False  # `data.id_key` is set, so repeats show even in part of an epoch
     droppable: int = 0  # samples that drop_last may cost an epoch
+    has_state: bool = False  # the loader has a `state_dict` to resume from
 
     @property
     def is_clean(self) -> bool:
@@ -249,6 +250,7 @@ class TrialRunner:
             utilization=single.metrics.utilization,
             is_saturated=diagnosis.cores_used > _SATURATED_SHARE * trial.ranks[0].cores,
             is_idle=diagnosis.workers_busy is not None and diagnosis.workers_busy < IDLE_SHARE,
+            causes=tuple(cause.cause for cause in single.causes),
         )
 
     def audit(self, setting: Setting | None) -> SettingAudit:
@@ -276,12 +278,24 @@ class TrialRunner:
             saw_whole_epoch=report.epochs_seen > 0,
             has_ids=bool(getattr(config.data, "id_key", None)),
             droppable=report.droppable,
+            has_state=bool(report.notes.details.get("has_state")),
         )
 
-    def passes_audit(self, setting: Setting, start: Setting | None, is_resharded: bool) -> bool:
-        """Audit the setting, and reject it if that finds anything new or worse than at `start`."""
+    def passes_audit(
+        self, setting: Setting, start: Setting | None, is_resharded: bool, is_reordered: bool
+    ) -> bool:
+        """Audit the setting, and reject it if that finds anything new or worse than at `start`.
+
+        `is_reordered` is for a setting that gives up the order which the start kept.
+        """
         audit = self.audit(setting)
-        if is_resharded or not audit.is_clean:  # only then is the start's audit worth its time
+        if is_reordered and audit.has_state:
+            # A resume that passed would prove nothing: its batches may have been in order by luck.
+            self.rejected[setting] = (
+                "The loader has a state_dict, and resuming from that may repeat or skip samples "
+                "once batches are out of order."
+            )
+        elif is_resharded or not audit.is_clean:  # only then is the start's audit worth its time
             reason = reason_to_reject(audit, self.audit(start), is_resharded)
             if reason:
                 self.rejected[setting] = reason

@@ -152,6 +152,7 @@ def _summary_of(ranks: JobLoader, result: Result, loop: WatchedLoop) -> WatchedL
         dataset=first.dataset,
         place=first.place,
         is_evaluation=first.is_evaluation,
+        was_passed_over=first.was_passed_over,
         ranks=len(ranks),
         batches=max(loader.batches for _, loader in ranks),
         epochs=first.epochs,

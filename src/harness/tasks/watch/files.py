@@ -73,6 +73,7 @@ class LoaderFigures:
     settings: dict[str, Any]  # as in a result's details
     traits: dict[str, Any]  # the fields of its `LoaderTraits`, without the indices
     is_subset: bool = False
+    was_passed_over: bool = False  # by `data.rebuild`
     loader: str = "DataLoader"  # the name of its class or function
     # The number of the loader that takes its batches and hands them on. That one's waits count.
     inside: int | None = None

@@ -49,6 +49,7 @@ class LoaderDescription:
     traits: LoaderTraits
     is_subset: bool = False
     loader: str = "DataLoader"  # for `details.loader`
+    was_passed_over: bool = False  # by `data.rebuild`
 
 
 class LoaderLog:
@@ -69,6 +70,7 @@ class LoaderLog:
             asdict(replace(traits, indices=None)),
             is_subset=description.is_subset,
             loader=description.loader,
+            was_passed_over=description.was_passed_over,
         )
         self.is_stream = traits.is_stream
         # The same few indices on every rank show whether the ranks share one dataset.

@@ -166,6 +166,7 @@ class Watcher(LoaderObserver):
             settings_of(loader),
             replace(traits_of(loader), has_set_epoch=has_set_epoch, shows_workers=True),
             is_subset=isinstance(loader.dataset, Subset),
+            was_passed_over=bool(backend) and not self._numbers.is_picked(numbered),
         )
         return self._sources.add_log(description)
 
