@@ -19,13 +19,18 @@ def simulate(waits_s, work_s, meets_every=1):
     return steps_s, now.max()
 
 
-def judged(waits_s, steps_s):
+def judged(waits_s, steps_s, sampled_work_s=None):
     ranks = []
     for rank, columns in enumerate(zip(waits_s, steps_s, strict=True)):
         tally = StepTally(most_kept=2048, warmup_steps=1)
         for wait_s, step_s in np.transpose(columns).tolist():
             tally.add(1, {}, False, wait_s)
             tally.add_step_time(step_s)
+        if sampled_work_s is not None:
+            working_s = sampled_work_s[rank].sum()
+            tally.count("sampled_steps", tally.steps)
+            tally.count("working_ns", round(1e9 * working_s))
+            tally.count("meeting_ns", round(1e9 * (tally.step_s - working_s)))
         ranks.append(RankTiming(tally, rank, "", "cpu", 2, 1, 0))
     return judge_loop(ranks, Audit(), job_began=0)
 
@@ -56,6 +61,41 @@ def test_the_figure_is_what_a_perfect_loader_saves(kind, meets_every, steps):
     loop = judged(waits_s, steps_s)
     assert 1 - loop.trial.utilization == pytest.approx(1 - perfect_s / seconds, abs=0.02)
     assert (loop.step_s, loop.pauses.long_steps) == (pytest.approx(0.06, rel=0.03), 0)
+
+
+@pytest.mark.parametrize("seen_share", [1, 0.5], ids=["all_reduce", "inside backward"])
+@pytest.mark.parametrize("more_s", [0, 0.03, 0.06], ids=["equal", "partly free", "free"])
+@pytest.mark.parametrize("busiest", [0, 1])
+@pytest.mark.parametrize("kind", ["in turn", "one slow rank", "noise"])
+def test_stack_samples_show_a_wait_behind_a_busier_rank(kind, busiest, more_s, seen_share):
+    waits_s = waits_of(kind, 400)
+    work_s = np.full(waits_s.shape, 0.06)
+    work_s[busiest] += more_s
+    steps_s, seconds = simulate(waits_s, work_s)
+    loop = judged(waits_s, steps_s, work_s - 0.06 * (1 - seen_share))
+    assert loop.trial.utilization == pytest.approx(400 * work_s.max() / seconds, abs=0.02)
+    assert loop.step_s == pytest.approx(work_s.max(), rel=0.05)
+
+
+@pytest.mark.parametrize("steps", [200, 2400])
+@pytest.mark.parametrize("more_s", [0, 0.02, 0.06], ids=["equal", "partly free", "free"])
+def test_varying_waits_show_a_busier_rank_without_stack_samples(more_s, steps):
+    random = np.random.default_rng(0)
+    waits_s = random.uniform(0, [[0.001], [0.05], [0.001]], (3, steps))
+    work_s = random.normal([[0.03 + more_s], [0.03], [0.03]], 0.001, waits_s.shape)
+    steps_s, seconds = simulate(waits_s, work_s)
+    _, perfect_s = simulate(0 * waits_s, work_s)
+    loop = judged(waits_s, steps_s)
+    assert loop.trial.utilization == pytest.approx(perfect_s / seconds, abs=0.02)
+
+
+@pytest.mark.parametrize("wait_s", [0.01, 0.02, 0.05])
+def test_waits_before_the_short_steps_of_accumulation_are_not_free(wait_s):
+    random = np.random.default_rng(0)
+    waits_s = np.tile([[0, 0], [wait_s, 0]], 200) + random.uniform(0, 0.001, (2, 400))
+    work_s = random.normal(np.tile([0.01, 0.03], (2, 200)), 0.0003)
+    steps_s, seconds = simulate(waits_s, work_s)
+    assert judged(waits_s, steps_s).trial.utilization == pytest.approx(8 / seconds, abs=0.02)
 
 
 def test_a_rank_that_no_one_waits_for_loses_nothing():

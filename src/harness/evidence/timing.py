@@ -28,6 +28,8 @@ from harness.system.processes import CpuUse
 
 QUEUE_LENGTHS = 2  # a timed window should hold the loader's queue this many times
 MOST_LONGEST = 128  # waits, and steps
+# The counters in which stack samples split a watched rank's steps, and the time between samples.
+STEP_SAMPLES, STEP_SAMPLE_S = ("sampled_steps", "working_ns", "meeting_ns"), 0.01
 
 Floats = NDArray[np.float64]
 

@@ -4,6 +4,11 @@ Ranks that meet in every step all pay for that step's longest wait, so the loss 
 waits. Ranks that meet only now and then lose less, since their waits overlap. A rank's wait for the
 others is hidden in its training step, so the shortest step among the ranks is the step's true
 time. The loss is never more than what those shortest steps leave of the loop.
+
+That holds if the ranks have equal work. A rank with less work can wait for its batch while another
+is still in its step, and that wait costs nothing. The times alone look just like those of a rank
+with a slow loader, so the step is taken to be longer only on further evidence: stack samples, or
+steps that shrink as the waits before them grow.
 """
 
 import math
@@ -13,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.evidence.timing import MOST_LONGEST, Floats, StepTally
+from harness.evidence.timing import MOST_LONGEST, STEP_SAMPLE_S, STEP_SAMPLES, Floats, StepTally
 from harness.loading.plan import Ids
 
 _WARMUP_STEPS = 8  # may hold compiling, or cuDNN's search for algorithms
@@ -23,6 +28,7 @@ _RHYTHM_STEPS = 32  # long steps that come this often are the loop's own work
 _EMPTY_STEP_S = 0.002  # a loop whose usual step is shorter only collects batches for a later one
 _SAME_PACE = 0.05  # ranks whose paces differ by more than this share do not wait for each other
 _ALIKE = 0.1
+_LEAST_CORRELATION = 0.5  # of longer waits with shorter steps, to show that those waits are free
 
 
 class _Sample(NamedTuple):
@@ -64,6 +70,7 @@ def lost_seconds(tallies: Sequence[StepTally]) -> float:
         unseen = max(0, 1 - len(shortest_s) / steps)
         doubt_s = shortest_s.std() * math.sqrt(unseen / len(shortest_s))  # one standard error
         perfect_s = max(perfect_s, steps * float(shortest_s.mean() - doubt_s))
+        perfect_s = max(perfect_s, steps * _busiest_step_s(abreast, sample))
         lost_s = _sum_of_longest_waits(abreast, sample, steps)
     return float(max(0, min(lost_s, slowest.seconds - perfect_s)))
 
@@ -73,7 +80,10 @@ def usual_step_s(tallies: Sequence[StepTally], mean_s: float) -> float:
 
     They do under gradient accumulation, or if a loop takes several batches at once.
     """
-    shortest_s = _sample_of(tallies).steps_s.min(axis=0)
+    sample = _sample_of(tallies)
+    if _busiest_step_s(tallies, sample):  # the shortest steps are those of a rank with less work
+        return mean_s
+    shortest_s = sample.steps_s.min(axis=0)
     median_s = float(np.median(shortest_s))
     thirds_s = [third.mean() for third in np.array_split(shortest_s, min(3, len(shortest_s)))]
     return median_s if abs(np.median(thirds_s) - median_s) <= _ALIKE * median_s else mean_s
@@ -156,6 +166,66 @@ def _sample_of(tallies: Sequence[StepTally]) -> _Sample:
     return _Sample(numbers, waits_s, steps_s)
 
 
+def _busiest_step_s(tallies: Sequence[StepTally], sample: _Sample) -> float:
+    """Return the mean step of a rank that is shown to have more work than others, or else 0."""
+    if len(tallies) < 2:
+        return 0
+    return max(_step_by_stack_samples(tallies, sample), _step_by_free_waits(sample))
+
+
+def _step_by_stack_samples(tallies: Sequence[StepTally], sample: _Sample) -> float:
+    """Find the busiest rank's step from the time that each rank was seen to work and to meet."""
+    steps, working_ns, meeting_ns = (
+        np.array([tally.counters.get(name, 0) for tally in tallies], float) for name in STEP_SAMPLES
+    )
+    # If no rank was seen to meet the others, they may do so on a line that passed for work.
+    if not (steps.all() and meeting_ns.any()):
+        return 0
+    working_s, meeting_s = working_ns / steps / 1e9, meeting_ns / steps / 1e9
+    more_s = working_s.max() - working_s[sample.steps_s.argmin(axis=0)].mean()
+    # Meeting includes the backward pass and the transfer, which even the last rank to arrive pays.
+    last = (sample.waits_s + working_s[:, None]).argmax(axis=0)
+    transfer_s = np.mean(sample.steps_s[last, np.arange(len(last))] - working_s[last])
+    shortest_s = sample.steps_s.min(axis=0).mean()
+    # Each of these can only be too long, as when the ranks don't meet in every step.
+    step_s = min(shortest_s + more_s, working_s.max() + min(transfer_s, meeting_s.min()))
+    doubt_s = math.sqrt(working_s.max() * STEP_SAMPLE_S / steps.min())  # as for a Poisson count
+    return float(step_s) if step_s - shortest_s > 2 * doubt_s else 0
+
+
+def _step_by_free_waits(sample: _Sample) -> float:
+    """Find the busiest rank's step from how the shortest step responds to the waits.
+
+    A rank's lead is how much less it waited than the rank that waited longest. If it has more work,
+    the shortest step is `max(its step - its lead, the others' step)`: a free wait only shortens the
+    time spent in the collective. With equal work, the shortest step does not depend on the lead.
+    """
+    shortest_s, found_s = sample.steps_s.min(axis=0), 0.0
+    for leads_s in sample.waits_s.max(axis=0) - sample.waits_s:
+        if not _falls_with(shortest_s, leads_s, _LEAST_CORRELATION / 2):
+            continue
+        # Fit the slack, which is the longest wait that is free, by least squares.
+        slacks_s = np.linspace(0, np.quantile(leads_s, 0.95), 65)
+        fits_s = shortest_s + np.minimum(leads_s, slacks_s[:, None])
+        best = fits_s.var(axis=1).argmin()
+        # A rhythm, as of gradient accumulation, can also pair short steps with long waits. So the
+        # steps must shrink both among the shorter free waits and among the longer ones.
+        free = np.flatnonzero((leads_s > 0) & (leads_s < slacks_s[best]))
+        halves = np.array_split(free[leads_s[free].argsort()], 2)
+        if all(_falls_with(shortest_s[half], leads_s[half], _LEAST_CORRELATION) for half in halves):
+            found_s = max(found_s, float(fits_s[best].mean()))
+    return found_s
+
+
+def _falls_with(steps_s: Floats, waits_s: Floats, least_correlation: float) -> bool:
+    """Say whether the correlation is this far below 0, and at least three standard errors."""
+    if not len(steps_s):
+        return False
+    least_correlation = max(least_correlation, 3 / math.sqrt(len(steps_s)))
+    covariance = np.mean((steps_s - steps_s.mean()) * (waits_s - waits_s.mean()))
+    return bool(-covariance > least_correlation * steps_s.std() * waits_s.std() > 1e-12)
+
+
 def _sum_of_longest_waits(tallies: Sequence[StepTally], sample: _Sample, steps: int) -> float:
     """Add up each step's longest wait.
 
@@ -217,6 +287,8 @@ def _shortened(tally: StepTally, numbers: Ids, cuts_s: Floats) -> StepTally:
     shorter.step_s -= float(cuts_s.sum())
     if "step_ns" in tally.counters:  # the step's CPU time is taken to be spread evenly
         shorter.counters["step_ns"] = int(tally.counters["step_ns"] * shorter.step_s / tally.step_s)
+    for name in tally.counters.keys() & {"working_ns", "meeting_ns"}:  # a pause may lie in either
+        shorter.counters[name] = max(0, tally.counters[name] - int(1e9 * cuts_s.sum()))
     places = np.searchsorted(tally.kept_numbers, numbers).tolist()
     for place, number, cut_s in zip(places, numbers.tolist(), cuts_s.tolist(), strict=True):
         if place < len(tally.kept_numbers) and tally.kept_numbers[place] == number:

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from harness.loading.record import BatchRecord
 from harness.tasks.watch.device_clock import Mark
 from harness.tasks.watch.files import MAKING_COUNTERS, LoaderFigures
+from harness.tasks.watch.step_sampler import StepSampler
 
 _MOST_QUEUED = 4096  # calls that wait for the GPU; older ones are left untimed
 _MOST_SHARED_BATCHES = 2  # an epoch that begins in a step and gives more is a loop of its own
@@ -61,6 +62,7 @@ class LoopTimer:
     def __init__(self) -> None:
         self._calls: deque[Call] = deque()
         self._loops: defaultdict[int, _Loop] = defaultdict(_Loop)  # by the loader's number
+        self.sampler = StepSampler()
         self.wall_offset_ns = time.time_ns() - time.perf_counter_ns()
 
     def add(self, call: Call) -> None:
@@ -83,6 +85,7 @@ class LoopTimer:
 
     def finish(self) -> None:
         """Close the tallies, without the calls that the GPU never got to."""
+        self.sampler.stop()
         self.catch_up(most_left=0)
         for loop in self._loops.values():
             self._end_unseen_step(loop)
@@ -189,9 +192,14 @@ class LoopTimer:
                 is_a_loop = other.figures.inside is None and not other.figures.is_on_thread
                 elsewhere_ns += other.epoch[1].since(other.epoch[0]) if is_a_loop else 0
         step_s = max(0, call.began.since(loop.step_began) - elsewhere_ns - shared_ns) / 1e9
+        is_outermost = call.figures.inside is None and not call.figures.is_on_thread
+        sampled = self.sampler.take(loop.step_began.ns, call.began.ns) if is_outermost else {}
         tally, loop.step_began = call.figures.tally, None
         if tally.steps:
             tally.add_step_time(step_s)
+            if not (elsewhere_ns or shared_ns):
+                for name, amount in sampled.items():
+                    tally.count(name, amount)
         else:
             tally.first_step_s = step_s
         return not elsewhere_ns

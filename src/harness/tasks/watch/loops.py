@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.evidence.timing import RankTiming
+from harness.evidence.timing import STEP_SAMPLES, RankTiming
 from harness.system.processes import CpuUse
 from harness.tasks.watch.files import MAKING_COUNTERS, LoaderFigures, ProcessFigures, RankLoader
 
@@ -102,7 +102,7 @@ def _joined(outer: LoaderFigures, inner: LoaderFigures) -> LoaderFigures:
         per_step = min(per_step, max(1, round(sizes[0] / max(1, sizes[1]))))
     if "handover_ns" in counters and tally.wait_s < inner.tally.wait_s:
         counters["handover_ns"] = int(counters["handover_ns"] * tally.wait_s / inner.tally.wait_s)
-    tally.counters = counters
+    tally.counters = counters | {n: v for n, v in tally.counters.items() if n in STEP_SAMPLES}
     if outer.is_count_guessed and not inner.is_count_guessed and inner.tally.steps:
         size = per_step * inner.tally.samples / inner.tally.steps
         moments = np.array(tally.moments).reshape(-1, 4)

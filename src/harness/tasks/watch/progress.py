@@ -64,6 +64,7 @@ def _since(tally: StepTally, old: StepTally) -> StepTally:
         samples=tally.samples - old.samples,
         wait_s=max(0, tally.wait_s - old.wait_s),
         step_s=tally.step_s - old.step_s,
+        counters={name: n - old.counters.get(name, 0) for name, n in tally.counters.items()},
         longest_waits=waits,
         longest_steps=[step for step in tally.longest_steps if step not in old.longest_steps],
         moments=array("d", [old.ended_at, 0, 0, 0]),

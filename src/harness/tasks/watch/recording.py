@@ -116,6 +116,8 @@ class Recording:
     def add_log(self, description: LoaderDescription) -> LoaderLog:
         log = self._logs[description.number] = LoaderLog(description, self._process, self._folder)
         self._process.loaders.append(log.figures)
+        if self._process.world_size > 1:
+            self._timer.sampler.start()
         return log
 
     def _follow_process_group(self) -> None:
