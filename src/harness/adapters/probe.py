@@ -7,6 +7,7 @@ the object that the user's `worker_init_fn` expects.
 import gc
 import multiprocessing
 import operator
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -24,8 +25,9 @@ from harness.adapters.random_states import (
     generator_states,
     stream_id,
 )
+from harness.adapters.sample_trace import ThreadPools, following_one_sample, note_batch
 from harness.loading.record import BatchRecord
-from harness.system import usage
+from harness.system import profile, usage
 from harness.system.copied_memory import dirty_bytes
 from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import wrap_fetchers
@@ -66,6 +68,7 @@ class Probe:
     """A collate function that calls the user's, and notes what went into each batch."""
 
     _is_quick = False  # its checks trade thoroughness for time
+    _spacing = 1  # of the profile's looks
 
     def __init__(self, collate: Callable[[Any], Any], probing: Probing) -> None:
         self._collate, self._probing = collate, probing
@@ -73,6 +76,8 @@ class Probe:
         self._record = self._no_record = BatchRecord(None)  # of the batch being made
         self._is_batched = True  # the collate function is given a list of samples
         self._batches = 0
+        self._next_close_look = 2  # a first batch often imports and opens things
+        self._thread_pools = ThreadPools()
         self._untimed_left = 0  # batches before the next timed one
         self._last_counters: dict[str, int] = {}
         self._first_states: dict[str, GeneratorState] = {}
@@ -116,7 +121,12 @@ class Probe:
         timed, and those that follow it get the same figures.
         """
         if self._untimed_left:
-            record = self.watch(dataset, index, is_batched, make_batch)
+            is_sampled = profile.begin(sys._getframe())
+            try:
+                record = self.watch(dataset, index, is_batched, make_batch)
+            finally:
+                if is_sampled:
+                    profile.end(usage.count)
             record.counters = self._last_counters
             self._untimed_left -= 1
             return record
@@ -147,12 +157,32 @@ class Probe:
         self._batches += 1
         if self._batches == 1:
             trace_reading("")  # so that this process can be asked for its stacks
+            profile.look_less_often((worker.num_workers if worker else 1) * self._spacing)
+        if self._batches >= self._next_close_look and profile.is_profiling():
+            make_batch = partial(self._look_closely, make_batch)
         if self._probing.inspects_samples and multiprocessing.parent_process():
             self._inspect_worker(dataset, index is None, make_batch)
         else:
             record.batch = make_batch()
         self._record = self._no_record  # the worker must not keep the batch
         return record
+
+    def _look_closely(self, make_batch: Callable[[], Any]) -> Any:
+        """Make the batch, and note the sizes in one sample, the batch's bytes and the threads."""
+        self._next_close_look = 2 * self._batches
+        if self._spacing > 1 and self._batches < _ALWAYS_TIMED:  # earlier workers have done it
+            return make_batch()
+        worker = get_worker_info()
+        if worker is None or worker.id == 0:
+            with following_one_sample():
+                batch = make_batch()
+        else:
+            batch = make_batch()
+        with usage.uncharged(), suppress_ours(Exception):  # a user's batch may raise anything
+            note_batch(batch)
+            if worker:
+                self._thread_pools.note()
+        return batch
 
     def _inspect_worker(self, dataset: Any, is_stream: bool, make_batch: Callable[[], Any]) -> None:
         """Make the batch, and note the generators that it drew from and the memory it copied."""
@@ -192,6 +222,9 @@ class Probe:
             # Memory that the worker allocated raises the private bytes, and leaves the shared.
             copied = min(first_shared - shared, private - first_private)
             self._copied_bytes = max(self._copied_bytes, copied)
+
+
+profile.collating.add(Probe.__call__.__code__)
 
 
 def _integers(index: Any) -> list[int] | None:

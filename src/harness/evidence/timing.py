@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.evidence.profile import thin_observations
 from harness.system.processes import CpuUse
 
 QUEUE_LENGTHS = 2  # a timed window should hold the loader's queue this many times
@@ -159,6 +160,7 @@ class StepTally:
         totals = self.counters
         for name, amount in counters.items():
             totals[name] = totals.get(name, 0) + amount
+        thin_observations(totals)
 
     def add_step_time(self, step_s: float) -> None:
         """Give the last step its training time, which a watched job learns only afterwards."""
@@ -255,6 +257,8 @@ class LoaderSettings:
     workers: int | None = None  # of each rank; None if the loader doesn't show them
     persistent: bool | None = None
     pin_memory: bool | None = None
+    in_order: bool | None = None
+    is_stream: bool = False
     device: str | None = None  # that batches are delivered to: "cpu" or "cuda"
     runs_user_code: bool = False
     as_is: bool = False  # it is the user's own, so advice names DataLoader's arguments
@@ -263,6 +267,7 @@ class LoaderSettings:
     # Only of the built-in loader.
     backend: str | None = None
     layout: str | None = None  # `data.layout`, if the workload has that key
+    is_video: bool = False
     dali_reads: bool = False  # DALI's own operator reads the files
     dali_works: bool = False  # DALI's threads do more than carry what the workers made
     dali_pipelines: int | None = None  # None under sampler=native, which always has one

@@ -112,7 +112,7 @@ class ProfiledFunction(_Section):
 
 
 class LineTime(_Section):
-    """One line of the loader's code. Time in a library counts for the user's line that called it."""
+    """One line of the loader's code, with the time in the libraries that it called."""
 
     file: str
     line: int

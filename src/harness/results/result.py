@@ -99,8 +99,11 @@ class RankFigures(_Model):
     step_slowdown: float | None = None  # the step's time here, over that with the loader stopped
     lost_cpu_s: float | None = None  # waiting for cores that other programs had
     work_ms: float | None = None  # of its workers, for each sample that they read
+    blocked_ms: float | None = None  # the part of that in which they waited, as for storage
     peak_pss_mb: float | None = None
     peak_gpu_mb: float | None = None
+    # Its sampled stacks and the like, for `evidence.profile`. They are not stored.
+    observed: dict[str, int] = Field(default={}, exclude=True, repr=False)
 
 
 class Timeline(_Model):

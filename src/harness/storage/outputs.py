@@ -23,7 +23,7 @@ OUTPUTS_FOLDER, SCRIPT_OUTPUTS_FOLDER = "outputs", "harness-outputs"
 
 # A log and a picture have no content to be known by, so their writers put these in.
 LOG_HEADER = "# The output of a trial of the harness\n"
-PICTURE_SOFTWARE = "loader-harness"
+SOFTWARE = "loader-harness"
 EXCLUSIONS_HEADER = "# For data.exclude. Each entry follows the reason for it.\n"
 CACHE_MARKER = ".harness-cache"  # an empty file, in each folder that the cache has made
 
@@ -34,18 +34,19 @@ _RESULT_KEYS = {"schema", "status", "exit_code", "overrides"}
 _BEGINNINGS = {
     ".json": r'\{\s*"schema": \d+,\s*"status": "\w+",\s*"error": '
     r'|\{"traceEvents": \[\{"ph": "M", "name": "process_name", "pid": 1, "tid": 0, '
-    r'"args": \{"name": "rank \d+ on ',
+    r'"args": \{"name": "rank \d+ on '
+    rf'|\{{"exporter": "{SOFTWARE}"',
     ".html": r"(?s)\s*<!doctype html>.*?<title>Loader comparison</title>",
     ".csv": r"\ufeff(work,)?(place,)?run,label,.*,error,warnings,command\r?\n",
     ".yaml": r"(?s).*_target_: harness\.(tasks|cli)\.",  # Hydra's copies of our config
     ".log": re.escape(LOG_HEADER.strip()),
-    ".png": rf"(?s).{{,64}}tEXtSoftware\0{PICTURE_SOFTWARE}",
+    ".png": rf"(?s).{{,64}}tEXtSoftware\0{SOFTWARE}",
 }
 _BEGINNINGS[".htm"] = _BEGINNINGS[".html"]
 
 _DEFAULT_NAMES = (
     r"result\.json"
-    r"|(report|trace|exclude|preview|contact_sheet)(-\d+)?\.(csv|html|json|txt|xlsx|png)"
+    r"|(report|trace|profile\.speedscope|exclude|preview|contact_sheet)(-\d+)?\.(csv|html|json|txt|xlsx|png)"
 )
 # These are taken for ours by their place in a run's folder. W&B's client writes most of them.
 _IN_RUN_FOLDER = (

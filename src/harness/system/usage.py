@@ -5,6 +5,7 @@ while a task measures.
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -112,14 +113,14 @@ def working(rest: str) -> AbstractContextManager[None]:
 @contextmanager
 def uncharged() -> Iterator[None]:
     """Keep one of our own checks out of the stages and the profile, and count it as `checks_ns`."""
-    was_profiled, wall, cpu = profile.end(), time.perf_counter_ns(), time.thread_time_ns()
+    was_paused = profile.set_paused(True)
+    wall, cpu = time.perf_counter_ns(), time.thread_time_ns()
     try:
         yield
     finally:
         _thread.checks_cpu_ns += time.thread_time_ns() - cpu
         _thread.checks_ns += time.perf_counter_ns() - wall
-        if was_profiled:
-            profile.begin(count)
+        profile.set_paused(was_paused)
 
 
 # The timers are classes, since they run several times for each batch, and a generator takes
@@ -170,7 +171,17 @@ class _WholeStage(_Stage):
 
 
 class _Working:
-    __slots__ = ("_claimed", "_clock", "_cpu", "_key", "_own", "_queued", "_staged", "_wall")
+    __slots__ = (
+        "_claimed",
+        "_clock",
+        "_cpu",
+        "_is_sampled",
+        "_key",
+        "_own",
+        "_queued",
+        "_staged",
+        "_wall",
+    )
 
     def __init__(self, rest: str) -> None:
         self._key = rest + "_ns"
@@ -181,12 +192,13 @@ class _Working:
         self._staged, self._own, self._claimed = _staged_ns, _thread.staged_ns, _thread.claimed_ns
         self._queued = _recent_queued_ns()
         _thread.checks_ns = _thread.checks_cpu_ns = 0
-        profile.begin(count)
+        self._is_sampled = profile.begin(sys._getframe(1))
         self._wall, self._cpu = time.perf_counter_ns(), self._clock()
 
     def __exit__(self, *exception: object) -> None:
         cpu, wall = self._clock() - self._cpu, time.perf_counter_ns() - self._wall
-        profile.end()
+        if self._is_sampled:
+            profile.end(count)
         cpu, wall = max(0, cpu - _thread.checks_cpu_ns), wall - _thread.checks_ns
         blocked, queued = _split_wait(wall - cpu, self._queued)
         amounts = {

@@ -1,29 +1,34 @@
-"""Finds a loader's bottleneck, with the evidence for it. docs/guides/tuning.md lists the rules."""
+"""Names the stage that limits a loader. docs/guides/tuning.md lists the rules.
 
-import statistics
+The advice is the best cause's cure. The advice here serves only where no cause was found.
+"""
+
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from harness.evidence.timing import LoaderSettings
-from harness.results.details import Diagnosis, Straggler
+from harness.results.details import Cause, Diagnosis
 from harness.results.result import Trial
+from harness.verdicts.cause_evidence import Evidence
+from harness.verdicts.profile import DECODE, READ, CodeTimes, total_ms
 from harness.verdicts.time_breakdown import (
+    FED_UTILIZATION,
     IDLE_SHARE,
     SATURATED_SHARE,
     TimeBreakdown,
     cores_per_gpu,
     step_slowdown,
-    time_breakdown,
     total_amounts,
 )
 
-_FED_UTILIZATION = 0.95
 _CLEAR_LEAD = 1.25  # of the slowest stage's delay over the next
-_STRAGGLER_SLOWDOWN = 1.5  # of its samples, against the other ranks'
 _STARTUP_SHARE = 0.4  # of the window, if the workers idle meanwhile
 _MOST_OF_WINDOW = 0.5  # a start-up that takes this much is blamed, whatever the workers do
 
-_QUIET_MACHINE = "Other programs took the cores: measure again without them."
+# The causes that are a bottleneck in themselves, whichever stage is slowest.
+_BOTTLENECK_OF_CAUSE = {"stall": "stall", "slow_rank": "straggler", "worker_restarts": "startup"}
+_NO_CURE = "No single change was found that would help much."
 _STAGE_WORDS = {
     "read": "reading",
     "decode": "decoding",
@@ -40,21 +45,16 @@ class _Bottleneck(NamedTuple):
     more_workers: bool = False  # whether the advice is to raise their number
 
 
-def diagnose(
-    trials: Sequence[Trial],
-    loader: LoaderSettings,
-    utilization: float | None,
-    straggler: Straggler | None,
-) -> tuple[str, Diagnosis]:
+def diagnose(facts: Evidence, causes: Sequence[Cause]) -> tuple[str, Diagnosis]:
     """Return the name of the bottleneck, and its diagnosis. The first rule that applies wins."""
-    times = time_breakdown(trials, loader)
+    trials, loader, utilization = facts.trials, facts.loader, facts.utilization
+    times = _with_stages_of_code(facts.times, facts.code) if loader.runs_user_code else facts.times
     is_opaque = loader.runs_user_code and loader.workers is None
     starting = sum(trial.starting_s for trial in trials) / sum(trial.seconds for trial in trials)
     # Utilization leaves out the first batch, so it says little of a window that is mostly that.
     bottleneck = (
         (_step_is_fed(utilization) if starting <= _MOST_OF_WINDOW else None)
-        or _open_wait(trials)
-        or _slow_rank(trials, straggler)
+        or _of_best_cause(causes)
         or _slow_startup(starting, times, loader)
         or _slow_handover(trials, times, loader)
     )
@@ -64,6 +64,11 @@ def diagnose(
         bottleneck = _gpu_decoding(trials, loader.dali_pipelines)
     elif bottleneck is None:
         bottleneck = _slowest_stage(times, loader, has_step=utilization is not None)
+    if causes:
+        more_workers = (
+            f"Set {facts.workers_key}" in causes[0].cure or causes[0].cause == "few_workers"
+        )
+        bottleneck = bottleneck._replace(advice=causes[0].cure, more_workers=more_workers)
     evidence = bottleneck.evidence
     if slowdown := step_slowdown(trials):  # no wait for a batch would show that
         evidence += f"; the step takes {slowdown:.2f}× as long as it does alone"
@@ -80,49 +85,31 @@ def diagnose(
 
 
 def _step_is_fed(utilization: float | None) -> _Bottleneck | None:
-    if utilization is None or utilization < _FED_UTILIZATION:
+    if utilization is None or utilization < FED_UTILIZATION:
         return None
     advice = "Nothing; task=tune finds the cheapest setting that still feeds it."
     return _Bottleneck("none", f"the step is fed {utilization:.1%} of the time", advice)
 
 
-def _open_wait(trials: Sequence[Trial]) -> _Bottleneck | None:
-    """Blame a batch that never came, since the stage timers know only of those that did."""
-    open_s = total_amounts(trials)["open_wait_ns"] / 1e9
-    wait_s = sum(rank.wait_s for trial in trials for rank in trial.ranks)
-    if not open_s or open_s <= wait_s / 2:
-        return None
-    evidence = f"{min(1, open_s / wait_s):.0%} of the wait was for a batch that had not yet arrived"
-    advice = "Look for a worker that hangs. After watch.stall_s, the harness prints where each is."
-    return _Bottleneck("stall", evidence, advice)
+def _with_stages_of_code(times: TimeBreakdown, code: CodeTimes) -> TimeBreakdown:
+    """Tell a user's reading and decoding from the transforms, which the timers can't."""
+    running = code.where(lambda spot: not spot.is_blocked and not spot.stack.is_collating)
+    worker_ms = dict(times.worker_ms)
+    for stage in (READ, DECODE):
+        share = total_ms(spot for spot in running if spot.row == stage) / (total_ms(running) or 1)
+        worker_ms[stage] += share * times.worker_ms["transform"]
+        worker_ms["transform"] -= share * times.worker_ms["transform"]
+    return replace(times, worker_ms=worker_ms)
 
 
-def _slow_rank(trials: Sequence[Trial], slowest: Straggler | None) -> _Bottleneck | None:
-    """Blame the rank that waits most for data, if it waits far more than the others.
-
-    Of two nearly equal ranks the slower does all the waiting, so its work must be slower too.
-    """
-    if slowest is None:
+def _of_best_cause(causes: Sequence[Cause]) -> _Bottleneck | None:
+    if not causes or causes[0].cause not in _BOTTLENECK_OF_CAUSE:
         return None
-    waits, others_wait = slowest.wait_share, slowest.others_wait_share
-    if waits < 2 * others_wait or waits - others_wait < 0.2:
-        return None
-    evidence = (
-        f"rank {slowest.rank} waits for data {waits:.0%} of the time, the others {others_wait:.0%}"
+    best = causes[0]
+    evidence = best.message.partition(f". {best.cure}")[0]
+    return _Bottleneck(
+        _BOTTLENECK_OF_CAUSE[best.cause], evidence[0].lower() + evidence[1:], best.cure
     )
-    work_ms = {rank.rank: rank.work_ms for rank in trials[0].ranks}
-    slowest_ms = work_ms.pop(slowest.rank)
-    others_ms = [ms for ms in work_ms.values() if ms is not None]
-    if slowest_ms is not None and others_ms:
-        usual_ms = statistics.median(others_ms)
-        if slowest_ms < _STRAGGLER_SLOWDOWN * usual_ms:
-            return None
-        evidence += f", and its samples take {slowest_ms / usual_ms:.1f}× as long"
-    advice = (
-        f"Check the storage, cores and share of the data of rank {slowest.rank} on "
-        f"{slowest.host}; if its samples cost more, use sampler=flop_balance."
-    )
-    return _Bottleneck("straggler", evidence, advice)
 
 
 def _slow_startup(share: float, times: TimeBreakdown, loader: LoaderSettings) -> _Bottleneck | None:
@@ -139,10 +126,7 @@ def _slow_startup(share: float, times: TimeBreakdown, loader: LoaderSettings) ->
     evidence = f"{share:.0%} of the time goes to waiting for an epoch's first batch"
     if not is_idle and (stage_ms := times.stage_ms):
         evidence += f"; {_stage_evidence(max(stage_ms, key=stage_ms.__getitem__), times)}"
-    if is_idle and loader.persistent is False and times.workers:
-        key = "persistent_workers=True" if loader.as_is else "backend.persistent=true"
-        advice = f"Keep the workers between epochs, with {key}."
-    elif not is_idle or not loader.runs_user_code:
+    if not is_idle or not loader.runs_user_code:
         advice = "Use longer epochs, with more data: these end before the loader is up to speed."
     else:
         advice = "Use longer epochs, and move set-up out of __iter__ and worker_init_fn."
@@ -165,7 +149,7 @@ def _slow_handover(
         f"the workers keep up, and {min(1, handover_s / wait_s):.0%} of the wait goes to receiving "
         "batches that they had already made"
     )
-    advice = "More workers won't help. Send fewer tensors, in larger batches"
+    advice = "More workers won't help. Send fewer or smaller tensors"
     if loader.device == "cuda" and not loader.pin_memory:
         advice += ", or set pin_memory=True, which receives them on another thread"
     return _Bottleneck("transfer", evidence, f"{advice}.")
@@ -179,10 +163,8 @@ def _guess_from_cpu_use(times: TimeBreakdown, loader: LoaderSettings) -> _Bottle
     )
     cores_wanted = times.cores_used + times.cores_lost
     if cores_wanted > 0.7:
-        if times.cores_lost:
-            return _Bottleneck("transform", evidence, _QUIET_MACHINE)
         more = "cores" if times.is_saturated else "processes or threads"
-        advice = f"Give it more {more}, or less to compute; profile=true shows where."
+        advice = f"Give it more {more}, or less to compute."
         return _Bottleneck("transform", evidence, advice, more_workers=not times.is_saturated)
     if cores_wanted < 0.3 and loader.device == "cpu":
         return _Bottleneck("read", evidence, "Keep more reads in flight, or use faster storage.")
@@ -229,10 +211,9 @@ def _slowest_stage(times: TimeBreakdown, loader: LoaderSettings, has_step: bool)
     evidence = _stage_evidence(stage, times)
     runs_in_rank = times.rank_ms.get(stage, 0) > delay_ms[stage] / 2
 
-    if (
-        loader.runs_user_code
-    ):  # the timers see only part of it, so blame a stage only in a clear case
-        advice = "Run it again with profile=true."
+    # The timers see only part of a user's code, so blame a stage only in a clear case.
+    if loader.runs_user_code:
+        advice = _NO_CURE
         # Without workers, the loader can't but idle during the training step.
         could_work = times.workers or not has_step
         if could_work and not runs_in_rank and times.workers_busy_below(IDLE_SHARE / 2):
@@ -243,7 +224,7 @@ def _slowest_stage(times: TimeBreakdown, loader: LoaderSettings, has_step: bool)
             )
     if stage == "transfer" or runs_in_rank:
         return _Bottleneck(stage, evidence, _rank_stage_advice(stage, loader))
-    return _Bottleneck(stage, evidence, *_worker_stage_advice(stage, times, loader, has_step))
+    return _Bottleneck(stage, evidence, _worker_stage_advice(times))
 
 
 def _stage_evidence(stage: str, times: TimeBreakdown) -> str:
@@ -270,53 +251,7 @@ def _rank_stage_advice(stage: str, loader: LoaderSettings) -> str:
     return "Make batches smaller in bytes: one thread builds them, so workers won't help."
 
 
-def _worker_stage_advice(
-    stage: str, times: TimeBreakdown, loader: LoaderSettings, has_step: bool
-) -> tuple[str, bool]:
-    """Return the advice, and whether it is to raise the number of workers."""
-    less_work = {
-        "read": "read fewer bytes",
-        "decode": "store the data smaller",
-        "transform": "precompute the transform",
-        "collate": "make the collate function work on whole arrays",
-    }[stage]
-    if stage == "decode" and loader.layout not in (None, "raw"):
-        less_work = (
-            f"decode only once, with data.layout={'raw' if loader.layout == 'jpeg' else 'jpeg'}"
-        )
-    if stage == "decode" and _may_try_dali_gpu(loader):
-        less_work += ", or decode on the GPU with backend=dali_gpu"
-    if stage == "transform" and loader.device == "cuda":
-        less_work += ", or move it to the GPU"
-
-    workers_key = "num_workers" if loader.as_is else "backend.workers"
-    if times.shares_gil:
-        return (
-            f"The loader slows the step from inside its process: raise {workers_key}.",
-            True,
-        )
-    # Without workers, the built-in loader still has a thread.
-    if loader.as_is and has_step and not times.workers:
-        return f"Raise {workers_key}: with 0, loading and the step take turns.", True
-    waits_for_storage = stage == "read" and times.blocked_ms > times.worker_ms["read"] / 2
-    if times.cores_lost and not waits_for_storage:
-        return _QUIET_MACHINE, False
-    if times.is_saturated:
-        return f"Add cores, or {less_work}.", False
+def _worker_stage_advice(times: TimeBreakdown) -> str:
     if times.workers and times.workers_busy_below(IDLE_SHARE):
-        return f"The workers often idle, so more won't help: raise prefetch, or {less_work}.", False
-    if stage == "read":
-        advice = f"Raise {workers_key}, past the cores if need be, or use faster storage."
-        return advice, True
-    if times.workers < times.cores:
-        return f"Cores are idle: raise {workers_key} to {times.cores}.", True
-    return f"Cores are left unused, so more won't help: {less_work}.", False
-
-
-def _may_try_dali_gpu(loader: LoaderSettings) -> bool:
-    return (
-        loader.device == "cuda"
-        and loader.backend != "dali_gpu"
-        and not loader.runs_user_code
-        and loader.layout in (None, "source")
-    )
+        return "The workers often idle, so more won't help: raise prefetch."
+    return _NO_CURE

@@ -4,18 +4,21 @@ Bench, tune and watch all call `conclude`. So a figure, cause or caveat that is 
 in every task that has the evidence for it.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+from harness.evidence.profile import Profile
 from harness.evidence.timing import QUEUE_LENGTHS, LoaderSettings
 from harness.report.formatting import counted
-from harness.results.details import Cause, Diagnosis, ProfiledFunction, Straggler
-from harness.results.result import Metrics, Result, Trial
+from harness.results.details import Cause, Diagnosis, SlowSample, Stall, Straggler
+from harness.results.result import Metrics, RankFigures, Result, Trial
 from harness.results.statistics import spread, summarise
 from harness.system.notes import Notes
-from harness.system.profile import hottest
+from harness.verdicts.cause_evidence import Evidence
+from harness.verdicts.causes import find_causes
 from harness.verdicts.diagnosis import diagnose
-from harness.verdicts.time_breakdown import cores_lost, total_amounts
+from harness.verdicts.profile import CodeTimes
+from harness.verdicts.time_breakdown import cores_lost, time_breakdown
 
 _NOTABLE_SHARE = 0.1
 
@@ -28,33 +31,63 @@ class Conclusion:
     bottleneck: str
     diagnosis: Diagnosis
     straggler: Straggler | None  # None for one rank
-    profile: list[ProfiledFunction]  # empty unless the workers' stacks were sampled
+    code: CodeTimes  # empty unless the workers' stacks were sampled
+    causes: list[Cause]
     caveats: list[str]
-    causes: list[Cause] = field(default_factory=list)  # best first
+
+    @property
+    def code_details(self) -> dict[str, object]:
+        code = self.code
+        times = {"profile": code.functions, "lines": code.lines, "transforms": code.transforms}
+        return dict(times) if code.spots else {}
 
     def add_to(self, result: Result) -> None:
         result.metrics = self.metrics
-        details: dict[str, object] = {"bottleneck": self.bottleneck, "diagnosis": self.diagnosis}
+        details = {
+            "bottleneck": self.bottleneck,
+            "diagnosis": self.diagnosis,
+            "causes": self.causes,
+        }
         if self.straggler:
             details["straggler"] = self.straggler
-        if self.profile:
-            details["profile"] = self.profile
-        result.add(Notes(details, self.caveats))
+        result.add(Notes(details | self.code_details, self.caveats))
 
 
-def conclude(trials: Sequence[Trial], loader: LoaderSettings) -> Conclusion:
-    """Work out the metrics, diagnosis, straggler, profile and caveats of one loader's trials."""
-    metrics = summarise(trials)
+def conclude(
+    trials: Sequence[Trial],
+    loader: LoaderSettings,
+    profile_of: Callable[[Sequence[RankFigures]], Profile] = lambda ranks: Profile(),
+    stalls: Sequence[Stall] = (),
+    slow_samples: Sequence[SlowSample] = (),
+) -> Conclusion:
+    """Work out the metrics, diagnosis, causes and caveats of one loader's trials.
+
+    `profile_of` gives what was observed of the loader's code on some ranks.
+    """
+    metrics, times = summarise(trials), time_breakdown(trials, loader)
     straggler = _straggler(trials) if len(trials[0].ranks) > 1 else None
-    bottleneck, diagnosis = diagnose(trials, loader, metrics.utilization, straggler)
-    profile = [ProfiledFunction(**function) for function in hottest(total_amounts(trials))]
+    profile = profile_of([rank for trial in trials for rank in trial.ranks])
+    code = CodeTimes(profile, times.busy_ms, times.blocked_ms)
+    evidence = Evidence(
+        trials,
+        loader,
+        metrics.utilization,
+        straggler,
+        times,
+        code,
+        profile_of,
+        stalls,
+        slow_samples,
+    )
+    causes = find_causes(evidence)
+    bottleneck, diagnosis = diagnose(evidence, causes)
     caveats = list(_shared_machine(trials))
     if loader.is_watched:
         metrics.init_s = None  # the script built the loader, out of our sight
     else:
         caveats += _window_warnings(trials)
     caveats += _loader_warnings(trials)
-    return Conclusion(metrics, bottleneck, diagnosis, straggler, profile, caveats)
+    return Conclusion(metrics, bottleneck, diagnosis, straggler, code, causes, caveats)
 
 
 def _shared_machine(trials: Sequence[Trial]) -> Iterator[str]:

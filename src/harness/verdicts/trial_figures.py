@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from harness.evidence.profile import split_observed
 from harness.evidence.timing import RankTiming, StepTally, wait_of_bucket
 from harness.results.result import Audit, RankFigures, Timeline, Trial
 from harness.results.statistics import idle_share
@@ -50,7 +51,7 @@ def make_trial(
         wait_p99_ms=_wait_ms(tallies, 0.99),
         utilization=_utilization(ranks),
         idle_share=_idle_share(tallies),
-        amounts=dict(amounts),
+        amounts=split_observed(amounts)[0],
         audit=audit,
         timeline=_timeline(ranks, job_began),
         ranks=[_rank_figures(rank, lost_cpu_s.get(rank.host)) for rank in ranks],
@@ -78,6 +79,8 @@ def _rank_figures(rank: RankTiming, lost_cpu_s: float | None) -> RankFigures:
         lost_cpu_s=lost_cpu_s,
         peak_pss_mb=rank.peak_pss_mb,
         work_ms=busy_ms / read if busy_ms and read else None,
+        blocked_ms=tally.counters.get("blocked_ns", 0) / 1e6 / read if busy_ms and read else None,
+        observed=split_observed(tally.counters)[1],
     )
 
 

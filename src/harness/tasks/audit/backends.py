@@ -14,7 +14,7 @@ from harness.adapters.base import LoaderAdapter
 from harness.evidence.samples import BackendDifferences
 from harness.loading.plan import Ids
 from harness.loading.record import BatchRecord
-from harness.storage.outputs import PICTURE_SOFTWARE
+from harness.storage.outputs import SOFTWARE
 from harness.tasks.audit.differences import difference, fields_of
 from harness.tasks.audit.recording import TimeBudget
 
@@ -169,7 +169,7 @@ def _draw_contact_sheet(pairs: Sequence[_Pair], names: tuple[str, str]) -> bytes
                 sheet.paste(frame, (left_px, top + _LINE_PX))
     file = io.BytesIO()
     info = PngImagePlugin.PngInfo()
-    info.add_text("Software", PICTURE_SOFTWARE)
+    info.add_text("Software", SOFTWARE)
     sheet.save(file, "PNG", pnginfo=info)
     return file.getvalue()
 

@@ -64,7 +64,9 @@ class TimedTrial:
     repeat: int = 0  # numbers the trial, and the epoch that it starts in
     start_share: float = 0  # of the way through that epoch
     times_stages: bool = False  # time DALI's stages too, after the window
-    profile: bool = False  # sample which functions the workers are in
+    profile: bool = (
+        False  # sample the workers' stacks closely, and those of the built-in loader too
+    )
     memory_mb: float | None = None  # the trial is ended if its processes on one node hold more
 
 

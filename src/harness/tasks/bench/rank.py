@@ -67,8 +67,8 @@ def bench_rank(context: RankContext, spec: TimedTrial) -> tuple[Trial, Notes] | 
     heartbeat.enter("opening the loader")
     train_step = _find_train_step(spec.measure.step)
     usage.start_timing()
-    if spec.profile:
-        profile.start_profiling()
+    if spec.profile or config.runs_user_code:
+        profile.start_profiling(is_dense=spec.profile)
         profile.profile_spawned_workers()
     else:  # a script's process runs one trial after another
         profile.stop_profiling()

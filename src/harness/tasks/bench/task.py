@@ -1,5 +1,6 @@
 """`task=bench`: time the loader, count what it delivers, and say why it is no faster."""
 
+from harness.evidence.profile import read_profile
 from harness.evidence.timing import LoaderSettings
 from harness.loading.component import ComponentConfig
 from harness.results.baseline import Baseline, load_baseline
@@ -10,6 +11,7 @@ from harness.system.notes import Notes
 from harness.tasks.bench.cache_state import CacheState
 from harness.tasks.bench.meter import TimedTrial
 from harness.tasks.job import Job, prepare
+from harness.tasks.speedscope import write_speedscope
 from harness.verdicts.speed import conclude
 
 
@@ -40,7 +42,7 @@ class BenchRun:
         if earlier.details.data_fingerprint != result.details.data_fingerprint:
             return False
         result.trials, result.started = list(earlier.trials), earlier.started
-        kept = earlier.details.model_dump(exclude={"wandb", "baseline", "profile"})
+        kept = earlier.details.model_dump(exclude={"wandb", "baseline", "speedscope"})
         result.details = Details(**kept | result.details.model_dump(exclude={"skipped_files"}))
         return True
 
@@ -64,8 +66,14 @@ class BenchRun:
         self._benchmark.conclude(self.job.result)
         if self._baseline:
             _compare_with_baseline(self.job, self._baseline)
+        trials = self.job.result.trials
         if self.job.config.profile:
-            _add_profile(self.job, self._benchmark)
+            trials = [_add_profile(self.job, self._benchmark)]
+        profile = read_profile(rank for trial in trials for rank in trial.ranks)
+        if self.job.supervisors.is_leader and (
+            path := write_speedscope({"loader": profile}, self.job.folder)
+        ):
+            self.job.result.details.speedscope = path
 
 
 class Benchmark:
@@ -144,6 +152,8 @@ class Benchmark:
             workers=details.workers,
             persistent=None if details.persistent is None else bool(details.persistent),
             pin_memory=bool(details.pin_memory),
+            is_stream=bool(details.is_stream),
+            is_video=details.sample_unit == "clips",
             device=details.device,
             runs_user_code=self._job.config.runs_user_code,
             as_is=bool(details.as_is),
@@ -171,7 +181,7 @@ class Benchmark:
                 f"Under parallel={config.parallel}, other jobs may have competed for cores and "
                 "storage."
             )
-        conclude(result.trials, self.settings_of(result)).add_to(result)
+        conclude(result.trials, self.settings_of(result), read_profile).add_to(result)
         if self._cache:
             result.add(self._cache.notes(result.trials, result.details.epoch_steps))
         else:
@@ -192,11 +202,12 @@ def _compare_with_baseline(job: Job, baseline: Baseline) -> None:
         result.exit_code = EXIT_SLOWER
 
 
-def _add_profile(job: Job, benchmark: Benchmark) -> None:
-    """Profile the workers in an extra trial. Sampling slows them, so its figures are not kept."""
+def _add_profile(job: Job, benchmark: Benchmark) -> Trial:
+    """Profile the workers closely in an extra trial. That slows them, so its rate is not kept."""
     config = job.config
     spec = TimedTrial(config, config.measure, len(job.result.trials), profile=True)
     trial, _ = benchmark.run_trial(spec, "Profile")
-    functions = conclude([trial], benchmark.settings_of(job.result)).profile
-    warnings = [] if functions else ["No worker ran Python, so there is no profile."]
-    job.result.add(Notes({"profile": functions}, warnings))
+    details = conclude([trial], benchmark.settings_of(job.result), read_profile).code_details
+    warnings = [] if details else ["No worker ran Python, so there is no profile."]
+    job.result.add(Notes(details or {"profile": []}, warnings))
+    return trial

@@ -2,14 +2,16 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harness.evidence.profile import Profile, read_profile
 from harness.evidence.timing import LoaderSettings
 from harness.loading.plan import Ids
 from harness.results.details import SlowSample, WatchDetails, WatchedLoader
-from harness.results.result import Result
+from harness.results.result import RankFigures, Result
 from harness.storage.atomic import replacing
 from harness.system.notes import Notes
 from harness.tasks.watch.checks import LoaderAudit, audit_loader
@@ -33,13 +35,16 @@ _ROWS_PER_LOADER = 1000
 _BLAMELESS_SHARE = 0.05  # of a shared loop; a loader that costs less is not its limit
 
 
-def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -> None:
-    """Give the result the figures of the main loader, and list all loaders."""
+def add_figures(
+    result: Result, processes: list[ProcessFigures], folder: Path
+) -> dict[str, Profile]:
+    """Give the result the main loader's figures, list all loaders, and return their profiles."""
     result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
     if not (jobs := jobs_of(list(map(as_timed, processes)))):
-        return
+        return {}
     began = min(process.attached_at for process in processes)
-    results, summaries, precedences = [], [], []
+    results, summaries, precedences, profiles = [], [], [], []
+    profile_of = partial(read_profile, began=began)
     for job in jobs:
         for number, ranks in job.loaders.items():
             audited = audit_loader(job, ranks, folder)
@@ -47,7 +52,8 @@ def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -
                 result.add(Notes(warnings=_unseen_ranks(job, folder)))
             timings = [timing_of(rank, audited.counted_ranks) for rank in ranks]
             loop = judge_loop(timings, audited.audit, began)
-            results.append(_loader_result(ranks, audited, loop))
+            results.append(_loader_result(ranks, audited, loop, profile_of))
+            profiles.append(profile_of(loop.trial.ranks if loop.trial else []))
             in_command = {"number": number, "job": job.number, "restarts": job.restarts}
             summaries.append(_summary_of(ranks, results[-1], loop).model_copy(update=in_command))
             _add_sharing(summaries[-1], results[-1], job)
@@ -71,6 +77,10 @@ def add_figures(result: Result, processes: list[ProcessFigures], folder: Path) -
         if other.audit.verdict == "fail":
             result.audit.verdict = "fail"
     result.details.watch = WatchDetails(main=main_summary.number, loaders=summaries)
+    main_first = sorted(
+        zip(summaries, profiles, strict=True), key=lambda p: p[0] is not main_summary
+    )
+    return {f"loader {each.number}: {each.dataset}": profile for each, profile in main_first}
 
 
 def _add_sharing(summary: WatchedLoader, result: Result, job: WatchedJob) -> None:
@@ -101,6 +111,7 @@ def _add_sharing(summary: WatchedLoader, result: Result, job: WatchedJob) -> Non
             summary.bottleneck = result.details.bottleneck = "none"
             summary.diagnosis = summary.diagnosis.model_copy(update=words)
             result.details.diagnosis = summary.diagnosis
+            summary.causes = result.details.causes = []
 
 
 def _unseen_ranks(job: WatchedJob, folder: Path) -> list[str]:
@@ -114,7 +125,12 @@ def _unseen_ranks(job: WatchedJob, folder: Path) -> list[str]:
     ]
 
 
-def _loader_result(ranks: JobLoader, audited: LoaderAudit, loop: WatchedLoop) -> Result:
+def _loader_result(
+    ranks: JobLoader,
+    audited: LoaderAudit,
+    loop: WatchedLoop,
+    profile_of: Callable[[Sequence[RankFigures]], Profile],
+) -> Result:
     """Return the result that a job with only this loader would have."""
     process, first = ranks[0]
     result = Result(audit=audited.audit)
@@ -133,14 +149,18 @@ def _loader_result(ranks: JobLoader, audited: LoaderAudit, loop: WatchedLoop) ->
         workers=first.settings["workers"],
         persistent=bool(first.settings["persistent"]),
         pin_memory=bool(first.settings["pin_memory"]),
+        in_order=first.settings.get("in_order"),
+        is_stream=first.traits["is_stream"],
         device=device,
         runs_user_code=True,
         as_is=True,
         is_watched=True,
     )
     result.trials = [loop.trial]
-    result.details.profile = []  # a short job may end before any stack is sampled
-    conclude(result.trials, settings).add_to(result)
+    # A short job may end before any stack is sampled.
+    result.add(Notes({"profile": [], "lines": [], "transforms": []}))
+    slow_samples = result.details.slow_samples or []
+    conclude(result.trials, settings, profile_of, loop.stalls, slow_samples).add_to(result)
     return result
 
 
@@ -172,6 +192,9 @@ def _summary_of(ranks: JobLoader, result: Result, loop: WatchedLoop) -> WatchedL
         bottleneck=details.bottleneck,
         diagnosis=details.diagnosis,
         profile=details.profile or [],
+        lines=details.lines or [],
+        transforms=details.transforms or [],
+        causes=details.causes or [],
         slow_samples=details.slow_samples or [],
         straggler=details.straggler,
         verdict=result.audit.verdict,

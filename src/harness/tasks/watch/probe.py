@@ -29,6 +29,7 @@ T = TypeVar("T")
 _FIRST_BUDGET_NS, _BUDGET_SHARE = 20 * 10**6, 0.003
 _BRIEF_STEP_NS = 10**8  # the timers would take over 0.2% of a shorter step
 _NOTABLE_NS = 10**6
+_LATER_SPACING = 4  # of the profile's looks, in the workers of later epochs
 _SEARCH_NS = 10**6  # for one search of the dataset for random generators
 
 
@@ -41,6 +42,7 @@ class WatchProbe(Probe):
         self, collate: Callable[[Any], Any], is_audited: bool, is_stream: bool, hash_every: int
     ) -> None:
         super().__init__(collate, Probing(inspects_samples=is_audited, has_ids=True))
+        self._spacing = 1 if is_audited else _LATER_SPACING
         self._hash_every = hash_every if is_audited else 0
         self._left_to_hash = HASHED_SAMPLES if is_audited and is_stream else 0
         self._slowest = [0] * SLOW_SAMPLES  # a heap of the longest times so far

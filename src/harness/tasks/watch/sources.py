@@ -20,6 +20,7 @@ from typing import Any
 
 from harness.adapters.base import LoaderTraits
 from harness.adapters.batch_size import count_samples
+from harness.loading.record import BatchRecord
 from harness.system import profile, usage
 from harness.system.signal_handlers import is_from_signal_handler, suppress_ours
 from harness.system.user_code import is_library, place_of, user_lines
@@ -28,14 +29,13 @@ from harness.tasks.watch.loader_log import LoaderDescription, LoaderLog
 from harness.tasks.watch.recording import Recording
 from harness.tasks.watch.stopping import prepare_exit
 
-_PROFILE_EVERY_S = 0.037  # seldom in step with a loop of round milliseconds
 _LOADER_MODULES = ("harness.loading.", "torch.utils.data._utils.", "nvidia.dali.")
 
 
 def start_watching(fields: dict[str, Any]) -> "Sources":
     """Prepare this process for being watched."""
     usage.start_timing()
-    profile.start_profiling(_PROFILE_EVERY_S)
+    profile.start_profiling()
     instructions = Instructions(**fields)
     mark_present(Path(instructions.folder))
     if instructions.steps or instructions.seconds:
@@ -90,6 +90,13 @@ def _start_recording(
             raise
         print(f"harness: this process is not watched: {error}.", file=sys.stderr)
         return _NoRecording()
+
+
+def _timed(next_batch: Callable[[], Any]) -> BatchRecord:
+    """Make a named function's batch under the stage timers and the profile."""
+    with usage.working("transform"):
+        batch = next_batch()
+    return BatchRecord(batch, counters=usage.drain(), finished_ns=time.perf_counter_ns())
 
 
 def _has_gradients() -> bool:
@@ -238,7 +245,7 @@ class Sources:
                 self._last_training = next((k for k in self._known if k.log is log), None)
         try:
             self._thread.is_in_named_function = True
-            batch = recording.take(log, next_batch)
+            batch = recording.take(log, partial(_timed, next_batch) if log else next_batch)
         finally:
             self._thread.is_in_named_function = False
         while log and self._prefetched:

@@ -27,6 +27,7 @@ from harness.system.placement import Placement, launcher_placement
 from harness.system.script import attaching_environment, require_command
 from harness.tasks.job import Job
 from harness.tasks.report import PAGE_FILE
+from harness.tasks.speedscope import write_speedscope
 from harness.tasks.watch.ending import (
     GRACE_S,
     STOP_NOW,
@@ -192,16 +193,18 @@ def _wait_for_other_tasks(folder: Path, tasks: int) -> None:
 
 def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
     result, processes = job.result, ending.when_forced or read_figures(folder, since)
-    add_figures(result, processes, folder)
+    profiles = add_figures(result, processes, folder)
     if function := job.config.watch.function:
         result.warnings += explain_unseen(function, folder)
     if details := result.details.watch:
         if result.status == "timeout":  # the batch that never came is in no stage's time
             result.details.bottleneck = result.details.diagnosis = None
+            result.details.causes = [c for c in result.details.causes or [] if c.cause == "stall"]
             for loader in details.loaders:
                 loader.bottleneck = loader.diagnosis = None
         trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
         write_trace(processes, folder, trace)
+        result.details.speedscope = write_speedscope(profiles, job.folder)
         details.was_stopped = ending.was_stopped
         details.trace, details.report = str(trace), str(page)
         results = {job.folder / RESULT_FILE: without_secrets(result)}
