@@ -30,7 +30,8 @@ def find_causes(evidence: Evidence) -> list[Cause]:
     if (evidence.utilization or 0) >= FED_UTILIZATION or evidence.is_blind:
         return []
     ranked = []
-    for rule in _RULES:
+    # Threads that fight for cores slow every line, so other causes' figures would mislead.
+    for rule in [too_many_threads] if _oversubscribed(evidence) else _RULES:
         if (found := rule(evidence)) and (found.gain is None or found.gain >= _LEAST_GAIN):
             ranked.append((found.rank or found.gain or 1, _worded(rule.__name__, found, evidence)))
     return [cause for _, cause in sorted(ranked, key=lambda pair: -pair[0])]
@@ -57,7 +58,7 @@ def _worded(name: str, found: Found, evidence: Evidence) -> Cause:
 
 def few_workers(e: Evidence) -> Found | None:
     loop = e.loop
-    if not e.has_own_workers or _oversubscribed(e) or (e.workers and e.waits_for_storage):
+    if not e.has_own_workers or (e.workers and e.waits_for_storage):
         return None
     if e.workers and not e.are_workers_busy(_BUSY_SHARE):
         return None
@@ -80,7 +81,7 @@ def few_workers(e: Evidence) -> Found | None:
 
 def few_cores(e: Evidence) -> Found | None:
     loop = e.loop
-    if _oversubscribed(e) or loop.cpu_ms < loop.blocked_ms:
+    if loop.cpu_ms < loop.blocked_ms:
         return None
     if e.spare_cores_when_pinned:
         cores = e.spare_cores_when_pinned
@@ -126,7 +127,7 @@ def worker_restarts(e: Evidence) -> Found | None:
 
 def slow_storage(e: Evidence) -> Found | None:
     loop = e.loop
-    if not e.waits_for_storage or _oversubscribed(e):
+    if not e.waits_for_storage:
         return None
     if e.workers and not e.are_workers_busy(_BUSY_SHARE / 2):
         return None
@@ -166,8 +167,6 @@ def _oversubscribed(e: Evidence) -> bool:
 
 
 def too_many_threads(e: Evidence) -> Found | None:
-    if not _oversubscribed(e):
-        return None
     seen = max(e.code.profile.threads)
     calls = ["torch.set_num_threads(1)"] if seen.torch > 1 else []
     if seen.opencv > 1 and seen.active > seen.torch:
@@ -177,10 +176,9 @@ def too_many_threads(e: Evidence) -> Found | None:
     return Found(
         f"Each of {counted(e.workers, 'worker')} runs {seen.active} threads, on "
         f"{counted(e.loop.cores, 'core')} in all.",
-        f"Limit them in worker_init_fn with {' and '.join(calls)}; task=tune measures the gain.",
+        f"Limit them in worker_init_fn with {' and '.join(calls)}.",
         None,  # how much of the threads' time is wasted can't be seen
         code=f"def worker_init_fn(worker_id): {'; '.join(calls)}",
-        rank=math.inf,  # the other causes' figures hold that waste too
     )
 
 
@@ -298,7 +296,6 @@ def stall(e: Evidence) -> Found | None:
 _RULES: list[Callable[[Evidence], Found | None]] = [
     stall,
     slow_rank,
-    too_many_threads,
     worker_restarts,
     slow_samples,
     *code_causes.RULES,

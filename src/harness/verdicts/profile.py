@@ -51,9 +51,10 @@ class CodeTimes:
         self.profile, self.sample_ms = profile, sample_ms
         stacks = profile.stacks if profile.looks >= _LEAST_LOOKS and sample_ms else []
         all_ns = sum(stack.ns for stack in stacks)
-        # A thread that waits for its library's threads looks blocked, but the timers know better.
+        # A thread that waits for its library's threads looks blocked too, and reads nothing.
         blocked_ns = sum(stack.ns for stack in stacks if stack.state == "blocked")
         may_block = blocked_ns * sample_ms <= all_ns * (2 * blocked_ms + 0.05 * sample_ms)
+        may_block &= not profile.threads
         self.spots = [self._spot(s, sample_ms * s.ns / all_ns, may_block) for s in stacks]
 
     def _spot(self, stack: Stack, ms: float, may_block: bool) -> Spot:

@@ -152,6 +152,7 @@ class Benchmark:
             workers=details.workers,
             persistent=None if details.persistent is None else bool(details.persistent),
             pin_memory=bool(details.pin_memory),
+            in_order=None if details.in_order is None else bool(details.in_order),
             is_stream=bool(details.is_stream),
             is_video=details.sample_unit == "clips",
             device=details.device,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from harness.config.compose import backend_named
 from harness.config.schema import Config
 from harness.config.secrets import without_secrets
+from harness.evidence.profile import read_profile
 from harness.loading.backends.config import dali_version
 from harness.loading.backends.workers import SHARED_MEMORY
 from harness.report.formatting import setting_text
@@ -238,7 +239,7 @@ class TrialRunner:
     def _score_last_trial(self, result: Result) -> Score:
         """Score the result's last trial by itself. Raise if it took more than `tune.memory_mb`."""
         trial = result.trials[-1]
-        single = conclude([trial], self._benchmark.settings_of(result))
+        single = conclude([trial], self._benchmark.settings_of(result), read_profile)
         self._ranks_per_node = max(Counter(rank.host for rank in trial.ranks).values())
         self._batch_bytes = result.details.batch_bytes or 0
         peak_mb = single.metrics.peak_pss_mb or 0
