@@ -5,6 +5,7 @@ the causes that watch found, as JSON. Then it runs each variant in turn, and lea
 record in the folder.
 """
 
+import gc
 import json
 import os
 import socket
@@ -77,6 +78,7 @@ def main(name, folder, *variants):
     keep_to_loopback(folder)
     for module in case.needs:
         import_module(module)
+    gc.collect()  # or the imports leave a full collection due, which falls in only one of the runs
     (folder / READY_FILE).touch()
     causes = json.load(sys.stdin)
     advice = next((cause for cause in causes if cause["cause"] == case.expected), None)
