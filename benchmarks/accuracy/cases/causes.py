@@ -71,7 +71,7 @@ def audio_with_one_worker(run):
         return np.log(power @ filters + 1e-6).astype(np.float32)
 
     options = {"num_workers": 1} | run.cured_options(num_workers=2)
-    run.train(loader_of(read, 70, 8, **options), step=15, epochs=1)
+    run.train(loader_of(read, 80, 4, **options), step=16, epochs=1)
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def job_pinned_to_one_core(run):
         return torch.from_numpy(np.array(image))
 
     with on_cores(cores if run.is_cured else {min(cores)}):
-        run.train(loader_of(read, 80, 12), step=10, epochs=1)
+        run.train(loader_of(read, 66, 12), step=15, epochs=1)
 
 
 @case("few_cores")
@@ -115,14 +115,14 @@ def workers_pinned_to_one_core(run):
     def pin(worker):
         os.sched_setaffinity(0, {core})
 
-    loader = loader_of(read, 80, 8, num_workers=4, worker_init_fn=None if run.is_cured else pin)
+    loader = loader_of(read, 70, 6, num_workers=4, worker_init_fn=None if run.is_cured else pin)
     run.train(loader, step=10, epochs=1)
 
 
 @case("worker_restarts")
 def index_opened_in_each_worker(run):
     """Each worker parses the annotations on its first sample, to keep them out of the parent."""
-    rows = "".join(f"{number}.jpg,{number % 10}\n" for number in range(600_000))
+    rows = "".join(f"{number}.jpg,{number % 10}\n" for number in range(150_000))
     listing = run.made_once("labels.csv", lambda path: path.write_text(rows))
     path, labels = samples.jpeg_file(run, 96, 96), {}
 
@@ -141,7 +141,7 @@ def tokenizer_built_in_each_worker(run):
     text, tokenizer = samples.document(128), {}
 
     def build(worker):
-        tokenizer.update(samples.vocabulary(100_000))
+        tokenizer.update(samples.vocabulary(50_000))
 
     def read(index):
         return torch.tensor([tokenizer[word] for word in text.split()])
@@ -223,7 +223,7 @@ def heatmap_in_python(run):
             heatmap[row] = [np.exp(-((row - y) ** 2 + (c - x) ** 2) / 50) for c in range(128)]
         return image, heatmap
 
-    run.train(loader_of(read, 50, 12), step=18, epochs=1)
+    run.train(loader_of(read, 40, 12), step=18, epochs=1)
 
 
 @case("slow_code")
@@ -241,7 +241,7 @@ def blur_before_resize(run):
             image = image.filter(ImageFilter.GaussianBlur(1))
         return torch.from_numpy(np.array(image))
 
-    run.train(loader_of(read, 50, 4), step=15, epochs=1)
+    run.train(loader_of(read, 50, 2), step=15, epochs=1)
 
 
 @case("large_images", needs=("torchvision",))
@@ -257,7 +257,7 @@ def image_folder_of_photos(run):
 
     steps = [transforms.RandomResizedCrop(224), transforms.ToTensor()]
     options = {"loader": open_draft} if run.is_cured else {}
-    folder = samples.image_folder(run, 64, 4000, 3000)
+    folder = samples.image_folder(run, 56, 4000, 3000)
     dataset = datasets.ImageFolder(folder, transforms.Compose(steps), **options)
     run.train(DataLoader(dataset, 2, shuffle=True, num_workers=2), step=15, epochs=1)
 
@@ -275,7 +275,7 @@ def opencv_reads_photos(run):
         image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
         return torch.from_numpy(cv2.resize(image, (224, 224), interpolation=cv2.INTER_AREA))
 
-    run.train(loader_of(read, 50, 2), step=12, epochs=1)
+    run.train(loader_of(read, 44, 2), step=12, epochs=1)
 
 
 def clip_start(index):
@@ -329,7 +329,7 @@ def opencv_seeks_frames(run):
         video.release()
         return torch.from_numpy(frame[None])
 
-    loader = loader_of(stored_clips(run, 256, 256, 1) if run.is_cured else read, 50, 6)
+    loader = loader_of(stored_clips(run, 256, 256, 1) if run.is_cured else read, 50, 5)
     run.train(loader, step=15, epochs=1)
 
 
@@ -345,7 +345,7 @@ def rows_as_python_lists(run):
     def read(index):
         return torch.as_tensor(rows[index % len(rows)]["features"])
 
-    run.train(loader_of(read, 50, 16), step=15, epochs=1)
+    run.train(loader_of(read, 50, 10), step=15, epochs=1)
 
 
 @case("row_formatting", needs=("datasets",))
@@ -378,7 +378,7 @@ def collate_pads_lists(run):
         return pad_sequence(batch, batch_first=True)
 
     collate = pad if run.is_cured else pad_in_python
-    loader = loader_of(lambda index: tokens[: 1024 + index % 1024], 50, 32, collate_fn=collate)
+    loader = loader_of(lambda index: tokens[: 1024 + index % 1024], 66, 32, collate_fn=collate)
     run.train(loader, step=15, epochs=1)
 
 
@@ -391,7 +391,7 @@ def collate_tokenizes(run):
         return torch.tensor([[words[piece] for piece in row][:1024] for row in pieces])
 
     rows, collate = (tokenize(texts), None) if run.is_cured else (texts, tokenize)
-    loader = loader_of(lambda index: rows[index % 4], 50, 48, collate_fn=collate)
+    loader = loader_of(lambda index: rows[index % 4], 50, 32, collate_fn=collate)
     run.train(loader, step=20, epochs=1)
 
 
@@ -401,7 +401,7 @@ def float_images_in_memory(run):
     images = torch.randint(256, (32, 3, 384, 384), dtype=torch.uint8)
     if not run.is_cured:
         images = images / 255
-    run.train(loader_of(lambda index: images[index % 32], 45, 48), step=12, epochs=1)
+    run.train(loader_of(lambda index: images[index % 32], 46, 32), step=12, epochs=1)
 
 
 @case("large_batches")
@@ -412,7 +412,7 @@ def float_clips_from_arrays(run):
         clip = frames[clip_start(index) % 80 :][:32]
         return {"video": clip if run.is_cured else clip.float(), "label": index % 10}
 
-    run.train(loader_of(read, 40, 4), step=15, epochs=1)
+    run.train(loader_of(read, 40, 3), step=15, epochs=1)
 
 
 @case("too_many_threads")
@@ -429,7 +429,7 @@ def torch_threads_in_workers(run):
         view = view - avg_pool2d(view, 2).mean()
         return (view / view.std()).flip(-1)[0]
 
-    run.train(loader_of(read, 60, 16, worker_init_fn=set_threads), step=8, epochs=1)
+    run.train(loader_of(read, 40, 16, worker_init_fn=set_threads), step=8, epochs=1)
 
 
 @case("too_many_threads", needs=("cv2",))
@@ -486,7 +486,7 @@ def annotations(count):
 @case("garbage_collection")
 def large_index_of_dicts(run):
     """Parsing a sample makes many containers, and each full collection walks the whole index."""
-    index_rows = annotations(100_000)
+    index_rows = annotations(60_000)
     outlines = json.dumps([[[x, x + 1] for x in range(100)]] * 300)
     if run.is_cured:
         gc.freeze()
@@ -495,7 +495,7 @@ def large_index_of_dicts(run):
         polygons = json.loads(outlines)
         return torch.tensor(polygons[0]), index_rows[index]["id"]
 
-    run.train(loader_of(read, 50, 6), step=10, epochs=1)
+    run.train(loader_of(read, 50, 2), step=15, epochs=1)
 
 
 @case("garbage_collection")
@@ -510,7 +510,7 @@ def collects_against_a_leak(run):
             gc.collect()
         return thumbnail(path), index_rows[index]["id"]
 
-    run.train(loader_of(read, 70, 8), step=15, epochs=1)
+    run.train(loader_of(read, 54, 8), step=15, epochs=1)
 
 
 @case("slow_rank", ranks=2)

@@ -42,7 +42,7 @@ def pure_python(run, workers):
                 counts[word] = counts.get(word, 0) + 1
         return total + len(lengths) + len(counts)
 
-    train_on(run, read, 320, workers)
+    train_on(run, read, 200, workers)
 
 
 @case("lines")
@@ -70,7 +70,7 @@ def native_holding_the_gil(run):
             ordered = sorted(numbers)
         return len(values) + len(cleaned) + len(ordered)
 
-    train_on(run, read, 300, workers=1)
+    train_on(run, read, 160, workers=1)
 
 
 @case("lines", needs=("cv2",))
@@ -91,7 +91,7 @@ def native_releasing_the_gil(run):
             powers = a**b
         return product[0, 0] + blurred[0, 0, 0] + powers[0, 0]
 
-    train_on(run, read, 300, workers=1)
+    train_on(run, read, 180, workers=1)
 
 
 def blocking(run, workers):
@@ -143,7 +143,7 @@ def cheap_call(run, workers):
             sample = torch.zeros(4)
         return sample, total + size
 
-    train_on(run, read, 600, workers)
+    train_on(run, read, 400, workers)
 
 
 @case("lines")
@@ -189,7 +189,7 @@ def torchvision_v1_compose(run):
     from torchvision import transforms as v1
 
     steps = [*imagenet_steps(v1), v1.ToTensor(), v1.Normalize([0.45] * 3, [0.225] * 3)]
-    train_on_pictures(run, Pictures(run, 480, v1.Compose(steps)), steps)
+    train_on_pictures(run, Pictures(run, 320, v1.Compose(steps)), steps)
 
 
 @case("transforms", needs=("torchvision.transforms.v2",))
@@ -198,7 +198,7 @@ def torchvision_v2_compose(run):
 
     steps = [v2.ToImage(), *imagenet_steps(v2), v2.ToDtype(torch.float32, scale=True)]
     steps.append(v2.GaussianBlur(5))
-    train_on_pictures(run, Pictures(run, 320, v2.Compose(steps)), steps, workers=0)
+    train_on_pictures(run, Pictures(run, 280, v2.Compose(steps)), steps, workers=0)
 
 
 @case("transforms", needs=("albumentations",))
@@ -215,7 +215,7 @@ def albumentations_compose(run):
     cv2.setNumThreads(0)
     steps = [alb.Rotate(30, p=1), alb.Resize(256, 256), alb.HueSaturationValue(p=1)]
     steps += [alb.GaussNoise(p=0.5), alb.Normalize()]
-    train_on_pictures(run, Arrays(run, 480, alb.Compose(steps, seed=0)), steps)
+    train_on_pictures(run, Arrays(run, 240, alb.Compose(steps, seed=0)), steps)
 
 
 @case("transforms", needs=("timm.data",))
@@ -223,7 +223,7 @@ def timm_create_transform(run):
     from timm.data import create_transform
 
     transform = create_transform(224, is_training=True, auto_augment="rand-m9", re_prob=0.25)
-    train_on_pictures(run, Pictures(run, 480, transform), transform.transforms)
+    train_on_pictures(run, Pictures(run, 320, transform), transform.transforms)
 
 
 class Spectrogram(torch.nn.Module):
@@ -235,7 +235,7 @@ class Spectrogram(torch.nn.Module):
 def sequential_of_modules(run):
     steps = [Spectrogram(), torch.nn.Conv1d(257, 128, 5), torch.nn.GELU(), torch.nn.Dropout(0.1)]
     transform, sound = torch.nn.Sequential(*steps).requires_grad_(False), torch.rand(80_000)
-    dataset = samples.Samples(360, lambda index: transform(sound))
+    dataset = samples.Samples(220, lambda index: transform(sound))
     train_on_pictures(run, dataset, steps)
 
 
@@ -270,4 +270,4 @@ class Chain:
 @case("transforms")
 def own_transform_classes(run):
     steps = [Shrink(), Sharpen(), Speckle()]
-    train_on_pictures(run, Pictures(run, 640, Chain(steps)), steps, workers=2)
+    train_on_pictures(run, Pictures(run, 360, Chain(steps)), steps, workers=2)
