@@ -141,7 +141,7 @@ def tokenizer_built_in_each_worker(run):
     text, tokenizer = samples.document(128), {}
 
     def build(worker):
-        tokenizer.update(samples.vocabulary(50_000))
+        tokenizer.update(samples.vocabulary(40_000))
 
     def read(index):
         return torch.tensor([tokenizer[word] for word in text.split()])
@@ -352,7 +352,7 @@ def rows_as_python_lists(run):
 def table_read_row_by_row(run):
     import datasets
 
-    steps, batch_size, rng = 50, 256, np.random.default_rng(0)
+    steps, batch_size, rng = 50, 128, np.random.default_rng(0)
     columns = {f"x{number}": rng.random(steps * batch_size, np.float32) for number in range(24)}
     rows = datasets.Dataset.from_dict(columns).with_format("numpy")
 
@@ -454,14 +454,14 @@ def opencv_threads_in_workers(run):
 
 @case("slow_samples")
 def a_few_huge_scans(run):
-    """One picture in a hundred is a scan of 12 megapixels, saved as PNG."""
+    """One picture in a hundred is a scan of 6 megapixels, saved as PNG."""
     small = samples.jpeg_file(run, 96, 96)
     huge = run.made_once(
-        "scan.png", lambda to: samples.photo(4000, 3000).save(to, compress_level=1)
+        "scan.png", lambda to: samples.photo(3000, 2000).save(to, compress_level=1)
     )
 
     def read(index):
-        return thumbnail(huge if index % 124 == 60 else small)
+        return thumbnail(huge if index % 120 == 60 else small)
 
     run.train(loader_of(read, 155, 4, **run.cured_options(in_order=False)), step=14, epochs=1)
 

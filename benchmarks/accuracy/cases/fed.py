@@ -24,7 +24,7 @@ def fed_tensors_without_workers(run):
 @case()
 def fed_large_photos(run):
     path = samples.jpeg_file(run, 2400, 1600)
-    run.train(loader_of(lambda index: thumbnail(path, 224), 30, 1), step=70, epochs=1)
+    run.train(loader_of(lambda index: thumbnail(path, 224), 24, 1), step=100, epochs=1)
 
 
 @case()
