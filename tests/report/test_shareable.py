@@ -150,6 +150,21 @@ def test_causes_lines_and_transforms_are_shared_without_source_text_or_folders(t
         assert loader.causes[2].code is None
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "--multirun data.layout=source,jpeg,raw",
+        "cv2.imread(path, cv2.IMREAD_REDUCED_COLOR_4)",
+        'image.draft("RGB", (448, 448))',
+    ],
+)
+def test_code_that_was_put_together_from_our_words_is_shared(code):
+    result = Result()
+    cause = {"cause": "large_images", "message": "", "gain": None, "cure": "", "code": code}
+    result.details.causes = [cause]
+    assert shareable(result).details.causes[0].code == code
+
+
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.parent.name)
 def test_a_stored_result_keeps_its_figures(path):
     result = read_result(path)

@@ -281,7 +281,8 @@ class _Sharing:
         """Return advice, which may name the user's code and quote ours, but quotes no data."""
         for path, short in self._short_files.items():
             text = text.replace(path, short)
-        return own_words(text, self._advice_words, may_quote=True)
+        allowed = self._advice_words.union(filter(_is_composed, words_of(text)))
+        return own_words(text, allowed, may_quote=True)
 
     def _code_to_paste(self, code: str) -> str | None:
         """Return the code whole or not at all, since code with a gap would not run."""
@@ -336,14 +337,12 @@ def _code_names(result: Result) -> tuple[dict[str, str], list[str]]:
     for loader in loaders:
         places = [f"{line.file}:{line.line}" for line in loader.lines or []]
         places += [each.place or "" for each in loader.causes or []]
-        for file, _, line in (place.rpartition(":") for place in places if _PLACE.fullmatch(place)):
+        for file in (place.rpartition(":")[0] for place in places if _PLACE.fullmatch(place)):
             files.add(file)
-            names += [_short_path(file), PurePath(file).name, line]
+            names += [_short_path(file), PurePath(file).name]
         names += [line.function for line in loader.lines or []]
-        names += [f"{sample.index}" for sample in loader.slow_samples or []]
         names += [loader.straggler.host] if loader.straggler else []
-        for each in loader.transforms or []:
-            names += [each.name, _size(each.size_in or ""), _size(each.size_out or "")]
+        names += [each.name for each in loader.transforms or []]
     # The longest come first, since one path may be the end of another.
     return {file: _short_path(file) for file in sorted(files, key=len, reverse=True)}, names
 
@@ -352,6 +351,12 @@ def _short_path(file: str) -> str:
     """Return only the name of a file whose path would show where the project is kept."""
     path = PurePath(file)
     return path.name if path.is_absolute() or file.startswith(("..", "~")) else file
+
+
+def _is_composed(word: str) -> bool:
+    """Say whether this is a size, a list of our words, or a name of ours that ends in a number."""
+    parts = re.sub(r"(?<=_)\d$", "", word).split(",")
+    return all(_SIZE_WORD.fullmatch(part) or _is_ours(part, ()) for part in parts)
 
 
 def _size(size: str) -> str:
@@ -475,7 +480,8 @@ def _wording() -> _Wording:
                 if len(words) < _PHRASE_WORDS:
                     wording.words.update(words)
                 else:
-                    wording.phrases.setdefault(words[:_PHRASE_WORDS], set()).add(words)
+                    for phrase in (words, (words[0].capitalize(), *words[1:])):  # as a sentence
+                        wording.phrases.setdefault(phrase[:_PHRASE_WORDS], set()).add(phrase)
     return wording
 
 
