@@ -100,7 +100,7 @@ def test_the_command_profiles_and_counts_the_cores_for_a_step(tmp_path):
     assert len(command.result["trials"]) == 1
     assert details["diagnosis"]["stage_ms"]["transform"] >= 20
     assert details["profile"][0]["function"].startswith("spin (support/slow_loaders.py")
-    assert "cores for each GPU" in command.output and "spin (" in command.output
+    assert "cores for each GPU" in command.output and "Slowest   slow_loaders.py:" in command.output
     rank = command.result["trials"][0]["ranks"][0]
     alone_s = rank["step_s"] / rank["step_slowdown"]
     assert details["diagnosis"]["cores_per_gpu"] == pytest.approx(rank["cpu_s"] / alone_s)
