@@ -81,9 +81,7 @@ def few_workers(e: Evidence) -> Found | None:
 
 def few_cores(e: Evidence) -> Found | None:
     loop = e.loop
-    if loop.cpu_ms < loop.blocked_ms:
-        return None
-    if e.spare_cores_when_pinned:
+    if e.spare_cores_when_pinned and loop.cpu_ms > loop.blocked_ms:
         cores = e.spare_cores_when_pinned
         freed = replace(loop, cores=cores)
         if loop.workers < 2:

@@ -215,27 +215,22 @@ def _is_sending(spot: Spot) -> bool:
     )
 
 
-def _has_large_batches(e: Evidence) -> bool:
-    return any(batch.bytes >= _LARGE_BATCH_BYTES for batch in e.code.profile.batches)
-
-
 def slow_collate(e: Evidence) -> Found | None:
-    spots = _spots(e, lambda s: s.row == COLLATE and not (_has_large_batches(e) and _is_sending(s)))
-    share = (
-        e.share_of(spots) if e.steady_spots else e.times.worker_ms[COLLATE] / (e.loop.work_ms or 1)
+    is_large = any(
+        batch.bytes >= _LARGE_BATCH_BYTES or (batch.arrays >= _MANY_ARRAYS and e.workers)
+        for batch in e.code.profile.batches
     )
-    if share < 1.5 * _NOTABLE_SHARE or not e.loader.runs_user_code or row_formatting(e):
+    spots = _spots(e, lambda spot: spot.row == COLLATE and not (is_large and _is_sending(spot)))
+    if e.share_of(spots) < 1.5 * _NOTABLE_SHARE or row_formatting(e):
         return None
-    ms, place = share * e.loop.work_ms, place_of(spots)
-    cure = "Make the collate function work on whole arrays, as with np.stack and torch.from_numpy."
-    if e.share_of([spot for spot in spots if spot.is_default_collate]) > share / 2:
+    cure = "Make the collate function work on whole arrays, or do its work once beforehand."
+    if e.share_of([spot for spot in spots if spot.is_default_collate]) > e.share_of(spots) / 2:
         cure = "Return a few arrays for each sample: torch collates a list item by item."
-    loop = e.loop_without((spots, 0.97)) if spots else e.loop.without(0.97 * ms)
     return Found(
-        f"Collating takes {figure(ms)} of a sample's {figure(e.loop.work_ms)} ms{at(place)}.",
+        f"Collating takes {_takes(e, spots)}.",
         cure,
-        e.loop.gain(loop),
-        place,
+        e.loop.gain(e.loop_without((spots, 0.97))),
+        place_of(spots),
         condition="If it took almost no time",
     )
 
@@ -255,8 +250,8 @@ def large_batches(e: Evidence) -> Found | None:
         code: str | None = "images = images.cuda(non_blocking=True).float().div_(255)"
         converting = _spots(e, lambda spot: spot.row != COLLATE and _converts(e, spot))
     elif has_many:
-        saved, code, sending, converting = 0.9, None, [], []
-        cure = "Join them into a few tensors in the collate function."
+        saved, code, converting = 0.8, None, []
+        cure = "Return a few large tensors for each sample, in place of many small ones."
     else:
         return None
     sending_ms = e.share_of(sending) * loop.work_ms / max(1, min(loop.workers, loop.cores))

@@ -7,7 +7,7 @@ measured pace is taken to stay as it is, unless a cure removes it.
 
 from dataclasses import dataclass, replace
 
-_MOST_WORKERS_PER_CORE, _MOST_WORKERS = 16, 64
+_MOST_GROWTH = 4  # times the workers or the cores; how storage behaves beyond that is a guess
 _GOOD_ENOUGH = 1.03  # times the best pace; more workers than reach this only cost memory
 
 
@@ -64,8 +64,7 @@ class Loop:
 
     def with_enough_workers(self) -> "Loop":
         """Return the loop with the fewest workers that do about as well as any number."""
-        most = min(_MOST_WORKERS_PER_CORE * self.cores, max(_MOST_WORKERS, self.cores))
-        counts = range(self.workers, max(self.workers, most) + 1)
+        counts = range(self.workers, _MOST_GROWTH * max(self.workers, self.cores) + 1)
         loops = [replace(self, workers=workers) for workers in counts]
         best_ms = min(loop.modelled_ms for loop in loops)
         enough = next(loop for loop in loops if loop.modelled_ms <= _GOOD_ENOUGH * best_ms)
