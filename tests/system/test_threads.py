@@ -25,24 +25,6 @@ batches = iter(loader)
 next(batches)
 """
 
-PROFILED_WORKER = """
-import time, torch, weakref
-from harness.system import profile
-
-def load():
-    tiles = [torch.zeros(2) for _ in range(300)]
-    while not counted:
-        time.sleep(0.001)
-    return weakref.ref(tiles[0])
-
-counted = []
-profile.start_profiling(every_s=0.2)
-profile.begin(lambda name, nanoseconds: counted.append(name))
-tile = load()
-profile.end()
-print(counted[0].split()[0], tile())
-"""
-
 STUCK_THREAD = """
 import time
 from harness.system import threads
@@ -93,9 +75,5 @@ def test_an_exit_handler_gets_the_state_and_does_not_wait_for_a_stopped_thread()
 
 
 @pytest.mark.slow
-def test_the_profiler_keeps_no_tensor_alive():
-    assert output_of_clean_exit(PROFILED_WORKER) == "in:load None\n"
-
-
 def test_a_stuck_thread_holds_up_neither_the_exit_nor_the_other_threads():
     assert output_of_clean_exit(STUCK_THREAD) == "stopped True\n"

@@ -16,6 +16,7 @@ def fixed_trial(rate=200, ms=None, cores=2, cores_used=1, ranks=({},), utilizati
     ]
     if in_workers:
         amounts["busy_ns"] = sum(in_workers)
+    amounts["idle_ns"] = amounts.get("blocked_ns", 0)
     amounts["samples_read"] = samples
     usual_rank = {
         "device": "cpu",

@@ -36,7 +36,7 @@ from harness.system.trace import trace_reading
 _MEMORY_EVERY_S = 1
 _BRIEF_NS, _ALWAYS_TIMED = 500_000, 100
 _STRIDE = 7  # a prime, so that it seldom falls in step with the data's own rhythm
-_TIMED_COUNTERS = ("transform_ns", "collate_ns", "blocked_ns", "queued_ns", "busy_ns")
+_TIMED_COUNTERS = ("transform_ns", "collate_ns", "blocked_ns", "idle_ns", "queued_ns", "busy_ns")
 _is_none = partial(operator.is_, None)
 
 

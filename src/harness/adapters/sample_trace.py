@@ -21,6 +21,7 @@ import torch
 from harness.loading.batch_tree import leaves_of_type
 from harness.system import profile, usage
 from harness.system.signal_handlers import is_from_signal_handler
+from harness.system.stack_sampler import frames_below
 from harness.system.transform_names import CALL_NAMES, transform_in
 
 _MOST_EVENTS = 4000
@@ -108,7 +109,7 @@ class _Follower:
         elif name in _RESIZERS and (before := _picture_size(_arguments(frame)[0])):
             self._on_return[frame] = lambda made: _note_resizing(before, made)
         elif name in CALL_NAMES or (frame.f_back and frame.f_back.f_code.co_name in CALL_NAMES):
-            transform, its_frame = transform_in(profile.frames_below(self._root, frame))
+            transform, its_frame = transform_in(frames_below(self._root, frame))
             if its_frame is frame:
                 given = _size(_arguments(frame)[name in CALL_NAMES :])
                 self._on_return[frame] = lambda made: note("sizes", transform, given, _size(made))

@@ -90,6 +90,7 @@ class Profile:
 
     stacks: list[Stack] = field(default_factory=list)
     looks: int = 0  # that the sampler took
+    is_fair: bool = True  # or Python code may be charged to the next call that releases the GIL
     source: dict[tuple[str, int], str] = field(default_factory=dict)  # by path and line
     sizes: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)  # by transform
     decoded: list[Decoded] = field(default_factory=list)
@@ -122,6 +123,7 @@ def read_profile(ranks: Iterable[RankFigures], began: float | None = None) -> Pr
     return Profile(
         stacks,
         looks=sum(times for _, times in facts["looks"]),
+        is_fair=not facts["looks"] or facts["looks"][0][0] == [True],
         source={at: text[:_LONGEST_LINE] for at in places if (text := source.line(*at).strip())},
         sizes={name: (given, made) for (name, given, made), _ in reversed(facts["sizes"])},
         decoded=each_time("decoded", Decoded),

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from harness.report.formatting import figure, times
 from harness.results.details import Cause, Details, SlowSample, TransformTime, WatchedLoader
 from harness.results.result import Result
+from harness.results.statistics import FED_UTILIZATION
 
-FED_UTILIZATION = 0.95
 # The causes that a setting of the workers removes, which is what the tuner searches.
 TUNABLE = ("few_workers", "worker_restarts", "slow_storage", "too_many_threads", "slow_samples")
 
@@ -187,4 +187,6 @@ def _kind(cause: Cause) -> str:
 
 
 def _named(cause: Cause) -> str:
-    return f"{_kind(cause)} ({times(cause.gain)})" if cause.gain else _kind(cause)
+    if not cause.gain:
+        return _kind(cause)
+    return f"{_kind(cause)} ({'up to ' if cause.is_upper_bound else ''}{times(cause.gain)})"

@@ -149,7 +149,7 @@ class _Sharing:
             # A line's `code` is the user's source text, which may hold a secret.
             "lines": _as_is("line ms function") | {"file": _short_path},
             "transforms": _as_is("name ms") | {"size_in": _size, "size_out": _size},
-            "causes": _as_is("cause gain")
+            "causes": _as_is("cause gain is_upper_bound")
             | {"message": advice, "cure": advice, "place": advice, "code": self._code_to_paste},
             "slow_samples": _as_is("index ms rank"),
             "straggler": _as_is("rank host wait_share others_wait_share"),

@@ -136,6 +136,7 @@ class Cause(_Section):
     cause: str  # its kind, such as "large_images"
     message: str  # the evidence in numbers, the place, the change to make, and what it should gain
     gain: Number | None  # the expected speed-up of the whole loop; null if that is not known
+    is_upper_bound: bool = False  # the gain is that of the named work going away altogether
     cure: str  # the part of the message that says what to change
     place: str | None = None  # as in "data.py:31"
     code: str | None = None  # to paste

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from harness.results.result import Interval, Metrics, Trial
 
+FED_UTILIZATION = 0.95  # a step that has data for this share of the time is well fed
+
 
 def mean_interval(values: Sequence[float]) -> Interval:
     """Return the mean of the repeats with its 95% t-interval.

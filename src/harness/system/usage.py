@@ -24,6 +24,7 @@ T = TypeVar("T")
 # Asking how long a thread has waited for a core is slow, so a recent answer serves, and a brief
 # wait is let go.
 _STALE_NS, _NOTABLE_NS = 20 * 10**6, 200_000
+_OFTEN = 0.03
 WARNING = "\0"  # starts the name of a counter that is a warning, and ends its text
 _UNTIMED = nullcontext()
 
@@ -42,6 +43,7 @@ class _Thread(threading.local):
     claimed_ns = 0  # blocked time that a stage has taken on
     queued_ns = 0  # when it was last asked
     asked_ns = 0
+    idle_share = 0.05  # of its recent work, in which it did not run or wait for a core
     checks_ns = checks_cpu_ns = 0  # in our own checks, during the present unit of work
 
 
@@ -178,6 +180,7 @@ class _Working:
         "_is_sampled",
         "_key",
         "_own",
+        "_own_cpu",
         "_queued",
         "_staged",
         "_wall",
@@ -194,14 +197,21 @@ class _Working:
         _thread.checks_ns = _thread.checks_cpu_ns = 0
         self._is_sampled = profile.begin(sys._getframe(1))
         self._wall, self._cpu = time.perf_counter_ns(), self._clock()
+        self._own_cpu = time.thread_time_ns()
 
     def __exit__(self, *exception: object) -> None:
         cpu, wall = self._clock() - self._cpu, time.perf_counter_ns() - self._wall
-        if self._is_sampled:
-            profile.end(count)
+        own_cpu = time.thread_time_ns() - self._own_cpu - _thread.checks_cpu_ns
         cpu, wall = max(0, cpu - _thread.checks_cpu_ns), wall - _thread.checks_ns
-        blocked, queued = _split_wait(wall - cpu, self._queued)
+        # This thread is idle while it is blocked, and also while it waits for its process's others.
+        idle, queued = _split_wait(wall - own_cpu, self._queued)
+        queued = max(0, min(queued, wall - cpu))
+        blocked = max(0, wall - cpu - queued) if wall - cpu > _NOTABLE_NS else 0
+        if self._is_sampled:
+            _thread.idle_share += (min(1, idle / max(1, wall)) - _thread.idle_share) / 8
+            profile.end(count, is_often_blocked=_thread.idle_share > _OFTEN)
         amounts = {
+            "idle_ns": idle,
             self._key: max(0, cpu - (_staged_ns - self._staged)),
             "blocked_ns": max(0, blocked - (_thread.claimed_ns - self._claimed)),
             "queued_ns": queued,

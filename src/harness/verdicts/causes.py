@@ -12,10 +12,10 @@ from dataclasses import replace
 from harness.evidence.profile import Profile
 from harness.report.formatting import counted, figure, times
 from harness.results.details import Cause
+from harness.results.statistics import FED_UTILIZATION
 from harness.verdicts import code_causes
 from harness.verdicts.cause_evidence import Evidence, Found, at
 from harness.verdicts.profile import READ, place_of, total_ms
-from harness.verdicts.time_breakdown import FED_UTILIZATION
 
 _LEAST_GAIN = 1.05
 _BUSY_SHARE = 0.7
@@ -50,6 +50,7 @@ def _worded(name: str, found: Found, evidence: Evidence) -> Cause:
         cause=name,
         message=f"{found.evidence} {found.cure} {outcome}",
         gain=gain,
+        is_upper_bound=found.condition is not None,
         cure=found.cure,
         place=found.place,
         code=found.code,

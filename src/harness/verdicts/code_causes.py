@@ -165,10 +165,10 @@ def _built_in_decoding(e: Evidence, first_layout: str) -> Found | None:
     gain = e.loop.gain(e.loop.without(decode_ms / 2))
     return Found(
         f"Decoding takes {figure(decode_ms)} of a sample's {figure(e.loop.work_ms)} ms.",
-        f"Decode less, from a copy at the size that you keep: data.layout={later[0]}"
+        "Decode less, from a copy at the size that you keep: compare the layouts with --multirun "
+        f"data.layout={','.join([layout or '', *later])}"
         f"{', or decode on the GPU with backend=dali_gpu' if may_use_gpu else ''}.",
         None,
-        code=f"--multirun data.layout={','.join([layout or '', *later])}",
         rank=0.8 * gain,
     )
 

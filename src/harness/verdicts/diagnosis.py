@@ -10,10 +10,10 @@ from typing import NamedTuple
 from harness.evidence.timing import LoaderSettings
 from harness.results.details import Cause, Diagnosis
 from harness.results.result import Trial
+from harness.results.statistics import FED_UTILIZATION
 from harness.verdicts.cause_evidence import Evidence
 from harness.verdicts.profile import DECODE, READ, CodeTimes, total_ms
 from harness.verdicts.time_breakdown import (
-    FED_UTILIZATION,
     IDLE_SHARE,
     SATURATED_SHARE,
     TimeBreakdown,

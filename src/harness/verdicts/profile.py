@@ -47,18 +47,21 @@ class Spot(NamedTuple):
 class CodeTimes:
     """Where a sample's time goes in a loader's code. It is empty if too little was seen."""
 
-    def __init__(self, profile: Profile, sample_ms: float, blocked_ms: float) -> None:
+    def __init__(self, profile: Profile, sample_ms: float, idle_ms: float) -> None:
+        """`idle_ms` is the part of a sample's time in which its thread was blocked."""
         self.profile, self.sample_ms = profile, sample_ms
         stacks = profile.stacks if profile.looks >= _LEAST_LOOKS and sample_ms else []
-        all_ns = sum(stack.ns for stack in stacks)
-        # A thread that waits for its library's threads looks blocked too, and reads nothing.
-        blocked_ns = sum(stack.ns for stack in stacks if stack.state == "blocked")
-        may_block = blocked_ns * sample_ms <= all_ns * (2 * blocked_ms + 0.05 * sample_ms)
-        may_block &= not profile.threads
-        self.spots = [self._spot(s, sample_ms * s.ns / all_ns, may_block) for s in stacks]
+        self.spots = []
+        # Running and blocked stacks are sampled apart, so each kind shares its own time.
+        for is_idle, ms in ((False, sample_ms - idle_ms), (True, idle_ms)):
+            alike = [stack for stack in stacks if (stack.state == "blocked") == is_idle]
+            all_ns = sum(stack.ns for stack in alike)
+            self.spots += [self._spot(stack, ms * stack.ns / all_ns) for stack in alike if ms > 0]
 
-    def _spot(self, stack: Stack, ms: float, may_block: bool) -> Spot:
-        is_blocked, is_video = may_block and stack.state == "blocked", self._is_video(stack)
+    def _spot(self, stack: Stack, ms: float) -> Spot:
+        # A thread that waits for its library's threads is blocked too, but reads nothing.
+        is_blocked = stack.state == "blocked" and not self.profile.threads
+        is_video = self._is_video(stack)
         spot = Spot(stack, ms, _line_of(stack), stack.transform, is_blocked, is_video)
         if stack.state == "gc":
             return spot._replace(row=COLLECTION)

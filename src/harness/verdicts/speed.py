@@ -67,7 +67,7 @@ def conclude(
     metrics, times = summarise(trials), time_breakdown(trials, loader)
     straggler = _straggler(trials) if len(trials[0].ranks) > 1 else None
     profile = profile_of([rank for trial in trials for rank in trial.ranks])
-    code = CodeTimes(profile, times.busy_ms, times.blocked_ms)
+    code = CodeTimes(profile, times.busy_ms, times.idle_ms)
     evidence = Evidence(
         trials,
         loader,
@@ -87,6 +87,12 @@ def conclude(
     else:
         caveats += _window_warnings(trials)
     caveats += _loader_warnings(trials)
+    if causes and code.spots and not profile.is_fair:
+        caveats.append(
+            "The lines were sampled without a CPU timer, so brief Python code may be charged to "
+            "the library call after it. The timer needs Linux 5.9 (5.16 on ARM), and a loader that "
+            "works on its process's main thread."
+        )
     return Conclusion(metrics, bottleneck, diagnosis, straggler, code, causes, caveats)
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from harness.evidence.timing import LoaderSettings
 from harness.results.result import RankFigures, Trial
 
-FED_UTILIZATION = 0.95
 SATURATED_SHARE = 0.85  # of the cores, or of the GPU's decoders
 IDLE_SHARE = 0.5  # of the time, that idle workers are busy at most
 
@@ -28,6 +27,7 @@ class TimeBreakdown:
     rank_ms: dict[str, float]  # by stage, on the rank's thread that hands batches on
     blocked_ms: float  # in which a worker neither runs nor waits for a core
     busy_ms: float  # all of a worker's time, with its waits for a core; 0 if it is not timed
+    idle_ms: float  # the part of that in which its main thread was blocked
     handover_ms: float  # of the wait, for batches that a worker had already made
     workers: int
     cores: int
@@ -96,6 +96,7 @@ def time_breakdown(trials: Sequence[Trial], loader: LoaderSettings) -> TimeBreak
         rank_ms={stage: counters[f"main_{stage}_ns"] / delivered / 1e6 for stage in _RANK_STAGES},
         blocked_ms=blocked_ms,
         busy_ms=counters["busy_ns"] / read / 1e6,
+        idle_ms=counters["idle_ns"] / read / 1e6,
         handover_ms=counters["handover_ns"] / delivered / 1e6,
         workers=workers,
         cores=min(rank.cores for rank in ranks),

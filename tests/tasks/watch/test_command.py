@@ -212,3 +212,34 @@ def test_with_srun(tmp_path, is_inside):
         result = watch(tmp_path, *srun, *script).result
     assert findings(result) == {("same_order_every_epoch", "warning")}
     assert len({rank["host"] for rank in result["trials"][0]["ranks"]}) == 2
+
+
+PHOTOS = """
+import io, sys, numpy as np, torch
+from PIL import Image
+Image.new("RGB", (3000, 2000), "teal").save(photo := io.BytesIO(), "JPEG")
+class Shrink:
+    def __call__(self, image): return np.array(image.resize((64, 64), Image.NEAREST))
+class Photos(torch.utils.data.Dataset):
+    def __len__(self): return 64
+    def __getitem__(self, index):
+        image = Image.open(io.BytesIO(photo.getvalue())).convert("RGB")
+        return Shrink()(image)
+for batch in torch.utils.data.DataLoader(Photos(), 2, num_workers=1): pass
+"""
+
+
+@pytest.mark.parametrize("task", ["watch", pytest.param("bench", marks=slow)])
+def test_a_script_gets_its_slow_line_its_cure_and_a_flame_graph(tmp_path, task):
+    (script := tmp_path / "photos.py").write_text(PHOTOS)
+    options = ["measure.repeats=1", "measure.epochs=1"] if task == "bench" else []
+    command = run(tmp_path, f"task={task}", *options, "--", sys.executable, script)
+    details = command.result["details"]
+    assert details["lines"][0]["line"] == 10 and details["transforms"][0]["name"] == "decode"
+    assert {line["file"].rpartition("/")[2] for line in details["lines"]} == {"photos.py"}
+    assert "large_images" in [cause["cause"] for cause in details["causes"]]
+    assert 'draft(\\"RGB\\", (128, 128))' in json.dumps(details["causes"])
+    graph = json.loads((command.folder / "profile.speedscope.json").read_text())
+    (stacks,), frames = graph["profiles"], graph["shared"]["frames"]
+    assert len(stacks["samples"]) == len(stacks["weights"])
+    assert any("photos.py:10" in frames[stack[0]]["name"] for stack in stacks["samples"])

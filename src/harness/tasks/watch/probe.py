@@ -84,7 +84,7 @@ class WatchProbe(Probe):
             record.counters = record.counters | {
                 "busy_ns": busy_ns,
                 "transform_ns": max(0, cpu_ns - record.counters.get("collate_ns", 0)),
-                "blocked_ns": max(0, busy_ns - cpu_ns),
+                **dict.fromkeys(("blocked_ns", "idle_ns"), max(0, busy_ns - cpu_ns)),
             }
             self._untimed_left = 0
 
