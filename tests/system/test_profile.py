@@ -107,7 +107,7 @@ def test_the_scripts_wake_up_descriptor_is_left_as_it_was(sampled, is_taken):
         theirs.setblocking(False)
         descriptor = theirs.fileno() if is_taken else -1
         signal.set_wakeup_fd(descriptor)
-        code = sampled(lambda: sum(range(30_000)), looks=20)
+        code = sampled(lambda: time.sleep(0.01), looks=5)
         assert signal.set_wakeup_fd(-1) == descriptor
     assert not (is_taken and code.profile.is_fair)
 

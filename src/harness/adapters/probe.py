@@ -180,7 +180,7 @@ class Probe:
             batch = make_batch()
         with usage.uncharged(), suppress_ours(Exception):  # a user's batch may raise anything
             note_batch(batch)
-            if worker:
+            if worker and worker.id == 0:
                 self._thread_pools.note()
         return batch
 

@@ -23,7 +23,7 @@ Owner = Literal["user", "library", "harness"]
 
 _VARIABLE = "HARNESS_PROFILE"
 # The first looks come often, so that a short job gets enough. A long one pays almost nothing.
-_FIRST_LOOKS, _FIRST_PERIOD_NS, _LATER_PERIOD_NS = 800, 8 * 10**6, 80 * 10**6
+_FIRST_LOOKS, _FIRST_PERIOD_NS, _LATER_PERIOD_NS = 1200, 4 * 10**6, 80 * 10**6
 _DENSE_NS = 2 * 10**6  # in a trial whose rate is not kept
 _UNUSUAL_FACTOR, _UNUSUAL_NS = 3, 20 * 10**6  # of a batch's time, over the usual one
 _MOST_FRAMES = 48
@@ -110,7 +110,7 @@ def begin(root: FrameType) -> bool:
     if _mode == "dense":
         period_ns = _DENSE_NS
     elif _thread.looks * _spacing < _FIRST_LOOKS:
-        period_ns = min(period_ns, _FIRST_PERIOD_NS * _spacing)
+        period_ns = min(period_ns, _FIRST_PERIOD_NS * max(1, _spacing // 2))
     _thread.began_ns = time.perf_counter_ns()
     sampler.begin(root, period_ns)
     return True

@@ -68,7 +68,7 @@ class StackSampler:
 
     @property
     def is_fair(self) -> bool:
-        """Whether the timer ran in the latest batch. Without it, Python loops are seen too little."""
+        """Whether the timer ran in the last batch. Without it, Python loops are seldom seen."""
         return self._is_ticking
 
     def begin(self, root: FrameType, period_ns: int) -> None:

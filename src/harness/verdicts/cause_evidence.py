@@ -105,7 +105,7 @@ class Evidence:
     @property
     def batch_ms(self) -> float:
         """The time that a worker takes to make a usual batch."""
-        return self.loop.work_ms * self.batch_size
+        return self._steady_loop.work_ms * self.batch_size
 
     @property
     def starting_ms(self) -> float:
@@ -180,6 +180,10 @@ class Evidence:
 
     @cached_property
     def loop(self) -> Loop:
+        return replace(self._steady_loop, fixed_ms=self.restarting_ms + self.stalled_ms)
+
+    @cached_property
+    def _steady_loop(self) -> Loop:
         """The steady loop of the slowest rank, which sets the pace of all."""
         times = self.times
         measured_ms = 1000 * sum(trial.seconds for trial in self.trials) / self._samples

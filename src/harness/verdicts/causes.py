@@ -183,7 +183,9 @@ def too_many_threads(e: Evidence) -> Found | None:
 
 def slow_samples(e: Evidence) -> Found | None:
     loop = e.loop
-    held_up_ms = loop.unexplained_ms - e.restarting_ms - e.stalled_ms
+    # A batch that is made but not yet handed over would be late in any order.
+    late_ms = max(0, e.times.handover_ms - loop.receiving_ms)
+    held_up_ms = loop.unexplained_ms - loop.fixed_ms - late_ms
     slow = [each for each in e.slow_samples if each.ms > max(5 * loop.work_ms, e.batch_ms / 2)]
     slow_batches = e.amounts["unusual_batches"]
     if not e.workers or not e.loader.runs_user_code or e.stalled_ms > held_up_ms:

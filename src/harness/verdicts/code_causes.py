@@ -28,6 +28,8 @@ _PIXELS_PER_BYTE, _PIXEL_TIME_AT_SCALE = 4, {2: 0.4, 4: 0.2, 8: 0.07}
 _WHOLE_PICTURE_CALLS = {"resize", "convert", "crop", "copy", "cvtColor", "interpolate", "reduce"}
 _GPU_WAITS = {"to", "cuda", "cpu", "item", "synchronize"}
 _ROW_FILES = ("datasets/formatting/", "datasets/arrow_dataset.py", "datasets/table.py")
+_MAKING_LISTS = {"to_pydict", "to_pylist", "as_py"}
+_MAKING_ARRAYS = {"tensor", "as_tensor", "array", "asarray", "LongTensor", "FloatTensor"}
 _ROW_TIME_SAVED = 0.8  # by whole arrays, or by reading in batches
 _TO_FLOAT = re.compile(r"(?i)to_?tensor|normali[sz]e|dtype|\.float\(|astype\(|/=? ?255")
 
@@ -182,20 +184,23 @@ def _is_formatting(spot: Spot) -> bool:
     return spot.is_in(*_ROW_FILES) and spot.row is None and not calls_user
 
 
-def row_formatting(e: Evidence) -> Found | None:
+def _row_spots(e: Evidence) -> tuple[list[Spot], bool]:
+    """Return the time that goes to Hugging Face's rows, and whether they become Python lists."""
     spots = _spots(e, _is_formatting)
-    if not spots:
-        return None
+    as_lists = [spot for spot in spots if spot.stack.callee in _MAKING_LISTS]
+    if e.share_of(as_lists) > e.share_of(spots) / 3:  # they must then be turned back into arrays
+        others = _spots(e, lambda spot: not _is_formatting(spot))
+        return spots + [
+            s for s in others if s.is_default_collate or s.stack.callee in _MAKING_ARRAYS
+        ], True
     functions = {frame.function for spot in spots for frame in spot.stack.frames}
-    is_row_by_row = not any(name.endswith("__getitems__") for name in functions)
-    as_lists = [s for s in spots if s.stack.callee in ("to_pydict", "to_pylist", "as_py")]
-    makes_lists = e.share_of(as_lists) > e.share_of(spots) / 3
-    if makes_lists:  # which must then be turned back into arrays
-        converts = {"tensor", "as_tensor", "array", "asarray", "LongTensor", "FloatTensor"}
-        spots += _spots(
-            e, lambda s: s.is_default_collate or (s.stack.callee in converts and s not in spots)
-        )
-    if e.share_of(spots) < _NOTABLE_SHARE or not (makes_lists or is_row_by_row):
+    is_batched = any(name.endswith("__getitems__") for name in functions)
+    return [] if is_batched else spots, False
+
+
+def row_formatting(e: Evidence) -> Found | None:
+    spots, makes_lists = _row_spots(e)
+    if e.share_of(spots) < _NOTABLE_SHARE:
         return None
     if makes_lists:
         evidence = f"Turning Hugging Face rows into Python lists and back takes {_takes(e, spots)}."
@@ -242,7 +247,7 @@ def large_batches(e: Evidence) -> Found | None:
     sending = _spots(e, _is_sending)
     # The time for which a finished batch is on its way is in no worker's timers.
     handover_ms = e.times.handover_ms - loop.receiving_ms
-    on_way_ms = max(0, min(handover_ms, loop.unexplained_ms - e.restarting_ms - e.stalled_ms))
+    on_way_ms = max(0, min(handover_ms, loop.unexplained_ms - loop.fixed_ms))
     has_many = batch.arrays >= _MANY_ARRAYS and e.workers
     if batch.bytes >= _LARGE_BATCH_BYTES and batch.bytes_as_uint8 <= 0.6 * batch.bytes:
         saved = 1 - batch.bytes_as_uint8 / batch.bytes
@@ -292,7 +297,8 @@ def slow_code(e: Evidence) -> Found | None:
     """Name the slowest transform or line whose time no other cause explains."""
     explained = {COLLATE, COLLECTION, *([DECODE] if large_images(e) else [])}
     spots = _spots(e, lambda s: s.row not in explained and not (s.row == READ and s.is_blocked))
-    spots = [s for s in spots if not s.is_video and not (_is_formatting(s) and row_formatting(e))]
+    of_rows = set(_row_spots(e)[0]) if row_formatting(e) else set()
+    spots = [spot for spot in spots if not spot.is_video and spot not in of_rows]
     if e.loader.device == "cuda" and not e.workers:  # these may only wait for the GPU's own work
         spots = [spot for spot in spots if spot.stack.callee not in _GPU_WAITS]
     if DECODE in explained:

@@ -2,7 +2,7 @@
 
 Without workers, loading and the step take turns. With them, the pace is that of the slowest of
 three things: the training process, the workers, and the cores. What this leaves unexplained of the
-measured pace is taken to stay as it is, unless a cure removes it.
+measured pace stays, unless a cure removes it or the work that it comes with.
 """
 
 from dataclasses import dataclass, replace
@@ -23,6 +23,7 @@ class Loop:
     receiving_ms: float  # in the training process
     workers: int
     cores: int
+    fixed_ms: float = 0  # of the measured pace, lost to restarts and stalls
     epoch_batches: float = float("inf")  # the wait for an epoch's first batch is never hidden
 
     @property
@@ -52,6 +53,9 @@ class Loop:
         modelled_ms = changed.modelled_ms
         if self.workers and self.unexplained_ms < 0:
             modelled_ms *= self.measured_ms / self.modelled_ms
+        # Most of the rest comes from uneven samples and late handovers, and shrinks with the work.
+        varying_ms = max(0, unexplained_ms - saved_ms - self.fixed_ms)
+        saved_ms += varying_ms * (1 - changed.work_ms / self.work_ms) if self.work_ms else 0
         after_ms = modelled_ms + unexplained_ms - saved_ms
         return max(1, self.measured_ms / max(after_ms, self.step_ms, self.measured_ms / 1000))
 
@@ -72,5 +76,5 @@ class Loop:
         is_tight = enough.workers and enough.work_ms / enough.workers > 0.8 * self.step_ms > 0
         if is_tight and enough.workers > self.workers:
             has_room = enough.workers < self.cores or self.blocked_ms > self.cpu_ms
-            return replace(enough, workers=enough.workers + has_room)
+            return replace(enough, workers=min(counts[-1], enough.workers + has_room))
         return enough
