@@ -92,6 +92,7 @@ def fed_with_checkpoint(run):
 @case()
 def fed_despite_collections(run):
     """A deep prefetch queue hides the samples that collect garbage."""
+    gc.freeze()  # or each pass would walk torch's own objects, which no queue could hide
     rows, path = annotations(10_000), samples.jpeg_file(run, 96, 96)
 
     def read(index):

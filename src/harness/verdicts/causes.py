@@ -16,6 +16,7 @@ from harness.results.statistics import FED_UTILIZATION
 from harness.verdicts import code_causes
 from harness.verdicts.cause_evidence import Evidence, Found, at
 from harness.verdicts.profile import READ, place_of, total_ms
+from harness.verdicts.time_breakdown import IDLE_SHARE
 
 _LEAST_GAIN = 1.05
 _BUSY_SHARE = 0.7
@@ -128,7 +129,7 @@ def slow_storage(e: Evidence) -> Found | None:
     loop = e.loop
     if not e.waits_for_storage:
         return None
-    if e.workers and not e.are_workers_busy(_BUSY_SHARE / 2):
+    if e.workers and not e.are_workers_busy(IDLE_SHARE):
         return None
     place = place_of(e.code.where(lambda spot: spot.row == READ and spot.is_blocked))
     evidence = (

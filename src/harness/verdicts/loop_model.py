@@ -55,7 +55,8 @@ class Loop:
             modelled_ms *= self.measured_ms / self.modelled_ms
         # Most of the rest comes from uneven samples and late handovers, and shrinks with the work.
         varying_ms = max(0, unexplained_ms - saved_ms - self.fixed_ms)
-        saved_ms += varying_ms * (1 - changed.work_ms / self.work_ms) if self.work_ms else 0
+        if less_ms := self.work_ms - changed.work_ms:
+            saved_ms += less_ms * min(1, varying_ms / self.work_ms)
         after_ms = modelled_ms + unexplained_ms - saved_ms
         return max(1, self.measured_ms / max(after_ms, self.step_ms, self.measured_ms / 1000))
 
