@@ -51,6 +51,15 @@ def test_pillows_sizes_are_seen_in_one_sample(photo):
     assert profile.resized == [(800, 600, 40, 30)]
 
 
+def test_a_box_and_a_crop_are_seen_with_their_own_sizes(photo):
+    image = Image.open(photo)
+    _, profile = follow(
+        lambda: (image.resize((8, 8), box=(5, 5, 25, 15)), image.crop((0, 0, 9, 9)))
+    )
+    assert (profile.resized, profile.cropped) == ([(20, 10, 8, 8)], [(800, 600, 9, 9)])
+    assert profile.kept_pixels == 81
+
+
 def test_opencvs_sizes_are_seen_and_its_functions_put_back(photo):
     imread = cv2.imread
     samples, profile = follow(lambda: cv2.resize(cv2.imread(str(photo)), (40, 30)))

@@ -34,7 +34,7 @@ def sampled():
             work()
             profile.end(lambda name, amount: counters.update({name: amount}))
         rank = SimpleNamespace(observed=split_observed(counters)[1])
-        return CodeTimes(read_profile([rank]), sample_ms=100, idle_ms=idle_ms)
+        return CodeTimes(read_profile([rank]), sample_ms=100, idle_ms=idle_ms, blocked_ms=idle_ms)
 
     profile.start_profiling(is_dense=True)
     yield run

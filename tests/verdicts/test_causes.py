@@ -73,7 +73,7 @@ CASES = {
         2.5,
         "Shrink first",
     ),
-    "large_images": (lambda: causes(BUSY, DECODING, PHOTO), 3.25, 'draft("RGB", (448, 448))'),
+    "large_images": (lambda: causes(BUSY, DECODING, PHOTO), 3.77, 'draft("RGB", (448, 448))'),
     "video_seeking": (
         lambda: causes(BUSY, [at(3, 0.5, "decord/video_reader.py"), *SPREAD[:5]]),
         1.94,
@@ -151,8 +151,18 @@ def test_the_planted_cause_comes_first_with_its_gain_and_its_cure(case):
     assert words in f"{best.message} {best.code}"
 
 
-def test_a_crop_at_full_resolution_is_never_told_to_decode_less():
-    found = causes(BUSY, DECODING, {"decoded": PHOTO["decoded"]})
+@pytest.mark.parametrize(
+    "seen",
+    [
+        {"resized": []},
+        {"resized": [Resized(256, 256, 224, 224)]},
+        {"cropped": [Resized(4000, 3000, 128, 128)]},
+        {"kept_pixels": 512 * 512},
+    ],
+    ids=["no resizing", "a small box", "a crop beside the thumbnail", "a slice beside it"],
+)
+def test_a_crop_at_full_resolution_is_never_told_to_decode_less(seen):
+    found = causes(BUSY, DECODING, PHOTO | seen)
     assert found and "large_images" not in [each.cause for each in found]
 
 
@@ -177,3 +187,18 @@ def test_no_gain_exceeds_a_perfect_loaders_and_a_fed_step_has_no_cause():
         found = causes(figures, stacks, PHOTO, {"workers": rng.randrange(5)}, utilization)
         assert all(1.04 <= each.gain <= 1 / utilization for each in found)
         assert utilization < 0.95 or not found
+
+
+def test_a_few_large_pictures_among_small_ones_are_named():
+    seen = {"decoded": [Decoded("Pillow", 400, 300, True, 10**4)], "costly_size": (3000, 2000)}
+    best = causes(BUSY, DECODING, seen | {"resized": [Resized(400, 300, 341, 256)]})[0]
+    assert best.cause == "large_images" and "decode 3000×2000 and keep 341×256" in best.message
+
+
+def test_workers_that_queue_for_a_lock_are_not_told_to_multiply():
+    stacks = [
+        at(2, 0.5, "multiprocessing/synchronize.py", state="blocked"),
+        at(3, 0.5, state="blocked"),
+    ]
+    best = causes({"ms": {"blocked": 10}, "cores_used": 0}, stacks)[0]
+    assert (best.place, best.code, best.gain) == ("data.py:2", None, 2)

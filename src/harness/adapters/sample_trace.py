@@ -4,6 +4,7 @@ That is the size which goes into and out of each transform, the pictures that ar
 resized, and the functions that hold a video. Following slows Python down, so it gives no times.
 """
 
+import math
 import os
 import sys
 import threading
@@ -24,11 +25,12 @@ from harness.system.signal_handlers import is_from_signal_handler
 from harness.system.stack_sampler import frames_below
 from harness.system.transform_names import CALL_NAMES, transform_in
 
-_MOST_EVENTS = 4000
+_MOST_EVENTS = 10_000
 _LONGEST_NS = 3 * 10**8  # of a stream, in which the end of a sample can't be seen
 _RESIZERS = {"resize", "interpolate"}
 _TORCHVISION_DECODERS = {"decode_image", "decode_jpeg", "decode_png", "decode_webp"}
 _VIDEO_TYPES = ("av.container", "decord.", "torchcodec.", "cv2.VideoCapture")
+_NO_VIDEOS = ("PIL.", "torch.", "numpy.", "harness.")  # these modules are not searched for one
 _JPEG_SUFFIXES, _JPEG_START = (".jpg", ".jpeg"), b"\xff\xd8"
 
 
@@ -87,12 +89,14 @@ class _Follower:
             elif event == "return":
                 if callback := self._on_return.pop(frame, None):
                     callback(value)
-                _note_video(frame)
+                if not str(frame.f_globals.get("__name__")).startswith(_NO_VIDEOS):
+                    _note_video(frame)
         except Exception as error:  # the user's objects may raise anything
             if is_from_signal_handler(error):
                 raise
         is_done = event == "return" and frame is self._sample_frame
-        if is_done or self._events_left < 0 or time.perf_counter_ns() > self._until_ns:
+        is_late = self._sample_frame is None and time.perf_counter_ns() > self._until_ns
+        if is_done or is_late or self._events_left < 0:
             self.stop()
 
     def _on_call(self, frame: FrameType) -> None:
@@ -101,12 +105,17 @@ class _Follower:
             if frame.f_code in profile.collating:
                 self.stop()
         elif name == "__getitem__" and self._sample_frame is None:
-            self._sample_frame = frame
+            self._sample_frame, self._on_return[frame] = frame, _note_sample
         elif name == "load" and module == "PIL.ImageFile":
             _note_pillow_decoding(_arguments(frame)[0])
         elif name in _TORCHVISION_DECODERS and module.startswith("torchvision."):
             self._on_return[frame] = lambda made: _note_decoding("torchvision", made, None, 0)
+        elif name == "crop" and module == "PIL.Image":
+            given = _arguments(frame)[0].size
+            self._on_return[frame] = lambda made: note("cropped", *given, *made.size)
         elif name in _RESIZERS and (before := _picture_size(_arguments(frame)[0])):
+            if module == "PIL.Image" and (box := frame.f_locals.get("box")):
+                before = round(box[2] - box[0]), round(box[3] - box[1])
             self._on_return[frame] = lambda made: _note_resizing(before, made)
         elif name in CALL_NAMES or (frame.f_back and frame.f_back.f_code.co_name in CALL_NAMES):
             transform, its_frame = transform_in(frames_below(self._root, frame))
@@ -151,21 +160,30 @@ def _picture_size(value: Any) -> tuple[int, int] | None:
     return int(shape[-1]), int(shape[-2])
 
 
-def _size(value: Any) -> str | None:
-    """Describe the largest picture or array in a value."""
-    found: list[tuple[int, str]] = []
+def _arrays_in(value: Any) -> list[Any]:
+    """Return the pictures and arrays near the top of a value."""
     waiting = [(value, 0)]
     for each, depth in waiting:
-        if _is_pillow(each):
-            bands = len(each.getbands())
-            found.append((bands * each.width * each.height, f"{each.width}×{each.height}"))
-        elif _is_array(each):
-            dtype = str(each.dtype).removeprefix("torch.")
-            found.append((each.nbytes // each.itemsize, f"{dtype}{list(each.shape)}"))
-        elif depth < 3 and isinstance(each, dict | list | tuple):
+        if depth < 3 and isinstance(each, dict | list | tuple):
             parts = list(dict.values(each)) if isinstance(each, dict) else each
             waiting += [(part, depth + 1) for part in parts[:16]]
+    return [each for each, _ in waiting if _is_pillow(each) or _is_array(each)]
+
+
+def _size(value: Any) -> str | None:
+    """Describe the largest picture or array in a value."""
+    found = [
+        (len(each.getbands()) * each.width * each.height, f"{each.width}×{each.height}")
+        if _is_pillow(each)
+        else (math.prod(each.shape), f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}")
+        for each in _arrays_in(value)
+    ]
     return max(found)[1] if found else None
+
+
+def _note_sample(sample: Any) -> None:
+    if sizes := list(filter(None, map(_picture_size, _arrays_in(sample)))):
+        note("kept", max(map(math.prod, sizes)))
 
 
 def _note_decoding(library: str, picture: Any, is_jpeg: bool | None, file_bytes: int) -> None:

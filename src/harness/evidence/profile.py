@@ -95,10 +95,28 @@ class Profile:
     sizes: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)  # by transform
     decoded: list[Decoded] = field(default_factory=list)
     resized: list[Resized] = field(default_factory=list)
+    cropped: list[Resized] = field(default_factory=list)
+    kept_pixels: int = 0  # of the largest picture in a finished sample
+    # The rough size of the pictures on which Pillow spent the median of its decoding time.
+    costly_size: tuple[int, int] | None = None
     batches: list[BatchSize] = field(default_factory=list)
     threads: list[Threads] = field(default_factory=list)
     video_functions: set[tuple[str, str]] = field(default_factory=set)  # their paths and names
     pinned: dict[int, int] = field(default_factory=dict)  # allowed cores, by a worker's only core
+
+    @property
+    def followed_picture(self) -> Decoded | None:
+        """The picture of median size, among those of the samples that were followed."""
+        by_size = sorted(self.decoded, key=lambda each: each.width * each.height)
+        return by_size[len(by_size) // 2] if by_size else None
+
+    @property
+    def costly_picture(self) -> Decoded | None:
+        """A picture like those that take the time, which may be few and far larger than most."""
+        usual, (width, height) = self.followed_picture, self.costly_size or (0, 0)
+        if usual is None or (factor := width * height / (usual.width * usual.height)) < 3:
+            return usual
+        return usual._replace(width=width, height=height, file_bytes=int(factor * usual.file_bytes))
 
 
 def read_profile(ranks: Iterable[RankFigures], began: float | None = None) -> Profile:
@@ -128,11 +146,22 @@ def read_profile(ranks: Iterable[RankFigures], began: float | None = None) -> Pr
         sizes={name: (given, made) for (name, given, made), _ in reversed(facts["sizes"])},
         decoded=each_time("decoded", Decoded),
         resized=each_time("resized", Resized),
+        cropped=each_time("cropped", Resized),
+        kept_pixels=max((pixels for (pixels,), _ in facts["kept"]), default=0),
+        costly_size=_median_size(facts["decoding"]),
         batches=each_time("batch", BatchSize),
         threads=each_time("threads", Threads),
         video_functions={(path, name) for (path, name), _ in facts["video"]},
         pinned={core: allowed for (core, allowed), _ in facts["pinned"]},
     )
+
+
+def _median_size(times: list[tuple[Any, int]]) -> tuple[int, int] | None:
+    left_ns = sum(ns for _, ns in times) / 2
+    for (width, height), ns in sorted(times, key=lambda pair: pair[0][0] * pair[0][1]):
+        if (left_ns := left_ns - ns) <= 0:
+            return width, height
+    return None
 
 
 class _Source:
@@ -181,6 +210,7 @@ def thin_observations(counters: dict[str, int]) -> None:
         shorter = observation(kind, users[-1:] or frames[:1], None, *rest)
         amount = counters.pop(key)
         counters[shorter] = counters.get(shorter, 0) + amount
-    observed = sorted(split_observed(counters)[1], key=counters.__getitem__)
+    # The few counts of facts are small beside any time, and must outlast the times.
+    observed = sorted(split_observed(counters)[1], key=lambda k: (counters[k] < 1000, counters[k]))
     for key in observed[: -3 * _MOST_OBSERVATIONS // 4]:
         del counters[key]

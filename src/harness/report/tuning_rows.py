@@ -9,6 +9,7 @@ from harness.results.result import Result
 from harness.results.settings import flatten, keys_of
 from harness.system.resources import thread_limit_code
 
+_NOTABLE_GAIN = 1.25  # of one trial over another; less may well be noise
 _NOTABLE_WAIT = 0.1  # of a loop's time
 
 
@@ -23,11 +24,27 @@ def tuning_gain(result: Result) -> list[str]:
     if tune is None:
         return []
     lines = _tuning_verdict(tune)
-    if _keeps_given(tune):
+    if _keeps_given(tune) and (faster := _unconfirmed(tune)):
+        lines = faster
+    elif _keeps_given(tune):
         lines.append("Keep your settings.")
     elif tune.reason is None:
         lines.append("Your own settings failed or repeat samples, so use the one below.")
     return lines + _missed_target(tune, result.metrics.utilization)
+
+
+def _unconfirmed(tune: TuneDetails) -> list[str]:
+    """Name a setting that was far faster in the search, if no time was left to confirm it."""
+    ran = [trial for trial in tune.trials if trial.outcome == "ok" and trial.samples_per_s]
+    if tune.rounds or not ran or ran[0].role != "start":
+        return []
+    best = max(ran, key=lambda trial: trial.samples_per_s or 0)
+    if (ratio := (best.samples_per_s or 0) / (ran[0].samples_per_s or 1)) < _NOTABLE_GAIN:
+        return []
+    return [
+        f"Undecided: one trial had {times(ratio)} the starting rate, with {best.setting}",
+        "Time ran out before that could be confirmed. To settle it, raise tune.budget_s.",
+    ]
 
 
 def _keeps_given(tune: TuneDetails) -> bool:

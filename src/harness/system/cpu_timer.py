@@ -16,6 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
+_SIGNAL = 59  # a real-time signal, far from those that libraries take first
 # The first release that does so, by the kind of machine.
 _SAFE_KERNELS = {"x86_64": (5, 9), "aarch64": (5, 16)}
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the system call's number
@@ -33,7 +34,7 @@ class CpuTimer:
     def __init__(self, on_tick: Callable[[FrameType | None], None]) -> None:
         self._library, self._timer = ctypes.PyDLL("librt.so.1"), ctypes.c_void_p()
         thread = threading.get_native_id()
-        event = struct.pack("Piii44x", 0, signal.SIGURG, _SIGEV_THREAD_ID, thread)
+        event = struct.pack("Piii44x", 0, _SIGNAL, _SIGEV_THREAD_ID, thread)
         if self._library.timer_create(_CLOCK_OF_TICKS, event, ctypes.byref(self._timer)):
             raise OSError("No timer could be made.")
         # The kernel looks at its timers only so often.
@@ -42,16 +43,15 @@ class CpuTimer:
         self.pipe, self._writing_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._is_running = False
         self._handler = _Handler(on_tick)
-        # This signal is ignored by default, so a late one can't end the process.
-        signal.signal(signal.SIGURG, self._handler)
-        signal.siginterrupt(signal.SIGURG, False)
+        signal.signal(_SIGNAL, self._handler)
+        signal.siginterrupt(_SIGNAL, False)
 
     @classmethod
     def for_this_thread(cls, on_tick: Callable[[FrameType | None], None]) -> "CpuTimer | None":
         """Return a timer, or None where it would not be safe or the script uses its signal."""
         if sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
             return None
-        system, handler = os.uname(), signal.getsignal(signal.SIGURG)
+        system, handler = os.uname(), signal.getsignal(_SIGNAL)
         release = tuple(map(int, re.findall(r"\d+", system.release)[:2]))
         is_free = handler == signal.SIG_DFL or isinstance(handler, _Handler)
         if is_free and release >= _SAFE_KERNELS.get(system.machine, (sys.maxsize,)):
@@ -61,7 +61,7 @@ class CpuTimer:
 
     def start(self, period_ns: int) -> bool:
         """Start ticking, unless the script has taken the signal or the wake-up descriptor."""
-        if _installed_handler(signal.SIGURG) is not self._handler:
+        if _installed_handler(_SIGNAL) is not self._handler:
             return False
         if (theirs := signal.set_wakeup_fd(self._writing_end, warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(theirs)
@@ -88,7 +88,7 @@ class CpuTimer:
     def take_ticks(self) -> int:
         """Return the number of ticks that no one has answered yet."""
         try:
-            return os.read(self.pipe, 4096).count(signal.SIGURG)
+            return os.read(self.pipe, 4096).count(_SIGNAL)
         except BlockingIOError:
             return 0
 

@@ -129,8 +129,10 @@ def end(count: Callable[[str, int], None], is_often_blocked: bool | None = None)
     if sampler.only_core and batch != "first":  # a worker's first batch may not be timed
         count(observation("pinned", *sampler.only_core), 1)
         sampler.only_core = None
-    for places, transform, state, ns in looks:
+    for places, transform, state, ns, picture in looks:
         count(_stack_key(places, transform, state, batch), ns)
+        if picture:  # rounded, so that a dataset gives few sizes
+            count(observation("decoding", *(round(side / 200) * 200 for side in picture)), ns)
     if looks:
         _thread.looks += len(looks)
         count(_LOOKS if sampler.is_fair else _UNFAIR_LOOKS, len(looks))

@@ -36,6 +36,7 @@ class Look(NamedTuple):
     transform: str | None
     state: State
     ns: int  # that it stands for
+    picture: tuple[int, int] | None  # the size of one that Pillow is decoding
 
 
 def frames_below(root: FrameType, top: FrameType | None) -> list[FrameType]:
@@ -45,6 +46,13 @@ def frames_below(root: FrameType, top: FrameType | None) -> list[FrameType]:
         frames.append(top)
         top = top.f_back
     return frames[::-1] if top else []
+
+
+def _decoding(frames: list[FrameType]) -> tuple[int, int] | None:
+    if frames and frames[-1].f_code.co_name == "load":
+        last = frames[-1]
+        return last.f_locals["self"].size if last.f_globals["__name__"] == "PIL.ImageFile" else None
+    return None
 
 
 class StackSampler:
@@ -99,7 +107,7 @@ class StackSampler:
             return None
         frames = frames_below(root, top)
         places = tuple([(frame.f_code, frame.f_lasti) for frame in frames])
-        return Look(places, transform_in(frames)[0], "running", self._period_ns)
+        return Look(places, transform_in(frames)[0], "running", self._period_ns, _decoding(frames))
 
     def _answer_ticks(self, look: Look | None) -> None:
         if self._timer and (ticks := self._timer.take_ticks()) and look:

@@ -235,4 +235,4 @@ class Evidence:
         return loop
 
     def times_of(self, profile: Profile, rank: RankFigures) -> CodeTimes:
-        return CodeTimes(profile, rank.work_ms or 0, rank.blocked_ms or 0)
+        return CodeTimes(profile, rank.work_ms or 0, rank.blocked_ms or 0, rank.blocked_ms or 0)

@@ -5,6 +5,7 @@ about workers, cores and time are here, and those about the loader's code in `co
 """
 
 import math
+import re
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from harness.results.details import Cause
 from harness.results.statistics import FED_UTILIZATION
 from harness.verdicts import code_causes
 from harness.verdicts.cause_evidence import Evidence, Found, at
-from harness.verdicts.profile import READ, place_of, total_ms
+from harness.verdicts.profile import READ, Spot, place_of, total_ms
 from harness.verdicts.time_breakdown import IDLE_SHARE
 
 _LEAST_GAIN = 1.05
@@ -107,6 +108,7 @@ def few_cores(e: Evidence) -> Found | None:
         f"{e.times.cores_used:.1f} of {counted(loop.cores, 'core')} busy.",
         f"Add cores: give each rank {cores}, with {e.workers_key}={better.workers}.",
         loop.gain(better),
+        condition="With those",
         rank=_LEAST_GAIN + 0.1,  # cores cost money, so a change to the code comes first
     )
 
@@ -131,10 +133,20 @@ def slow_storage(e: Evidence) -> Found | None:
         return None
     if e.workers and not e.are_workers_busy(IDLE_SHARE):
         return None
-    place = place_of(e.code.where(lambda spot: spot.row == READ and spot.is_blocked))
+    waiting = e.code.where(lambda spot: spot.row == READ and spot.is_blocked)
+    at_lock = [spot for spot in waiting if _is_at_lock(e, spot)]
+    if total_ms(at_lock) > total_ms(waiting) / 5:
+        return Found(
+            f"A sample waits {figure(total_ms(at_lock))} of its {figure(loop.work_ms)} ms for a "
+            f"lock{at(place_of(at_lock))}, so more workers won't help.",
+            "Give each worker a file or a connection of its own, which needs no lock.",
+            loop.gain(e.loop_without((at_lock, 1))),
+            place_of(at_lock),
+        )
+    place = place_of(waiting)
     evidence = (
         f"A sample waits {figure(loop.blocked_ms)} of its {figure(loop.work_ms)} ms{at(place)}, "
-        "as for a disk, a network or a lock."
+        "as for a disk or a network."
     )
     sizes = [each.file_bytes for each in e.code.profile.decoded if each.file_bytes]
     otherwise = "use faster storage"
@@ -152,6 +164,17 @@ def slow_storage(e: Evidence) -> Found | None:
         place,
         condition="Without that wait",
         rank=_SPREADS * loop.gain(loop.without(blocked_ms=loop.blocked_ms / 2)),
+    )
+
+
+def _is_at_lock(e: Evidence, spot: Spot) -> bool:
+    if not spot.stack.frames:
+        return False
+    last = spot.stack.frames[-1]
+    is_with_lock = re.search(r"(?i)^with \S*lock", e.code.profile.source.get(last[:2], ""))
+    is_locking = spot.stack.callee in ("acquire", "flock", "lockf") and last.owner == "user"
+    return bool(
+        is_with_lock or is_locking or spot.is_in("multiprocessing/synchronize", "filelock/")
     )
 
 
@@ -178,7 +201,7 @@ def too_many_threads(e: Evidence) -> Found | None:
         f"{counted(e.loop.cores, 'core')} in all.",
         f"Limit them in worker_init_fn with {' and '.join(calls)}.",
         None,  # how much of the threads' time is wasted can't be seen
-        code=f"def worker_init_fn(worker_id): {'; '.join(calls)}",
+        code=f"{'; '.join(calls)}  # at the end of worker_init_fn",
     )
 
 

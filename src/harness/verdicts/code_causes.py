@@ -1,5 +1,6 @@
 """The causes that lie in a loader's code, which the sampled stacks show."""
 
+import math
 import re
 import statistics
 from collections.abc import Callable
@@ -22,9 +23,10 @@ from harness.verdicts.profile import (
 _NOTABLE_SHARE = 0.25  # of a sample's time
 _LARGE_BATCH_BYTES, _MANY_ARRAYS = 4 * 10**6, 32
 _SHRINK_FACTOR = 4  # in pixels; a smaller excess is no waste
-# libjpeg-turbo takes as long for a byte of a file as for four pixels. The bytes must all be read at
-# any scale, while the pixels' time falls to this share.
-_PIXELS_PER_BYTE, _PIXEL_TIME_AT_SCALE = 4, {2: 0.4, 4: 0.2, 8: 0.07}
+# Decoding a byte of a JPEG takes as long as making this many pixels. The bytes must all be decoded
+# at any scale, while the pixels' time falls to this share.
+_PIXELS_PER_BYTE = {"OpenCV": 4, "Pillow": 2.5}
+_PIXEL_TIME_AT_SCALE = {2: 0.4, 4: 0.2, 8: 0.07}
 _WHOLE_PICTURE_CALLS = {"resize", "convert", "crop", "copy", "cvtColor", "interpolate", "reduce"}
 _GPU_WAITS = {"to", "cuda", "cpu", "item", "synchronize"}
 _ROW_FILES = ("datasets/formatting/", "datasets/arrow_dataset.py", "datasets/table.py")
@@ -45,18 +47,29 @@ def _spots(e: Evidence, test: Callable[[Spot], object]) -> list[Spot]:
 
 
 def _shrunk_pictures(e: Evidence) -> tuple[Decoded, Resized] | None:
-    """Return a typical picture and its resizing, if that keeps few of the pixels.
+    """Return a costly picture and its mildest resizing, if only few of its pixels are kept.
 
-    A small crop of a large picture keeps its resolution, so decoding less would change it.
+    A crop that is not resized keeps the picture's resolution, so decoding less would change it.
     """
     profile = e.code.profile
-    if not profile.decoded:
+    decoded, followed = profile.costly_picture, profile.followed_picture
+    if decoded is None or followed is None:
         return None
-    decoded = sorted(profile.decoded, key=lambda d: d.width * d.height)[len(profile.decoded) // 2]
-    shrinking = [r for r in profile.resized if r.width * r.height >= _SHRINK_FACTOR * _kept(r)]
-    if not shrinking:
+    factor = decoded.width / followed.width
+    resizings = [
+        each._replace(width=round(each.width * factor), height=round(each.height * factor))
+        for each in profile.resized
+    ]
+    shrinking = [each for each in resizings if _excess(each) >= _SHRINK_FACTOR]
+    whole, resized = {each[1:3] for each in profile.decoded}, {each[:2] for each in profile.resized}
+    keeps_crop = any(crop[:2] in whole and crop[2:] not in resized for crop in profile.cropped)
+    if not shrinking or keeps_crop or profile.kept_pixels > 2 * max(map(_kept, shrinking)):
         return None
-    return decoded, max(shrinking, key=_kept)
+    return decoded, min(shrinking, key=_excess)
+
+
+def _excess(resized: Resized) -> float:
+    return resized.width * resized.height / max(1, _kept(resized))
 
 
 def _kept(resized: Resized) -> int:
@@ -69,15 +82,17 @@ def large_images(e: Evidence) -> Found | None:
     if not (pictures := _shrunk_pictures(e)):
         return None
     decoded, resized = pictures
-    decoding = _spots(e, lambda spot: spot.row == DECODE)
-    at_full_size = _spots(e, lambda spot: spot.row != DECODE and _is_at_full_size(spot))
+    decoding = _spots(e, lambda spot: spot.row == DECODE and not spot.is_converting)
+    at_full_size = _spots(e, lambda spot: spot not in decoding and _is_at_full_size(spot))
     if e.share_of(decoding + at_full_size) < _NOTABLE_SHARE or not decoding:
         return None
     # Twice the size that is kept leaves room for a crop, and for the resizing to be smooth.
     side = 2 * min(resized.new_width, resized.new_height)
+    side = max(side, math.ceil(min(decoded.width, decoded.height) / math.sqrt(_excess(resized))))
     excess = min(decoded.width, decoded.height) / side
+    takes = _takes(e, _spots(e, lambda spot: spot.row == DECODE))
     evidence = (
-        f"Decoding takes {_takes(e, decoding)}. You decode {decoded.width}×{decoded.height} and "
+        f"Decoding takes {takes}. You decode {decoded.width}×{decoded.height} and "
         f"keep {resized.new_width}×{resized.new_height}."
     )
     scale = max((each for each in _PIXEL_TIME_AT_SCALE if each <= excess), default=None)
@@ -86,24 +101,27 @@ def large_images(e: Evidence) -> Found | None:
         and decoded.file_bytes
         and (scaled := _scaled_decoding(decoded, decoding, side, scale))
     ):
-        pixels, entropy = decoded.width * decoded.height, _PIXELS_PER_BYTE * decoded.file_bytes
+        pixels, entropy = (
+            decoded.width * decoded.height,
+            _PIXELS_PER_BYTE[decoded.library] * decoded.file_bytes,
+        )
         saved = (1 - _PIXEL_TIME_AT_SCALE[scale]) * pixels / (pixels + entropy)
         (cure, code), shrunk = scaled, 1 - 1 / scale**2
     else:
-        if excess < 2:  # a little more than is kept must do
+        if excess < 2 and _excess(resized) > 3 * excess**2:  # a little more than is kept must do
             side, excess = 4 * side // 7, excess * 7 / 4
         cure = f"Store copies of the pictures with a shorter side of {side}, and read those."
         code, saved = None, 1 - 1 / excess**2
         shrunk = saved
     # Resizing also has a cost that depends on the size which it makes.
     loop = e.loop_without((decoding, saved), (at_full_size, 0.97 * shrunk))
-    cure += " Scale any coordinates in pixels to match."
+    cure += " Labels in pixels, such as boxes, must be scaled too."
     return Found(evidence, cure, e.loop.gain(loop), place_of(decoding), code)
 
 
 def _is_at_full_size(spot: Spot) -> bool:
     names = {spot.stack.callee, *(f.function.rpartition(".")[2] for f in spot.stack.frames)}
-    is_resizing = spot.row is None or re.search("Resize|Scale|MaxSize|Crop", spot.row)
+    is_resizing = spot.row in (None, DECODE) or re.search("Resize|Scale|MaxSize|Crop", spot.row)
     return bool(names & _WHOLE_PICTURE_CALLS and is_resizing)
 
 
@@ -117,7 +135,8 @@ def _scaled_decoding(
     if any(spot.is_in("torchvision/datasets/folder.py") for spot in spots):
         return (
             "Give ImageFolder a loader that calls draft(), to decode at a smaller scale.",
-            f'def loader(path): image = Image.open(path); {draft}; return image.convert("RGB")',
+            f"def loader(path):\n    image = PIL.Image.open(path)\n    {draft}\n"
+            '    return image.convert("RGB")\nImageFolder(..., loader=loader)',
         )
     if line[0][0].owner != "user" or not any(_calls_decoder(spot) for spot in spots):
         return None
@@ -336,9 +355,8 @@ def _shrinking_first(e: Evidence, name: str, spots: list[Spot]) -> Found | None:
     if not given or given != made:
         return None
     for resized in e.code.profile.resized:
-        excess = resized.width * resized.height / max(1, _kept(resized))
         fits = resized.width <= max(numbers) and _kept(resized) * _SHRINK_FACTOR <= _pixels(numbers)
-        if fits and excess >= 2 and not any(map(_is_at_full_size, spots)):
+        if fits and _excess(resized) >= 2 and not any(map(_is_at_full_size, spots)):
             return Found(
                 f"It runs on {given}, and you keep {resized.new_width}×{resized.new_height}.",
                 f"Shrink first: move {name} after the resizing, and scale any radius to match.",

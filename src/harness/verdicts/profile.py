@@ -40,6 +40,14 @@ class Spot(NamedTuple):
         return any(f.owner != "user" and f.file.startswith(files) for f in self.stack.frames)
 
     @property
+    def is_converting(self) -> bool:
+        """Whether Pillow is converting a picture that it has already decoded."""
+        functions = [f.function for f in self.stack.frames if f.file == "PIL/Image.py"]
+        return any(name.endswith("convert") for name in functions) and not self.is_in(
+            *_DECODING_FILES
+        )
+
+    @property
     def is_default_collate(self) -> bool:
         return self.is_in(_TORCHS_COLLATE)
 
@@ -47,10 +55,20 @@ class Spot(NamedTuple):
 class CodeTimes:
     """Where a sample's time goes in a loader's code. It is empty if too little was seen."""
 
-    def __init__(self, profile: Profile, sample_ms: float, idle_ms: float) -> None:
-        """`idle_ms` is the part of a sample's time in which its thread was blocked."""
+    def __init__(
+        self, profile: Profile, sample_ms: float, idle_ms: float, blocked_ms: float
+    ) -> None:
+        """In `idle_ms` of a sample's time its thread waited, and in `blocked_ms` all did."""
         self.profile, self.sample_ms = profile, sample_ms
         stacks = profile.stacks if profile.looks >= _LEAST_LOOKS and sample_ms else []
+        # A thread that waits for other threads to compute reads nothing.
+        idle = [stack for stack in stacks if stack.state == "blocked"]
+        outside_collate = sum(s.ns for s in idle if not s.is_collating) / sum(
+            [1, *(s.ns for s in idle)]
+        )
+        self._waits_for_threads = (
+            bool(profile.threads) or 2 * blocked_ms < outside_collate * idle_ms
+        )
         self.spots = []
         # Running and blocked stacks are sampled apart, so each kind shares its own time.
         for is_idle, ms in ((False, sample_ms - idle_ms), (True, idle_ms)):
@@ -59,8 +77,7 @@ class CodeTimes:
             self.spots += [self._spot(stack, ms * stack.ns / all_ns) for stack in alike if ms > 0]
 
     def _spot(self, stack: Stack, ms: float) -> Spot:
-        # A thread that waits for its library's threads is blocked too, but reads nothing.
-        is_blocked = stack.state == "blocked" and not self.profile.threads
+        is_blocked = stack.state == "blocked" and not self._waits_for_threads
         is_video = self._is_video(stack)
         spot = Spot(stack, ms, _line_of(stack), stack.transform, is_blocked, is_video)
         if stack.state == "gc":
@@ -68,6 +85,8 @@ class CodeTimes:
         if is_video or stack.callee in _DECODERS or spot.is_in(*_DECODING_FILES):
             is_reading = is_blocked or (stack.callee in _READERS and not is_video)
             return spot._replace(row=READ if is_reading else DECODE)
+        if stack.transform is None and spot.is_converting:
+            return spot._replace(row=DECODE)
         if stack.is_collating:
             return spot._replace(row=COLLATE)
         if stack.callee in _READERS or (is_blocked and stack.transform is None):
@@ -105,8 +124,8 @@ class CodeTimes:
         rows = []
         for name, ms in by_row(self.spots).most_common(_LISTED):
             size_in, size_out = self.profile.sizes.get(name, (None, None))
-            if name == DECODE and (decoded := self.profile.decoded):
-                size_out = f"{decoded[0].width}×{decoded[0].height}"
+            if name == DECODE and (decoded := self.profile.costly_picture):
+                size_out = f"{decoded.width}×{decoded.height}"
             rows.append(
                 TransformTime(name=name, ms=round(ms, 4), size_in=size_in, size_out=size_out)
             )

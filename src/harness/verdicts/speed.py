@@ -67,7 +67,7 @@ def conclude(
     metrics, times = summarise(trials), time_breakdown(trials, loader)
     straggler = _straggler(trials) if len(trials[0].ranks) > 1 else None
     profile = profile_of([rank for trial in trials for rank in trial.ranks])
-    code = CodeTimes(profile, times.busy_ms, times.idle_ms)
+    code = CodeTimes(profile, times.busy_ms, times.idle_ms, times.blocked_ms)
     evidence = Evidence(
         trials,
         loader,
