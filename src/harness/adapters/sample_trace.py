@@ -82,14 +82,15 @@ class _Follower:
             self._sample_frame = None
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        self._events_left -= 1
+        module = str(frame.f_globals.get("__name__"))
+        self._events_left -= not module.startswith("PIL.")  # it reads a PNG in many small pieces
         try:
             if event == "call":
-                self._on_call(frame)
+                self._on_call(frame, module)
             elif event == "return":
                 if callback := self._on_return.pop(frame, None):
                     callback(value)
-                if not str(frame.f_globals.get("__name__")).startswith(_NO_VIDEOS):
+                if not module.startswith(_NO_VIDEOS):
                     _note_video(frame)
         except Exception as error:  # the user's objects may raise anything
             if is_from_signal_handler(error):
@@ -99,8 +100,8 @@ class _Follower:
         if is_done or is_late or self._events_left < 0:
             self.stop()
 
-    def _on_call(self, frame: FrameType) -> None:
-        name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
+    def _on_call(self, frame: FrameType, module: str) -> None:
+        name = frame.f_code.co_name
         if module.startswith("harness."):
             if frame.f_code in profile.collating:
                 self.stop()

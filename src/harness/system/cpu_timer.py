@@ -39,6 +39,7 @@ class CpuTimer:
             raise OSError("No timer could be made.")
         # The kernel looks at its timers only so often.
         self.shortest_ns = round(1e9 * time.clock_getres(_CLOCK_MONOTONIC_COARSE))
+        self.clock = time.pthread_getcpuclockid(threading.get_ident())  # the thread's exact one
         self._times, self._stopped = _Times(), _Times()
         self.pipe, self._writing_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._is_running = False

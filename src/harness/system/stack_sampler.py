@@ -3,7 +3,7 @@
 A sampling thread alone would get the GIL only when a library call releases it, and so would charge
 Python loops to that call. A signal handler alone runs only at the next call or loop, and so would
 charge `a @ b` to a later line. So each tick of a CPU timer goes to whichever of the two comes
-first. A blocked thread gets no ticks, so the sampling thread also looks at random moments.
+first. A blocked thread gets no ticks, so a second thread looks at random moments.
 """
 
 import gc
@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
@@ -24,11 +24,14 @@ from harness.system.signal_handlers import suppress_ours
 from harness.system.threads import StoppableThread
 from harness.system.transform_names import transform_in
 
+if sys.platform == "linux":
+    import resource
+
 State = Literal["running", "blocked", "gc"]
 
 _LONG_COLLECTION_NS = 10**6  # a shorter one looks only at new objects, and is part of making them
 _IDLE_NS = 80 * 10**6  # between the looks for a blocked thread, while it has seldom been blocked
-_LATE_NS = 100_000  # over the usual delay; such a look has waited for the GIL
+_FIRST_WAIT_NS = 4 * 10**6
 
 
 class Look(NamedTuple):
@@ -65,10 +68,15 @@ class StackSampler:
         self._root: FrameType | None = None
         self._period_ns, self._is_ticking = _IDLE_NS, False
         self._looks: deque[Look] = deque()
-        self._target, self._stat = threading.get_ident(), f"/proc/{threading.get_native_id()}/stat"
+        self._target, thread = threading.get_ident(), threading.get_native_id()
+        self._stat_path = f"/proc/self/task/{thread}/stat"  # which is quicker than the process's
         self._collections, self._timer = _collections(), CpuTimer.for_this_thread(self._on_tick)
-        self._thread = StoppableThread("harness-profile", self._run)
-        self._thread.start()
+        self._owner = threading.current_thread()
+        self._looking = StoppableThread("harness-profile", self._keep_looking)
+        self._answering = StoppableThread("harness-ticks", self._keep_answering)
+        self._looking.start()
+        if self._timer:
+            self._answering.start()
 
     @property
     def is_active(self) -> bool:
@@ -119,33 +127,57 @@ class StackSampler:
         if look.ns > collecting_ns:
             self._looks.append(look._replace(ns=look.ns - collecting_ns))
 
-    def _run(self) -> None:
+    def _look_from_outside(self) -> Look | None:
+        return self._look(sys._current_frames()[self._target])
+
+    def _keep_answering(self) -> None:
+        """Answer the ticks that come while native code runs without the GIL."""
+        assert self._timer
+        wake_promptly()
+        ticks = select.poll()
+        ticks.register(self._timer.pipe, select.POLLIN)
+        while not self._answering.stopping.is_set():
+            if ticks.poll(_IDLE_NS / 1e6):
+                look = None
+                with suppress(Exception):  # the thread may change what we read
+                    look = self._look_from_outside()
+                self._answer_ticks(look)
+
+    def _keep_looking(self) -> None:
+        """Look at random moments, and note a blocked thread. Without ticks, note any."""
         self._note_cores()
         wake_promptly()
-        # Only `select` takes a timeout finer than a millisecond, and only for low descriptors.
-        pipes = [self._timer.pipe] if self._timer and self._timer.pipe < 1024 else []
-        jitter, usual_delay_ns = random.Random(), _LATE_NS
-        period_ns, due_ns = _IDLE_NS, time.perf_counter_ns()
-        while not self._thread.stopping.is_set():
-            wait_s = max(0, due_ns - time.perf_counter_ns()) / 1e9
-            has_ticks = select.select(pipes, [], [], wait_s)[0] if pipes else time.sleep(wait_s)
-            delay_ns = time.perf_counter_ns() - due_ns
-            with suppress(Exception):  # the thread may change what we read
-                if (top := sys._current_frames().get(self._target)) is None:
-                    return
-                look, top = self._look(top), None  # a frame would keep its tensors alive
-                if has_ticks:
-                    self._answer_ticks(look)
-                elif look and not self._is_ticking:
-                    look = look._replace(ns=period_ns + max(0, delay_ns))
-                    self._add_unticked(look)
-                elif look and delay_ns < usual_delay_ns + _LATE_NS and self._is_blocked():
+        with suppress(OSError), ExitStack() as files:
+            if sys.platform == "linux":
+                self._stat = files.enter_context(open(self._stat_path, "rb", buffering=0))
+            self._look_until_stopped()
+
+    def _look_until_stopped(self) -> None:
+        jitter, period_ns, due_ns = random.Random(), _FIRST_WAIT_NS, time.perf_counter_ns()
+        while not self._looking.stopping.is_set() and self._owner.is_alive():
+            # The moments must not depend on when the last look got its turn.
+            while due_ns <= time.perf_counter_ns():
+                due_ns += int(period_ns * jitter.uniform(0.5, 1.5))
+            with suppress(Exception):
+                sleeps, cpu_ns = self._activity()
+                time.sleep(max(0, due_ns - time.perf_counter_ns()) / 1e9)
+                look, after = self._look_from_outside(), self._activity()
+                # If we had to wait for the GIL, the thread may have blocked after our moment.
+                is_on_time = after[0] - sleeps < 2 or after[1] == cpu_ns
+                if look and not self._is_ticking:
+                    late_ns = time.perf_counter_ns() - due_ns
+                    self._add_unticked(look._replace(ns=period_ns + late_ns))
+                elif look and is_on_time and self._is_blocked():
                     self._looks.append(look._replace(state="blocked", ns=period_ns))
-            if delay_ns >= 0:
-                usual_delay_ns = min(usual_delay_ns + usual_delay_ns // 16, max(delay_ns, 10_000))
-                is_needed = self.is_often_blocked or not self._is_ticking
-                period_ns = self._period_ns if is_needed else max(self._period_ns, _IDLE_NS)
-                due_ns = time.perf_counter_ns() + int(period_ns * jitter.uniform(0.5, 1.5))
+            is_needed = self.is_often_blocked or not self._is_ticking
+            period_ns = self._period_ns if is_needed else max(self._period_ns, _IDLE_NS)
+
+    def _activity(self) -> tuple[int, int]:
+        """Return how often the calling thread has slept, and the sampled thread's CPU time."""
+        if self._timer is None or sys.platform != "linux":
+            return 0, 0
+        sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return sleeps, time.clock_gettime_ns(self._timer.clock)
 
     def _add_unticked(self, look: Look) -> None:
         if self._is_blocked():
@@ -158,8 +190,7 @@ class StackSampler:
         if sys.platform != "linux":
             return False
         # Reading releases the GIL, so a thread that only waited for that shows as running.
-        with open(self._stat, "rb", buffering=0) as file:
-            return file.read(200).rpartition(b") ")[2][:1] != b"R"
+        return os.pread(self._stat.fileno(), 200, 0).rpartition(b") ")[2][:1] != b"R"
 
     def _note_cores(self) -> None:
         if sys.platform != "linux" or len(pinned := os.sched_getaffinity(0)) > 1:

@@ -170,6 +170,13 @@ def test_a_winner_that_crashes_later_is_dropped(tuned):
     assert (result.details.best["backend.workers"], tune.gain, tune.finished) == (0, False, True)
 
 
+def test_a_far_faster_trial_is_named_even_if_no_time_was_left_to_confirm_it(tuned):
+    result = tuned(ModelledLoader(scaling_up_to(2)))
+    result.details.tune = result.details.tune.model_copy(update={"rounds": 0, "reason": None})
+    words = " ".join(tuning_gain(result))
+    assert "backend.workers=2" in words and "raise tune.budget_s" in words and "Keep" not in words
+
+
 def test_a_start_that_crashes_is_replaced_by_one_worker(tuned):
     result = tuned(ModelledLoader(scaling_up_to(2), workers=8))
     assert result.details.tune.start["backend.workers"] == 1
