@@ -293,7 +293,7 @@ def _joined(origins: Sequence[Arrival], has_indices: bool) -> BatchRecord:
     first = records[0]
     joined = BatchRecord(None, probed=True, worker=first.worker, collated=first.collated)
     joined.content_hashes, joined.label_hashes = first.content_hashes, first.label_hashes
-    joined.indices = first.indices
+    joined.indices, joined.reports = first.indices, first.reports
     if len(records) > 1:
         sizes = [record.collated for record in records if record.collated is not None]
         joined.collated = sum(sizes) if len(sizes) == len(records) else None

@@ -5,6 +5,7 @@ the object that the user's `worker_init_fn` expects.
 """
 
 import gc
+import math
 import multiprocessing
 import operator
 import sys
@@ -13,12 +14,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import get_worker_info
 
 from harness.adapters.batch_contents import content_hash, label_hash
+from harness.adapters.inspection import Inspector, MadeBatch
+from harness.adapters.inspectors import new_inspectors
 from harness.adapters.random_states import (
     GeneratorState,
     SeededSamples,
@@ -32,6 +35,8 @@ from harness.system.copied_memory import dirty_bytes
 from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import wrap_fetchers
 from harness.system.trace import trace_reading
+
+T = TypeVar("T")
 
 _MEMORY_EVERY_S = 1
 _BRIEF_NS, _ALWAYS_TIMED = 500_000, 100
@@ -75,6 +80,8 @@ class Probe:
         self._hashes = probing.inspects_samples and not probing.has_ids
         self._record = self._no_record = BatchRecord(None)  # of the batch being made
         self._is_batched = True  # the collate function is given a list of samples
+        self._inspectors = new_inspectors(self._is_quick) if probing.inspects_samples else []
+        self._samples: list[Any] | None = None  # of the batch being made, for the inspectors
         self._batches = 0
         self._next_close_look = 2  # a first batch often imports and opens things
         self._thread_pools = ThreadPools()
@@ -98,6 +105,8 @@ class Probe:
                 record.indices = [index for index, sample in pairs if sample is not None]
             samples = [sample for sample in samples if sample is not None]
         record.collated = len(samples) if is_list else None
+        if self._inspectors and is_list:
+            self._samples = samples
         if self._hashes and (is_list or (indices is not None and len(indices) == 1)):
             record.content_hashes = np.fromiter(map(content_hash, samples), np.int64)
             if indices is not None:
@@ -164,8 +173,28 @@ class Probe:
             self._inspect_worker(dataset, index is None, make_batch)
         else:
             record.batch = make_batch()
-        self._record = self._no_record  # the worker must not keep the batch
+        for inspector in self._inspectors:
+            if inspector.is_due(self._batches):
+                self._inspect(inspector, dataset)
+        self._record, self._samples = self._no_record, None  # the worker must not keep the batch
         return record
+
+    def _inspect(self, inspector: Inspector, dataset: Any) -> None:
+        record = self._record
+        facts = self._samples, record.indices, dataset, self._batches, self._spare_ns
+        made = MadeBatch(record.batch, *facts)
+        report = self._check(f"inspecting {inspector.kind}", inspector.inspect, made)
+        if report is not None:
+            record.reports = [*record.reports, (inspector.kind, report)]
+
+    def _check(self, what: str, check: Callable[..., T], *arguments: Any) -> T | None:
+        """Run one of our checks, whose time is no part of the loader's. `what` names it."""
+        with usage.uncharged():
+            return check(*arguments)
+
+    def _spare_ns(self) -> float:
+        """Return the CPU time that checks may still take."""
+        return math.inf
 
     def _look_closely(self, make_batch: Callable[[], Any]) -> Any:
         """Make the batch, and note the sizes in one sample, the batch's bytes and the threads."""

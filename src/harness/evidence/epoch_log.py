@@ -24,6 +24,7 @@ KeyKind = Literal["id", "index", "content", "none"]
 
 # Work that needs more than the sorted keys looks at no more than this many samples of a rank.
 DETAILED_SAMPLES = 100_000
+MOST_REPORTS = 512  # of one kind, in one rank's epoch
 NO_KEYS: Ids = np.empty(0, np.int64)
 _KEYS_AT_ONCE = 1 << 20  # bounds the temporary arrays
 _BUFFERED_VALUES = 1 << 14
@@ -104,6 +105,14 @@ class SampleHashes(NamedTuple):
     labels: int  # of its integers and strings, which augmentation mostly leaves alone
 
 
+class Report(NamedTuple):
+    """What one of a probe's inspectors saw in one batch."""
+
+    step: int  # of the epoch, from 0
+    worker: int
+    content: Any
+
+
 @dataclass
 class EpochLog:
     """What one rank received in one epoch. It holds numbers about batches, and never a batch."""
@@ -130,6 +139,7 @@ class EpochLog:
     random_streams: dict[int, dict[str, int]] = field(default_factory=dict)
     copied_bytes: dict[int, int] = field(default_factory=dict)
 
+    reports: dict[str, list[Report]] = field(default_factory=dict)  # by the inspector's kind
     id_names: dict[int, str] = field(default_factory=dict)  # of the first ids that were hashed
     padded: int = 0  # slots that held no sample
     skipped: int = 0  # samples that could not be read
@@ -160,6 +170,10 @@ class EpochLog:
         self.step_sizes.extend(len(keys))
         self.step_workers.extend(worker)
         self.step_costs.extend(cost)
+
+    def add_report(self, kind: str, report: Report) -> None:
+        if len(reports := self.reports.setdefault(kind, [])) < MOST_REPORTS:
+            reports.append(report)
 
     def compare_with_plan(self, slots: Ids, plan: Iterator[Ids], failed: set[int]) -> None:
         """Count the slots of a batch that differ from the plan's next step.

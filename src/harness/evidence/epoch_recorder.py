@@ -13,6 +13,7 @@ from harness.evidence.epoch_log import (
     Column,
     EpochLog,
     KeyKind,
+    Report,
     all_whole,
     key_kind_of,
 )
@@ -85,6 +86,8 @@ class EpochRecorder:
 
     def _add_worker_facts(self, made: BatchRecord) -> None:
         self.log.batches_made[made.worker] += 1
+        for kind, content in made.reports:
+            self.log.add_report(kind, Report(self.log.steps - 1, made.worker, content))
         if made.random_streams:
             self.log.random_streams[made.worker] = made.random_streams
         if made.copied_bytes:

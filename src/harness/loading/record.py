@@ -32,6 +32,7 @@ class BatchRecord:
     label_hashes: Ids | None = None  # of each sample's integers and strings
     random_streams: dict[str, int] = field(default_factory=dict)  # by the generator drawn from
     copied_bytes: int = 0  # of its parent's memory, that the worker has copied so far
+    reports: Sequence[tuple[str, Any]] = ()  # of the probe's inspectors, each with its kind
     # In an audit of a user's loader: the batches that its DataLoaders made since its last one.
     inner: Sequence["BatchRecord"] | None = None
     finished_ns: int = 0  # when it was made, by `perf_counter_ns`, which all processes share

@@ -4,15 +4,24 @@ A job can't afford to hash every sample. So samples are known by their indices, 
 the hashes of the first few from each worker.
 """
 
+import json
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.adapters.base import LoaderTraits
-from harness.evidence.epoch_log import EpochLog, SampleHashes, Totals, all_whole, key_kind_of
+from harness.evidence.epoch_log import (
+    EpochLog,
+    Report,
+    SampleHashes,
+    Totals,
+    all_whole,
+    key_kind_of,
+)
 from harness.evidence.samples import RankDataset, SampleEvidence
 from harness.loading.plan import Ids
 from harness.results.result import Audit
@@ -21,6 +30,7 @@ from harness.tasks.watch.files import (
     RankLoader,
     indices_path,
     read_integers,
+    reports_path,
     sampled_path,
 )
 from harness.tasks.watch.jobs import WatchedJob
@@ -117,6 +127,12 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
         is_excerpt=True,
         hashes_by_index={int(i): SampleHashes(*pair) for i, pair in epoch.hashes_by_index.items()},
     )
+    with suppress(FileNotFoundError, ValueError):  # the last line may be only half written
+        for line in (
+            reports_path(folder, process.name, loader.number, number).read_bytes().splitlines()
+        ):
+            kind, *report = json.loads(line)
+            log.add_report(kind, Report(*report))
     if loader.traits["is_stream"]:
         log.key_kind = "content"
         for worker, hashes in sorted(epoch.stream_starts.items()):

@@ -138,6 +138,11 @@ def indices_path(folder: Path, process: str, loader: int, epoch: int) -> Path:
     return folder / f"{process}.{loader}.{epoch}.indices"
 
 
+def reports_path(folder: Path, process: str, loader: int, epoch: int) -> Path:
+    """Return the file with a line of JSON for each report: its kind, step, worker and content."""
+    return folder / f"{process}.{loader}.{epoch}.reports"
+
+
 def sampled_path(folder: Path, process: str, loader: int) -> Path:
     """Return the file of the indices that a loader's sampler draws from, if not all."""
     return folder / f"{process}.{loader}.sampled"

@@ -1,12 +1,16 @@
 """Keeping the figures of one loader on one rank, in memory that does not grow with the job."""
 
+import json
 from array import array
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.adapters.base import LoaderTraits
 from harness.adapters.batch_size import SizeGuesser
+from harness.evidence.epoch_log import MOST_REPORTS
 from harness.loading.record import BatchRecord
 from harness.system.signal_handlers import suppress_ours
 from harness.tasks.watch.files import (
@@ -16,11 +20,13 @@ from harness.tasks.watch.files import (
     LoaderFigures,
     ProcessFigures,
     indices_path,
+    reports_path,
     sampled_path,
 )
 
 HASHED_SAMPLES = 64  # of a stream's start in each worker, or from all over a dataset
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
+_LEAST_REPORTS = 16  # of one kind that a rank keeps, however many ranks there are
 PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
 _NO_SETTINGS = dict.fromkeys(("workers", "prefetch", "persistent", "pin_memory", "batch_size"))
 
@@ -80,6 +86,8 @@ class LoaderLog:
         self.last_event = 0  # when it last began an epoch or gave a batch, by `perf_counter_ns`
         self._folder, self._process = folder, process.name
         self._room = _MOST_INDICES // process.world_size
+        self._reports: Counter[str] = Counter()  # of this epoch, by kind
+        self._most_reports = max(_LEAST_REPORTS, MOST_REPORTS // process.world_size)
         self._appends: Appends = []
         if traits.indices is not None:
             path = sampled_path(folder, process.name, description.number)
@@ -111,6 +119,7 @@ class LoaderLog:
         figures.settings |= settings or {}
         figures.traits["workers"] = figures.settings["workers"] or 0
         self._epoch = EpochFigures()
+        self._reports.clear()
         self._is_audited = len(figures.audited) < AUDITED_EPOCHS
         if self._is_audited:
             figures.audited.append(self._epoch)
@@ -166,6 +175,11 @@ class LoaderLog:
             epoch.copied_bytes[worker] = record.copied_bytes
         if record.random_streams:
             epoch.random_streams[worker] = record.random_streams
+        for kind, content in record.reports:
+            self._reports[kind] += 1
+            if self._reports[kind] <= self._most_reports:
+                line = json.dumps([kind, epoch.steps - 1, record.worker, content]) + "\n"
+                self._appends.append((self._path_of(reports_path), line.encode()))
         is_unbroken = epoch.logged_steps == epoch.steps - 1
         if record.indices is not None and is_unbroken and epoch.samples <= self._room:
             with suppress_ours(TypeError, OverflowError):  # some index is no plain integer
@@ -193,16 +207,16 @@ class LoaderLog:
         self._flush_indices()
         self.figures.peeks += epoch.steps == 1 and not epoch.ended
         if self._is_peek():
-            self._appends.append((self._indices_path(), None))
+            self._appends += [(self._path_of(each), None) for each in (indices_path, reports_path)]
             self.figures.audited.pop()
             self.figures.epochs -= epoch.steps > 0
         self._epoch, self._is_audited = None, False
 
     def _flush_indices(self) -> None:
         if self._indices:
-            self._appends.append((self._indices_path(), self._indices.tobytes()))
+            self._appends.append((self._path_of(indices_path), self._indices.tobytes()))
             self._indices = array("q")
 
-    def _indices_path(self) -> Path:
+    def _path_of(self, kind_of_file: Callable[[Path, str, int, int], Path]) -> Path:
         epoch = len(self.figures.audited) - 1
-        return indices_path(self._folder, self._process, self.figures.number, epoch)
+        return kind_of_file(self._folder, self._process, self.figures.number, epoch)
