@@ -159,6 +159,8 @@ class SampleEvidence:
     saw_all_ranks: bool = True  # of those that read
     world_size: int | None = None  # if some ranks may have no log
     skipped_checks: Sequence[SkippedCheck] = ()
+    name: str = "the loader"  # as another loader's findings call it
+    training: "SampleEvidence | None" = None  # of the loader that this one is the validation for
 
     # These show what an epoch should hold.
     due: int | None = None  # samples, if the settings call for fewer than the data has

@@ -30,6 +30,8 @@ from harness.verdicts.workers import (
 )
 
 Check = Callable[[Assessment], list[Finding]]
+# Is given the evidence of a training loader, and then that of its validation loader.
+PairCheck = Callable[[SampleEvidence, SampleEvidence], Sequence[Finding | SkippedCheck]]
 
 _WORST_FIRST = ("fail", "partial", "unchecked", "pass")
 _COUNTS = ("expected", "delivered", "missing", "duplicated", "padded", "skipped")
@@ -78,14 +80,20 @@ CHECKS: Sequence[Check] = (
     check_samples_differ,
 )
 
+# What these return belongs to the validation loader's audit.
+PAIR_CHECKS: Sequence[PairCheck] = ()
+
 
 def judge(seen: SampleEvidence, strict: bool = False) -> Judgement:
     """Return the findings, the first epoch's counts and the verdict.
 
     `strict` turns every warning into a failure.
     """
-    evidence = assess(seen)
+    paired = [each for check in PAIR_CHECKS if seen.training for each in check(seen.training, seen)]
+    not_made = [each for each in paired if isinstance(each, SkippedCheck)]
+    evidence = assess(replace(seen, skipped_checks=[*seen.skipped_checks, *not_made]))
     findings = _run_checks(evidence, CHECKS)
+    findings += [each for each in paired if isinstance(each, Finding)]
     if strict:
         for finding in findings:
             finding.severity = "failure"

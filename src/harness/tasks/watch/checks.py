@@ -8,6 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,9 +45,30 @@ class LoaderAudit(NamedTuple):
     saw_all_readers: bool  # no rank that went unseen can have had a part of the data
 
 
-def audit_loader(job: WatchedJob, ranks: JobLoader, folder: Path) -> LoaderAudit:
-    """Return the audit of one of a job's loaders."""
-    evidence = sample_evidence(job, ranks, folder)
+def audit_loaders(job: WatchedJob, folder: Path) -> dict[int, LoaderAudit]:
+    """Return the audit of each of a job's loaders, by its number.
+
+    A validation loader is judged together with the training loader that was the last to begin
+    before it, as in a k-fold job, or else with the first.
+    """
+    seen = {number: sample_evidence(job, ranks, folder) for number, ranks in job.loaders.items()}
+    training = {
+        number: replace(evidence, name=f"loader {number}")
+        for number, evidence in seen.items()
+        if evidence and evidence.is_training
+    }
+    audits = {}
+    for number, evidence in seen.items():
+        if evidence and training and not evidence.is_training:
+            partner = max((each for each in training if each < number), default=min(training))
+            evidence = replace(evidence, name=f"loader {number}", training=training[partner])
+        audits[number] = _audit_loader(job, job.loaders[number], evidence)
+    return audits
+
+
+def _audit_loader(
+    job: WatchedJob, ranks: JobLoader, evidence: SampleEvidence | None
+) -> LoaderAudit:
     if evidence is None:
         return LoaderAudit(Audit(), {process.rank for process, _ in ranks}, False)
     counted = counted_ranks(evidence.logs, job.world_size)

@@ -14,7 +14,7 @@ from harness.results.details import SlowSample, WatchDetails, WatchedLoader
 from harness.results.result import RankFigures, Result
 from harness.storage.atomic import replacing
 from harness.system.notes import Notes
-from harness.tasks.watch.checks import LoaderAudit, audit_loader
+from harness.tasks.watch.checks import LoaderAudit, audit_loaders
 from harness.tasks.watch.files import (
     SLOW_SAMPLES,
     TRACE_COLUMNS,
@@ -46,8 +46,8 @@ def add_figures(
     results, summaries, precedences, profiles = [], [], [], []
     profile_of = partial(read_profile, began=began)
     for job in jobs:
-        for number, ranks in job.loaders.items():
-            audited = audit_loader(job, ranks, folder)
+        for number, audited in audit_loaders(job, folder).items():
+            ranks = job.loaders[number]
             if ranks is job.main and not audited.saw_all_readers:
                 result.add(Notes(warnings=_unseen_ranks(job, folder)))
             timings = [timing_of(rank, audited.counted_ranks) for rank in ranks]
