@@ -1,9 +1,10 @@
 """The summary's rows on the time that a training step waits, and on what else a watch saw."""
 
-from harness.report.cause_rows import FED_UTILIZATION, TUNABLE, best_cure, slowest_samples
+from harness.report.cause_rows import TUNABLE, best_cure, slowest_samples
 from harness.report.formatting import command_line, counted, figure, times
 from harness.results.details import Stall, WatchedLoader
 from harness.results.result import Result
+from harness.results.statistics import FED_UTILIZATION
 from harness.results.settings import flatten
 
 _HOTTEST_OF_OTHERS = 3
