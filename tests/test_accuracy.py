@@ -8,6 +8,7 @@ import pytest
 from benchmarks.accuracy.boards import BOARDS
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.loop import Run
+from benchmarks.accuracy.running import CaseError, Round
 from benchmarks.accuracy.scoring import (
     DECODING,
     CauseScore,
@@ -161,3 +162,51 @@ def test_there_are_two_loops_for_each_cause_and_ten_that_are_well_fed():
     assert list(causes.values()) == [2] * 15
     assert sum(case.group == "fed" for case in CASES.values()) == 10
     assert {case.group for case in CASES.values()} == set(BOARDS)
+
+
+def watched(*findings, loaders=({"number": 0},)):
+    """Return a round whose result has these findings, each given as a kind and a severity."""
+    listed = [{"kind": k, "severity": s, "message": f"About {k}."} for k, s in findings]
+    audit = {"verdict": "pass", "findings": listed}
+    return Round({}, Timing([]), {"audit": audit, "details": {"watch": {"loaders": loaders}}}, [])
+
+
+def scored(name, *rounds):
+    return BOARDS[CASES[name].group].score(CASES[name], rounds)
+
+
+def targets_met(group, scores, is_whole=True):
+    return [is_met for is_met, _ in BOARDS[group].judge(scores, is_whole)]
+
+
+def test_a_fault_counts_only_if_every_round_reports_its_kind():
+    right, other = watched(("split_overlap", "warning")), watched(("missing", "failure"))
+    found, rows = scored("overlapping_subsets", right)
+    assert rows == [("split_overlap", "ok", "pass", "split_overlap (warning)")]
+    missed, rows = scored("overlapping_subsets", right, other)
+    assert rows[0][1] == "MISS" and rows[-1][-1] == "missing (failure): About missing."
+    assert targets_met("faulty", [found] * 18 + [missed] * 2) == [True]
+    assert targets_met("faulty", [found] * 18 + [missed] * 3) == [False]
+    assert targets_met("faulty", [found] * 19 + [missed], is_whole=False) == [False]
+
+
+def test_correct_loops_may_get_one_warning_and_no_failure():
+    clean, _ = scored("k_fold", watched())
+    failed, _ = scored("k_fold", watched(("duplicated", "failure")))
+    warned, rows = scored("k_fold", watched(), watched(("value_range", "warning")))
+    assert rows[0][1] == "MISS" and rows[1][-1] == "value_range (warning): About value_range."
+    assert targets_met("correct", [clean] * 20 + [warned]) == [True, True]
+    assert targets_met("correct", [clean] * 20 + [warned] * 2) == [True, False]
+    assert targets_met("correct", [clean] * 20 + [failed]) == [False, True]
+    assert targets_met("correct", [clean, warned], is_whole=False) == [True, False]
+
+
+def test_a_loop_that_watch_did_not_see_is_not_taken_for_correct():
+    with pytest.raises(CaseError, match="saw no loader"):
+        scored("k_fold", watched(loaders=[]))
+
+
+def test_each_fault_has_several_loops_and_over_twenty_loops_are_correct():
+    faults = Counter(case.expected for case in CASES.values() if case.group == "faulty")
+    assert len(faults) == 11 and min(faults.values()) >= 2
+    assert sum(case.group == "correct" for case in CASES.values()) > 20

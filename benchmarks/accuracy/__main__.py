@@ -2,7 +2,11 @@
 
 import argparse
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -12,15 +16,19 @@ from benchmarks.accuracy.boards import BOARDS, NAME_WIDTH
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.running import CaseError, run_round
 
+_MOST_AT_ONCE = 4  # cases, of which each may need 1 GB
+
 
 def words_for(case):
-    """Return the words that choose a case: its name, its group, and the cause that it expects."""
+    """Return the words that choose a case: its name, its group, and what it expects."""
     return {case.name, case.group, *([case.expected] if isinstance(case.expected, str) else [])}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"cases, causes, or groups: {', '.join(BOARDS)}")
+    parser.add_argument(
+        "only", nargs="*", help=f"cases, causes, findings, or groups: {', '.join(BOARDS)}"
+    )
     parser.add_argument("--rounds", type=int, default=1, help="5 or more narrow a cost's interval")
     parser.add_argument("--keep", type=Path, help="a folder for each case's result, as CASE.json")
     arguments = parser.parse_args()
@@ -49,12 +57,32 @@ def missing_module(case):
     return None
 
 
-def run_case(case, board, arguments):
-    """Run a case's rounds, print its rows, and return its score."""
-    rounds = [
+def run_rounds(case, board, count):
+    return [
         run_round(case, board.variants, watched_first=not board.takes_turns or number % 2 == 1)
-        for number in range(arguments.rounds)
+        for number in range(count)
     ]
+
+
+@contextmanager
+def started(cases, board, count):
+    """Give each case's name a function that returns its rounds.
+
+    An untimed case spends most of its time on imports, so several of those run at once.
+    """
+    runs = {case.name: partial(run_rounds, case, board, count) for case in cases}
+    if board.is_timed:
+        yield runs
+        return
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE))
+    try:
+        yield {name: pool.submit(run).result for name, run in runs.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def report_case(case, rounds, board, arguments):
+    """Print a case's rows, and return its score."""
     if arguments.keep:
         arguments.keep.mkdir(parents=True, exist_ok=True)
         (arguments.keep / f"{case.name}.json").write_text(json.dumps(rounds[-1].result, indent=2))
@@ -74,18 +102,19 @@ def main():
         picked = [case for case in cases if case in chosen]
         if picked:
             print(f"\n{board.title}\n{board.format('case', board.headings)}", flush=True)
-        scores = []
-        for case in picked:
-            name = case.name.ljust(NAME_WIDTH)
-            if module := missing_module(case):
-                skipped += 1
-                print(f"{name}skipped: it needs {module}, which `make accuracy` installs")
-                continue
-            try:
-                scores.append(run_case(case, board, arguments))
-            except CaseError as error:
-                failed += 1
-                print(f"{name}FAILED: {error}", flush=True)
+        scores, runnable = [], [case for case in picked if not missing_module(case)]
+        with started(runnable, board, arguments.rounds) as rounds_of:
+            for case in picked:
+                name = case.name.ljust(NAME_WIDTH)
+                if module := missing_module(case):
+                    skipped += 1
+                    print(f"{name}skipped: it needs {module}, which `make accuracy` installs")
+                    continue
+                try:
+                    scores.append(report_case(case, rounds_of[case.name](), board, arguments))
+                except CaseError as error:
+                    failed += 1
+                    print(f"{name}FAILED: {error}", flush=True)
         if scores:
             ran += len(scores)
             targets += board.judge(scores, is_whole=picked == cases)

@@ -7,7 +7,8 @@ from statistics import fmean, median, mode
 import torch
 
 from benchmarks.accuracy import scoring
-from benchmarks.accuracy.scoring import CauseScore, FedScore, Score, ShareScore
+from benchmarks.accuracy.running import CaseError
+from benchmarks.accuracy.scoring import CauseScore, FedScore, FindingScore, Score, ShareScore
 
 NAME_WIDTH = 32
 _MOST_DRIFT = 0.05  # of a true wait share from its design
@@ -24,6 +25,7 @@ class Board:
     score: Callable  # (case, rounds) gives the score, and its rows as tuples of cells
     judge: Callable  # (scores, is_whole) gives each target as (whether it was met, words)
     takes_turns: bool = False  # the watched run comes first only in every other round
+    is_timed: bool = True  # so its cases must run one at a time
 
     def format(self, name, cells):
         return f"{name:<{NAME_WIDTH}}{self.columns.format(*cells)}".rstrip()
@@ -122,6 +124,31 @@ def _score_shares(case, rounds):
     return score, rows
 
 
+def _score_findings(case, rounds):
+    """List the kinds that any round found. A miss or a false alarm also gets their messages."""
+    if not all((each.listed("watch") or {}).get("loaders") for each in rounds):
+        raise CaseError("watch saw no loader, so it checked nothing")
+    audits = [each.result["audit"] for each in rounds]
+    score = FindingScore(case.name, case.expected, [audit["findings"] for audit in audits])
+    messages = {
+        f"{finding['kind']} ({finding['severity']})": finding["message"]
+        for findings in score.rounds
+        for finding in findings
+    }
+    has_alarm = score.has("failure") or score.has("warning")
+    is_right = score.is_found if case.expected else not has_alarm
+    verdict = mode(audit["verdict"] for audit in audits)
+    rows = [(case.expected or "none", _mark(is_right), verdict, ", ".join(messages) or "none")]
+    if not is_right:
+        rows += [("", "", "", f"{kind}: {message}") for kind, message in messages.items()]
+    return score, rows
+
+
+def _findings_board(title, judge):
+    headings = "expected", "", "verdict", "found"
+    return Board(title, "{:<19}{:<6}{:<11}{}", headings, (), _score_findings, judge, is_timed=False)
+
+
 _WAITING = Board(
     "The time lost to waiting. The cost of watching includes the first step, also shown alone.",
     "{:>7}{:>12}{:>7}  {:<6}{:>16}  {:<11}{:>8}  {}",
@@ -160,4 +187,6 @@ BOARDS = {
         _score_shares,
         scoring.judge_shares,
     ),
+    "faulty": _findings_board("Loops with a fault that spoils a model.", scoring.judge_faulty),
+    "correct": _findings_board("Correct loops, which must get no finding.", scoring.judge_correct),
 }

@@ -19,7 +19,7 @@ _LOADER_OPTION = r"\b(num_workers|prefetch_factor|persistent_workers|in_order)=(
 @dataclass(frozen=True)
 class Case:
     loop: Callable[["Run"], None]
-    # What its board should find: the wait share that its sleeps imply, or the name of a cause.
+    # What its board should find: the wait share that its sleeps imply, a cause, or a finding.
     expected: float | str | None = None
     ranks: int = 1
     uses_gpu: bool = False
@@ -39,6 +39,8 @@ def case(expected=None, **fields):
     """Add the decorated loop to the scoreboard, under its own name."""
 
     def register(loop):
+        if loop.__name__ in CASES:
+            raise ValueError(f"Two cases are named {loop.__name__}. Rename one.")
         CASES[loop.__name__] = Case(loop, expected, **fields)
         return loop
 

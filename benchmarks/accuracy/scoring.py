@@ -16,6 +16,8 @@ LEAST_GAIN = 1.05  # that counts as faster; a smaller one could be noise
 FEWEST_RIGHT_CAUSES = 27
 FEWEST_RIGHT_GAINS = 24
 MOST_SHARE_ERROR = 0.05
+LEAST_FOUND_PERCENT = 90  # of the faulty loops
+MOST_WARNED = 1  # of the correct loops
 DECODING = "read and decode"  # a timer can't tell the two apart inside a library's call
 
 _BLOCKS = 10
@@ -270,6 +272,36 @@ def transform_times(transforms):
 def judge_shares(scores, is_whole):
     words = f"Every line's or transform's share is within {100 * MOST_SHARE_ERROR:g} points"
     return [_count(words, scores, lambda s: s.is_right)]
+
+
+@dataclass(frozen=True)
+class FindingScore:
+    """One row of the board of faulty loops, or of correct ones."""
+
+    name: str
+    expected: str | None  # the kind of finding, if the loop has a fault
+    rounds: list[list[dict]]  # each round's findings
+
+    @property
+    def is_found(self):
+        """One watch must be enough, so every round must report the fault."""
+        return all(any(f["kind"] == self.expected for f in findings) for findings in self.rounds)
+
+    def has(self, severity):
+        return any(f["severity"] == severity for findings in self.rounds for f in findings)
+
+
+def judge_faulty(scores, is_whole):
+    target = math.ceil(len(scores) * LEAST_FOUND_PERCENT / 100) if is_whole else None
+    return [_count("One watch finds the fault", scores, lambda s: s.is_found, target)]
+
+
+def judge_correct(scores, is_whole):
+    target = len(scores) - MOST_WARNED if is_whole else None
+    return [
+        _count("A correct loop gets no failure", scores, lambda s: not s.has("failure")),
+        _count("A correct loop gets no warning", scores, lambda s: not s.has("warning"), target),
+    ]
 
 
 def _count(words, scores, passes, target=None):

@@ -2,10 +2,32 @@
 
 The loops that test the time lost are slow by sleeping wherever they can, so that their times are
 steady on few cores. Those of `causes`, `fed` and `lines` do real work, and only their training
-step sleeps, as a host does while its GPU works. Most loops take two or three seconds.
+step sleeps, as a host does while its GPU works. Most loops take two or three seconds. Those of
+`faulty` and `correct` are not timed, and take about one.
 """
 
-from benchmarks.accuracy.cases import causes, fed, gpu, libraries, lines, ranks, single
+from benchmarks.accuracy.cases import (
+    causes,
+    correct,
+    faulty,
+    fed,
+    gpu,
+    libraries,
+    lines,
+    ranks,
+    single,
+)
 from benchmarks.accuracy.loop import CASES
 
-__all__ = ["CASES", "causes", "fed", "gpu", "libraries", "lines", "ranks", "single"]
+__all__ = [
+    "CASES",
+    "causes",
+    "correct",
+    "faulty",
+    "fed",
+    "gpu",
+    "libraries",
+    "lines",
+    "ranks",
+    "single",
+]
