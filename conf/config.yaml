@@ -36,7 +36,8 @@ profile: false  # one more trial, which lists the workers' hottest functions
 
 audit:
   budget_s: 600         # when it runs out, the verdict is partial
-  strict: false         # warnings fail it too
+  strict: false         # warnings fail it too, and so does the verdict unchecked
+  accept: []            # kinds of finding that you know of, which then fail nothing
   simulate_ranks: null  # rehearse this many ranks on one machine
   against: null         # another backend, or file.py:name of a loader, whose samples must match
 

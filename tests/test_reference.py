@@ -45,7 +45,8 @@ def names_within(annotation):
     if isinstance(annotation, type) and not get_args(annotation):
         fields = annotation.model_fields if issubclass(annotation, BaseModel) else {}
         for name, field in fields.items():
-            yield field.alias or name
+            if not field.exclude:  # or it is never stored
+                yield field.alias or name
             yield from names_within(field.annotation)
     for argument in get_args(annotation):
         yield from names_within(argument)
@@ -57,7 +58,9 @@ def test_every_field_of_a_result_is_described():
     for title, field in (("Metrics", "metrics"), ("The audit", "audit"), ("Details", "details")):
         table = re.search(rf"(?s)### {title}\n(.*?)(###|$)", text)[1]
         assert first_cells(table) == Counter(
-            list(Result.model_fields[field].annotation.model_fields)
+            name
+            for name, each in Result.model_fields[field].annotation.model_fields.items()
+            if not each.exclude
         )
 
 

@@ -74,8 +74,7 @@ def test_a_result_that_lacks_any_one_part_still_has_a_summary(name):
         (
             "watch",
             0,
-            "pass: 480 of 480 samples, each once, going by their indices; "
-            "task=audit also checks their content",
+            "pass: 480 of 480 samples, each once. Not checked: resuming; a second epoch's order",
         ),
         ("audit", 7, "FAIL: 480 samples, at least 7 missing, at least 7 repeated"),
     ],
@@ -84,6 +83,7 @@ def test_the_audits_line_claims_no_more_than_was_checked(task, faults, line):
     result = Result(config={"task": {"name": task}, "data": {"name": "custom"}})
     counts = {"expected": 480, "delivered": 480, "missing": faults, "duplicated": faults}
     result.audit = Audit(verdict="fail" if faults else "pass", **counts)
+    result.audit.not_checked = ["resume_mismatch", "same_order_every_epoch"]
     result.details.may_be_more_swaps = bool(faults)
     assert dict(summary_rows(result))["Audit"] == line
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness.adapters.base import LoaderTraits
+from harness.config.settings import AuditConfig
 from harness.evidence.epoch_log import Column, EpochLog, Totals, concatenate
 from harness.evidence.samples import (
     BackendDifferences,
@@ -22,6 +23,7 @@ from harness.evidence.samples import (
 from harness.verdicts import assessment
 from harness.verdicts import judge as judging
 from harness.verdicts.expected import share_one_dataset
+from harness.verdicts.gate import apply_gate
 from harness.verdicts.resuming import UninterruptedRun
 
 
@@ -43,7 +45,9 @@ def evidence_of(*epochs, **traits):
 
 
 def judge(evidence, strict=False):
-    return judging.judge(evidence, strict).audit
+    audit = judging.judge(evidence).audit
+    apply_gate(audit, AuditConfig(1, strict, None, None, []))
+    return audit
 
 
 def summary(audit):

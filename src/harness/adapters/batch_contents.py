@@ -140,7 +140,28 @@ def whole_numbers(batch: Any, samples: int) -> dict[str, Ids]:
 def _plain(column: Any) -> Any:
     if isinstance(column, torch.Tensor):
         return column.unbind() if column.is_nested else as_array(column)
-    return column
+    return rows_of(column)
+
+
+def rows_of(column: Any) -> Any:
+    """Return a column in a form that yields its samples. A pandas table yields its headings."""
+    if hasattr(column, "tocsr"):
+        rows = column.tocsr()
+        return [rows[[number]] for number in range(rows.shape[0])]
+    return column.to_dict("records") if hasattr(column, "iterrows") else column
+
+
+def as_arrays(leaf: Any) -> dict[str, Any] | None:
+    """Return all that a pandas object or a SciPy sparse matrix holds, or None for anything else."""
+    if hasattr(leaf, "tocsr"):
+        matrix = leaf.tocsr(copy=True)
+        matrix.sum_duplicates()
+        matrix.eliminate_zeros()
+        places = {"rows": matrix.indptr, "columns": matrix.indices, "shape": matrix.shape}
+        return {"values": matrix.data} | {k: np.asarray(v, np.int64) for k, v in places.items()}
+    if hasattr(leaf, "iterrows"):
+        return {str(name): column.to_numpy() for name, column in leaf.items()}
+    return {"values": leaf.to_numpy()} if hasattr(leaf, "iloc") else None
 
 
 def ids_at(batch: Any, key: str) -> Any:
@@ -232,8 +253,12 @@ def _content(leaf: Any) -> bytes:
         leaf = as_array(leaf)
     elif isinstance(leaf, ImageFile.ImageFile) and _is_lazy(leaf):
         return _pixels_of_lazy(leaf)
-    if hasattr(type(leaf), "__array_interface__") and (array := np.asarray(leaf)).dtype != object:
-        return array.tobytes()
+    if hasattr(type(leaf), "__array_interface__"):
+        array = np.asarray(leaf)
+        # The text of a long array or table leaves its middle out.
+        return ascii(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    if hasattr(leaf, "shape") and (arrays := as_arrays(leaf)) is not None:
+        return b"".join(map(_content, arrays.values()))
     return leaf if isinstance(leaf, bytes) else ascii(leaf).encode()
 
 

@@ -96,4 +96,6 @@ def _is_number(value: Any) -> bool:
 
 def length_of(column: Any) -> int:
     is_nested = getattr(column, "is_nested", False)  # such a tensor has no `len`
+    if hasattr(column, "tocsr"):  # nor has SciPy's sparse matrix
+        return int(column.shape[0])
     return int(column.size(0)) if is_nested else len(column)

@@ -4,9 +4,11 @@ The YAML files hold the defaults and explain each key. These classes check the v
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from harness.results.result import FINDING_KINDS
 from harness.system.errors import InputError, require_at_least, require_one_of
 
 SHOWING_TASKS = ("report", "workspace", "preview")  # they measure nothing, so they leave no result
@@ -51,8 +53,20 @@ class AuditConfig:
     strict: bool
     simulate_ranks: int | None
     against: str | None
+    accept: Any  # a kind of finding, or a list of them
 
     def __post_init__(self) -> None:
+        given = [self.accept] if isinstance(self.accept, str) else self.accept or []
+        self.accept = (
+            [str(kind).strip().lower() for kind in given]
+            if isinstance(given, Iterable)
+            else [given]
+        )
+        if unknown := [kind for kind in self.accept if kind not in (*FINDING_KINDS, "unchecked")]:
+            raise InputError(
+                f"audit.accept: {unknown[0]} is no kind of finding. Choose from "
+                f"{', '.join(sorted(FINDING_KINDS))} and unchecked."
+            )
         require_at_least("audit.budget_s", self.budget_s, 0.001)
         if (
             self.simulate_ranks is not None

@@ -141,7 +141,8 @@ class LoaderDifferences(NamedTuple):
         if self.uncompared:
             return (
                 f"These fields were not compared: {', '.join(self.uncompared)[:200]}. They are "
-                "random in a way that a seed does not fix, or have no entry for each sample."
+                "random in a way that a seed does not fix, have no entry for each sample, or are "
+                "objects whose content can't be seen."
             )
         return None
 

@@ -4,8 +4,8 @@ from harness.report.cause_rows import TUNABLE, best_cure, slowest_samples
 from harness.report.formatting import command_line, counted, figure, times
 from harness.results.details import Stall, WatchedLoader
 from harness.results.result import Result
-from harness.results.statistics import FED_UTILIZATION
 from harness.results.settings import flatten
+from harness.results.statistics import FED_UTILIZATION
 
 _HOTTEST_OF_OTHERS = 3
 _STALLS_SHOWN = 3

@@ -5,9 +5,11 @@ import shlex
 
 from harness.report.formatting import abridged, counted, figure, unit_of
 from harness.results.details import WORKER_KINDS, TrainedTokens
-from harness.results.result import Result
+from harness.results.result import FINDING_KINDS, Result
 from harness.results.settings import flatten
 from harness.system.errors import bad_place
+
+_OF_CONTENT = ("not_finite", "value_range", "bad_labels", "wrong_sample")
 
 
 def audit_verdict(result: Result) -> list[str]:
@@ -16,7 +18,8 @@ def audit_verdict(result: Result) -> list[str]:
     settings = flatten(result.config)
     task = settings.get("task")
     findings = [
-        f"{finding.kind} ({finding.severity}): {finding.message}" for finding in audit.findings
+        f"{each.kind} ({'accepted' if each.accepted else each.severity}): {each.message}"
+        for each in audit.findings
     ]
     if audit.delivered is None:
         return [] if task == "scan" else [audit.verdict, *findings]
@@ -30,31 +33,35 @@ def audit_verdict(result: Result) -> list[str]:
     at_least = "at least " if result.details.may_be_more_swaps else ""
     for fault, count in {"missing": audit.missing, "repeated": audit.duplicated}.items():
         counts += f", {at_least}{count:,} {fault}" if count else ""
-    # Only task=audit would notice a dataset that answers one index with another's sample.
-    is_by_index = (
-        task != "audit" and settings.get("data") == "custom" and not settings.get("data.id_key")
-    )
 
-    warnings = sum(finding.severity == "warning" for finding in audit.findings)
+    warnings = sum(each.severity == "warning" and not each.accepted for each in audit.findings)
     verdict: str = "FAIL" if audit.verdict == "fail" else audit.verdict
     if warnings:
         verdict += f" with {counted(warnings, 'warning')}"
     if audit.verdict == "pass":
         line = f"{verdict}: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
-        line += ", going by their indices; task=audit also checks their content" * is_by_index
-    elif audit.verdict == "partial" and result.details.is_endless:
-        line = f"{verdict}: no fault in the first {counts}; the loader has no end"
-    elif goes_round:
-        line = f"{verdict}: no fault in the first {counts}; the loader goes on past its epoch's end"
     elif audit.verdict == "partial":
-        remedy = "raise audit.budget_s to check" if task == "audit" else "task=audit checks"
-        line = f"{verdict}: no fault in {counts}; {remedy} the rest"
-        line += ", and the samples' content" * is_by_index
-    elif audit.verdict == "fail" or task == "audit":
-        line = f"{verdict}: {counts}"
+        line = f"{verdict}: {'' if findings else 'no fault in '}the first {counts}"
+        if result.details.is_endless:
+            line += "; the loader has no end"
+        elif goes_round:
+            line += "; the loader goes on past its epoch's end"
+        elif task == "audit":
+            line += "; raise audit.budget_s to see the whole epoch"
     else:
-        line = f"{verdict}: {counts}; task=audit checks them"
+        line = f"{verdict}: {counts}"
+    if audit.not_checked and task != "audit":  # whose own rows say so
+        line += f". Not checked: {_checks(audit.not_checked)}"
     return [line, *findings]
+
+
+def _checks(kinds: list[str]) -> str:
+    """Name some checks as a user would. Those of what the batches hold go by one name."""
+    names = [FINDING_KINDS.get(kind, kind.replace("_", " ")) for kind in kinds]
+    if set(_OF_CONTENT) <= set(kinds):
+        names = [name for kind, name in zip(kinds, names, strict=True) if kind not in _OF_CONTENT]
+        names.append("what the batches hold")
+    return "; ".join(names)
 
 
 def audit_scope(result: Result) -> list[str]:
@@ -74,7 +81,7 @@ def audit_scope(result: Result) -> list[str]:
     if any(kind in unchecked for kind in WORKER_KINDS):
         parts.append("not the workers, which can't be seen")
     if others := [name for name in unchecked if name not in WORKER_KINDS]:
-        parts.append(f"not checked: {', '.join(others)}")
+        parts.append(f"not checked: {_checks(others)}")
     return ["; ".join(parts)]
 
 

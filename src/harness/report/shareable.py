@@ -109,7 +109,7 @@ class _Sharing:
 
     def allowed(self) -> dict[str, _Rule]:
         """Return the list of what is allowed."""
-        audit = _as_is("verdict expected delivered missing duplicated padded skipped")
+        audit = _as_is("verdict expected delivered missing duplicated padded skipped not_checked")
         audit["findings"] = self._finding
         rank = _as_is(
             "rank host device cores init_s first_batch_s samples seconds wait_s step_s meet_s "
@@ -299,7 +299,7 @@ class _Sharing:
         if positions != finding["examples"]:
             examples = ", ".join(finding["examples"])
             message = message.replace(f"such as {examples}", f"such as {OMITTED}")
-        rules = _as_is("kind severity count ranks workers") | {"fix": self._words}
+        rules = _as_is("kind severity accepted count ranks workers") | {"fix": self._words}
         return _apply(rules, finding) | {"message": self._message(message), "examples": positions}
 
     def _bad_places(self, reasons: dict[str, str]) -> dict[str, str]:

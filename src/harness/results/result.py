@@ -55,6 +55,34 @@ class Metrics(_Model):
     label_0_share: float | None = None  # of samples, those that say "input ends"
 
 
+Verdict = Literal["pass", "fail", "partial", "unchecked"]
+
+# Each kind of finding, with what its check looks at, as a summary says it.
+FINDING_KINDS = {
+    "missing": "lost samples",
+    "duplicated": "repeated samples",
+    "uneven_steps": "the ranks' numbers of steps",
+    "off_plan": "the sampler's plan",
+    "resume_mismatch": "resuming",
+    "backend_mismatch": "the other backend",
+    "samples_differ": "the other loader",
+    "same_order_every_epoch": "a second epoch's order",
+    "poor_shuffle": "the quality of the shuffle",
+    "same_random_across_workers": "the workers' random numbers",
+    "idle_workers": "idle workers",
+    "memory_growth": "the workers' memory",
+    "split_overlap": "overlap with validation",
+    "random_validation": "randomness in validation",
+    "not_finite": "NaN and infinity",
+    "value_range": "the range of values",
+    "bad_labels": "labels",
+    "wasted_padding": "padding",
+    "wrong_sample": "that each index gives its own sample",
+    "stale_epoch": "that workers see a new epoch",
+    "replayed_batches": "replayed batches",
+}
+
+
 class Finding(_Model):
     """One fault that an audit found."""
 
@@ -66,12 +94,14 @@ class Finding(_Model):
     ranks: list[int] = []
     workers: list[int] = []
     fix: str | None = None
+    accepted: bool = False  # `audit.accept` names its kind, so it fails nothing
 
 
 class Audit(_Model):
     """The verdict on what a loader delivered. Counts are of samples, in the first epoch."""
 
-    verdict: Literal["pass", "fail", "partial", "unchecked"] = "unchecked"
+    verdict: Verdict = "unchecked"
+    verdict_without_findings: Verdict = Field(default="unchecked", exclude=True, repr=False)
     expected: int | None = None
     delivered: int | None = None
     missing: int | None = None
@@ -79,6 +109,7 @@ class Audit(_Model):
     padded: int | None = None
     skipped: int | None = None
     findings: list[Finding] = []
+    not_checked: list[str] = []  # the kinds of finding that could not have shown
 
 
 class RankFigures(_Model):

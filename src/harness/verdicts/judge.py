@@ -84,19 +84,13 @@ CHECKS: Sequence[Check] = (
 PAIR_CHECKS: Sequence[PairCheck] = ()
 
 
-def judge(seen: SampleEvidence, strict: bool = False) -> Judgement:
-    """Return the findings, the first epoch's counts and the verdict.
-
-    `strict` turns every warning into a failure.
-    """
+def judge(seen: SampleEvidence) -> Judgement:
+    """Return the findings, the first epoch's counts and the verdict."""
     paired = [each for check in PAIR_CHECKS if seen.training for each in check(seen.training, seen)]
     not_made = [each for each in paired if isinstance(each, SkippedCheck)]
     evidence = assess(replace(seen, skipped_checks=[*seen.skipped_checks, *not_made]))
     findings = _run_checks(evidence, CHECKS)
     findings += [each for each in paired if isinstance(each, Finding)]
-    if strict:
-        for finding in findings:
-            finding.severity = "failure"
     findings.sort(key=lambda finding: finding.severity != "failure")
 
     coverage = evidence.coverage
@@ -114,14 +108,19 @@ def judge(seen: SampleEvidence, strict: bool = False) -> Judgement:
         audit.duplicated = (audit.duplicated or 0) + swapped
 
     skipped, doubts = _skipped_checks(evidence), _doubts(evidence)
-    if any(finding.severity == "failure" for finding in findings):
-        audit.verdict = "fail"
-    elif not evidence.is_complete and not evidence.repeats_are_uncertain:
+    if not evidence.is_complete and not evidence.repeats_are_uncertain:
         audit.verdict = "partial"
     elif doubts or evidence.repeats_are_uncertain or any(each.is_needed for each in skipped):
         audit.verdict = "unchecked"
     else:
         audit.verdict = "pass"
+    audit.verdict_without_findings = audit.verdict
+    if any(finding.severity == "failure" for finding in findings):
+        audit.verdict = "fail"
+    unchecked = _unchecked(evidence, skipped, audit)
+    found = {finding.kind for finding in findings}
+    beyond = [kind for kind in _beyond_the_task(evidence) if kind not in found]
+    audit.not_checked = list(dict.fromkeys([*unchecked, *beyond]))
 
     caveats = [each.why for each in skipped]
     if evidence.swaps.warning:
@@ -129,9 +128,19 @@ def judge(seen: SampleEvidence, strict: bool = False) -> Judgement:
     # A doubt may be due only to a lack of time, and matters little beside a failure.
     if audit.verdict != "fail" and (evidence.is_complete or evidence.traits.is_endless):
         caveats += doubts
-    return Judgement(
-        audit, key_kind_of(evidence.logs), _unchecked(evidence, skipped, audit), caveats
-    )
+    return Judgement(audit, key_kind_of(evidence.logs), unchecked, caveats)
+
+
+def _beyond_the_task(evidence: Assessment) -> list[str]:
+    """Return the checks for which the task gathered no evidence."""
+    kinds = [] if evidence.resumes else ["resume_mismatch"]
+    if len(evidence.epochs) < 2 and evidence.is_training:
+        kinds.append("same_order_every_epoch")
+    if not evidence.traits.is_builtin and not any(log.reports for log in evidence.logs):
+        kinds += ["not_finite", "value_range", "bad_labels", "wrong_sample"]
+    elif evidence.is_watched and not evidence.traits.is_builtin:  # it reads no sample twice
+        kinds.append("wrong_sample")
+    return kinds
 
 
 def _skipped_checks(evidence: Assessment) -> list[SkippedCheck]:
@@ -184,6 +193,7 @@ def joined_audit(audits: Mapping[str, Audit]) -> Audit:
     The result has the worst verdict, the total counts, and each finding under its `data.pick`.
     """
     joined = Audit(verdict=min((a.verdict for a in audits.values()), key=_WORST_FIRST.index))
+    joined.not_checked = list(dict.fromkeys(k for a in audits.values() for k in a.not_checked))
     for name in _COUNTS:
         counts = [getattr(audit, name) for audit in audits.values()]
         setattr(joined, name, None if None in counts else sum(counts))

@@ -1,7 +1,9 @@
 """`audit.against` says whether two versions of a user's loader deliver the same samples."""
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import sparse
 
 from harness.loading.record import BatchRecord
 from harness.tasks.audit import other_loader
@@ -60,3 +62,38 @@ def test_samples_that_find_no_room_are_still_compared_by_their_hashes(monkeypatc
         matcher.add(side, BatchRecord({"label": np.array(labels)}, 2, indices=[0, 1]))
     (field,) = matcher.finish(("a", "b"), ended=True).fields.values()
     assert (field.samples, field.example) == (1, "at index 1, its content differs")
+
+
+def _long(changed):
+    values = np.arange(2000.0)
+    values[1000] += changed
+    return values
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda values: [pd.Series(values)] * 2,
+        lambda values: [pd.Series(values.astype(str).astype(object))] * 2,
+        lambda values: [pd.DataFrame({"a": values})] * 2,
+        lambda values: pd.DataFrame([values, values]),
+        lambda values: [sparse.coo_matrix(values)] * 2,
+        lambda values: sparse.csr_array([values, values]),
+    ],
+    ids=["series", "series of text", "tables", "one table", "sparse rows", "one sparse matrix"],
+)
+@pytest.mark.parametrize("changed", [0, 1])
+def test_tables_and_sparse_matrices_are_compared_whole(make, changed):
+    matcher = other_loader.SampleMatcher()
+    for side in (0, 1):
+        matcher.add(side, BatchRecord({"x": make(_long(side * changed))}, 2, indices=[0, 1]))
+    found = matcher.finish(("a", "b"), ended=True)
+    assert (found.compared, bool(found.fields), found.uncompared) == (2, bool(changed), [])
+
+
+def test_an_object_that_shows_nothing_is_reported_as_not_compared():
+    matcher = other_loader.SampleMatcher()
+    for side in (0, 1):
+        matcher.add(side, BatchRecord({"x": [object(), object()]}, 2, indices=[0, 1]))
+    found = matcher.finish(("a", "b"), ended=True)
+    assert (found.fields, found.uncompared) == ({}, ["x"])

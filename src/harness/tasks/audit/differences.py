@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from harness.adapters.batch_contents import as_array, content_hash, is_array
+from harness.adapters.batch_contents import as_array, as_arrays, content_hash, is_array
 from harness.loading.batch_tree import KeyPath, is_sequence, leaves, path_name
 
 _TOLERANCE = 1e-5  # another order of operations changes a float's last digits
 _MOST_SHOWN = 6  # values of an array, in a message
+INCOMPARABLE = "\0incomparable"  # stands for a value whose content can't be seen
 
 
 class Difference(NamedTuple):
@@ -36,8 +37,21 @@ def fields_of(value: Any, name: str = "", unnamed: str = "the sample") -> dict[s
         plain = as_array(leaf) if isinstance(leaf, torch.Tensor) else leaf
         is_numeric = isinstance(plain, int | float) or hasattr(plain, "__array_interface__")
         key = path_name((name, *path) if name else path) or unnamed
-        fields[key] = np.array(plain) if is_numeric or is_sequence(plain) else plain
+        if (arrays := as_arrays(plain)) is not None:
+            fields |= {f"{key}.{part}": np.array(array) for part, array in arrays.items()}
+        elif is_numeric or is_sequence(plain):
+            fields[key] = np.array(plain)
+        else:
+            fields[key] = plain if _text_tells_all(plain) else INCOMPARABLE
     return fields
+
+
+def _text_tells_all(value: Any) -> bool:
+    """Say whether two such values are equal just when their text is."""
+    if isinstance(value, str | bytes):
+        return True
+    text = ascii(value)
+    return "..." not in text and " at 0x" not in text and not hasattr(value, "shape")
 
 
 def _is_vector(path: KeyPath, container: Any) -> bool:
@@ -72,7 +86,8 @@ def difference(
     if isinstance(first, Hashed) or isinstance(second, Hashed):
         return None if hash_of(first) == hash_of(second) else Difference("its content differs")
     if not all(is_array(value) and value.dtype.kind in "biuf" for value in (first, second)):
-        is_equal = content_hash(first) == content_hash(second) or str(first) == str(second)
+        is_text = not (is_array(first) or is_array(second))  # a path equals its text
+        is_equal = hash_of(first) == hash_of(second) or (is_text and str(first) == str(second))
         return None if is_equal else Difference(f"it is {_shown(first)} against {_shown(second)}")
     if may_be_padded:
         first, second = _without_padding(first, second)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from harness.adapters.batch_contents import as_array, content_hash, is_array, parts
+from harness.adapters.batch_contents import as_array, content_hash, is_array, parts, rows_of
 from harness.adapters.opening import open_adapter
 from harness.evidence.samples import FieldDifference, LoaderDifferences
 from harness.loading.config import LoaderConfig
@@ -24,7 +24,7 @@ from harness.loading.global_generators import (
 from harness.loading.record import BatchRecord
 from harness.system.placement import Placement
 from harness.system.progress import Progress
-from harness.tasks.audit.differences import Hashed, compare_fields, fields_of, hash_of
+from harness.tasks.audit.differences import INCOMPARABLE, Hashed, compare_fields, fields_of, hash_of
 from harness.tasks.audit.recording import ENDLESS_SAMPLES, TimeBudget, as_rank
 from harness.verdicts.findings import MAX_EXAMPLES
 
@@ -116,6 +116,7 @@ class SampleMatcher:
         self._key_kinds: set[str] = set()
         self._fields: dict[str, FieldDifference] = {}
         self._equal_fields: set[str] = set()  # in at least one pair
+        self._opaque: set[str] = set()  # fields whose content can't be seen
         self._unsplit: set[str] = set()  # fields that have no entry for each sample
         self._batches: list[tuple[int, dict[str, Any]] | None] = [None, None]  # the latest of those
 
@@ -145,7 +146,9 @@ class SampleMatcher:
             fields=dict(self._fields),
             unmatched=(len(left[0]), len(left[1])) if ended else (0, 0),
             examples=[sample.name for side in left for sample in side[:MAX_EXAMPLES]],
-            uncompared=sorted(self._unsplit - self._equal_fields - self._fields.keys()),
+            uncompared=sorted(
+                self._opaque | (self._unsplit - self._equal_fields - self._fields.keys())
+            ),
             ended=ended,
         )
 
@@ -195,6 +198,9 @@ class SampleMatcher:
         self, place: str, first: dict[str, Any], second: dict[str, Any], may_be_padded: bool
     ) -> None:
         for name, difference in compare_fields(first, second, may_be_padded).items():
+            if any(side.get(name) is INCOMPARABLE for side in (first, second)):
+                self._opaque.add(name)
+                continue
             if difference is None:
                 self._equal_fields.add(name)
                 continue
@@ -218,7 +224,7 @@ def _split(record: BatchRecord) -> tuple[list[dict[str, Any]], dict[str, Any]]:
             whole |= fields_of(value, name)
             continue
         is_dense = isinstance(value, torch.Tensor) and not value.is_nested
-        for row, item in zip(rows, as_array(value) if is_dense else value, strict=True):
+        for row, item in zip(rows, as_array(value) if is_dense else rows_of(value), strict=True):
             row.update(fields_of(item, name))
     return rows, whole
 

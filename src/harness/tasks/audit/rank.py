@@ -49,6 +49,7 @@ from harness.tasks.audit.swaps import find_swaps
 from harness.tasks.audit.task import AuditReport
 from harness.trials.protocol import RankContext
 from harness.trials.rank_group import RankGroup, join_ranks
+from harness.verdicts.gate import apply_gate
 from harness.verdicts.judge import judge
 
 _TOLD_APART_BY = {"id": "their ids", "index": "sampler indices and content", "content": "content"}
@@ -85,12 +86,13 @@ def audit_rank(
         return AuditReport(Audit(), Notes(), parts=several.args)
     heartbeat.due = math.inf  # no code of the user's runs from here on
     report("judging")
-    return None if gathered is None else _report(*gathered, options.strict)
+    return None if gathered is None else _report(*gathered, options)
 
 
-def _report(evidence: SampleEvidence, notes: Notes, strict: bool) -> AuditReport:
+def _report(evidence: SampleEvidence, notes: Notes, options: AuditConfig) -> AuditReport:
     """Judge the evidence, and add notes on how far the verdict can be trusted."""
-    judgement = judge(evidence, strict)
+    judgement = judge(evidence)
+    apply_gate(judgement.audit, options)
     epochs_seen = sum(map(all_whole, evidence.epochs))
     notes.details["told_apart_by"] = _TOLD_APART_BY.get(judgement.key_kind)
     notes.details["epochs_seen"] = epochs_seen

@@ -16,6 +16,7 @@ from harness.system.notes import Notes
 from harness.system.user_code import check_reference
 from harness.tasks.job import Job, prepare
 from harness.trials.blame import STALL_S
+from harness.verdicts.gate import fails_gate, withhold_pass_if_much_was_skipped
 from harness.verdicts.judge import joined_audit
 
 
@@ -42,7 +43,8 @@ def audit(task: ComponentConfig, job: Job) -> None:
     report = audit_in_trial(job, config, config.audit, other)
     result.audit = report.audit
     result.add(report.notes)
-    result.exit_code = EXIT_AUDIT_FAILED if result.audit.verdict == "fail" else 0
+    withhold_pass_if_much_was_skipped(result)
+    result.exit_code = EXIT_AUDIT_FAILED if fails_gate(result.audit, config.audit) else 0
     if report.contact_sheet and result.details.against and job.supervisors.is_leader:
         path = free_path(job.folder / "contact_sheet.png")
         path.write_bytes(report.contact_sheet)

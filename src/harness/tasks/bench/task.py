@@ -1,5 +1,7 @@
 """`task=bench`: time the loader, count what it delivers, and say why it is no faster."""
 
+from dataclasses import replace
+
 from harness.evidence.profile import read_profile
 from harness.evidence.timing import LoaderSettings
 from harness.loading.component import ComponentConfig
@@ -12,6 +14,7 @@ from harness.tasks.bench.cache_state import CacheState
 from harness.tasks.bench.meter import TimedTrial
 from harness.tasks.job import Job, prepare
 from harness.tasks.speedscope import write_speedscope
+from harness.verdicts.gate import apply_gate
 from harness.verdicts.speed import conclude
 
 
@@ -171,6 +174,7 @@ class Benchmark:
         config = self._job.config
         audits = [trial.audit for trial in result.trials]
         result.audit = next((audit for audit in audits if audit.verdict == "fail"), audits[0])
+        apply_gate(result.audit, replace(config.audit, strict=False))  # a window checks little
         if result.audit.verdict == "fail":
             result.exit_code = EXIT_AUDIT_FAILED
         if skipped := result.details.skipped_files:

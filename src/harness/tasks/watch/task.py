@@ -22,7 +22,7 @@ from harness.report.comparison import compare
 from harness.report.page import write_page
 from harness.results.result import RESULT_FILE, Result
 from harness.storage.outputs import free_path
-from harness.system.errors import DeadlineError, InputError, UnsupportedError
+from harness.system.errors import EXIT_AUDIT_FAILED, DeadlineError, InputError, UnsupportedError
 from harness.system.placement import Placement, launcher_placement
 from harness.system.script import attaching_environment, require_command
 from harness.tasks.job import Job
@@ -43,6 +43,7 @@ from harness.tasks.watch.files import Instructions, ProcessFigures, read_figures
 from harness.tasks.watch.live import NO_LOADER_REMEDY, LiveReport
 from harness.tasks.watch.named_function import absolute_reference, explain_unseen
 from harness.tasks.watch.signals import running_with_our_signals
+from harness.verdicts.gate import apply_gate, fails_gate
 
 _WORKING_FOLDER = ".harness-watch"  # it is deleted whole, so its name must be no user's
 _POLL_S = 0.2
@@ -194,6 +195,9 @@ def _wait_for_other_tasks(folder: Path, tasks: int) -> None:
 def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
     result, processes = job.result, ending.when_forced or read_figures(folder, since)
     profiles = add_figures(result, processes, folder)
+    apply_gate(result.audit, gate := job.config.audit)
+    if gate.strict and not result.exit_code and fails_gate(result.audit, gate):
+        result.exit_code = EXIT_AUDIT_FAILED
     if function := job.config.watch.function:
         result.warnings += explain_unseen(function, folder)
     if details := result.details.watch:
