@@ -9,6 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+# The kinds of report on what batches hold, and two values that their readers must know.
+FIELDS, LABELS, NOT_FINITE, PICTURES = "fields", "labels", "not_finite", "pictures"
+IGNORE_INDEX = -100  # the label that torch's losses pass over
+NOT_FINITE_LEVEL = 255  # in a thumbnail
+
 
 class MadeBatch(NamedTuple):
     """A batch that has just been made, with what went into it."""

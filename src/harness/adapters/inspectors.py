@@ -1,8 +1,9 @@
 """The inspectors that each probe runs."""
 
+from harness.adapters.field_inspectors import value_inspectors
 from harness.adapters.inspection import Inspector
 
 
 def new_inspectors(is_quick: bool) -> list[Inspector]:
     """Return a fresh set. `is_quick` is for a watched job, in which they share a small budget."""
-    return []
+    return [*value_inspectors(is_quick)]

@@ -8,6 +8,7 @@ import numpy as np
 
 from harness.adapters.base import LoaderAdapter
 from harness.adapters.batch_contents import content_hash, row_fingerprints, whole_numbers
+from harness.adapters.field_inspectors import DeliveredBatches
 from harness.evidence.epoch_log import (
     DETAILED_SAMPLES,
     Column,
@@ -40,6 +41,7 @@ class EpochRecorder:
         self._epoch = epoch
         self._inspect_samples = inspect_samples
         self._planned_ids = adapter.plan.ids(epoch, start) if adapter.plan else None
+        self._delivered = DeliveredBatches()
         self._was_probed = False  # a probe hashed the last batch's samples before collation
 
     def add(self, record: BatchRecord) -> None:
@@ -59,6 +61,9 @@ class EpochRecorder:
                 self._add_worker_facts(made)
         if record.probed:
             self._add_probed(record, keys)
+        elif self._inspect_samples and not log.batches_made:
+            for kind, content in self._delivered.reports(record.batch):
+                log.add_report(kind, Report(log.steps - 1, 0, content))
         if record.ids is not None:
             log.padded += len(record.ids) - record.samples
             if self._plan and self._planned_ids is not None:

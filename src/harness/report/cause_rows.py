@@ -8,7 +8,14 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from harness.report.formatting import figure, times
-from harness.results.details import Cause, Details, SlowSample, TransformTime, WatchedLoader
+from harness.results.details import (
+    BatchField,
+    Cause,
+    Details,
+    SlowSample,
+    TransformTime,
+    WatchedLoader,
+)
 from harness.results.result import Result
 from harness.results.statistics import FED_UTILIZATION
 
@@ -21,6 +28,7 @@ _SHOWN_SHARE = 0.1  # of a sample's time
 _LONGEST_CODE = 70  # characters
 _HOTTEST_SHOWN = 6
 _SLOW_SHOWN = 5
+_FIELD_HEADINGS = ["field", "dtype and shape", "min", "max", "mean", "not finite"]
 
 
 class Table(NamedTuple):
@@ -121,7 +129,7 @@ def slowest_samples(samples: list[SlowSample]) -> str:
 
 
 def tables(result: Result) -> list[Table]:
-    """Return all causes, lines and transforms: the main loader's, and then those of the others."""
+    """Return the causes, lines, transforms and fields of the main loader, and then of others."""
     found, watch = _tables_of(result.details, ""), result.details.watch
     for loader in watch.loaders if watch else ():
         if watch and loader.number != watch.main:
@@ -148,7 +156,15 @@ def _tables_of(loader: Details | WatchedLoader, whose: str) -> list[Table]:
         Table(f"Causes{whose}", ["cause", "gain", "evidence and cure", "code"], causes),
         Table(f"Lines{whose}", ["line", "ms a sample", "share", "function"], lines),
         Table(f"Transforms{whose}", ["transform", "ms a sample", "share", "size"], transforms),
+        Table(f"Fields{whose}", _FIELD_HEADINGS, list(map(_field_cells, loader.fields or []))),
     ]
+
+
+def _field_cells(field: BatchField) -> list[str]:
+    shape = ", ".join("varies" if length is None else str(length) for length in field.shape)
+    figures = ["" if each is None else f"{each:.4g}" for each in (field.min, field.max, field.mean)]
+    share = "" if field.not_finite_share is None else f"{100 * field.not_finite_share:.3g}%"
+    return [field.name, f"{field.dtype}[{shape}]", *figures, share]
 
 
 def _is_fed(result: Result) -> bool:

@@ -152,6 +152,7 @@ class _Sharing:
             "causes": _as_is("cause gain is_upper_bound")
             | {"message": advice, "cure": advice, "place": advice, "code": self._code_to_paste},
             "slow_samples": _as_is("index ms rank"),
+            "fields": self._field,
             "straggler": _as_is("rank host wait_share others_wait_share"),
         }
         watched = of_any_loader | _as_is(
@@ -176,7 +177,7 @@ class _Sharing:
             "as_is persistent pin_memory is_stream is_endless data_loaders epoch_steps batch_bytes "
             "in_order "
             "collectives may_be_more_swaps steps epochs_seen unchecked plan_checked has_state "
-            "resume_s best tune_trial failed_rank speedscope"
+            "resume_s best tune_trial failed_rank speedscope sample_sheet"
         )
         sections: dict[str, _Rule] = {
             "sweep": _as_is("name most_repeats looks unfinished") | {"label": self._label},
@@ -301,6 +302,13 @@ class _Sharing:
             message = message.replace(f"such as {examples}", f"such as {OMITTED}")
         rules = _as_is("kind severity accepted count ranks workers") | {"fix": self._words}
         return _apply(rules, finding) | {"message": self._message(message), "examples": positions}
+
+    def _field(self, field: dict[str, Any]) -> Any:
+        """Return a field without its labels. The range of tokens, ids or targets is content too."""
+        rules = _as_is("shape samples not_finite_share") | {"name": self._words, "dtype": _size}
+        if len(field["shape"]) > 2 and ("float" in field["dtype"] or field["dtype"] == "uint8"):
+            rules |= _as_is("min max mean")
+        return _apply(rules, field)
 
     def _bad_places(self, reasons: dict[str, str]) -> dict[str, str]:
         """Return why files or rows are bad, without their paths: a path holds a class's name."""

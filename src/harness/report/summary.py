@@ -199,6 +199,10 @@ def _ranks(result: Result) -> list[str]:
     ]
 
 
+def _pictures(result: Result) -> list[str]:
+    return [path] if (path := result.details.sample_sheet) else []
+
+
 def _waste(result: Result) -> list[str]:
     metrics = result.metrics
     parts = []
@@ -303,6 +307,7 @@ _ROWS: _Rows = {
     "Use": tuning_rows.tuned_setting,
     "Trials": tuning_rows.tuning_trials,
     "Others": advice_rows.other_slow_loaders,
+    "Pictures": _pictures,
     "Next": advice_rows.next_step,
     "Page": advice_rows.page,
 }

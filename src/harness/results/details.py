@@ -142,6 +142,20 @@ class Cause(_Section):
     code: str | None = None  # to paste
 
 
+class BatchField(_Section):
+    """One field of a loader's batches. Its figures are null if it holds no numbers on the CPU."""
+
+    name: str  # as `data.id_key` spells it; "*" stands for the position in a list of samples
+    shape: list[int | None]  # null for an axis whose length varies
+    dtype: str
+    samples: int  # in the batches that were inspected
+    min: Number | None = None  # these three are of the finite values that were read
+    max: Number | None = None
+    mean: Number | None = None
+    not_finite_share: Number | None = None
+    labels: dict[str, int] | None = None  # the counts of the commonest, if it holds classes
+
+
 class SlowSample(_Section):
     """A sample that took long to read."""
 
@@ -195,6 +209,7 @@ class WatchedLoader(_Section):
     lines: list[LineTime] = []
     transforms: list[TransformTime] = []
     causes: list[Cause] = []
+    fields: list[BatchField] = []
     slow_samples: list[SlowSample]
     straggler: Straggler | None
     verdict: str  # of its audit
@@ -373,6 +388,10 @@ class Details(_Section):
     transforms: list[TransformTime] | None = None  # likewise
     causes: list[Cause] | None = None  # the best first; empty if the step is well fed
     speedscope: str | None = None  # the path of the workers' sampled stacks
+
+    # task=audit and task=watch
+    fields: list[BatchField] | None = None
+    sample_sheet: str | None = None  # the path of samples.png
 
     # task=audit
     may_be_more_swaps: bool | None = None  # so the audit's counts are lower bounds

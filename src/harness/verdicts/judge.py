@@ -22,6 +22,15 @@ from harness.verdicts.coverage import (
 )
 from harness.verdicts.resuming import check_resume_mismatch
 from harness.verdicts.shuffling import check_poor_shuffle, check_same_order_every_epoch
+from harness.verdicts.values import (
+    check_bad_labels,
+    check_not_finite,
+    check_value_range,
+    check_wasted_padding,
+    differing_ranges,
+    skipped_value_checks,
+    unseen_labels,
+)
 from harness.verdicts.workers import (
     check_idle_workers,
     check_memory_growth,
@@ -78,10 +87,14 @@ CHECKS: Sequence[Check] = (
     check_resume_mismatch,
     check_backend_mismatch,
     check_samples_differ,
+    check_not_finite,
+    check_value_range,
+    check_bad_labels,
+    check_wasted_padding,
 )
 
 # What these return belongs to the validation loader's audit.
-PAIR_CHECKS: Sequence[PairCheck] = ()
+PAIR_CHECKS: Sequence[PairCheck] = (differing_ranges, unseen_labels)
 
 
 def judge(seen: SampleEvidence) -> Judgement:
@@ -145,7 +158,7 @@ def _beyond_the_task(evidence: Assessment) -> list[str]:
 
 def _skipped_checks(evidence: Assessment) -> list[SkippedCheck]:
     """Return the checks that the task could not make, as far as they would have shown more."""
-    skipped, traits = list(evidence.skipped_checks), evidence.traits
+    skipped, traits = [*evidence.skipped_checks, *skipped_value_checks(evidence)], evidence.traits
     # Lists of indices that the user made for each rank may leave a hole between them.
     has_lists = traits.indices is not None and not traits.is_sharded
     if (why := evidence.single_rank.obstacle) and (traits.size is None or has_lists):

@@ -15,6 +15,7 @@ from harness.adapters.batch_contents import content_hash
 from harness.adapters.opening import open_adapter
 from harness.config.settings import AuditConfig
 from harness.evidence.epoch_log import EpochLog, Epochs, all_whole, both_epochs_whole
+from harness.evidence.fields import field_details, field_figures, thumbnails_of
 from harness.evidence.samples import (
     BackendDifferences,
     RankDataset,
@@ -96,6 +97,8 @@ def _report(evidence: SampleEvidence, notes: Notes, options: AuditConfig) -> Aud
     epochs_seen = sum(map(all_whole, evidence.epochs))
     notes.details["told_apart_by"] = _TOLD_APART_BY.get(judgement.key_kind)
     notes.details["epochs_seen"] = epochs_seen
+    if fields := field_figures(evidence.epochs):
+        notes.details["fields"] = field_details(fields)
     if evidence.swaps.may_be_more and judgement.key_kind == "index":
         notes.details["may_be_more_swaps"] = True
     if judgement.unchecked:
@@ -107,6 +110,7 @@ def _report(evidence: SampleEvidence, notes: Notes, options: AuditConfig) -> Aud
         judgement.audit,
         notes,
         contact_sheet=evidence.backends.contact_sheet if evidence.backends else None,
+        thumbnails={"the loader": thumbnails_of(evidence.epochs)},
         droppable=evidence.traits.droppable,
         epochs_seen=epochs_seen,
     )

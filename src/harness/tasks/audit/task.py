@@ -1,5 +1,6 @@
 """The entry point of `task=audit`, which starts the ranks and stores their report."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from harness.system.errors import EXIT_AUDIT_FAILED, InputError
 from harness.system.notes import Notes
 from harness.system.user_code import check_reference
 from harness.tasks.job import Job, prepare
+from harness.tasks.sample_sheet import Thumbnails, write_sample_sheet
 from harness.trials.blame import STALL_S
 from harness.verdicts.gate import fails_gate, withhold_pass_if_much_was_skipped
 from harness.verdicts.judge import joined_audit
@@ -29,6 +31,7 @@ class AuditReport(NamedTuple):
     parts: tuple[str, ...] = ()  # if the target joins several loaders, nothing ran but these must
     droppable: int = 0  # samples that drop_last may cost each rank
     epochs_seen: int = 0  # that every rank finished
+    thumbnails: Mapping[str, Thumbnails] = {}  # for samples.png, by the name of the loader
 
 
 def audit(task: ComponentConfig, job: Job) -> None:
@@ -45,6 +48,8 @@ def audit(task: ComponentConfig, job: Job) -> None:
     result.add(report.notes)
     withhold_pass_if_much_was_skipped(result)
     result.exit_code = EXIT_AUDIT_FAILED if fails_gate(result.audit, config.audit) else 0
+    if job.supervisors.is_leader and (sheet := write_sample_sheet(report.thumbnails, job.folder)):
+        result.details.sample_sheet = sheet
     if report.contact_sheet and result.details.against and job.supervisors.is_leader:
         path = free_path(job.folder / "contact_sheet.png")
         path.write_bytes(report.contact_sheet)
@@ -114,7 +119,14 @@ def audit_in_trial(
     audit = joined_audit({pick: part.audit for pick, part in reports.items()})
     details = {"loader": "CombinedLoader", "data_loaders": count, "samples": audit.expected}
     epochs_seen = min(part.epochs_seen for part in reports.values())
-    return AuditReport(audit, notes | Notes(details), epochs_seen=epochs_seen)
+    thumbnails = {
+        f"data.pick={pick}": each
+        for pick, part in reports.items()
+        for each in part.thumbnails.values()
+    }
+    return AuditReport(
+        audit, notes | Notes(details), thumbnails=thumbnails, epochs_seen=epochs_seen
+    )
 
 
 def _with_pick(config: LoaderConfig, pick: str) -> LoaderConfig:

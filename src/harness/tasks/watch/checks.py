@@ -6,7 +6,7 @@ the hashes of the first few from each worker.
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,9 +23,11 @@ from harness.evidence.epoch_log import (
     all_whole,
     key_kind_of,
 )
+from harness.evidence.fields import FieldFigures, field_figures, thumbnails_of
 from harness.evidence.samples import RankDataset, SampleEvidence
 from harness.loading.plan import Ids
 from harness.results.result import Audit
+from harness.tasks.sample_sheet import Thumbnails
 from harness.tasks.watch.files import (
     JobLoader,
     RankLoader,
@@ -43,6 +45,8 @@ class LoaderAudit(NamedTuple):
     audit: Audit
     counted_ranks: set[int]  # one of each model replica
     saw_all_readers: bool  # no rank that went unseen can have had a part of the data
+    fields: Mapping[str, FieldFigures]
+    thumbnails: Thumbnails
 
 
 def audit_loaders(job: WatchedJob, folder: Path) -> dict[int, LoaderAudit]:
@@ -70,9 +74,10 @@ def _audit_loader(
     job: WatchedJob, ranks: JobLoader, evidence: SampleEvidence | None
 ) -> LoaderAudit:
     if evidence is None:
-        return LoaderAudit(Audit(), {process.rank for process, _ in ranks}, False)
+        return LoaderAudit(Audit(), {process.rank for process, _ in ranks}, False, {}, {})
     counted = counted_ranks(evidence.logs, job.world_size)
-    return LoaderAudit(judge(evidence).audit, counted, evidence.saw_all_ranks)
+    fields, thumbnails = field_figures(evidence.epochs), thumbnails_of(evidence.epochs)
+    return LoaderAudit(judge(evidence).audit, counted, evidence.saw_all_ranks, fields, thumbnails)
 
 
 def sample_evidence(job: WatchedJob, ranks: JobLoader, folder: Path) -> SampleEvidence | None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from harness.evidence.fields import attention_masks, field_details
 from harness.evidence.profile import Profile, read_profile
 from harness.evidence.timing import LoaderSettings
 from harness.loading.plan import Ids
@@ -14,6 +15,7 @@ from harness.results.details import SlowSample, WatchDetails, WatchedLoader
 from harness.results.result import RankFigures, Result
 from harness.storage.atomic import replacing
 from harness.system.notes import Notes
+from harness.tasks.sample_sheet import write_sample_sheet
 from harness.tasks.watch.checks import LoaderAudit, audit_loaders
 from harness.tasks.watch.files import (
     SLOW_SAMPLES,
@@ -36,14 +38,18 @@ _BLAMELESS_SHARE = 0.05  # of a shared loop; a loader that costs less is not its
 
 
 def add_figures(
-    result: Result, processes: list[ProcessFigures], folder: Path
+    result: Result, processes: list[ProcessFigures], folder: Path, output: Path | None = None
 ) -> dict[str, Profile]:
-    """Give the result the main loader's figures, list all loaders, and return their profiles."""
+    """Give the result the main loader's figures, list all loaders, and return their profiles.
+
+    If an `output` folder is given, samples.png is written there.
+    """
     result.add(Notes(warnings=[warning for each in processes for warning in each.warnings]))
     if not (jobs := jobs_of(list(map(as_timed, processes)))):
         return {}
     began = min(process.attached_at for process in processes)
     results, summaries, precedences, profiles = [], [], [], []
+    thumbnails = {}
     profile_of = partial(read_profile, began=began)
     for job in jobs:
         for number, audited in audit_loaders(job, folder).items():
@@ -58,6 +64,7 @@ def add_figures(
             summaries.append(_summary_of(ranks, results[-1], loop).model_copy(update=in_command))
             _add_sharing(summaries[-1], results[-1], job)
             precedences.append(precedence(ranks))
+            thumbnails[f"loader {number} ({summaries[-1].dataset})"] = audited.thumbnails
     chosen = precedences.index(max(precedences))
     main_summary, main = summaries[chosen], results[chosen]
     result.env["world_size"] = jobs[main_summary.job].world_size
@@ -77,6 +84,8 @@ def add_figures(
         if other.audit.verdict == "fail":
             result.audit.verdict = "fail"
     result.details.watch = WatchDetails(main=main_summary.number, loaders=summaries)
+    if output and (sheet := write_sample_sheet(thumbnails, output)):
+        result.details.sample_sheet = sheet
     main_first = sorted(
         zip(summaries, profiles, strict=True), key=lambda p: p[0] is not main_summary
     )
@@ -139,6 +148,7 @@ def _loader_result(
     if any(loader.is_count_guessed for _, loader in ranks):
         details["counted_by"] = "the batch's first axis"
     result.add(Notes(first.settings | details | {"slow_samples": _slow_samples(ranks)}))
+    result.details.fields = field_details(audited.fields)
 
     if loop.trial is None:
         result.metrics.first_batch_s = first.tally.first_batch_s
@@ -161,6 +171,10 @@ def _loader_result(
     result.add(Notes({"profile": [], "lines": [], "transforms": []}))
     slow_samples = result.details.slow_samples or []
     conclude(result.trials, settings, profile_of, loop.stalls, slow_samples).add_to(result)
+    if (masks := attention_masks(audited.fields)) and (rate := result.metrics.samples_per_s.mean):
+        result.metrics.tokens_per_s = rate * sum(each.tokens / each.samples for each in masks)
+        positions = sum(each.positions for each in masks)
+        result.metrics.padding_share = 1 - sum(each.tokens for each in masks) / positions
     return result
 
 
@@ -195,6 +209,7 @@ def _summary_of(ranks: JobLoader, result: Result, loop: WatchedLoop) -> WatchedL
         lines=details.lines or [],
         transforms=details.transforms or [],
         causes=details.causes or [],
+        fields=details.fields or [],
         slow_samples=details.slow_samples or [],
         straggler=details.straggler,
         verdict=result.audit.verdict,

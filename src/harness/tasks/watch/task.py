@@ -194,7 +194,7 @@ def _wait_for_other_tasks(folder: Path, tasks: int) -> None:
 
 def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
     result, processes = job.result, ending.when_forced or read_figures(folder, since)
-    profiles = add_figures(result, processes, folder)
+    profiles = add_figures(result, processes, folder, job.folder)
     apply_gate(result.audit, gate := job.config.audit)
     if gate.strict and not result.exit_code and fails_gate(result.audit, gate):
         result.exit_code = EXIT_AUDIT_FAILED
