@@ -5,7 +5,7 @@ built-in loader runs it, and a `dataset` if the samples come from a user's code.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -94,11 +94,24 @@ class LoaderPlan(Protocol):
         """Measure a sample's time in the stages that no timer reaches. This ends the epoch."""
 
 
+class WorkerSetup(NamedTuple):
+    """What it takes to start other workers like a loader's own."""
+
+    dataset: Any
+    context: Any  # of multiprocessing, or None for the default
+    worker_init_fn: Callable[[int], None] | None = None
+    index_of: Callable[[int], int] = int  # gives the dataset's index for one in the logs
+
+
 class UserDataset(Protocol):
     """Access to the dataset and sampler behind a user's loader."""
 
     def read_sample(self, index: int) -> Any:
         """Read one sample again, in this process. Only a map-style dataset can."""
+
+    def worker_setup(self) -> WorkerSetup | None:
+        """Return the dataset with its workers' settings, once the loader has run."""
+        return None
 
     def sampler_indices(self, epoch: int) -> Iterator[Ids] | None:
         """Return each step's indices by drawing from the sampler, so don't also run the epoch."""

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from harness.adapters.batch_contents import arrays_in, content_hash
 from harness.adapters.batch_size import count_samples
+from harness.adapters.dataset_state import WorkersCopy
 from harness.adapters.observing import (
     LoaderObserver,
     TakeBatch,
@@ -22,6 +23,7 @@ from harness.adapters.observing import (
     stop_observing,
 )
 from harness.adapters.probe import Probe, Probing
+from harness.evidence.dataset_state import UNSEEN_CHANGES
 from harness.loading.record import BatchRecord
 from harness.system import usage
 from harness.system.torch_internals import stop_workers
@@ -52,6 +54,7 @@ class InnerLoaders(LoaderObserver):
         self._probing = probing
         self._arrivals: deque[Arrival] = deque(maxlen=_MOST_UNREAD)  # any thread may add one
         self._iterators: WeakSet[Any] = WeakSet()
+        self._copies: WeakKeyDictionary[Any, WorkersCopy | None] = WeakKeyDictionary()  # by loader
         self._replaced: list[LoaderObserver | None] = []
 
     def __enter__(self) -> None:
@@ -79,13 +82,20 @@ class InnerLoaders(LoaderObserver):
 
     def probe_for(self, loader: Any, iterator: Any) -> Probe:
         self._iterators.add(iterator)
+        if self._probing.inspects_samples:
+            self._copies[loader] = WorkersCopy.of(loader)
         return Probe(loader.collate_fn, self._probing)
 
     def new_epoch(self, loader: Any) -> TakeBatch:
         self.started[loader] = None
-        return partial(self._take, loader, object())
+        copy = self._copies.get(loader)
+        changes = copy.begin_epoch(loader) if copy else None
+        return partial(self._take, loader, object(), [(UNSEEN_CHANGES, changes)] if changes else [])
 
-    def _take(self, loader: Any, epoch: object, next_batch: Callable[[], Any]) -> Any:
+    def _take(
+        self, loader: Any, epoch: object, unsent: list[Any], next_batch: Callable[[], Any]
+    ) -> Any:
+        """Return the next batch. The `unsent` reports go with an epoch's first."""
         if loader.num_workers:
             asked = time.perf_counter_ns()
             with usage.stage("main_transfer"):
@@ -96,6 +106,8 @@ class InnerLoaders(LoaderObserver):
             record = next_batch()
         if not isinstance(record, BatchRecord):  # its iterator could not take a probe
             return record
+        if unsent:
+            record.reports = [*record.reports, unsent.pop()]
         batch, record.batch = record.batch, None
         arrival = Arrival(record, loader, epoch)
         if self.provenance is not None:

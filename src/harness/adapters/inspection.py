@@ -29,10 +29,17 @@ class MadeBatch(NamedTuple):
 
 class Inspector(ABC):
     kind: ClassVar[str]  # its reports are filed under this, in `EpochLog.reports`
+    looks_before: ClassVar[bool] = False  # it also needs `before_batch`
 
     @abstractmethod
     def is_due(self, number: int) -> bool:
         """Say whether to inspect the batch of this number. It is asked for every batch."""
+
+    def before_batch(
+        self, dataset: Any, indices: list[int] | None, spare_ns: Callable[[], float]
+    ) -> None:
+        """Look at the dataset before it makes a batch that is due."""
+        return
 
     @abstractmethod
     def inspect(self, made: MadeBatch) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.adapters.base import LoaderAdapter, LoaderTraits, UserDataset
+from harness.adapters.base import LoaderAdapter, LoaderTraits, UserDataset, WorkerSetup
 from harness.adapters.batch_contents import ids_at, is_array
 from harness.adapters.batch_size import are_alike, count_samples
 from harness.adapters.inner_loaders import Arrival, InnerLoaders
@@ -56,6 +56,12 @@ class InnerDataset(UserDataset):
 
     def read_sample(self, index: int) -> Any:
         return self._data_loaders[0].dataset[index]
+
+    def worker_setup(self) -> WorkerSetup | None:
+        if len(self._data_loaders) != 1:
+            return None
+        loader = self._data_loaders[0]
+        return WorkerSetup(loader.dataset, loader.multiprocessing_context, loader.worker_init_fn)
 
     def read_everything_in_one_worker(self) -> None:
         def simplify(loader: Any) -> None:

@@ -1,6 +1,7 @@
 """The adapter of a user's map-style dataset, which the built-in loader runs as a workload."""
 
 import json
+import multiprocessing
 import os
 import random
 from collections.abc import Generator, Mapping
@@ -11,13 +12,14 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from harness.adapters.base import LoaderAdapter, UserDataset
+from harness.adapters.base import LoaderAdapter, UserDataset, WorkerSetup
 from harness.adapters.batch_contents import apparent_batch_size
 from harness.adapters.builtin import BuiltinAdapter
 from harness.adapters.config import CustomConfig
 from harness.adapters.probe import Probe, Probing
 from harness.adapters.target import Target, collate_function
 from harness.loading.assembly import assemble
+from harness.loading.backends.workers import start_method
 from harness.loading.batch_tree import map_leaves
 from harness.loading.plan import PADDING, Catalog, Chunk
 from harness.loading.record import BatchRecord
@@ -50,6 +52,7 @@ class MapDatasetAdapter(BuiltinAdapter):
         if config.sampler.name == "native":
             raise UnsupportedError("A dataset has no order of its own. Use sampler=distributed.")
         self.dataset = workload = DatasetWorkload(data, target.value, config.seed, target.probing)
+        workload.start_method = getattr(config.backend, "start_method", "auto")
         super().__init__(assemble(config, workload, target.placement), config, data.id_key)
         self.loader.before_epoch.append(workload.look_for_changes)
         self._may_hold_batches = data.per_batch is None and data.collate is None
@@ -83,6 +86,7 @@ class DatasetWorkload(Workload, UserDataset):
     host_fields: tuple[str, ...] = ()
     growth = 1
     seeds_global_generators = True
+    start_method = "auto"  # of the workers that read it
 
     def __init__(self, config: CustomConfig, dataset: Any, seed: int, probing: Probing) -> None:
         self.config, self.dataset, self.skipped = config, dataset, {}
@@ -135,6 +139,10 @@ class DatasetWorkload(Workload, UserDataset):
 
     def read_sample(self, index: int) -> Any:
         return self.dataset[self.index_of(index)]
+
+    def worker_setup(self) -> WorkerSetup:
+        context = multiprocessing.get_context(start_method(self.start_method))
+        return WorkerSetup(self.dataset, context, index_of=self.index_of)
 
     def describe(self, sample_id: int) -> dict[str, Any]:
         return {"path": self.config.target, "row": self.index_of(sample_id)}

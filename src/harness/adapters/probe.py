@@ -116,6 +116,9 @@ class Probe:
         with usage.whole_stage("collate"):
             return self._collate(given)
 
+    def begin_epoch(self) -> None:
+        """Note that an epoch begins. A persistent worker's probe sees many."""
+
     def to_read(self, dataset: Any) -> Any:
         """Return what to read a map-style dataset's samples from, which is usually the dataset."""
         seed = self._probing.sample_seed
@@ -169,6 +172,10 @@ class Probe:
             profile.look_less_often((worker.num_workers if worker else 1) * self._spacing)
         if self._batches >= self._next_close_look and profile.is_profiling():
             make_batch = partial(self._look_closely, make_batch)
+        for inspector in self._inspectors:
+            if inspector.looks_before and inspector.is_due(self._batches):
+                facts = dataset, record.indices, self._spare_ns
+                self._check(f"inspecting {inspector.kind}", inspector.before_batch, *facts)
         if self._probing.inspects_samples and multiprocessing.parent_process():
             self._inspect_worker(dataset, index is None, make_batch)
         else:
@@ -277,6 +284,9 @@ def _fetch(fetcher: Any, index: Any, is_map_style: bool, fetch: Callable[[Any, A
     probe = fetcher.collate_fn
     if not isinstance(probe, Probe):
         return fetch(fetcher, index)
+    if not hasattr(fetcher, "_harness_began"):  # torch makes a fetcher for each epoch
+        fetcher._harness_began = True
+        probe.begin_epoch()
     dataset = fetcher.dataset
     _fetching.is_making_batch = True
     try:

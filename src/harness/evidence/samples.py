@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from harness.adapters.base import LoaderTraits
+from harness.evidence.dataset_state import WrongSamples
 from harness.evidence.epoch_log import Column, EpochLog, Epochs, all_whole
 from harness.loading.plan import Ids
 
@@ -170,6 +171,7 @@ class SampleEvidence:
 
     plan: "SampleEvidence | None" = None  # the same epochs, as the built-in sampler plans them
     swaps: Swaps = field(default_factory=Swaps)
+    wrong_samples: WrongSamples | None = None
     resumes: Sequence[ResumeOutcome] = ()
     misread: Sequence[str] = ()  # where built-in samples differ from the same ones read alone
     backends: BackendDifferences | None = None

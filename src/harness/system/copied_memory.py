@@ -43,7 +43,7 @@ class CopiedRecords:
 
     def __init__(self) -> None:
         self.copied_bytes = 0
-        self._inherited = _anonymous_bytes()
+        self._inherited = anonymous_bytes()
         self._record_bytes: int | None = None
         self._due_at = _NOTABLE_BYTES  # in bytes of page faults
         self._assured_ns: float = _ASSURED_NS
@@ -117,7 +117,7 @@ def _some_items(value: Any) -> tuple[list[Any], int]:
     return items[: 2 * _MOST_ATTRIBUTES], len(items)
 
 
-def _anonymous_bytes() -> int:
+def anonymous_bytes() -> int:
     """Return this process's resident memory that no file backs, or 0 outside Linux."""
     with suppress(OSError), open("/proc/self/statm", "rb", 0) as figures:
         resident, in_files = map(int, figures.read(200).split()[1:3])

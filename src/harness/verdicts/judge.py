@@ -20,6 +20,7 @@ from harness.verdicts.coverage import (
     check_off_plan,
     check_swapped_samples,
 )
+from harness.verdicts.dataset_state import check_memory_leak, check_stale_epoch, check_wrong_sample
 from harness.verdicts.resuming import check_resume_mismatch
 from harness.verdicts.shuffling import check_poor_shuffle, check_same_order_every_epoch
 from harness.verdicts.values import (
@@ -75,12 +76,15 @@ _EPOCH_CHECKS = (check_off_plan, check_uneven_steps, check_missing, check_duplic
 
 # Findings of equal severity are reported in this order.
 CHECKS: Sequence[Check] = (
+    check_wrong_sample,
+    check_stale_epoch,
     *_EPOCH_CHECKS,
     _check_second_epoch,
     check_same_order_every_epoch,
     check_poor_shuffle,
     check_idle_workers,
     check_same_random_across_workers,
+    check_memory_leak,
     check_memory_growth,
     _check_plan,
     check_swapped_samples,

@@ -48,8 +48,10 @@ from harness.tasks.audit.recording import (
 from harness.tasks.audit.resume import ResumeTester, resume_resized
 from harness.tasks.audit.swaps import find_swaps
 from harness.tasks.audit.task import AuditReport
+from harness.tasks.audit.wrong_samples import find_wrong_samples
 from harness.trials.protocol import RankContext
 from harness.trials.rank_group import RankGroup, join_ranks
+from harness.verdicts.dataset_state import drifting_rows
 from harness.verdicts.gate import apply_gate
 from harness.verdicts.judge import judge
 
@@ -151,12 +153,19 @@ def gather_from_ranks(
         for_epochs = budget.portion(_EPOCHS_PORTION) if more_to_do else budget
         logs = _record_two_epochs(adapter, rank, peers, for_epochs, tester)
 
+        # This comes before any sample is read in this process, which may open files.
+        budget.report("reading some samples in new workers")
+        wrong, not_compared = (
+            find_wrong_samples(logs, adapter, budget.portion(0.3)) if rank == 0 else (None, [])
+        )
         epochs = [peers.gather(log) for log in logs]
         datasets = peers.gather(_describe_dataset(adapter, config, world_size))
         plan_epochs = [peers.gather(log) for log in plan_logs]
         skipped_by_rank = peers.gather(adapter.plan.skipped() if adapter.plan else {})
         budget.report("reading some samples again")
-        swaps = find_swaps(epochs[0], adapter, budget.portion(0.5)) if rank == 0 else Swaps()
+        # Wrong samples would pass for swapped or random ones.
+        can_reread = rank == 0 and not wrong and not drifting_rows(epochs)
+        swaps = find_swaps(epochs[0], adapter, budget.portion(0.5)) if can_reread else Swaps()
         misread = compare_with_reading_alone(adapter) if rank == 0 else []
         # A plan holds indices, which can't be compared with the ids at `data.id_key`.
         has_user_ids = bool(getattr(config.data, "id_key", None))
@@ -171,6 +180,7 @@ def gather_from_ranks(
     evidence = with_single_rank_pass(evidence, config, placement.cores, budget)
     has_state = bool(tester and not tester.refusal)
     skipped_checks = _needing_a_second_start(config, options, has_state, world_size)
+    skipped_checks += not_compared
     backends = other_loader = None
     budget.report("comparing with audit.against")
     if other and has_other_backend:
@@ -184,6 +194,7 @@ def gather_from_ranks(
         skipped_checks=skipped_checks,
         plan=_plan_evidence(plan_epochs, traits) if plan_epochs else None,
         swaps=swaps,
+        wrong_samples=wrong,
         resumes=[*resumes, *resized],
         misread=misread,
         backends=backends,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from harness.adapters.base import LoaderTraits
 from harness.adapters.batch_size import SizeGuesser
+from harness.evidence.dataset_state import WORKER_MEMORY
 from harness.evidence.epoch_log import MOST_REPORTS
 from harness.loading.record import BatchRecord
 from harness.system.signal_handlers import suppress_ours
@@ -145,6 +146,8 @@ class LoaderLog:
         if record is not None:
             if self._is_audited:
                 self._add_to_audit(epoch, record)
+            elif record.reports and (memory := dict(record.reports).get(WORKER_MEMORY)):
+                self.add_report(WORKER_MEMORY, record.worker, memory)  # a slow leak shows late
             if record.watched and (extras := record.watched[1]):
                 self._add_extras(epoch, record.worker, extras)
         self.last_event = now
@@ -163,6 +166,13 @@ class LoaderLog:
         self._flush_indices()
         self._epoch, self._is_audited = None, False
 
+    def add_report(self, kind: str, worker: int, content: Any) -> None:
+        """Keep a report. One from after the audited epochs is filed with the last of them."""
+        self._reports[kind] += 1
+        if self._epoch is not None and self._reports[kind] <= self._most_reports:
+            line = json.dumps([kind, max(0, self._epoch.steps - 1), worker, content]) + "\n"
+            self._appends.append((self._path_of(reports_path), line.encode()))
+
     def take_appends(self) -> Appends:
         self._flush_indices()
         appends, self._appends = self._appends, []
@@ -176,10 +186,7 @@ class LoaderLog:
         if record.random_streams:
             epoch.random_streams[worker] = record.random_streams
         for kind, content in record.reports:
-            self._reports[kind] += 1
-            if self._reports[kind] <= self._most_reports:
-                line = json.dumps([kind, epoch.steps - 1, record.worker, content]) + "\n"
-                self._appends.append((self._path_of(reports_path), line.encode()))
+            self.add_report(kind, record.worker, content)
         is_unbroken = epoch.logged_steps == epoch.steps - 1
         if record.indices is not None and is_unbroken and epoch.samples <= self._room:
             with suppress_ours(TypeError, OverflowError):  # some index is no plain integer

@@ -28,6 +28,7 @@ T = TypeVar("T")
 # Checks may take this much CPU time in a worker at once, and then this share of the time.
 _FIRST_BUDGET_NS, _BUDGET_SHARE = 20 * 10**6, 0.003
 _BRIEF_STEP_NS = 10**8  # the timers would take over 0.2% of a shorter step
+_HASHED_EPOCHS = 4  # of a stream in a persistent worker: two, after any looks at the data
 _NOTABLE_NS = 10**6
 _LATER_SPACING = 4  # of the profile's looks, in the workers of later epochs
 _SEARCH_NS = 10**6  # for one search of the dataset for random generators
@@ -44,7 +45,8 @@ class WatchProbe(Probe):
         super().__init__(collate, Probing(inspects_samples=is_audited, has_ids=True))
         self._spacing = 1 if is_audited else _LATER_SPACING
         self._hash_every = hash_every if is_audited else 0
-        self._left_to_hash = HASHED_SAMPLES if is_audited and is_stream else 0
+        self._epochs_to_hash = _HASHED_EPOCHS if is_audited and is_stream else 0
+        self._left_to_hash = 0
         self._slowest = [0] * SLOW_SAMPLES  # a heap of the longest times so far
         self._extras = Extras([], {}, [], [])
         self._dataset: Any = None
@@ -52,6 +54,10 @@ class WatchProbe(Probe):
         self._memory = CopiedRecords()
         self._began_ns, self._spent_ns = time.monotonic_ns(), 0  # of the budget
         self._check_began_ns: int | None = None  # in CPU time, while a check runs
+
+    def begin_epoch(self) -> None:
+        self._left_to_hash = HASHED_SAMPLES if self._epochs_to_hash > 0 else 0
+        self._epochs_to_hash -= 1
 
     def __call__(self, given: Any) -> Any:
         if self._left_to_hash:

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import Subset
 
 from harness.adapters.base import LoaderTraits
+from harness.adapters.dataset_state import WorkersCopy
 from harness.adapters.loader_settings import (
     WorkerSettings,
     apply_settings,
@@ -30,6 +31,7 @@ from harness.adapters.loader_settings import (
 from harness.adapters.numbering import LoaderNumbers
 from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
+from harness.evidence.dataset_state import UNSEEN_CHANGES
 from harness.loading.config import LoaderConfig
 from harness.loading.loader import Loader
 from harness.loading.plan import PADDING
@@ -79,6 +81,7 @@ class Watcher(LoaderObserver):
 
     def _start_afresh(self) -> None:
         self._numbers = LoaderNumbers(self._instructions.pick)
+        self._copies: WeakKeyDictionary[Any, WorkersCopy | None] = WeakKeyDictionary()  # by loader
         self._needs_cuda: dict[int, bool] = {}  # by the number of each loader to be rebuilt
 
     @property
@@ -190,6 +193,9 @@ class Watcher(LoaderObserver):
     def _probe_for(self, loader: Any) -> Probe | None:
         if (log := self._log_of(loader)) is None:
             return None
+        self._copies[loader] = None
+        with suppress_ours(Exception):  # a dataset may hold anything, and the watch must go on
+            self._copies[loader] = WorkersCopy.of(loader)
         is_audited = log.next_epoch_is_audited
         return WatchProbe(loader.collate_fn, is_audited, log.is_stream, log.hash_every)
 
@@ -199,6 +205,9 @@ class Watcher(LoaderObserver):
             length = None if log.is_stream else _length_if_harmless(samplers)
             skips_batches = any(getattr(each, "skip_batches", 0) for each in samplers)
             log.begin_epoch(time.perf_counter_ns(), settings_of(loader), length, skips_batches)
+            with suppress_ours(Exception):
+                if (copy := self._copies.get(loader)) and (changes := copy.begin_epoch(loader)):
+                    log.add_report(UNSEEN_CHANGES, 0, changes)
         return log
 
 
