@@ -40,7 +40,7 @@ _SCANNED_VALUES = 1 << 17  # of a field, when a watched job looks for a rare val
 _MOST_CLASSES = 1024
 _MOST_COUNTED = 128  # labels of one batch
 _MOST_EXAMPLES = 5
-_LEAST_SIDE, _THUMBNAIL_SIDE = 8, 112
+_LEAST_SIDE, _LEAST_KEPT, _THUMBNAIL_SIDE = 8, 48, 112
 _PICTURE_BATCHES, _PICTURES_OF_BATCH, _PICTURE_FIELDS = 4, 4, 2
 _RESERVE_NS = 12 * 10**6  # of a watch's budget, which pictures leave to the checks
 
@@ -127,7 +127,7 @@ class LabelInspector(_FieldsInspector):
     """
 
     kind = LABELS
-    _first_ns = 3 * 10**6
+    _first_ns = 5 * 10**6
 
     def __init__(self, is_quick: bool) -> None:
         super().__init__(is_quick)
@@ -136,7 +136,7 @@ class LabelInspector(_FieldsInspector):
         self._is_whole = self._has_work = True
 
     def is_due(self, number: int) -> bool:
-        return self._has_work
+        return self._has_work and (self._is_whole or number >= self._next or self._has_time())
 
     def _report(self, made: MadeBatch, fields: list[Field], rows: int) -> Any:
         known = sum(map(len, self._seen.values()))
@@ -152,9 +152,9 @@ class LabelInspector(_FieldsInspector):
                 seen.update(map(int, found))
             has_open_field |= len(seen) <= most
         self._samples += rows
-        self._is_whole = self._has_time()
-        self._has_work = self._is_whole and has_open_field
-        has_news = sum(map(len, self._seen.values())) > known or not self._has_work
+        was_whole, self._has_work = self._is_whole, has_open_field
+        self._is_whole = was_whole and self._has_time()  # or the next batch may be passed over
+        has_news = sum(map(len, self._seen.values())) > known or was_whole != self._is_whole
         # The reports repeat, since those of an iteration that was only a peek are thrown away.
         if not self._seen or not (has_news or made.number >= self._next):
             return None
@@ -409,7 +409,9 @@ def _as_pictures(field: Field, item: Any) -> Any:
 def _thumbnail(picture: Any) -> dict[str, Any]:
     """Return a small copy of a picture, as bytes that span its own range."""
     step = math.ceil(max(picture.shape) / _THUMBNAIL_SIDE)
-    values = _values(picture[::step, ::step]).astype(np.float32)
+    # A long strip, such as a spectrogram, keeps enough of its short side to be seen.
+    down, across = (min(step, math.ceil(side / _LEAST_KEPT)) for side in picture.shape[:2])
+    values = _values(picture[::down, ::across]).astype(np.float32)
     is_finite = np.isfinite(values)
     finite = values if is_finite.all() else values[is_finite]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
