@@ -34,12 +34,14 @@ class LoaderTraits:
     workers: int = 0
     shuffles: bool | None = None
     has_set_epoch: bool = False  # some part of it takes the epoch, and so likely shuffles
-    sets_epoch: bool = False  # `epoch` has called a `set_epoch` of the user's
+    sets_epoch: bool = False  # `epoch`, or a watched script, has called a `set_epoch` of the user's
+    is_cycled: bool = False  # itertools.cycle replays its first epoch
     droppable: int = 0  # samples that drop_last may cost each rank
     pads_last_batch: bool = False  # with earlier samples, so that all ranks have a full one
     parts: tuple[str, ...] = ()  # if it joins several loaders: the `data.pick` of each
-    # Why it may repeat or omit samples by design: it draws with replacement, or DALI fills a batch.
-    inexact_by: Literal["", "replacement", "dali"] = ""
+    # Why it may repeat or omit samples by design: it draws with replacement, gives each sample
+    # several times for repeated augmentation, or fills the last batch of each group or of DALI.
+    inexact_by: Literal["", "replacement", "repeats", "groups", "dali"] = ""
 
     # Only of the built-in loader.
     batch_size: int | None = None

@@ -1,7 +1,9 @@
 """What a user's batch holds: its number of samples, their ids, and hashes that tell them apart."""
 
 import io
+import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import Any
@@ -27,6 +29,7 @@ from harness.system.signal_handlers import suppress_ours
 _DEEPEST_SHAPE = 3
 _MOST_SHAPES = 32
 _HASHED_BLOCKS, _BLOCK_BYTES = 64, 2048
+_MOST_FIELDS, _MOST_FIELD_VALUES = 8, 8192  # that may tell samples apart
 _SCALARS: set[type] = {int, float, str}
 _ARRAY_TYPES = (torch.Tensor, np.ndarray)
 
@@ -218,6 +221,63 @@ def quick_hashes(sample: Any) -> list[int] | None:
     contents = list(map(_quick_content, found))
     are_labels = (_is_discrete(leaf) or _is_list_of({int, str}, leaf) for leaf in found)
     return [_digest(iter(contents)), _digest(compress(contents, are_labels))]
+
+
+def field_hashes(sample: Any) -> dict[str, int]:
+    """Hash each small field of a sample, under a name such as "text:caption" or "integers:id"."""
+    found = leaves(sample, lambda _, value: _is_list_of(_SCALARS, value))
+    hashes = {}
+    for path, value in found[: 4 * _MOST_FIELDS]:
+        if kind := _kind_of_field(value):
+            hashes[f"{kind}:{path_name(path)}"] = _field_hash(value)
+    return dict(sorted(hashes.items(), key=_field_order)[:_MOST_FIELDS])
+
+
+def column_hashes(batch: Any, samples: int) -> dict[str, list[int]]:
+    """Return the `field_hashes` of each sample, taken from the collated batch."""
+    small = {}
+    for name, column in columns(batch, samples) if samples else ():
+        rows = _plain(column) if _is_small(column[0]) else column
+        if kind := _kind_of_field(rows[0]):
+            small[f"{kind}:{name}"] = rows
+    chosen = sorted(small.items(), key=_field_order)[:_MOST_FIELDS]
+    return {name: list(map(_field_hash, rows)) for name, rows in chosen}
+
+
+def _field_order(field: tuple[str, Any]) -> tuple[bool, bool]:
+    return not field[0].startswith("text:__"), field[0].startswith("floats:")
+
+
+def _is_small(value: Any) -> bool:
+    if getattr(value, "is_nested", False):
+        return False
+    return not is_array(value) or math.prod(value.shape) <= _MOST_FIELD_VALUES
+
+
+def _kind_of_field(value: Any) -> str | None:
+    """Return "text", "integers" or "floats", or None for what is large, on a GPU or unknown."""
+    if type(value) is list and value:
+        value = value[0]
+    if isinstance(value, str):
+        return "text"
+    if not _is_small(value) or not getattr(value, "is_cpu", True):
+        return None
+    if is_array(value):  # bytes are pixels, which augmentation changes as it does floats
+        return "integers" if re.search(r"int(16|32|64)", str(value.dtype)) else "floats"
+    if isinstance(value, numbers.Real):
+        return "integers" if isinstance(value, numbers.Integral) else "floats"
+    return None
+
+
+def _field_hash(value: Any) -> int:
+    """Hash a field. A single integer stands for itself, so that a counter can be recognised."""
+    if isinstance(value, torch.Tensor) and not value.is_nested:
+        value = as_array(value)
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.item()
+    if isinstance(value, numbers.Integral) and 0 <= int(value) < 2**63:
+        return int(value)
+    return _digest(iter([_quick_content(value)]))
 
 
 def _is_list_of(types: set[type], value: Any) -> bool:

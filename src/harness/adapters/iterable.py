@@ -6,7 +6,7 @@ The adapters of DataLoaders and of other libraries' loaders build on it.
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
@@ -137,6 +137,8 @@ class IterableAdapter(LoaderAdapter):
         self._has_run = True
         while record is not None:
             self.traits.sets_epoch = self.epoch_setting.is_called
+            if isinstance(self.loader, cycle):
+                self.traits.is_cycled = self.traits.is_endless = self.traits.is_stream = True
             yield record
             del record  # or its batch would live on while the next one is made
             record = self._next_record(batches)

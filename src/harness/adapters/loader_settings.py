@@ -51,6 +51,7 @@ _SHARD_NAMES = (
     ("process_index", "num_processes"),
     ("shard_id", "num_shards"),
 )
+_REPEATS_SAMPLES = re.compile(r"RASampler|Repeat(ed)?Aug")  # DeiT's, torchvision's and timm's
 _START_OFFSET = re.compile(r"(^|_)(start|skip|consumed|resume|offset|yielded|cursor|position)")
 
 
@@ -106,6 +107,8 @@ def traits_of(loader: Any) -> LoaderTraits:
         with suppress_ours(TypeError):
             traits.size = len(dataset)
         _add_order(traits, samplers)
+    elif _resamples_shards(dataset):
+        traits.inexact_by = "replacement"
     # A Hugging Face stream keeps its rank and world size in `_distributed`.
     parts = [*samplers, dataset, getattr_static(dataset, "_distributed", None), loader]
     traits.replica = _replica_of(parts)
@@ -158,6 +161,23 @@ def _add_order(traits: LoaderTraits, samplers: list[Any]) -> None:
     is_random = isinstance(sampler, RandomSampler | WeightedRandomSampler)
     if getattr(sampler, "replacement", False) or (is_random and draws != traits.size):
         traits.inexact_by = "replacement"
+    for each in samplers:
+        repeats = _integer(each, "num_repeats") or _integer(each, "repetitions") or 1
+        if repeats > 1 or _REPEATS_SAMPLES.search(type(each).__name__):
+            traits.inexact_by = "repeats"
+        elif getattr_static(each, "group_ids", None) is not None:  # torchvision's and detectron2's
+            traits.inexact_by = traits.inexact_by or "groups"
+
+
+def _resamples_shards(stream: Any, depth: int = 4) -> bool:
+    """Say whether a stream begins with WebDataset's or open_clip's resampled shards."""
+    if type(stream).__name__.startswith("ResampledShard"):
+        return True
+    stages = getattr_static(stream, "pipeline", None)
+    inner = (
+        stages[0] if type(stages) is list and stages else getattr_static(stream, "dataset", None)
+    )
+    return depth > 0 and inner is not None and _resamples_shards(inner, depth - 1)
 
 
 def keep_last_batch(loader: Any) -> None:
@@ -354,6 +374,16 @@ def epoch_setters(loader: Any) -> list[Any]:
     if isinstance(loader, DataLoader):
         parts += samplers_of(loader)
     return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
+
+
+def epoch_numbers(loader: Any) -> list[int]:
+    """Return the integers that the `set_epoch` methods of a loader's parts may have stored."""
+    numbers = []
+    for setter in epoch_setters(loader):
+        code = getattr(getattr_static(setter, "set_epoch", None), "__code__", None)
+        stored = (_integer(setter, name) for name in ("epoch", *getattr(code, "co_names", ())))
+        numbers += [number for number in stored if number is not None]
+    return numbers
 
 
 def shuffles_by_epoch(setter: Any) -> bool:

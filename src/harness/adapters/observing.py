@@ -39,6 +39,10 @@ class LoaderObserver(ABC):
     def new_epoch(self, loader: Any) -> TakeBatch:
         """Return the function through which the loader's next epoch is taken."""
 
+    def add_part(self, part: Any) -> None:
+        """Note the dataset or a sampler of a loader that is being built."""
+        return
+
 
 class _Starting(threading.local):
     loader: Any = None  # that an observer is starting on this thread
@@ -102,6 +106,11 @@ def _start(loader: Any, make_iterator: Callable[[], Any]) -> Any:
         _starting.loader = outer
 
 
+def _add_part(part: Any) -> None:
+    if _observer_of_new_loaders is not None:
+        _observer_of_new_loaders.add_part(part)
+
+
 def _probe_for(loader: Any, iterator: Any) -> Probe | None:
     observer = _observer_of(loader)
     return observer.probe_for(loader, iterator) if observer else None
@@ -115,4 +124,4 @@ def _new_epoch(loader: Any) -> TakeBatch | None:
 @cache
 def _install_hooks() -> None:
     install_probe_hook()
-    hook_iterators(IteratorHooks(note_building, _start, _probe_for, _new_epoch))
+    hook_iterators(IteratorHooks(note_building, _add_part, _start, _probe_for, _new_epoch))

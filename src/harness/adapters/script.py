@@ -5,14 +5,18 @@ the loader's files or save an untrained model. Every trial then uses that one lo
 is first put back as the script had built it.
 """
 
+import itertools
+import linecache
 import random
+import re
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache, partial
-from types import FrameType
+from functools import cache, partial, reduce, wraps
+from inspect import getattr_static
+from types import FrameType, FunctionType
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -20,7 +24,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
-from harness.adapters.loader_settings import samplers_of
+from harness.adapters.loader_settings import epoch_setters, samplers_of
 from harness.adapters.numbering import LoaderNumbers, NumberedLoader
 from harness.adapters.observing import (
     LoaderObserver,
@@ -39,6 +43,7 @@ _CachedFunction = type(cache(int))
 _MOST_ITEMS = 2_000_000  # a longer container is not restored, since its copy would be too large
 _MOST_ENTERED = 1000  # a longer one is taken for records, which hold no state of their own
 _MOST_OBJECTS = 200_000
+_CYCLE_CALL = re.compile(r"([\w.]*cycle)\(\s*(?:iter\(|enumerate\()?([\w.]+)(\(?)")
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,11 @@ class ScriptLoader:
     loader: Any
     numbered: NumberedLoader
     has_others: bool  # the script has built other loaders too
-    sets_epoch: bool  # the script tells its sampler the epoch
+    sets_epoch: bool  # the script tells its sampler or its dataset the epoch
     snapshot: "_Snapshot"
+    sets_epoch_elsewhere: bool  # it names a set_epoch, which is on no part of the loader
+    is_cycled: bool  # the line that iterates it gives it to itertools.cycle
+    takes_one_batch: bool  # that line has next(iter(...)), which may be a look or the loop itself
 
     def restored(self, observer: LoaderObserver) -> Any:
         """Return the loader as the script built it, with this observer for its next iterators."""
@@ -94,14 +102,28 @@ class _Finder(LoaderObserver):
     ) -> None:
         self._on_found = on_found
         self._numbers, self._on_passed, self._on_taken = numbers, on_passed, on_taken
-        self._told_epoch: list[Any] = []  # samplers
-        self._patches, set_epoch = ExitStack(), DistributedSampler.set_epoch
+        self._told_epoch: list[Any] = []  # samplers and datasets
+        self._patches, self._patched = ExitStack(), set[type]()
+        self._note_set_epoch(DistributedSampler)
 
-        def note_epoch(sampler: Any, epoch: int) -> None:
-            self._told_epoch.append(sampler)
-            set_epoch(sampler, epoch)
+    def add_part(self, part: Any) -> None:
+        self._note_set_epoch(type(part))
+        self._note_set_epoch(type(getattr_static(part, "sampler", None)))
 
-        self._patches.enter_context(patch.object(DistributedSampler, "set_epoch", note_epoch))
+    def _note_set_epoch(self, cls: type) -> None:
+        """Note each object of this class whose `set_epoch` the script calls from now on."""
+        owner = next((base for base in cls.__mro__ if "set_epoch" in vars(base)), cls)
+        set_epoch = vars(owner).get("set_epoch")
+        if owner in self._patched or not isinstance(set_epoch, FunctionType):
+            return
+
+        @wraps(set_epoch)
+        def note_epoch(part: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._told_epoch.append(part)
+            return set_epoch(part, *args, **kwargs)
+
+        self._patched.add(owner)
+        self._patches.enter_context(patch.object(owner, "set_epoch", note_epoch))
 
     def start(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         numbered = self._numbers.find(loader)
@@ -125,7 +147,9 @@ class _Finder(LoaderObserver):
         observe_new_loaders(None)
         stop_observing(self)
         samplers = [sampler for sampler in samplers_of(loader) if hasattr(sampler, "set_epoch")]
-        sets_epoch = any(sampler is told for sampler in samplers for told in self._told_epoch)
+        # A script that tells only its dataset has forgotten its sampler, and that must show.
+        parts = samplers or [loader.dataset]
+        sets_epoch = any(part is told for part in parts for told in self._told_epoch)
         # Lightning calls set_epoch only after it has begun to iterate.
         sets_epoch |= bool(samplers) and _is_in_lightnings_loop()
         for name in held_iterators(loader):
@@ -133,7 +157,18 @@ class _Finder(LoaderObserver):
         outermost = _outermost(loader)
         _rewind(outermost)
         has_others = len(self._numbers.loaders) > 1 or self._numbers.has_unused_loader()
-        _taken = ScriptLoader(outermost, numbered, has_others, sets_epoch, _Snapshot(outermost))
+        frames = [frame for frame in _callers() if not is_library(frame.f_code.co_filename)]
+        names_set_epoch = any("set_epoch" in frame.f_code.co_names for frame in frames)
+        _taken = ScriptLoader(
+            outermost,
+            numbered,
+            has_others,
+            sets_epoch,
+            _Snapshot(outermost),
+            sets_epoch_elsewhere=names_set_epoch and not epoch_setters(outermost),
+            is_cycled=bool(frames) and _gives_to_cycle(frames[0], outermost),
+            takes_one_batch=bool(frames) and "next(iter(" in _line_of(frames[0]),
+        )
         with outside_any_start():
             self._on_taken()
 
@@ -240,6 +275,26 @@ def _callers() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def _line_of(frame: FrameType) -> str:
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
+
+
+def _gives_to_cycle(frame: FrameType, loader: Any) -> bool:
+    """Say whether a frame's present line calls itertools.cycle on this loader, or on a new one."""
+    names = {**frame.f_globals, **frame.f_locals}
+
+    def value_of(dotted: str) -> Any:
+        first, *attributes = dotted.split(".")
+        with suppress(KeyError, AttributeError):
+            return reduce(getattr_static, attributes, names[first])
+        return None
+
+    return any(
+        value_of(function) is itertools.cycle and (is_call or value_of(argument) is loader)
+        for function, argument, is_call in _CYCLE_CALL.findall(_line_of(frame))
+    )
 
 
 def _is_being_built(loader: Any) -> bool:

@@ -126,6 +126,8 @@ class EpochLog:
     keys: Column = field(default_factory=Column)
     content_hashes: Column = field(default_factory=Column)  # these two only if keys are indices
     label_hashes: Column = field(default_factory=Column)
+    # If keys are content: the hashes of a sample's small fields, by their kind and name.
+    field_hashes: dict[str, Column] = field(default_factory=dict)
     # Of the first samples only: what their batches hold that may number or label them, by name.
     integer_fields: dict[str, Column] = field(default_factory=dict)
 

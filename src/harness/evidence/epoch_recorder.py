@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from harness.adapters.base import LoaderAdapter
-from harness.adapters.batch_contents import content_hash, row_fingerprints, whole_numbers
+from harness.adapters.batch_contents import (
+    column_hashes,
+    content_hash,
+    row_fingerprints,
+    whole_numbers,
+)
 from harness.adapters.field_inspectors import DeliveredBatches
 from harness.evidence.epoch_log import (
     DETAILED_SAMPLES,
@@ -52,6 +57,10 @@ class EpochRecorder:
             fields = whole_numbers(record.batch, len(keys))
             for name, values in islice(fields.items(), _MAX_INTEGER_FIELDS):
                 log.integer_fields.setdefault(name, Column()).extend(values)
+        if self._inspect_samples and key_kind == "content":
+            for name, hashes in column_hashes(record.batch, len(keys)).items():
+                if name in log.field_hashes or not log.steps:
+                    log.field_hashes.setdefault(name, Column()).extend(hashes)
         ids = record.user_ids
         if ids is not None and len(log.id_names) < _MAX_ID_NAMES and not _are_integers(ids):
             log.id_names.update(zip(keys.tolist(), (str(name)[:80] for name in ids), strict=True))

@@ -22,6 +22,16 @@ RESUME_SCENARIOS = {
     "new_process": "in a new process",
 }
 RESIZED_SCENARIO = {"resized": "on another world size and batch size"}  # only the built-in loader
+LEAST_RESTARTS = 10  # fewer are only looks at the data
+
+
+class Restarts(NamedTuple):
+    """How a loop made a new iterator of its loader for step after step."""
+
+    count: int
+    same: int  # of them began with the same samples as the iterator before
+    changed: int  # began with others; for the rest, that is not known
+    indices: Sequence[int] = ()  # the first few of the last one
 
 
 class RankDataset(NamedTuple):
@@ -170,6 +180,7 @@ class SampleEvidence:
     single_rank: SingleRankPass = field(default_factory=SingleRankPass)
 
     plan: "SampleEvidence | None" = None  # the same epochs, as the built-in sampler plans them
+    restarts: Restarts | None = None
     swaps: Swaps = field(default_factory=Swaps)
     wrong_samples: WrongSamples | None = None
     resumes: Sequence[ResumeOutcome] = ()

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
 from torch.utils.data._utils.pin_memory import pin_memory
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 from harness.system.placement import Placement
 
@@ -24,6 +24,27 @@ def stop_workers(iterator: Any) -> None:
     """Stop the workers of a DataLoader's iterator, if it has any. There is no public way."""
     if shutdown := getattr(iterator, "_shutdown_workers", None):
         shutdown()
+
+
+def wrap_dropping(iterator: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Have `wrapper` stop the iterator's workers, if it has any, when the script lets go of it."""
+    if isinstance(iterator, _MultiProcessingDataLoaderIter):
+        _hook_dropping()
+        vars(iterator)["_harness_drop"] = wrapper
+
+
+@cache
+def _hook_dropping() -> None:
+    base: Any = _MultiProcessingDataLoaderIter
+    drop = base.__del__
+
+    def hooked(iterator: Any) -> None:
+        if wrapper := iterator.__dict__.get("_harness_drop"):
+            wrapper(lambda: drop(iterator))
+        else:
+            drop(iterator)
+
+    base.__del__ = hooked
 
 
 def held_iterators(loader: Any) -> list[str]:
@@ -66,6 +87,8 @@ class IteratorHooks(NamedTuple):
 
     # Takes a loader whose constructor is running.
     build: Callable[[Any], None]
+    # Takes the dataset, the sampler or the batch sampler that such a loader is given.
+    add_part: Callable[[Any], None]
     # Takes a loader and the function that makes its iterator, and returns that iterator.
     start: Callable[[Any, Callable[[], Any]], Any]
     # Takes a loader and its new iterator, and may return another collate function for that.
@@ -92,6 +115,8 @@ def hook_iterators(hooks: IteratorHooks) -> None:
     def hooked_set_attribute(loader: Any, name: str, value: Any) -> None:
         if name == "dataset":
             hooks.build(loader)
+        if name in ("dataset", "sampler", "batch_sampler"):
+            hooks.add_part(value)
         set_attribute(loader, name, value)
 
     DataLoader.__setattr__ = hooked_set_attribute  # type: ignore[method-assign, assignment]

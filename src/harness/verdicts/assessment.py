@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.evidence.epoch_log import NO_KEYS, both_epochs_whole, count_keys, first_gaps, without
+from harness.evidence.epoch_log import (
+    NO_KEYS,
+    EpochLog,
+    Epochs,
+    all_whole,
+    both_epochs_whole,
+    count_keys,
+    first_gaps,
+    without,
+)
 from harness.evidence.samples import SampleEvidence
 from harness.loading.plan import Ids
 from harness.verdicts.expected import ExpectedSamples, for_whole_job
@@ -38,6 +47,12 @@ class Assessment(SampleEvidence):
 
     expected: ExpectedSamples = field(default_factory=ExpectedSamples)
     is_provisional: bool = False  # a pass that could show what to expect was not seen to its end
+    earlier: Sequence[EpochLog] = ()  # the epoch before, while the second one is checked
+
+    @property
+    def other_epochs(self) -> Epochs:
+        """The whole epochs with which this one can be compared."""
+        return [logs for logs in (self.earlier, *self.epochs[1:]) if logs and all_whole(logs)]
 
     @cached_property
     def coverage(self) -> Coverage:

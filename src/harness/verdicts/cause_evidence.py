@@ -87,6 +87,8 @@ class Evidence:
         if not self.loader.as_is:
             return f"Set {setting}.", None
         cure = f"Set {setting}."
+        if self.restarts_each_step:
+            cure += " Call iter(loader) only once, or each step will start them anew."
         if self.loader.is_stream:
             cure += " The stream must split its data by get_worker_info(), or they will repeat it."
         return cure, f"DataLoader(..., {setting})"
@@ -106,6 +108,12 @@ class Evidence:
     def batch_ms(self) -> float:
         """The time that a worker takes to make a usual batch."""
         return self._steady_loop.work_ms * self.batch_size
+
+    @property
+    def restarts_each_step(self) -> bool:
+        """Whether the loop makes a new iterator for its steps, as with next(iter(loader))."""
+        steps = sum(trial.steps * len(trial.ranks) for trial in self.trials)
+        return 3 * self.amounts["restarts"] > steps
 
     @property
     def starting_ms(self) -> float:
@@ -194,6 +202,7 @@ class Evidence:
         # The built-in loader has a thread where it has no workers.
         workers = self.workers or int(not self.loader.as_is)
         steps = sum(trial.steps for trial in self.trials)
+        has_epochs = self._epoch_starts and not self.restarts_each_step  # the cures end that
         loop = Loop(
             measured_ms,
             step_ms=measured_ms * (self.utilization or 0),
@@ -203,7 +212,7 @@ class Evidence:
             receiving_ms=sum(times.rank_ms.values()),
             workers=workers,
             cores=cores,
-            epoch_batches=steps / self._epoch_starts if self._epoch_starts else math.inf,
+            epoch_batches=steps / self._epoch_starts if has_epochs else math.inf,
         )
         steady = set(map(id, self.steady_spots))
         apart = [spot for spot in self.code.spots if id(spot) not in steady]

@@ -33,7 +33,10 @@ def find_causes(evidence: Evidence) -> list[Cause]:
         return []
     ranked = []
     # Threads that fight for cores slow every line, so other causes' figures would mislead.
-    for rule in [too_many_threads] if _oversubscribed(evidence) else _RULES:
+    rules = [too_many_threads] if _oversubscribed(evidence) else _RULES
+    if _waits_for_restarts(evidence):  # nothing is read ahead, so no other cure would work
+        rules = [worker_restarts]
+    for rule in rules:
         if (found := rule(evidence)) and (found.gain is None or found.gain >= _LEAST_GAIN):
             ranked.append((found.rank or found.gain or 1, _worded(rule.__name__, found, evidence)))
     return [cause for _, cause in sorted(ranked, key=lambda pair: -pair[0])]
@@ -113,7 +116,22 @@ def few_cores(e: Evidence) -> Found | None:
     )
 
 
+def _waits_for_restarts(e: Evidence) -> bool:
+    """Say whether each step restarts workers, or a sampler that takes longer than the batch."""
+    return e.restarts_each_step and (e.workers > 0 or e.starting_ms > 2 * e.loop.work_ms)
+
+
 def worker_restarts(e: Evidence) -> Found | None:
+    if _waits_for_restarts(e):
+        wait_ms = e.starting_ms * e.batch_size
+        return Found(
+            f"Each step waits {figure(wait_ms)} ms for the loader to start again, as it does with "
+            "next(iter(loader)).",
+            "Call iter(loader) once, before the loop, and keep the iterator.",
+            1 / e.utilization if e.utilization else None,
+            code="batches = iter(loader)",
+            condition="If the loader then keeps up",
+        )
     if not e.restarting_ms:
         return None
     key = "persistent_workers=True" if e.loader.as_is else "backend.persistent=true"

@@ -21,6 +21,7 @@ from harness.evidence.epoch_log import (
 from harness.loading.plan import Ids
 from harness.results.result import Finding
 from harness.verdicts.assessment import Assessment
+from harness.verdicts.deliberate_repeats import explain_by_design
 from harness.verdicts.findings import MAX_EXAMPLES, describe_keys, make_finding
 
 _CHANCE_REPEATS = 0.1  # the share of an endless stream's early samples that may repeat by chance
@@ -29,6 +30,7 @@ _START_SAMPLES = 32
 _OWN_SEED = " If it draws its samples at random, give each rank and worker its own seed instead."
 _SPLIT_BY_WORKER = "Give each worker its own part, by get_worker_info(), or fewer workers."
 _SPLIT_BY_RANK = "Split by rank, with a DistributedSampler or its like, and one seed on all ranks."
+_MAY_BE_DRAWN = "If it draws its shards with replacement, that is by design. If not: "
 _OWN_DATASETS = " If each rank has a dataset of its own, this is no fault; task=audit can tell."
 
 
@@ -57,11 +59,13 @@ def check_missing(evidence: Assessment) -> list[Finding]:
     by_design = _explain_losses(evidence, coverage.missing)
     if by_design:
         fix = by_design
+    elif sharded_twice := _explain_sharding_twice(evidence, coverage.missing):
+        fix = sharded_twice
     elif coverage.duplicated:
         fix = "Shuffle with one seed on all ranks before splitting, and swap in no other sample."
     else:
         fix = "Split so that every remainder goes to some rank and worker."
-    if evidence.repeats_are_uncertain:
+    if evidence.repeats_are_uncertain and not by_design:
         fix += _OWN_DATASETS
     finding = make_finding(
         "missing",
@@ -80,8 +84,11 @@ def _explain_losses(evidence: Assessment, missing: int) -> str | None:
     traits, world_size = evidence.traits, len(evidence.logs)
     sizes = batch_sizes(evidence.logs)
     fit_in_last_batches = missing < int(sizes.max(initial=0)) * world_size
-    if traits.inexact_by == "replacement":
+    if traits.inexact_by == "replacement" and not traits.is_stream:
         return "Its sampler draws at random, so that is by design."
+    may_be_drawn = traits.inexact_by or traits.is_stream or evidence.coverage.duplicated
+    if may_be_drawn and (design := explain_by_design(evidence)):
+        return design
     if traits.inexact_by == "dali" and fit_in_last_batches:
         return "DALI's last batch policy does that. Use LastBatchPolicy.PARTIAL and pad_last_batch."
     if evidence.coverage.duplicated:  # drop_last repeats nothing
@@ -92,6 +99,33 @@ def _explain_losses(evidence: Assessment, missing: int) -> str | None:
     looks_dropped = hides_settings and are_all_full and fit_in_last_batches
     if missing < traits.droppable * world_size or looks_dropped:
         return "That is what drop_last costs; turn it off to see every sample."
+    return None
+
+
+def _explain_sharding_twice(evidence: Assessment, missing: int) -> str | None:
+    """Return the repair, if just the share arrived that a second split of the data would leave."""
+    coverage, traits, ranks = evidence.coverage, evidence.traits, len(evidence.logs)
+    size, workers = coverage.expected or 0, max(1, traits.workers) if traits.is_stream else 1
+    last_batches = int(batch_sizes(evidence.logs).max(initial=0)) * ranks * workers
+    if (coverage.duplicated or 0) > min(last_batches, coverage.delivered // 4):
+        return None
+    among_ranks = (
+        "Split it only once. If accelerate or Lightning splits the loader, leave out your own "
+        "DistributedSampler, or your own split by rank."
+    )
+    among_workers = "Split it only once, by get_worker_info(): the stream may already do that."
+    splits = [
+        (ranks, "ranks", among_ranks),
+        (workers, "workers", among_workers),
+        (ranks * workers, "ranks and workers", "Split it only once."),
+    ]
+    for parts, who, repair in splits:
+        leeway = min(max(last_batches, 0.1 * size / parts), 0.25 * size / parts)
+        if parts > 1 and abs(size - missing - size / parts) <= leeway:
+            return (
+                f"Only about 1/{parts} of the data arrives, as when it is sharded twice among "
+                f"the {who}. {repair}"
+            )
     return None
 
 
@@ -161,7 +195,10 @@ def check_duplicated(evidence: Assessment) -> list[Finding]:
         by_index = key_kind_of(logs) == "index"
         if key_kind_of(logs) == "none" or (by_index and not evidence.expected.can_count_repeats):
             return []
-        if coverage.may_be_endless:
+        if explain_by_design(evidence):
+            return []
+        identity = evidence.expected.identity
+        if coverage.may_be_endless and (identity is None or identity.is_stable):
             return _check_endless_stream(evidence)
         return _check_same_start(evidence)
     if not coverage.duplicated:
@@ -182,8 +219,8 @@ def check_duplicated(evidence: Assessment) -> list[Finding]:
 def _explain_repeats(evidence: Assessment, count: int, repeated: _Deliveries) -> str | None:
     """Return what to tell the user if the loader is meant to repeat these samples, or else None."""
     coverage, logs, traits = evidence.coverage, evidence.logs, evidence.traits
-    if traits.inexact_by == "replacement" and not _ranks_draw_alike(logs):
-        return "Its sampler draws with replacement, so that is by design."
+    if design := explain_by_design(evidence):
+        return design
 
     # What remains is padding, which only a last batch holds.
     if not np.isin(coverage.repeated_keys, repeated.keys[repeated.in_last_batch == 1]).all():
@@ -205,12 +242,6 @@ def _explain_repeats(evidence: Assessment, count: int, repeated: _Deliveries) ->
     if has_sampler and count < len(logs) and not loses_samples:
         return "The sampler pads so that ranks are even. That skews evaluation: drop them there."
     return None
-
-
-def _ranks_draw_alike(logs: Sequence[EpochLog]) -> bool:
-    """Return whether two ranks begin with the same samples, and too many of them for chance."""
-    beginnings = {log.keys.load(64).tobytes() for log in logs}
-    return len(beginnings) < len(logs) and len(logs[0].keys) >= 16
 
 
 def _suggest_fix(repeated: _Deliveries, is_stream: bool) -> str:
@@ -245,19 +276,33 @@ def _check_endless_stream(evidence: Assessment) -> list[Finding]:
         return _check_same_start(evidence)
     repeated = early.select(np.isin(early.keys, repeats))
     fix = _SPLIT_BY_RANK if repeated.repeats_across_ranks() else _SPLIT_BY_WORKER
+    fails = True
     if _check_same_start(evidence):
         fix += _OWN_SEED
+    elif evidence.logs[0].is_excerpt and _may_share_by_chance(early, repeated):
+        fix, fails = _MAY_BE_DRAWN + fix, False
     return [
         _duplicated_finding(
-            len(repeats), repeated, evidence, fix=fix, fails=True, name_workers=True
+            len(repeats), repeated, evidence, fix=fix, fails=fails, name_workers=True
         )
     ]
 
 
-def _check_same_start(evidence: Assessment) -> list[Finding]:
-    """Find workers or ranks that begin with the same samples in the same order.
+def _may_share_by_chance(seen: _Deliveries, repeated: _Deliveries) -> bool:
+    """Return whether only some workers share samples, or share them in runs, as shards are."""
+    sources, sharing = (np.unique(np.stack([d.ranks, d.workers]), axis=1) for d in (seen, repeated))
+    if sharing.shape[1] < sources.shape[1]:
+        return True
+    pairs = np.stack([repeated.keys[:-1], repeated.keys[1:]])
+    are_in_runs = np.unique(pairs, axis=1).shape[1] < 0.7 * pairs.shape[1]
+    return are_in_runs and len(repeated.keys) < 0.9 * len(seen.keys)
 
-    That is no chance, however often the data holds equal samples or a stream draws one again.
+
+def _check_same_start(evidence: Assessment) -> list[Finding]:
+    """Find workers or ranks that begin with the same samples in the same order, and go on so.
+
+    That is no chance, however often the data holds equal samples or a stream draws one again. Two
+    that only drew the same first shard part ways after it.
     """
     deliveries = _first_deliveries(evidence.logs)
     sources = deliveries.ranks * (deliveries.workers.max(initial=0) + 1) + deliveries.workers
@@ -272,6 +317,8 @@ def _check_same_start(evidence: Assessment) -> list[Finding]:
         for other in others:
             length = min(len(first), len(other))
             are_equal = deliveries.keys[first[:length]] == deliveries.keys[other[:length]]
+            if evidence.traits.is_stream and are_equal.mean() <= 0.9:
+                continue
             count += int(are_equal.sum())
             is_repeated[first[:length][are_equal]] = is_repeated[other[:length][are_equal]] = True
     if not count:
@@ -320,11 +367,16 @@ def _duplicated_finding(
         places = zip(one.steps[:2], one.ranks[:2], strict=True)
         where = " and ".join(f"step {step} of rank {rank}" for step, rank in places)
         examples = [f"one at {where}"]
-    if evidence.repeats_are_uncertain:
+    if evidence.repeats_are_uncertain and fails:
         fix, fails = fix + _OWN_DATASETS, False
+    what = f"{count:,} deliveries repeated a sample"
+    if identity := evidence.expected.identity:
+        what += f" (known by {', '.join(f'`{name}`' for name in identity.fields)})"
+        if identity.may_be_counter:
+            fix, fails = f"{fix} If each worker only counts its samples there, all is well.", False
     return make_finding(
         "duplicated",
-        f"{count:,} deliveries repeated a sample",
+        what,
         fix,
         fails=fails and evidence.is_training,  # every rank may evaluate on everything
         count=count,

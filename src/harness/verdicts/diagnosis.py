@@ -55,7 +55,7 @@ def diagnose(facts: Evidence, causes: Sequence[Cause]) -> tuple[str, Diagnosis]:
     bottleneck = (
         (_step_is_fed(utilization) if starting <= _MOST_OF_WINDOW else None)
         or _of_best_cause(causes)
-        or _slow_startup(starting, times, loader)
+        or (None if facts.restarts_each_step else _slow_startup(starting, times, loader))
         or _slow_handover(trials, times, loader)
     )
     if bottleneck is None and is_opaque:

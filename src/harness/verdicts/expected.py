@@ -25,6 +25,7 @@ from harness.evidence.epoch_log import (
 )
 from harness.evidence.samples import SampleEvidence, Swaps
 from harness.loading.plan import Ids
+from harness.verdicts.identity import Identity, keyed_by_stable_fields
 
 _DISTINCT_ENOUGH = 0.7  # the share of samples that must differ, for content to serve as a key
 SET_ID_KEY = "Set data.id_key to where a batch holds its ids."
@@ -51,6 +52,7 @@ class ExpectedSamples:
     keys_are_stable: bool = True  # a sample has the same key on every pass
     may_be_separate: bool = False  # keys are indices, and the ranks may not share a dataset
     doubt: str | None = None  # why an audit without findings is not yet a pass
+    identity: Identity | None = None  # if keys are made of only some of a sample's fields
 
 
 _VARYING_CONTENT = ExpectedSamples(
@@ -124,6 +126,10 @@ def for_whole_job(evidence: SampleEvidence) -> tuple[SampleEvidence, ExpectedSam
         evidence = replace(evidence, epochs=epochs, traits=traits, swaps=Swaps())
         if key_kind_of(evidence.logs) == "index":  # there are no content hashes to use instead
             return evidence, ExpectedSamples(can_count_repeats=False, doubt=_MAY_BE_SEPARATE)
+    evidence, identity = keyed_by_stable_fields(evidence)
+    if identity:  # resuming is judged by whole samples, which still differ from pass to pass
+        expected = _infer_expected(evidence) if identity.is_stable else _VARYING_CONTENT
+        return evidence, replace(expected, keys_are_stable=False, identity=identity)
     return evidence, replace(_infer_expected(evidence), may_be_separate=may_be_separate)
 
 

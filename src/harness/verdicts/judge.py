@@ -21,6 +21,7 @@ from harness.verdicts.coverage import (
     check_swapped_samples,
 )
 from harness.verdicts.dataset_state import check_memory_leak, check_stale_epoch, check_wrong_sample
+from harness.verdicts.replays import check_replayed_batches
 from harness.verdicts.resuming import check_resume_mismatch
 from harness.verdicts.shuffling import check_poor_shuffle, check_same_order_every_epoch
 from harness.verdicts.values import (
@@ -59,7 +60,7 @@ class Judgement(NamedTuple):
 def _check_second_epoch(evidence: Assessment) -> list[Finding]:
     if len(evidence.epochs) < 2:
         return []
-    second = replace(evidence, epochs=evidence.epochs[1:], misread=())
+    second = replace(evidence, epochs=evidence.epochs[1:], earlier=evidence.logs, misread=())
     return _prefixed("In epoch 1: ", _run_checks(second, _EPOCH_CHECKS))
 
 
@@ -78,6 +79,7 @@ _EPOCH_CHECKS = (check_off_plan, check_uneven_steps, check_missing, check_duplic
 CHECKS: Sequence[Check] = (
     check_wrong_sample,
     check_stale_epoch,
+    check_replayed_batches,
     *_EPOCH_CHECKS,
     _check_second_epoch,
     check_same_order_every_epoch,

@@ -21,12 +21,23 @@ def check_same_order_every_epoch(evidence: Assessment) -> list[Finding]:
     """`same_order_every_epoch`: a loader that means to shuffle gives the same order twice."""
     if len(evidence.epochs) < 2 or not _means_to_shuffle(evidence):
         return []
+    if any(each.name == "same_order_every_epoch" for each in evidence.skipped_checks):
+        return []
     pairs = list(zip(evidence.epochs[0], evidence.epochs[1], strict=True))
     compared = sum(min(len(first.keys), len(second.keys)) for first, second in pairs)
     if compared < _MIN_SAMPLES_FOR_ORDER or not all(_have_same_order(*pair) for pair in pairs):
         return []
     if evidence.traits.is_builtin:
         fix = "There may be too few samples of each cost to swap."
+    elif evidence.traits.sets_epoch:
+        fix = "The loader is told each epoch, but its shuffle does not use it: add it to the seed."
+        if evidence.traits.is_stream and evidence.traits.workers:
+            fix += (
+                " Persistent workers keep their first copy of the dataset, so there, hold the "
+                "epoch in shared memory or pass persistent_workers=False."
+            )
+    elif evidence.is_watched and not evidence.traits.has_set_epoch:
+        fix = "Shuffle with another seed in each epoch."
     elif evidence.is_watched:
         fix = "Call set_epoch(epoch) on the sampler, or on the stream, before each epoch."
     else:

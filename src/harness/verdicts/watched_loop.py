@@ -57,7 +57,9 @@ def judge_loop(ranks: Sequence[RankTiming], audit: Audit, job_began: float) -> W
 def why_not_known(ranks: Sequence[RankTiming]) -> str | None:
     """Return why these tallies can't tell what a perfect loader would save, if they can't."""
     tallies = [rank.tally for rank in ranks]
-    if max(tally.steps - tally.turnovers for tally in tallies) < _LEAST_STEPS:
+    # In a loop that restarts its loader at each step, waiting for that start is the steady state.
+    steady = (t.steps - t.turnovers + t.counters.get("restarts", 0) for t in tallies)
+    if max(steady) < _LEAST_STEPS:
         return _TOO_FEW
     if blind_spot := next((rank.blind_spot for rank in ranks if rank.blind_spot), None):
         return blind_spot

@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from itertools import islice
+from itertools import cycle, islice
 from types import SimpleNamespace
 
 import pytest
@@ -150,12 +150,51 @@ def test_a_loop_that_is_a_small_part_of_the_job_says_so(clock, finish, tmp_path,
     assert is_said == (after_s == 6)
 
 
-def test_an_iterator_for_each_step_is_named_as_the_reason(clock, finish):
-    loader = loader_of(clock, 50, wait_ms=10)
+def replays(result):
+    return [each.severity for each in result.audit.findings if each.kind == "replayed_batches"]
+
+
+@pytest.mark.parametrize(("shuffle", "severity"), [(False, "failure"), (True, "warning")])
+def test_an_iterator_for_each_step_is_timed_and_reported(clock, finish, shuffle, severity):
+    loader = DataLoader(range(100), 2, shuffle, collate_fn=lambda ids: clock.pass_ms(10) or ids)
     for _ in range(20):
         next(iter(loader))
-        clock.pass_ms(10)
-    assert waiting(finish())[0].startswith("not known, since its iterator is made anew for each")
+        clock.pass_ms(30)
+    result = finish()
+    assert (shares(result), replays(result)) == ([pytest.approx(0.25)], [severity])
+
+
+def test_a_look_at_one_batch_after_each_epoch_is_no_replay(clock, finish):
+    train, shown = loader_of(clock, 5, wait_ms=1), loader_of(clock, 9, wait_ms=1)
+    for _ in range(15):
+        for _ in train:
+            clock.pass_ms(1)
+        next(iter(shown))
+    assert replays(finish()) == []
+
+
+def for_ever(loader):
+    while True:
+        yield from loader
+
+
+@pytest.mark.parametrize(
+    ("repeat", "steps", "expected"),
+    [
+        (cycle, 25, ["warning"]),
+        (lambda loader: cycle(enumerate(loader)), 25, ["warning"]),
+        (lambda loader: cycle(batch for batch in loader), 25, ["warning"]),
+        (cycle, 10, []),
+        (for_ever, 25, []),
+        (lambda loader: cycle(for_ever(loader)), 25, []),
+        (lambda loader: zip(cycle("ab"), loader, strict=False), 25, []),
+    ],
+)
+def test_only_a_cycle_that_goes_round_replays(clock, finish, repeat, steps, expected):
+    for _ in islice(repeat(loader_of(clock, 10, wait_ms=1)), steps):
+        clock.pass_ms(1)
+    clock.pass_ms(60_000)
+    assert replays(finish()) == expected
 
 
 def test_a_long_job_keeps_figures_of_bounded_size(clock, finish, tmp_path):

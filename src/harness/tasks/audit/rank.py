@@ -13,6 +13,7 @@ from dataclasses import replace
 from harness.adapters.base import LoaderAdapter, LoaderTraits, UserDataset
 from harness.adapters.batch_contents import content_hash
 from harness.adapters.opening import open_adapter
+from harness.adapters.script import taken_loader
 from harness.config.settings import AuditConfig
 from harness.evidence.epoch_log import EpochLog, Epochs, all_whole, both_epochs_whole
 from harness.evidence.fields import field_details, field_figures, thumbnails_of
@@ -176,11 +177,14 @@ def gather_from_ranks(
         return None
 
     traits = adapter.traits  # a wrapper shows them only by running
+    if script := taken_loader():
+        traits = replace(traits, is_cycled=script.is_cycled)
     evidence = SampleEvidence(epochs, traits, both_epochs_whole(epochs), datasets=datasets)
     evidence = with_single_rank_pass(evidence, config, placement.cores, budget)
     has_state = bool(tester and not tester.refusal)
     skipped_checks = _needing_a_second_start(config, options, has_state, world_size)
     skipped_checks += not_compared
+    skipped_checks += _needing_the_scripts_loop()
     backends = other_loader = None
     budget.report("comparing with audit.against")
     if other and has_other_backend:
@@ -226,6 +230,21 @@ def _needing_a_second_start(
     if options.against and world_size > 1:
         why = "Not checked: audit.against, which needs the script on one rank."
         skipped.append(SkippedCheck("samples_differ", why, is_needed=True))
+    return skipped
+
+
+def _needing_the_scripts_loop() -> list[SkippedCheck]:
+    """Return the checks that depend on what a script would have done after its first batch."""
+    script, skipped = taken_loader(), []
+    if script and script.takes_one_batch:
+        why = "Not checked: whether next(iter(loader)) runs at every step. task=watch sees that."
+        skipped.append(SkippedCheck("replayed_batches", why))
+    if script and script.sets_epoch_elsewhere:
+        why = (
+            "Not checked: whether the order changes with the epoch, since the script's set_epoch "
+            "is on no part of the loader. task=watch sees that."
+        )
+        skipped.append(SkippedCheck("same_order_every_epoch", why))
     return skipped
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from harness.adapters.base import LoaderTraits
 from harness.evidence.epoch_log import (
+    Column,
     EpochLog,
     Report,
     SampleHashes,
@@ -24,13 +25,15 @@ from harness.evidence.epoch_log import (
     key_kind_of,
 )
 from harness.evidence.fields import FieldFigures, field_figures, thumbnails_of
-from harness.evidence.samples import RankDataset, SampleEvidence
+from harness.evidence.samples import LEAST_RESTARTS, RankDataset, Restarts, SampleEvidence
 from harness.loading.plan import Ids
 from harness.results.result import Audit
 from harness.tasks.sample_sheet import Thumbnails
 from harness.tasks.watch.files import (
     JobLoader,
+    LoaderFigures,
     RankLoader,
+    fields_path,
     indices_path,
     read_integers,
     reports_path,
@@ -86,9 +89,12 @@ def sample_evidence(job: WatchedJob, ranks: JobLoader, folder: Path) -> SampleEv
     # Ranks that are only sent their batches, as by accelerate's dispatcher, have read nothing.
     ranks = [rank for rank in ranks if any(each.steps for each in rank.loader.audited)] or ranks
     begun = min(sum(epoch.steps > 0 for epoch in loader.audited) for _, loader in ranks)
+    first = ranks[0].loader
+    restarts = _restarts(first)
+    if restarts:  # the job may have ended before the last iterator's first batch
+        begun = max(begun, min(1, *(len(loader.audited) for _, loader in ranks)))
     if not begun:
         return None
-    first = ranks[0].loader
     traits = LoaderTraits(**first.traits)
     epochs = [[_epoch_log(rank, number, folder) for rank in ranks] for number in range(begun)]
     logs, datasets = epochs[0], _rank_datasets(ranks, folder)
@@ -115,7 +121,16 @@ def sample_evidence(job: WatchedJob, ranks: JobLoader, folder: Path) -> SampleEv
         saw_all_ranks=saw_all_ranks,
         world_size=job.world_size,
         datasets=datasets,
+        restarts=restarts,
     )
+
+
+def _restarts(loader: LoaderFigures) -> Restarts | None:
+    """Return a loader's restarts, if they gave most of its batches and so were no mere looks."""
+    if loader.restarts < LEAST_RESTARTS or 2 * loader.restarted_batches <= loader.batches:
+        return None
+    compared = loader.same_restarts, loader.changed_restarts
+    return Restarts(loader.restarts, *compared, loader.first_indices)
 
 
 def _has_enough_samples(
@@ -162,14 +177,29 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
             log.add_report(kind, Report(*report))
     if loader.traits["is_stream"]:
         log.key_kind = "content"
+        fields = _read_fields(fields_path(folder, process.name, loader.number, number))
         for worker, hashes in sorted(epoch.stream_starts.items()):
             log.add_step(np.array(hashes, np.int64), worker=int(worker))
+            samples = fields.get(int(worker), [])[: len(hashes)]
+            for name in samples[0] if samples else ():
+                values = [sample[name] for sample in samples if name in sample]
+                log.field_hashes.setdefault(name, Column()).extend(values)
     elif not process.has_lost_indices:
         log.key_kind = "index"
         values = read_integers(indices_path(folder, process.name, loader.number, number))
         _add_steps(log, values, epoch.logged_steps)
         log.is_excerpt = log.steps < epoch.steps
     return log
+
+
+def _read_fields(path: Path) -> dict[int, list[dict[str, int]]]:
+    """Return the field hashes of each of a stream's hashed samples, by worker."""
+    fields: dict[int, list[dict[str, int]]] = {}
+    with suppress(FileNotFoundError, ValueError):  # the last line may be only half written
+        for line in path.read_bytes().splitlines():
+            worker, samples = json.loads(line)
+            fields.setdefault(worker, []).extend(samples)
+    return fields
 
 
 def _add_steps(log: EpochLog, values: Ids, most_steps: int) -> None:

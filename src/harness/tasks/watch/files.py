@@ -82,7 +82,12 @@ class LoaderFigures:
 
     batches: int = 0
     epochs: int = 0
-    peeks: int = 0  # iterators that were dropped after one batch
+    restarts: int = 0  # iterators that took the place of one that had just given its first batch
+    # Those that began with the same samples as the one before, and those that began with others.
+    same_restarts: int = 0
+    changed_restarts: int = 0
+    restarted_batches: int = 0  # that the replaced iterators gave
+    first_indices: list[int] = field(default_factory=list)  # a few, of the latest iterator
     # The part of the tally's waits that was for other loaders of the same loop, by their number.
     shared_waits_s: dict[str, float] = field(default_factory=dict)
     is_count_guessed: bool = False
@@ -141,6 +146,11 @@ def indices_path(folder: Path, process: str, loader: int, epoch: int) -> Path:
 def reports_path(folder: Path, process: str, loader: int, epoch: int) -> Path:
     """Return the file with a line of JSON for each report: its kind, step, worker and content."""
     return folder / f"{process}.{loader}.{epoch}.reports"
+
+
+def fields_path(folder: Path, process: str, loader: int, epoch: int) -> Path:
+    """Return the file with lines of JSON: a worker, and the field hashes of its next samples."""
+    return folder / f"{process}.{loader}.{epoch}.fields"
 
 
 def sampled_path(folder: Path, process: str, loader: int) -> Path:

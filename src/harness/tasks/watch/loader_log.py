@@ -20,6 +20,7 @@ from harness.tasks.watch.files import (
     EpochFigures,
     LoaderFigures,
     ProcessFigures,
+    fields_path,
     indices_path,
     reports_path,
     sampled_path,
@@ -29,6 +30,8 @@ HASHED_SAMPLES = 64  # of a stream's start in each worker, or from all over a da
 _MOST_INDICES = 10_000_000  # of an epoch, on all ranks together
 _LEAST_REPORTS = 16  # of one kind that a rank keeps, however many ranks there are
 PEEK_STEPS = 2  # an iteration that is left after so few is a look at the data, and no epoch
+_LONGEST_STEP_NS = 30 * 10**9  # looks at the data that lie further apart are not a loop's steps
+_FIRST_INDICES = 5
 _NO_SETTINGS = dict.fromkeys(("workers", "prefetch", "persistent", "pin_memory", "batch_size"))
 
 Appends = list[tuple[Path, bytes | None]]  # what to add to each file; None empties it
@@ -41,6 +44,7 @@ class Extras(NamedTuple):
     hashes_by_index: dict[int, list[int]]  # of content and labels
     stream_start: list[int]  # hashes
     faults: list[str]
+    stream_fields: list[dict[str, int]]  # the hashes of each field, of the same samples
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,12 @@ class LoaderLog:
         self._is_audited = False
         self._length: int | None = None
         self._skips_batches = False
+        self.is_restart = False  # this epoch began just after the last one's first batch
+        self.may_be_cycled = False  # its first end is still to be searched for a cycle
+        self.is_cycle_certain = False  # a generator inside a cycle may go on to another epoch
+        self._loaders = process.loaders
+        self._batches_then: dict[int, int] = {}  # of each of those, at this epoch's first batch
+        self._first_keys: set[int] = set()  # indices or hashes, of the latest first batch
 
     @property
     def is_audited(self) -> bool:
@@ -115,8 +125,13 @@ class LoaderLog:
         skips_batches: bool = False,
     ) -> None:
         """Begin an epoch of `length` steps, if that is known, with any settings that changed."""
-        self._close_epoch()
         figures = self.figures
+        self.is_restart = not skips_batches and self._was_one_step(now)
+        if self.is_restart and self._epoch:
+            figures.restarts += 1
+            figures.restarted_batches += self._epoch.steps
+        figures.traits["is_cycled"] &= self.is_cycle_certain
+        self._close_epoch()
         figures.settings |= settings or {}
         figures.traits["workers"] = figures.settings["workers"] or 0
         self._epoch = EpochFigures()
@@ -150,6 +165,8 @@ class LoaderLog:
                 self.add_report(WORKER_MEMORY, record.worker, memory)  # a slow leak shows late
             if record.watched and (extras := record.watched[1]):
                 self._add_extras(epoch, record.worker, extras)
+        if epoch.steps == 1:
+            self._note_first_batch(record)
         self.last_event = now
         return epoch.steps == 1
 
@@ -178,6 +195,34 @@ class LoaderLog:
         appends, self._appends = self._appends, []
         return appends
 
+    def _was_one_step(self, now: int) -> bool:
+        """Say whether the open epoch fed just one step, with no other loader's loop since.
+
+        So a look at one batch after each epoch of training is no restart.
+        """
+        epoch = self._epoch
+        if epoch is None or epoch.ended or not 0 < epoch.steps <= PEEK_STEPS:
+            return False
+        is_all_data = epoch.samples >= (self.figures.traits["size"] or epoch.samples + 1)
+        if is_all_data or now - self.last_event > _LONGEST_STEP_NS:
+            return False
+        then = self._batches_then
+        return all(each.batches - then.get(each.number, 0) <= PEEK_STEPS for each in self._loaders)
+
+    def _note_first_batch(self, record: BatchRecord | None) -> None:
+        """Compare a restarted loader's first batch with the one that it gave before."""
+        figures, keys = self.figures, set[int]()
+        self._batches_then = {each.number: each.batches for each in self._loaders}
+        if record and record.indices is not None:
+            figures.first_indices = list(map(int, record.indices[:_FIRST_INDICES]))
+            keys = set(map(int, record.indices))
+        elif record and record.watched and (extras := record.watched[1]):
+            keys = _stream_keys(extras)
+        if self.is_restart and keys and self._first_keys:
+            figures.same_restarts += keys == self._first_keys
+            figures.changed_restarts += keys != self._first_keys
+        self._first_keys = keys
+
     def _add_to_audit(self, epoch: EpochFigures, record: BatchRecord) -> None:
         worker = str(record.worker)
         epoch.batches_by_worker[worker] = epoch.batches_by_worker.get(worker, 0) + 1
@@ -201,6 +246,9 @@ class LoaderLog:
             del slow[min(slow, key=slow.__getitem__)]
         if self._is_audited:
             epoch.stream_starts.setdefault(str(worker), []).extend(extras.stream_start)
+            if extras.stream_fields:
+                line = json.dumps([worker, extras.stream_fields]) + "\n"
+                self._appends.append((self._path_of(fields_path), line.encode()))
             epoch.hashes_by_index |= {str(i): pair for i, pair in extras.hashes_by_index.items()}
 
     def _is_peek(self) -> bool:
@@ -212,9 +260,9 @@ class LoaderLog:
         if epoch is None:
             return
         self._flush_indices()
-        self.figures.peeks += epoch.steps == 1 and not epoch.ended
         if self._is_peek():
-            self._appends += [(self._path_of(each), None) for each in (indices_path, reports_path)]
+            paths = indices_path, reports_path, fields_path
+            self._appends += [(self._path_of(each), None) for each in paths]
             self.figures.audited.pop()
             self.figures.epochs -= epoch.steps > 0
         self._epoch, self._is_audited = None, False
@@ -227,3 +275,13 @@ class LoaderLog:
     def _path_of(self, kind_of_file: Callable[[Path, str, int, int], Path]) -> Path:
         epoch = len(self.figures.audited) - 1
         return kind_of_file(self._folder, self._process, self.figures.number, epoch)
+
+
+def _stream_keys(extras: Extras) -> set[int]:
+    """Return what tells a batch's samples apart: a field of text if one does, or their content."""
+    samples = extras.stream_fields
+    for name in samples[0] if len(samples) > 1 else ():
+        keys = {sample.get(name, 0) for sample in samples}
+        if name.startswith("text:") and len(keys) == len(samples):
+            return keys
+    return set(extras.stream_start)

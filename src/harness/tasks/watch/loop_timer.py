@@ -21,9 +21,12 @@ _MOST_SHARED_BATCHES = 2  # an epoch that begins in a step and gives more is a l
 
 
 class Call(NamedTuple):
-    """One call to a loader: `iter()`, or a `next()` that gave a batch or said that it had none."""
+    """One call to a loader: `iter()`, or a `next()` that gave a batch or said that it had none.
 
-    kind: Literal["start", "first batch", "batch", "end", "stop"]  # "stop": we ended the job
+    At "stop" we ended the job. At "drop" the script let go of an iterator, whose workers stopped.
+    """
+
+    kind: Literal["start", "first batch", "batch", "end", "stop", "drop"]
     figures: LoaderFigures
     began: Mark
     ended: Mark
@@ -31,6 +34,7 @@ class Call(NamedTuple):
     record: BatchRecord | None = None
     cpu_ns: int = 0  # that the process had used by its end
     receiving_ns: int = 0  # the CPU time that receiving the batch from a worker took
+    is_restart: bool = False  # its epoch began one step after the last, as in next(iter(loader))
 
 
 @dataclass
@@ -51,6 +55,7 @@ class _Loop:
     step_began: Mark | None = None  # if the script is in a step
     start: Call | None = None  # whose first batch is still to come
     has_begun: bool = False  # it has given its very first batch
+    drop: Call | None = None  # that lies in the present step
     cpu_ns: int = 0
     batches: int = 0  # of its latest epoch
     # The calls to other loaders since its own last call, by their number.
@@ -92,12 +97,19 @@ class LoopTimer:
 
     def _count(self, loop: _Loop, call: Call) -> None:
         loop.figures, tally = call.figures, call.figures.tally
+        if call.kind == "drop":
+            loop.drop = call
+            return
         is_new_epoch = call.kind == "start" or (call.kind == "first batch" and not loop.start)
-        is_its_own_step, loop.shared = False, _Waits()
+        is_its_own_step = False
+        if not loop.start:  # or the waits of the step that a restart ended are still to be added
+            loop.shared = _Waits()
         self._tell_others(loop, call)
-        if is_new_epoch:
+        if is_new_epoch and call.is_restart and loop.step_began:
+            is_its_own_step, loop.batches = self._end_step(loop, call), 0
+        elif is_new_epoch:
             self._end_unseen_step(loop)
-            loop.batches = 0
+            loop.batches, loop.drop = 0, None
         elif loop.step_began:
             is_its_own_step = self._end_step(loop, call)
         elif loop.start and loop.has_begun:
@@ -151,6 +163,13 @@ class LoopTimer:
             wait_ns += start.ended.since(start.began)
             host_ns += _host_ns(start)
             asked_ns -= _host_ns(start)
+        if call.is_restart and call.kind == "first batch":
+            counters = counters | {"restarts": 1}
+            if drop := loop.drop:
+                wait_ns += drop.ended.since(drop.began)
+                host_ns += _host_ns(drop)
+                asked_ns -= _host_ns(drop)
+            loop.drop = None
         if loop.has_begun:
             tally.add(
                 call.samples,
@@ -191,6 +210,8 @@ class LoopTimer:
             else:  # such as a validation in mid-epoch
                 is_a_loop = other.figures.inside is None and not other.figures.is_on_thread
                 elsewhere_ns += other.epoch[1].since(other.epoch[0]) if is_a_loop else 0
+        if loop.drop and call.is_restart:  # stopping the workers is part of the next wait
+            shared_ns += loop.drop.ended.since(loop.drop.began)
         step_s = max(0, call.began.since(loop.step_began) - elsewhere_ns - shared_ns) / 1e9
         is_outermost = call.figures.inside is None and not call.figures.is_on_thread
         sampled = self.sampler.take(loop.step_began.ns, call.began.ns) if is_outermost else {}

@@ -11,7 +11,6 @@ from harness.system.processes import CpuUse
 from harness.tasks.watch.files import MAKING_COUNTERS, LoaderFigures, ProcessFigures, RankLoader
 
 _LEAST_OPEN_WAIT_S = 1  # a shorter one may be hidden behind the GPU's work, and matters little
-_LEAST_PEEKS = 3  # fewer are only looks at the data
 
 
 def as_timed(process: ProcessFigures) -> ProcessFigures:
@@ -61,11 +60,6 @@ def seconds_after(rank: RankLoader) -> float:
 
 
 def _blind_spot(process: ProcessFigures, loader: LoaderFigures) -> str | None:
-    if loader.peeks >= _LEAST_PEEKS and 2 * loader.peeks > loader.batches:
-        return (
-            "its iterator is made anew for each batch, as by next(iter(loader)), which restarts "
-            "the loader. Call iter() once, and keep the iterator"
-        )
     if loader.inside is not None and (loader.is_on_thread or process.has_gpu):
         return f"training waits for loader {loader.inside}, which takes its batches"
     if loader.is_on_thread:
@@ -103,6 +97,8 @@ def _joined(outer: LoaderFigures, inner: LoaderFigures) -> LoaderFigures:
     if "handover_ns" in counters and tally.wait_s < inner.tally.wait_s:
         counters["handover_ns"] = int(counters["handover_ns"] * tally.wait_s / inner.tally.wait_s)
     tally.counters = counters | {n: v for n, v in tally.counters.items() if n in STEP_SAMPLES}
+    if "restarts" in outer.tally.counters:
+        tally.counters["restarts"] = outer.tally.counters["restarts"]
     if outer.is_count_guessed and not inner.is_count_guessed and inner.tally.steps:
         size = per_step * inner.tally.samples / inner.tally.steps
         moments = np.array(tally.moments).reshape(-1, 4)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Subset, get_worker_info
 
-from harness.adapters.batch_contents import quick_hashes
+from harness.adapters.batch_contents import field_hashes, quick_hashes
 from harness.adapters.probe import Probe, Probing
 from harness.adapters.random_states import GeneratorState, generator_states
 from harness.loading.record import BatchRecord
@@ -28,9 +28,10 @@ T = TypeVar("T")
 # Checks may take this much CPU time in a worker at once, and then this share of the time.
 _FIRST_BUDGET_NS, _BUDGET_SHARE = 20 * 10**6, 0.003
 _BRIEF_STEP_NS = 10**8  # the timers would take over 0.2% of a shorter step
-_HASHED_EPOCHS = 4  # of a stream in a persistent worker: two, after any looks at the data
 _NOTABLE_NS = 10**6
 _LATER_SPACING = 4  # of the profile's looks, in the workers of later epochs
+_HASHED_EPOCHS = 16  # of a persistent worker, of which most may be only looks at the data
+_LATER_HASHES, _LATER_GROWTH = 64, 1.15  # of the position, so they reach 500,000 samples
 _SEARCH_NS = 10**6  # for one search of the dataset for random generators
 
 
@@ -46,9 +47,10 @@ class WatchProbe(Probe):
         self._spacing = 1 if is_audited else _LATER_SPACING
         self._hash_every = hash_every if is_audited else 0
         self._epochs_to_hash = _HASHED_EPOCHS if is_audited and is_stream else 0
-        self._left_to_hash = 0
+        self._positions: list[int] = []  # of the stream's samples still to hash, last first
+        self._position = self._hashing_ns = 0
         self._slowest = [0] * SLOW_SAMPLES  # a heap of the longest times so far
-        self._extras = Extras([], {}, [], [])
+        self._extras = Extras([], {}, [], [], [])
         self._dataset: Any = None
         self._last_busy_ns = 0  # of the latest batch that was timed
         self._memory = CopiedRecords()
@@ -56,13 +58,22 @@ class WatchProbe(Probe):
         self._check_began_ns: int | None = None  # in CPU time, while a check runs
 
     def begin_epoch(self) -> None:
-        self._left_to_hash = HASHED_SAMPLES if self._epochs_to_hash > 0 else 0
-        self._epochs_to_hash -= 1
+        """Plan to hash a stream's start, and ever fewer later samples.
+
+        Those tell workers that repeat each other from two that only drew the same first shard.
+        """
+        self._position, self._positions = 0, []
+        if self._epochs_to_hash:
+            self._epochs_to_hash -= 1
+            later = (int(HASHED_SAMPLES * _LATER_GROWTH**n) for n in range(_LATER_HASHES))
+            self._positions = [*range(HASHED_SAMPLES), *later][::-1]
 
     def __call__(self, given: Any) -> Any:
-        if self._left_to_hash:
+        if self._positions:
             items = given if self._is_batched else [given]
-            self._check("hashing a sample", self._hash_stream_start, items)
+            if self._positions[-1] < self._position + len(items):
+                self._check("hashing a sample", self._hash_stream, items)
+            self._position += len(items)
         return super().__call__(given)
 
     def watch_and_time(
@@ -79,7 +90,7 @@ class WatchProbe(Probe):
             self._count_if_slow(record, time.perf_counter_ns() - began, cpu_before)
         extras = None
         if any(self._extras):
-            extras, self._extras = self._extras, Extras([], {}, [], [])
+            extras, self._extras = self._extras, Extras([], {}, [], [], [])
         record.watched = began, extras
         return record
 
@@ -98,7 +109,8 @@ class WatchProbe(Probe):
         """Without workers the timers run on the script's own path, so they are used sparingly."""
         if get_worker_info():
             return super()._is_brief(busy_ns)
-        if self._left_to_hash or self._hash_every:  # only a timed batch leaves our checks out
+        is_hashing = self._positions and self._position < HASHED_SAMPLES
+        if is_hashing or self._hash_every:  # only a timed batch leaves our checks out
             return False
         period_ns = (time.monotonic_ns() - self._began_ns) / self._batches
         # A batch that took far longer than usual must not stand for the next few.
@@ -138,14 +150,20 @@ class WatchProbe(Probe):
                 self._check("hashing a sample", self._hash_by_index, chosen)
         return samples
 
-    def _hash_stream_start(self, samples: Sequence[Any]) -> None:
-        """Hash a stream's first samples. A gap would spoil their order, so stop at the first."""
-        left, self._left_to_hash = self._left_to_hash, 0
-        for sample in samples[:left]:
-            if self._spare_ns() <= 0 or not (hashes := quick_hashes(sample)):
+    def _hash_stream(self, samples: Sequence[Any]) -> None:
+        """Hash the samples that are due. A gap would spoil their order, so stop at the first.
+
+        For that reason the time that other checks took does not count against this one.
+        """
+        positions, self._positions = self._positions, []
+        while positions and positions[-1] < self._position + len(samples):
+            sample, began = samples[positions.pop() - self._position], time.thread_time_ns()
+            if self._hashing_ns >= self._budget_ns() or not (hashes := quick_hashes(sample)):
                 return
+            self._extras.stream_fields.append(field_hashes(sample))
             self._extras.stream_start.append(hashes[0])
-        self._left_to_hash = max(0, left - len(samples))
+            self._hashing_ns += time.thread_time_ns() - began
+        self._positions = positions
 
     def _hash_by_index(self, chosen: Sequence[tuple[int, Any]]) -> None:
         for index, sample in chosen:
@@ -182,4 +200,7 @@ class WatchProbe(Probe):
         spent_ns = self._spent_ns
         if self._check_began_ns is not None:
             spent_ns += time.thread_time_ns() - self._check_began_ns
-        return _FIRST_BUDGET_NS + _BUDGET_SHARE * (time.monotonic_ns() - self._began_ns) - spent_ns
+        return self._budget_ns() - spent_ns
+
+    def _budget_ns(self) -> float:
+        return _FIRST_BUDGET_NS + _BUDGET_SHARE * (time.monotonic_ns() - self._began_ns)

@@ -23,6 +23,7 @@ from harness.system.processes import CpuCounters, memory_bytes, process_tree
 from harness.system.signal_handlers import is_from_signal_handler
 from harness.system.threads import StoppableThread
 from harness.tasks.watch import files
+from harness.tasks.watch.cycles import find_cycle, may_use_cycle
 from harness.tasks.watch.device_clock import DeviceClock, Mark, unseen_accelerator
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import PEEK_STEPS, Appends, LoaderDescription, LoaderLog
@@ -116,6 +117,7 @@ class Recording:
     def add_log(self, description: LoaderDescription) -> LoaderLog:
         log = self._logs[description.number] = LoaderLog(description, self._process, self._folder)
         self._process.loaders.append(log.figures)
+        log.may_be_cycled = may_use_cycle()
         if self._process.world_size > 1:
             self._timer.sampler.start()
         return log
@@ -144,8 +146,19 @@ class Recording:
             self._starting.discard(log)
             if not outer:
                 self._open.pop(thread, None)
-        self.safely(self._timer.add, Call("start", log.figures, began, self._mark(sees_device)))
+        ended = self._mark(sees_device)
+        call = Call("start", log.figures, began, ended, is_restart=log.is_restart)
+        self.safely(self._timer.add, call)
         return iterator
+
+    def drop(self, log: LoaderLog, stop_workers: Callable[[], None]) -> None:
+        """Time `stop_workers`. A destructor calls this, at any moment, so it takes no lock."""
+        if self.is_broken or self.pid != os.getpid() or threading.get_ident() != self._main_thread:
+            stop_workers()
+            return
+        began = self._mark(sees_device=True)
+        stop_workers()
+        self.taken.append(Call("drop", log.figures, began, self._mark(sees_device=True)))
 
     def take(
         self,
@@ -179,6 +192,8 @@ class Recording:
             batch = next_batch()
         except StopIteration:
             self.safely(self._end_epoch, log, asked, self._mark(sees_device))
+            if log.may_be_cycled:
+                self.safely(_look_for_cycle, log, next_batch)
             raise
         finally:
             if not outer:
@@ -222,7 +237,8 @@ class Recording:
     def catch_up(self) -> None:
         """Add the queued batches to the figures, which is far cheaper for many at once."""
         while self.taken:
-            self._add_batch(self.taken.popleft())
+            call = self.taken.popleft()
+            (self._timer.add if call.kind == "drop" else self._add_batch)(call)
             self._has_news = True
         self._has_news |= self._timer.catch_up()
 
@@ -240,8 +256,10 @@ class Recording:
 
     def _add_batch(self, call: Call) -> None:
         figures, record, asked, arrived = call.figures, call.record, call.began.ns, call.ended.ns
-        is_first = self._logs[figures.number].add_batch(call.samples, record, arrived)
-        self._timer.add(call._replace(kind="first batch") if is_first else call)
+        log = self._logs[figures.number]
+        if log.add_batch(call.samples, record, arrived):
+            call = call._replace(kind="first batch", is_restart=log.is_restart)
+        self._timer.add(call)
         began, extras = (record and record.watched) or (0, None)
         for fault in extras.faults if extras else ():
             self.warn(f"The audit saw less than usual, since {fault}.")
@@ -369,6 +387,13 @@ class Recording:
                         os.write(2, os.fsencode(f"harness: {message} The job goes on.\n"))
                 self._process.has_lost_indices = True
                 self.warn(message)
+
+
+def _look_for_cycle(log: LoaderLog, next_batch: Callable[[], Any]) -> None:
+    """Note whether a cycle has run this loader out. The search is slow, so it is made once."""
+    iterator = next(iter(getattr(next_batch, "args", ())), next_batch)  # in torch's `partial`
+    way, log.may_be_cycled = find_cycle(iterator), False
+    log.figures.traits["is_cycled"], log.is_cycle_certain = way is not None, way == "iterator"
 
 
 def _this_process() -> ProcessFigures:

@@ -21,6 +21,7 @@ from harness.adapters.dataset_state import WorkersCopy
 from harness.adapters.loader_settings import (
     WorkerSettings,
     apply_settings,
+    epoch_numbers,
     epoch_setters,
     needs_cuda,
     samplers_of,
@@ -38,6 +39,7 @@ from harness.loading.plan import PADDING
 from harness.loading.record import BatchRecord
 from harness.system.import_hooks import when_imported
 from harness.system.signal_handlers import suppress_ours
+from harness.system.torch_internals import wrap_dropping
 from harness.system.user_code import place_of, user_lines
 from harness.tasks.watch.files import MOST_LOADERS
 from harness.tasks.watch.loader_log import LoaderDescription, LoaderLog
@@ -82,6 +84,7 @@ class Watcher(LoaderObserver):
     def _start_afresh(self) -> None:
         self._numbers = LoaderNumbers(self._instructions.pick)
         self._copies: WeakKeyDictionary[Any, WorkersCopy | None] = WeakKeyDictionary()  # by loader
+        self._epoch_numbers: dict[int, list[int]] = {}  # at each loader's first epoch
         self._needs_cuda: dict[int, bool] = {}  # by the number of each loader to be rebuilt
 
     @property
@@ -91,7 +94,10 @@ class Watcher(LoaderObserver):
     def start(self, loader: Any, make_iterator: Callable[[], Any]) -> Any:
         log = self.recording.safely(self._log_of, loader)
         self._sources.note_thread(log)
-        return self.recording.start(log, make_iterator)
+        iterator = self.recording.start(log, make_iterator)
+        if log and log.is_restart:
+            wrap_dropping(iterator, partial(self.recording.drop, log))
+        return iterator
 
     def probe_for(self, loader: Any, iterator: Any) -> Probe | None:
         return self.recording.safely(self._probe_for, loader)
@@ -208,6 +214,10 @@ class Watcher(LoaderObserver):
             with suppress_ours(Exception):
                 if (copy := self._copies.get(loader)) and (changes := copy.begin_epoch(loader)):
                     log.add_report(UNSEEN_CHANGES, 0, changes)
+            if log.is_audited:
+                numbers = epoch_numbers(loader)
+                first = self._epoch_numbers.setdefault(log.figures.number, numbers)
+                log.figures.traits["sets_epoch"] |= numbers != first
         return log
 
 
