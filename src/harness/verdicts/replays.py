@@ -33,7 +33,7 @@ def _restarting(evidence: Assessment, restarts: Restarts) -> Finding:
     if is_same:
         what += ", and so got the same first samples again and again"
     elif restarts.changed:
-        what += ". Its batches differ, but no epoch ends, so some samples repeat before others come"
+        what += ". Its batches differ, but no epoch ends, so samples may repeat before others come"
     else:
         what += ", and so may get its first batch again and again"
     return make_finding(

@@ -218,7 +218,7 @@ class LoaderLog:
             keys = set(map(int, record.indices))
         elif record and record.watched and (extras := record.watched[1]):
             keys = _stream_keys(extras)
-        if self.is_restart and keys and self._first_keys:
+        if self.is_restart and keys and len(keys) == len(self._first_keys):
             figures.same_restarts += keys == self._first_keys
             figures.changed_restarts += keys != self._first_keys
         self._first_keys = keys
@@ -278,10 +278,11 @@ class LoaderLog:
 
 
 def _stream_keys(extras: Extras) -> set[int]:
-    """Return what tells a batch's samples apart: a field of text if one does, or their content."""
+    """Return what tells a batch's samples apart: an id or a text if one does, or their content."""
     samples = extras.stream_fields
     for name in samples[0] if len(samples) > 1 else ():
         keys = {sample.get(name, 0) for sample in samples}
-        if name.startswith("text:") and len(keys) == len(samples):
+        may_identify = name.startswith("text:") or name.endswith((":id", "_id", ":index"))
+        if may_identify and len(keys) == len(samples):
             return keys
     return set(extras.stream_start)
