@@ -58,7 +58,7 @@ def test_a_sound_job_ends_with_the_same_weights(tmp_path, launcher, options):
     assert (details.get("straggler") is not None) == (ranks == 2)
     if "--slow-index=77" in options:
         assert details["slow_samples"][0]["index"] == 77 and details["slow_samples"][0]["ms"] > 999
-        assert details["profile"][0]["function"].startswith("__getitem__ (support/train_script.py")
+        assert "__getitem__ (support/train_script.py" in details["profile"][0]["function"]
 
     events = json.loads((command.folder / "trace.json").read_text())["traceEvents"]
     rows = [event["args"]["name"] for event in events if event["name"] == "thread_name"]

@@ -32,7 +32,7 @@ def fields_of(value: Any, name: str = "", unnamed: str = "the sample") -> dict[s
 
     Numbers, tensors and images become NumPy arrays. They are copies, and so keep no batch alive.
     """
-    fields = {}
+    fields: dict[str, Any] = {}
     for path, leaf in leaves(value, _is_vector):
         plain = as_array(leaf) if isinstance(leaf, torch.Tensor) else leaf
         is_numeric = isinstance(plain, int | float) or hasattr(plain, "__array_interface__")
