@@ -35,6 +35,7 @@ class Records:
         if self.how == "shifted":
             return (index + get_worker_info().num_workers) % ROWS if get_worker_info() else index
         if self.how == "pread":
+            self.file.seek(index)  # needless, and harmless
             return os.pread(self.file.fileno(), 1, index)[0]
         self.file = self.file or self.open()
         self.file.seek(index)

@@ -119,7 +119,8 @@ def package_of(kind: type | None) -> str:
 def is_closed(kind: type) -> bool:
     """Say whether a search should stay out of this class's objects."""
     is_plain = issubclass(kind, type | ModuleType | torch.Tensor | np.ndarray)
-    return is_plain or package_of(kind) in _CLOSED_PACKAGES
+    holds_file = kind is np.lib.npyio.NpzFile
+    return is_plain or (package_of(kind) in _CLOSED_PACKAGES and not holds_file)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ def new_inspectors(is_quick: bool) -> list[Inspector]:
     """Return a fresh set. `is_quick` is for a watched job, in which they share a small budget."""
     return [
         *value_inspectors(is_quick),
-        SharedFileInspector(),
         StoredDataInspector(),
         MemoryInspector(),
+        SharedFileInspector(),  # last, so that it does not trace the others
     ]

@@ -6,6 +6,7 @@ None of them reads a sample or calls the user's code, other than the dataset's `
 import io
 import os
 import stat
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -43,7 +44,9 @@ from harness.system.signal_handlers import suppress_ours
 
 _FILE_TYPES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _MOST_DESCRIPTORS, _OFFSET_TRIES = 256, 3
-_EARLY_BATCHES = 8
+_EARLY_BATCHES, _TRACED_BATCH = 8, 3  # the profile traces the second and the fourth
+_MOST_EVENTS = 100_000
+_PREADS = frozenset(("pread", "preadv"))
 _FIRST_ROWS, _FIRST_ROWS_PER_BATCH = 32, 8
 _FOLLOWED_ROWS, _MOST_ROWS = 256, 1024
 _MOST_STORES, _MOST_LEAVES, _DEEPEST = 16, 16, 3
@@ -56,20 +59,43 @@ class SharedFileInspector(Inspector):
     """Finds a file that was opened before the fork, and whose offset all workers therefore share.
 
     The sign is that the parent's descriptor shows the worker's offset, at two different places.
-    A file that is mapped, read with `pread` or opened again in the worker never does. It needs
-    Linux's /proc.
+    A file that is mapped or opened again in the worker never does. It needs Linux's /proc.
     """
 
     kind = SHARED_FILE
+    looks_before = True
 
     def __init__(self) -> None:
         self._offsets: dict[int, set[int]] | None = None  # by descriptor
         self._has_lock = False
+        self._may_use_pread = False  # the code names it, and no batch has been traced yet
+        self._batches, self._events_left = 0, _MOST_EVENTS
 
     def is_due(self, number: int) -> bool:
         return self._offsets != {} and (number <= _EARLY_BATCHES or not number & (number - 1))
 
+    def before_batch(
+        self, dataset: Any, indices: list[int] | None, spare_ns: Callable[[], float]
+    ) -> None:
+        self._batches += 1
+        if self._may_use_pread and self._batches == _TRACED_BATCH and sys.getprofile() is None:
+            sys.setprofile(self._look_for_pread)
+
+    def _look_for_pread(self, frame: Any, event: str, function: Any) -> None:
+        """Give up if the dataset calls `pread`, which no offset can mislead."""
+        if frame.f_globals.get("__name__", "").startswith("harness."):  # our timers call it too
+            return
+        self._events_left -= 1
+        if event == "c_call" and function.__name__ in _PREADS:
+            self._offsets = {}
+        if not self._offsets or self._events_left <= 0:
+            sys.setprofile(None)
+
     def inspect(self, made: MadeBatch) -> SharedFile | None:
+        if made.number == _TRACED_BATCH:
+            self._may_use_pread = False
+            if sys.getprofile() == self._look_for_pread:
+                sys.setprofile(None)
         if self._offsets is None:
             worker = get_worker_info()
             is_one_of_several = worker is not None and worker.num_workers > 1
@@ -79,7 +105,7 @@ class SharedFileInspector(Inspector):
             with suppress_ours(OSError, ValueError, IndexError):  # it may have been closed
                 if (offset := _offset_if_shared(descriptor)) is not None:
                     offsets.add(offset)
-                if len(offsets) > 1:
+                if len(offsets) > 1 and not self._may_use_pread:
                     self._offsets = {}
                     return SharedFile(_file_name(descriptor), self._has_lock)
         return None
@@ -94,6 +120,7 @@ class SharedFileInspector(Inspector):
         self._has_lock = any(
             type(value).__module__ == "multiprocessing.synchronize" for value in values
         ) or any(names_in(code) & {"flock", "lockf", "FileLock"} for code in state.codes)
+        self._may_use_pread = any(names_in(code) & _PREADS for code in state.codes)
         held: set[Any] = set()
         # A library's handle hides its descriptor, but the dataset usually keeps the path.
         for value in [*values, *attributes_of(dataset).values()]:
