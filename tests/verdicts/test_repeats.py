@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.evidence.epoch_log import Column
+from harness.evidence.epoch_log import Column, EpochLog
 from harness.evidence.samples import SingleRankPass
 from tests.verdicts.test_checks import epoch_of, evidence_of, judge, log_of
 
@@ -109,3 +109,18 @@ def test_a_script_that_sets_the_epoch_is_not_told_to():
     order = np.random.default_rng(0).permutation(40)
     (finding,) = judge(evidence_of(*[epoch_of(order)] * 2, size=40, sets_epoch=True)).findings
     assert finding.kind == "same_order_every_epoch" and "set_epoch" not in finding.fix
+
+
+@pytest.mark.parametrize(("last_shard", "severity"), [(3, "failure"), (4, "warning")])
+def test_watched_workers_that_only_begin_with_the_same_shards_do_not_fail(last_shard, severity):
+    log = EpochLog(0, "content", ended=True, is_excerpt=True)
+    for worker, shard in enumerate([3, last_shard]):
+        log.add_step(np.array([*range(64), 73, 111, 50 * shard + 20]), worker=worker)
+    audit = judge(evidence_of([log], is_stream=True, workers=2))
+    assert severities(audit) == {"duplicated": severity}
+
+
+@pytest.mark.parametrize(("size", "severity"), [(64, "failure"), (None, "warning"), (10, None)])
+def test_one_batch_at_every_step_is_a_replay_unless_it_is_all_the_data(size, severity):
+    audit = judge(evidence_of(by_index([*range(10)] * 30), size=size))
+    assert severities(audit).get("replayed_batches") == severity

@@ -28,7 +28,7 @@ LEAST_RESTARTS = 10  # fewer are only looks at the data
 class Restarts(NamedTuple):
     """How a loop made a new iterator of its loader for step after step."""
 
-    count: int
+    total: int
     same: int  # of them began with the same samples as the iterator before
     changed: int  # began with others; for the rest, that is not known
     indices: Sequence[int] = ()  # the first few of the last one

@@ -18,6 +18,7 @@ from harness.evidence.epoch_log import (
     both_epochs_whole,
     count_keys,
     first_gaps,
+    key_kind_of,
     without,
 )
 from harness.evidence.samples import SampleEvidence
@@ -52,7 +53,8 @@ class Assessment(SampleEvidence):
     @property
     def other_epochs(self) -> Epochs:
         """The whole epochs with which this one can be compared."""
-        return [logs for logs in (self.earlier, *self.epochs[1:]) if logs and all_whole(logs)]
+        others = [logs for logs in (self.earlier, *self.epochs[1:]) if logs and all_whole(logs)]
+        return [logs for logs in others if key_kind_of(logs) == key_kind_of(self.logs)]
 
     @cached_property
     def coverage(self) -> Coverage:

@@ -14,6 +14,7 @@ from harness.evidence.epoch_log import (
     DETAILED_SAMPLES,
     EpochLog,
     batch_sizes,
+    count_keys,
     is_in,
     key_kind_of,
     split_repeats,
@@ -21,7 +22,7 @@ from harness.evidence.epoch_log import (
 from harness.loading.plan import Ids
 from harness.results.result import Finding
 from harness.verdicts.assessment import Assessment
-from harness.verdicts.deliberate_repeats import explain_by_design
+from harness.verdicts.deliberate_repeats import SAME_SEQUENCE, explain_by_design
 from harness.verdicts.findings import MAX_EXAMPLES, describe_keys, make_finding
 
 _CHANCE_REPEATS = 0.1  # the share of an endless stream's early samples that may repeat by chance
@@ -30,7 +31,10 @@ _START_SAMPLES = 32
 _OWN_SEED = " If it draws its samples at random, give each rank and worker its own seed instead."
 _SPLIT_BY_WORKER = "Give each worker its own part, by get_worker_info(), or fewer workers."
 _SPLIT_BY_RANK = "Split by rank, with a DistributedSampler or its like, and one seed on all ranks."
-_MAY_BE_DRAWN = "If it draws its shards with replacement, that is by design. If not: "
+_MAY_BE_DRAWN = (
+    "If it draws its shards with replacement, that is by design. Otherwise give each rank and "
+    "worker its own shards."
+)
 _OWN_DATASETS = " If each rank has a dataset of its own, this is no fault; task=audit can tell."
 
 
@@ -195,8 +199,8 @@ def check_duplicated(evidence: Assessment) -> list[Finding]:
         by_index = key_kind_of(logs) == "index"
         if key_kind_of(logs) == "none" or (by_index and not evidence.expected.can_count_repeats):
             return []
-        if explain_by_design(evidence):
-            return []
+        if design := explain_by_design(evidence):
+            return _describe_draws(evidence, design)
         identity = evidence.expected.identity
         if coverage.may_be_endless and (identity is None or identity.is_stable):
             return _check_endless_stream(evidence)
@@ -214,6 +218,22 @@ def check_duplicated(evidence: Assessment) -> list[Finding]:
         name_workers=traits.is_stream and traits.workers > 0,
     )
     return [finding]
+
+
+def _describe_draws(evidence: Assessment, design: str) -> list[Finding]:
+    """Describe the repeats of a stream that draws at random, though no pass shows all its data."""
+    if not (evidence.traits.is_stream and evidence.saw_whole_epoch and evidence.other_epochs):
+        return []
+    repeats = count_keys(evidence.logs).repeats
+    # The same repeats in each epoch are more likely equal samples in the data.
+    if not len(repeats) or np.array_equal(repeats, count_keys(evidence.other_epochs[0]).repeats):
+        return []
+    repeated = _find_deliveries(evidence.logs, keys=np.unique(repeats[:DETAILED_SAMPLES]))
+    return [
+        _duplicated_finding(
+            len(repeats), repeated, evidence, fix=design, fails=False, name_workers=False
+        )
+    ]
 
 
 def _explain_repeats(evidence: Assessment, count: int, repeated: _Deliveries) -> str | None:
@@ -265,7 +285,9 @@ def _check_endless_stream(evidence: Assessment) -> list[Finding]:
     by_step = np.argsort(deliveries.steps, kind="stable")
     first_deliveries = by_step[np.unique(deliveries.keys[by_step], return_index=True)[1]]
     last_step_with_new = deliveries.steps[first_deliveries].max(initial=0)
-    early = deliveries.select(2 * deliveries.steps <= last_step_with_new)
+    is_excerpt = evidence.logs[0].is_excerpt and key_kind_of(evidence.logs) == "content"
+    # An excerpt holds mostly the workers' starts, and its steps tell nothing of time.
+    early = deliveries.select(is_excerpt | (2 * deliveries.steps <= last_step_with_new))
 
     repeats = split_repeats(early.keys.copy()).repeats
     across_workers = early.repeats_across_workers()
@@ -279,8 +301,8 @@ def _check_endless_stream(evidence: Assessment) -> list[Finding]:
     fails = True
     if _check_same_start(evidence):
         fix += _OWN_SEED
-    elif evidence.logs[0].is_excerpt and _may_share_by_chance(early, repeated):
-        fix, fails = _MAY_BE_DRAWN + fix, False
+    elif is_excerpt and _may_share_by_chance(early, repeated):
+        fix, fails = _MAY_BE_DRAWN, False
     return [
         _duplicated_finding(
             len(repeats), repeated, evidence, fix=fix, fails=fails, name_workers=True
@@ -294,8 +316,7 @@ def _may_share_by_chance(seen: _Deliveries, repeated: _Deliveries) -> bool:
     if sharing.shape[1] < sources.shape[1]:
         return True
     pairs = np.stack([repeated.keys[:-1], repeated.keys[1:]])
-    are_in_runs = np.unique(pairs, axis=1).shape[1] < 0.7 * pairs.shape[1]
-    return are_in_runs and len(repeated.keys) < 0.9 * len(seen.keys)
+    return bool(np.unique(pairs, axis=1).shape[1] < 0.8 * pairs.shape[1])
 
 
 def _check_same_start(evidence: Assessment) -> list[Finding]:
@@ -317,7 +338,7 @@ def _check_same_start(evidence: Assessment) -> list[Finding]:
         for other in others:
             length = min(len(first), len(other))
             are_equal = deliveries.keys[first[:length]] == deliveries.keys[other[:length]]
-            if evidence.traits.is_stream and are_equal.mean() <= 0.9:
+            if evidence.traits.is_stream and are_equal.mean() <= SAME_SEQUENCE:
                 continue
             count += int(are_equal.sum())
             is_repeated[first[:length][are_equal]] = is_repeated[other[:length][are_equal]] = True

@@ -14,6 +14,7 @@ from harness.evidence.epoch_log import DETAILED_SAMPLES, EpochLog, key_kind_of, 
 from harness.loading.plan import Ids
 from harness.verdicts.assessment import Assessment
 
+SAME_SEQUENCE = 0.99  # of two sources' samples are equal; a watch has few from later shards
 _LEAST_RUNS = 8
 _LEAST_SAMPLES = 16  # fewer may be alike by chance
 _LEAST_OWN_REPEATS = 0.05  # of a stream's samples; fewer are more likely swapped in on errors
@@ -69,7 +70,7 @@ def _have_twins(sources: Sequence[Ids]) -> bool:
         if len(keys) >= _LEAST_SAMPLES:
             by_start.setdefault(keys[:_LEAST_SAMPLES].tobytes(), []).append(keys)
     return any(
-        np.mean(first[: len(second)] == second[: len(first)]) > 0.9
+        np.mean(first[: len(second)] == second[: len(first)]) > SAME_SEQUENCE
         for alike in by_start.values()
         for first, second in combinations(alike[:_MOST_COMPARED], 2)
     )

@@ -28,7 +28,7 @@ def check_replayed_batches(evidence: Assessment) -> list[Finding]:
 
 
 def _restarting(evidence: Assessment, restarts: Restarts) -> Finding:
-    what = f"The loop restarted the loader {restarts.count:,} times, as next(iter(loader)) does"
+    what = f"The loop restarted the loader {restarts.total:,} times, as next(iter(loader)) does"
     is_same = restarts.same > restarts.changed
     if is_same:
         what += ", and so got the same first samples again and again"
@@ -41,7 +41,7 @@ def _restarting(evidence: Assessment, restarts: Restarts) -> Finding:
         what,
         _KEEP_THE_ITERATOR,
         fails=is_same and evidence.is_training,
-        count=restarts.count,
+        count=restarts.total,
         examples=[f"index {index}" for index in restarts.indices] if is_same else (),
         ranks=[log.rank for log in evidence.logs],
     )
@@ -50,10 +50,10 @@ def _restarting(evidence: Assessment, restarts: Restarts) -> Finding:
 def _check_one_batch_for_ever(evidence: Assessment) -> list[Finding]:
     """Find a loader that restarts a DataLoader inside it, and so has only one batch to give."""
     log, size = evidence.logs[0], evidence.traits.size
-    if log.key_kind not in ("id", "index") or log.steps < LEAST_RESTARTS or size is None:
+    if log.key_kind not in ("id", "index") or log.steps < LEAST_RESTARTS:
         return []
     first = log.keys.load(int(log.step_sizes.load(1)[0]))
-    is_all_data = len(first) * len(evidence.logs) >= size
+    is_all_data = size is not None and len(first) * len(evidence.logs) >= size
     if is_all_data or len(first) < 2 or len(log.keys) != log.steps * len(first):
         return []
     start = log.keys.load(100 * len(first))
@@ -63,7 +63,7 @@ def _check_one_batch_for_ever(evidence: Assessment) -> list[Finding]:
         "replayed_batches",
         "Every step got the same samples, as next(iter(loader)) would give them",
         _KEEP_THE_ITERATOR,
-        fails=evidence.is_training,
+        fails=evidence.is_training and size is not None,  # or one batch may be all the data
         count=log.steps - 1,
         examples=describe_keys(first[:MAX_EXAMPLES], evidence.logs),
         ranks=[log.rank],

@@ -182,8 +182,8 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
             log.add_step(np.array(hashes, np.int64), worker=int(worker))
             samples = fields.get(int(worker), [])[: len(hashes)]
             for name in samples[0] if samples else ():
-                values = [sample[name] for sample in samples if name in sample]
-                log.field_hashes.setdefault(name, Column()).extend(values)
+                column = [sample[name] for sample in samples if name in sample]
+                log.field_hashes.setdefault(name, Column()).extend(column)
     elif not process.has_lost_indices:
         log.key_kind = "index"
         values = read_integers(indices_path(folder, process.name, loader.number, number))
