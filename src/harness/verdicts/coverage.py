@@ -297,8 +297,7 @@ def _check_endless_stream(evidence: Assessment) -> list[Finding]:
     if across_workers <= max(_BEYOND_CHANCE * by_chance, _CHANCE_REPEATS * len(early.keys)):
         return _check_same_start(evidence)
     repeated = early.select(np.isin(early.keys, repeats))
-    fix = _SPLIT_BY_RANK if repeated.repeats_across_ranks() else _SPLIT_BY_WORKER
-    fails = True
+    fix, fails = _suggest_fix(repeated, evidence.traits.is_stream), True
     if _check_same_start(evidence):
         fix += _OWN_SEED
     elif is_excerpt and _may_share_by_chance(early, repeated):
