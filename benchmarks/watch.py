@@ -127,9 +127,7 @@ def conclude(folder):
     write_page(compare({folder / RESULT_FILE: without_secrets(result)}), folder / "report.html")
     without_secrets(result).write(folder)
     assert [loader.ranks for loader in result.details.watch.loaders] == [RANKS]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_gb = peak / 1e9 if sys.platform == "darwin" else peak * 1024 / 1e9
-    return result.audit.verdict, time.perf_counter() - began, peak_gb
+    return result.audit.verdict, time.perf_counter() - began, peak_bytes() / 1e9
 
 
 def many_ranks():
@@ -140,6 +138,82 @@ def many_ranks():
         assert verdict == ("pass" if is_sharded else "fail"), verdict
         yield Claim(f"seconds to the result of {RANKS:,} ranks ({job})", seconds, at_most=30)
         yield Claim(f"GB for the result of {RANKS:,} ranks ({job})", peak_gb, at_most=1)
+
+
+def train_and_validate(kind, steps):
+    """The script: a few steps on 10 million samples, of which 1,000 are also for validation."""
+    import torch
+    from torch.utils.data import DataLoader, Subset
+
+    class Files:
+        def __init__(self, numbers):
+            self.files = [f"/data/{number}.jpg" for number in numbers]
+
+        def __len__(self):
+            return len(self.files)
+
+        def __getitem__(self, index):
+            return len(self.files[index])
+
+    parts = range(SAMPLES), range(SAMPLES - 1000, SAMPLES + 1000)
+    whole = range(SAMPLES + 1000)
+    training, validation = (Files(p) if kind == "files" else Subset(whole, list(p)) for p in parts)
+    began = time.perf_counter()
+    for _ in zip(range(steps), DataLoader(training, BATCH_SIZE), strict=False):
+        time.sleep(STEP_S)
+    ms = 1000 * (time.perf_counter() - began) / steps
+    with torch.no_grad():
+        for _ in DataLoader(validation, BATCH_SIZE):
+            pass
+    print(json.dumps({"ms": ms, "mb": peak_bytes() / 1e6}))
+
+
+def peak_bytes():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def overlap_of(folder):
+    """Return the shared samples in a job's files, and the peak MB of the process that judged."""
+    from harness.results.result import Result
+    from harness.tasks.watch.figures import add_figures
+    from harness.tasks.watch.files import read_figures
+
+    files, result = next(folder.rglob("*.keys")).parent, Result(task="watch")
+    add_figures(result, read_figures(files, 0), files)
+    counts = [each.count for each in result.audit.findings if each.kind == "split_overlap"]
+    return counts, peak_bytes() / 1e6
+
+
+def overlap(steps=1000):
+    for kind in ("indices", "files"):
+        plain, _ = run((kind, steps), watched=False)
+        with tempfile.TemporaryDirectory() as folder:
+            script = (
+                f"from benchmarks.watch import watch_in; watch_in({folder!r}, {kind!r}, {steps})"
+            )
+            done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+            watched = json.loads(done.stdout)
+            counts, judging_mb = in_fresh_process(overlap_of, Path(folder))
+        assert counts == [1000], counts
+        what = f"overlap in {SAMPLES:,} samples (by {kind})"
+        mb = judging_mb + max(0, watched["mb"] - plain["mb"])
+        yield Claim(f"MB to find {what}, in the job and the judge together", mb, at_most=500)
+        share = watched["ms"] / plain["ms"] - 1
+        yield Claim(f"share of a 20 ms step that watching adds, with {what}", share, at_most=0.01)
+
+
+def watch_in(folder, kind, steps):
+    """Run the script under a watcher that leaves its files in the folder."""
+    from harness.adapters.observing import observe_new_loaders
+    from harness.system import usage
+    from harness.tasks.watch.files import Instructions
+    from harness.tasks.watch.sources import Sources
+    from harness.tasks.watch.watcher import Watcher
+
+    usage.start_timing()
+    observe_new_loaders(Watcher(Sources(Instructions(folder, None, None, None, None))))
+    train_and_validate(kind, steps)
 
 
 def cost():
@@ -158,7 +232,7 @@ def accuracy():
         yield Claim(what, 100 * error, at_most=3)
 
 
-PARTS = {"cost": cost, "accuracy": accuracy, "many_ranks": many_ranks}
+PARTS = {"cost": cost, "accuracy": accuracy, "many_ranks": many_ranks, "overlap": overlap}
 
 
 def claims():
@@ -167,4 +241,5 @@ def claims():
 
 
 if __name__ == "__main__":
-    train(*json.loads(sys.argv[1]))
+    given = json.loads(sys.argv[1])
+    (train_and_validate if isinstance(given[0], str) else train)(*given)

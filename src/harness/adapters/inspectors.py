@@ -2,6 +2,7 @@
 
 from harness.adapters.field_inspectors import value_inspectors
 from harness.adapters.inspection import Inspector
+from harness.adapters.random_transforms import RepeatInspector
 from harness.adapters.state_inspectors import (
     MemoryInspector,
     SharedFileInspector,
@@ -15,5 +16,6 @@ def new_inspectors(is_quick: bool) -> list[Inspector]:
         *value_inspectors(is_quick),
         StoredDataInspector(),
         MemoryInspector(),
+        RepeatInspector(),
         SharedFileInspector(),  # last, so that it does not trace the others
     ]

@@ -5,10 +5,13 @@ loaders may share a dataset, as training and validation often do.
 """
 
 import itertools
+import re
 import sys
 import traceback
 import weakref
 from dataclasses import dataclass
+from inspect import getattr_static
+from types import GetSetDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +21,10 @@ from harness.adapters.config import parse_pick
 from harness.adapters.loader_settings import samplers_of
 from harness.system.signal_handlers import suppress_ours
 from harness.system.user_code import is_library, place_of, user_lines
+
+_MOST_BUILT = 32
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z]|loader|set|dl|data)")
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test|dev|holdout)(?![a-z])")
 
 
 class _Origin(NamedTuple):
@@ -30,6 +37,7 @@ class _Origin(NamedTuple):
 
 _moments = itertools.count()  # puts the building and the first use of all loaders in one order
 _origins: dict[int, _Origin] = {}  # by the id of each live DataLoader
+_built: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # by the same id
 
 
 def note_building(loader: Any) -> None:
@@ -44,8 +52,40 @@ def note_building(loader: Any) -> None:
             original = frame.f_locals.get("dataloader")
             original = getattr(original, "base_dataloader", original)
             origin = _origins.get(id(original), origin)._replace(is_copy=True)
-    _origins[id(loader)] = origin
+    _origins[id(loader)], _built[id(loader)] = origin, loader
     weakref.finalize(loader, _origins.pop, id(loader), None)
+
+
+def says_validation(names: str) -> bool:
+    """Say whether the names by which a script knows a loader are those of a held-out split."""
+    words = _WORD_START.sub("_", names).lower()
+    return bool(_VALIDATION.search(words)) and "train" not in words
+
+
+class BuiltLoader(NamedTuple):
+    """A DataLoader that a script holds, and may not have iterated yet."""
+
+    loader: Any
+    place: str
+    is_evaluation: bool  # it was iterated with gradients off
+    names: str  # of the variables, attributes and keys that hold it
+
+
+def _names_of_loaders() -> dict[int, str]:
+    """Return the names under which the callers on this stack hold each DataLoader, by its id."""
+    names = dict.fromkeys(list(_built), "")
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if is_library(frame.f_code.co_filename):
+            continue
+        for name, value in [*frame.f_locals.items(), *frame.f_globals.items()]:
+            held = value if type(value) is dict else getattr_static(value, "__dict__", None)
+            if isinstance(held, GetSetDescriptorType) and not isinstance(value, type):
+                held = vars(value)
+            parts = itertools.islice(held.items(), 200) if type(held) is dict else ()
+            for key, each in [(name, value), *parts]:
+                if id(each) in names:
+                    names[id(each)] += f" {key}"
+    return names
 
 
 @dataclass(frozen=True)
@@ -146,6 +186,18 @@ class LoaderNumbers:
         return len({each.moment for each in held}) > len(self.loaders) or any(
             each.lines not in used for each in held
         )
+
+    def built_with(self, loader: Any) -> list[BuiltLoader]:
+        """Return this loader and then the others that are alive, without a library's copies."""
+        evaluated = {each.latest.origin.moment for each in self.loaders if each.is_evaluation}
+        names = _names_of_loaders()
+        found: dict[int, BuiltLoader] = {}  # by the moment of building, which a copy shares
+        for each in [loader, *_built.values()]:
+            origin = _origins.get(id(each), _Origin())
+            built = BuiltLoader(each, place_of(origin.lines), origin.moment in evaluated, "")
+            built = found.get(origin.moment, built)
+            found[origin.moment] = built._replace(names=built.names + names.get(id(each), ""))
+        return list(found.values())[:_MOST_BUILT]
 
     def is_picked(self, numbered: NumberedLoader) -> bool:
         if self._pick is not None:

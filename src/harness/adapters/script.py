@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 from harness.adapters.loader_settings import epoch_setters, samplers_of
-from harness.adapters.numbering import LoaderNumbers, NumberedLoader
+from harness.adapters.numbering import BuiltLoader, LoaderNumbers, NumberedLoader
 from harness.adapters.observing import (
     LoaderObserver,
     TakeBatch,
@@ -55,6 +55,7 @@ class ScriptLoader:
     has_others: bool  # the script has built other loaders too
     sets_epoch: bool  # the script tells its sampler or its dataset the epoch
     snapshot: "_Snapshot"
+    built: list[BuiltLoader]  # this one, and then the others that the script holds
     sets_epoch_elsewhere: bool  # it names a set_epoch, which is on no part of the loader
     is_cycled: bool  # the line that iterates it gives it to itertools.cycle
     takes_one_batch: bool  # that line has next(iter(...)), which may be a look or the loop itself
@@ -165,6 +166,7 @@ class _Finder(LoaderObserver):
             has_others,
             sets_epoch,
             _Snapshot(outermost),
+            self._numbers.built_with(loader),
             sets_epoch_elsewhere=names_set_epoch and not epoch_setters(outermost),
             is_cycled=bool(frames) and _gives_to_cycle(frames[0], outermost),
             takes_one_batch=bool(frames) and "next(iter(" in _line_of(frames[0]),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from harness.adapters.base import LoaderTraits
 from harness.evidence.dataset_state import WrongSamples
 from harness.evidence.epoch_log import Column, EpochLog, Epochs, all_whole
+from harness.evidence.splits import SplitPair
 from harness.loading.plan import Ids
 
 # The ways in which a loader is resumed, in the order that they are tried, and how messages say it.
@@ -173,6 +174,7 @@ class SampleEvidence:
     skipped_checks: Sequence[SkippedCheck] = ()
     name: str = "the loader"  # as another loader's findings call it
     training: "SampleEvidence | None" = None  # of the loader that this one is the validation for
+    splits: Sequence[SplitPair] = ()  # in each pair, this loader is one of the two
 
     # These show what an epoch should hold.
     due: int | None = None  # samples, if the settings call for fewer than the data has

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import linecache
 import os
 import re
 import sys
@@ -109,6 +110,14 @@ def user_lines() -> tuple[str, ...]:
     return tuple(
         f"{os.path.basename(file)}:{line}" for file, line in places if not is_library(file)
     )
+
+
+def user_statement() -> str:
+    """Return the text of the user's innermost line on this thread's stack, without a comment."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_library(frame.f_code.co_filename):
+            return linecache.getline(frame.f_code.co_filename, line).partition("#")[0]
+    return ""
 
 
 def place_of(lines: tuple[str, ...]) -> str:

@@ -24,6 +24,7 @@ from harness.verdicts.dataset_state import check_memory_leak, check_stale_epoch,
 from harness.verdicts.replays import check_replayed_batches
 from harness.verdicts.resuming import check_resume_mismatch
 from harness.verdicts.shuffling import check_poor_shuffle, check_same_order_every_epoch
+from harness.verdicts.splits import check_splits
 from harness.verdicts.values import (
     check_bad_labels,
     check_not_finite,
@@ -106,6 +107,7 @@ PAIR_CHECKS: Sequence[PairCheck] = (differing_ranges, unseen_labels)
 def judge(seen: SampleEvidence) -> Judgement:
     """Return the findings, the first epoch's counts and the verdict."""
     paired = [each for check in PAIR_CHECKS if seen.training for each in check(seen.training, seen)]
+    paired += check_splits(seen)
     not_made = [each for each in paired if isinstance(each, SkippedCheck)]
     evidence = assess(replace(seen, skipped_checks=[*seen.skipped_checks, *not_made]))
     findings = _run_checks(evidence, CHECKS)

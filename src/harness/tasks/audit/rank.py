@@ -47,6 +47,7 @@ from harness.tasks.audit.recording import (
     with_single_rank_pass,
 )
 from harness.tasks.audit.resume import ResumeTester, resume_resized
+from harness.tasks.audit.splits import own_splits, paired, without_a_pair
 from harness.tasks.audit.swaps import find_swaps
 from harness.tasks.audit.task import AuditReport
 from harness.tasks.audit.wrong_samples import find_wrong_samples
@@ -172,6 +173,7 @@ def gather_from_ranks(
         has_user_ids = bool(getattr(config.data, "id_key", None))
         resized = resume_resized(adapter, epochs[0]) if rank == 0 and not has_user_ids else []
     resumes, tried_all_resumes = _resume_on_all_ranks(tester, config, placement, peers, budget)
+    splits = peers.gather(own_splits(placement, budget.portion(0.5)))
     peers.leave()
     if rank != 0:
         return None
@@ -185,6 +187,8 @@ def gather_from_ranks(
     skipped_checks = _needing_a_second_start(config, options, has_state, world_size)
     skipped_checks += not_compared
     skipped_checks += _needing_the_scripts_loop()
+    if not (pairs := paired(splits, epochs)):
+        skipped_checks += without_a_pair(config)
     backends = other_loader = None
     budget.report("comparing with audit.against")
     if other and has_other_backend:
@@ -198,6 +202,7 @@ def gather_from_ranks(
         skipped_checks=skipped_checks,
         plan=_plan_evidence(plan_epochs, traits) if plan_epochs else None,
         swaps=swaps,
+        splits=pairs,
         wrong_samples=wrong,
         resumes=[*resumes, *resized],
         misread=misread,
@@ -406,7 +411,8 @@ def simulate_ranks(
     if traits.pieces:  # a stream's plan lists its pieces, which then stand in for its samples
         traits = replace(traits, size=traits.pieces, shuffles=False)
     epochs = list(zip(*logs_by_rank, strict=True))
-    evidence = SampleEvidence(epochs, traits, both_epochs_whole(epochs))
+    skipped = without_a_pair(config)
+    evidence = SampleEvidence(epochs, traits, both_epochs_whole(epochs), skipped_checks=skipped)
     evidence = with_single_rank_pass(evidence, config, cores, budget)
     return evidence, adapter.notes | _describe_simulation(evidence)
 

@@ -40,6 +40,7 @@ from harness.tasks.watch.files import (
     sampled_path,
 )
 from harness.tasks.watch.jobs import WatchedJob
+from harness.tasks.watch.splits import paired_splits, partner_of
 from harness.verdicts.judge import judge
 from harness.verdicts.replicas import counted_ranks, covers_every_replica
 
@@ -53,23 +54,27 @@ class LoaderAudit(NamedTuple):
 
 
 def audit_loaders(job: WatchedJob, folder: Path) -> dict[int, LoaderAudit]:
-    """Return the audit of each of a job's loaders, by its number.
-
-    A validation loader is judged together with the training loader that was the last to begin
-    before it, as in a k-fold job, or else with the first.
-    """
-    seen = {number: sample_evidence(job, ranks, folder) for number, ranks in job.loaders.items()}
-    training = {
+    """Return each loader's audit by its number. One that validates is judged with its partner."""
+    seen = {
         number: replace(evidence, name=f"loader {number}")
-        for number, evidence in seen.items()
-        if evidence and evidence.is_training
+        for number, ranks in job.loaders.items()
+        if (evidence := sample_evidence(job, ranks, folder))
     }
-    audits = {}
-    for number, evidence in seen.items():
+    training = [number for number, evidence in seen.items() if evidence.is_training]
+    pairs, audits = paired_splits(job, seen, folder), {}
+    for number, ranks in job.loaders.items():
+        evidence = seen.get(number)
         if evidence and training and not evidence.is_training:
-            partner = max((each for each in training if each < number), default=min(training))
-            evidence = replace(evidence, name=f"loader {number}", training=training[partner])
-        audits[number] = _audit_loader(job, job.loaders[number], evidence)
+            evidence = replace(evidence, training=seen[partner_of(number, training)])
+        if evidence and number in pairs:
+            evidence = replace(evidence, splits=[pairs[number]])
+        audits[number] = _audit_loader(job, ranks, evidence)
+    # The main loader's audit stands for the job's.
+    judged = [audits[number].audit.not_checked for number in pairs]
+    for kind in ("split_overlap", "random_validation"):
+        not_checked = audits[job.main_number].audit.not_checked
+        if kind not in not_checked and (not judged or any(kind in each for each in judged)):
+            not_checked.append(kind)
     return audits
 
 

@@ -73,6 +73,8 @@ class LoaderFigures:
     settings: dict[str, Any]  # as in a result's details
     traits: dict[str, Any]  # the fields of its `LoaderTraits`, without the indices
     is_subset: bool = False
+    keys: dict[str, Any] | None = None  # the fields of its `KeyFacts`
+    is_named_validation: bool = False  # by the line that iterates it
     was_passed_over: bool = False  # by `data.rebuild`
     loader: str = "DataLoader"  # the name of its class or function
     # The number of the loader that takes its batches and hands them on. That one's waits count.
@@ -156,6 +158,11 @@ def fields_path(folder: Path, process: str, loader: int, epoch: int) -> Path:
 def sampled_path(folder: Path, process: str, loader: int) -> Path:
     """Return the file of the indices that a loader's sampler draws from, if not all."""
     return folder / f"{process}.{loader}.sampled"
+
+
+def keys_path(folder: Path, process: str, loader: int) -> Path:
+    """Return the file of the keys of the samples that a loader draws from."""
+    return folder / f"{process}.{loader}.keys"
 
 
 def trace_path(folder: Path, process: str) -> Path:

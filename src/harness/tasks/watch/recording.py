@@ -28,6 +28,7 @@ from harness.tasks.watch.device_clock import DeviceClock, Mark, unseen_accelerat
 from harness.tasks.watch.files import Instructions, ProcessFigures
 from harness.tasks.watch.loader_log import PEEK_STEPS, Appends, LoaderDescription, LoaderLog
 from harness.tasks.watch.loop_timer import Call, LoopTimer
+from harness.tasks.watch.splits import KeyWriter
 from harness.tasks.watch.stalls import StallReporter
 from harness.tasks.watch.stopping import Stopping, exit_script
 
@@ -64,6 +65,7 @@ class Recording:
         self._open: dict[int, tuple[LoaderLog, int]] = {}
         self._starting: set[LoaderLog] = set()  # whose iterators are being made
         self._logs: dict[int, LoaderLog] = {}  # by the loader's number
+        self.keys = KeyWriter(self._folder, self._process)
         self._stalls = StallReporter(self._folder, self._process, instructions.stall_s)
         self.stopping: Stopping | None = None
         if instructions.steps or instructions.seconds:
@@ -301,6 +303,7 @@ class Recording:
                 now, took_s = time.monotonic(), time.thread_time() - began
                 least_gap_s = min(_MOST_WRITE_GAP_S, _AGE_SHARE * (now - self._began))
                 write_at = now + max(least_gap_s, took_s / _WRITING_SHARE)
+            self.keys.write_some()
             if self._writer.stopping.wait(_WRITE_EVERY_S):
                 return
             if self.stopping:
@@ -348,6 +351,7 @@ class Recording:
                 self._process.cpu_rates = list(cpu.scaled(1 / (time.monotonic() - read_at)))
             self._has_news = True
         self._write()
+        self.keys.write_rest()
 
     def _write(self) -> None:
         with self._writing:

@@ -6,9 +6,10 @@ These are DataLoaders, accelerate's wrappers of them, and the loaders of `open_l
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +19,7 @@ from torch.utils.data import Subset
 
 from harness.adapters.base import LoaderTraits
 from harness.adapters.dataset_state import WorkersCopy
+from harness.adapters.loader_keys import keys_of, signature_of
 from harness.adapters.loader_settings import (
     WorkerSettings,
     apply_settings,
@@ -29,7 +31,7 @@ from harness.adapters.loader_settings import (
     shuffles_by_epoch,
     traits_of,
 )
-from harness.adapters.numbering import LoaderNumbers
+from harness.adapters.numbering import LoaderNumbers, says_validation
 from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
 from harness.evidence.dataset_state import UNSEEN_CHANGES
@@ -40,7 +42,7 @@ from harness.loading.record import BatchRecord
 from harness.system.import_hooks import when_imported
 from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import wrap_dropping
-from harness.system.user_code import place_of, user_lines
+from harness.system.user_code import place_of, user_lines, user_statement
 from harness.tasks.watch.files import MOST_LOADERS
 from harness.tasks.watch.loader_log import LoaderDescription, LoaderLog
 from harness.tasks.watch.probe import WatchProbe
@@ -48,6 +50,7 @@ from harness.tasks.watch.recording import Recording
 from harness.tasks.watch.sources import Source, Sources, is_inside_loader
 
 _TRUSTED_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "builtins")
+_MOST_REBUILDS = 100  # of one loader, that are compared with its first object
 
 
 def watch_torch(sources: Sources) -> "Watcher":
@@ -85,6 +88,7 @@ class Watcher(LoaderObserver):
         self._numbers = LoaderNumbers(self._instructions.pick)
         self._copies: WeakKeyDictionary[Any, WorkersCopy | None] = WeakKeyDictionary()  # by loader
         self._epoch_numbers: dict[int, list[int]] = {}  # at each loader's first epoch
+        self._rebuilds: Counter[int] = Counter()  # by the number of each loader
         self._needs_cuda: dict[int, bool] = {}  # by the number of each loader to be rebuilt
 
     @property
@@ -149,6 +153,7 @@ class Watcher(LoaderObserver):
         """Return the log of a loader that is about to be iterated, and rebuild it if asked to."""
         if is_inside_loader(("harness.loading.",)):  # in a dataset that was given to open_loader
             return None
+        is_new = not any(each.latest.loader() is loader for each in self._numbers.loaders)
         recording, numbered = self.recording, self._numbers.find(loader)
         if numbered.number >= MOST_LOADERS:
             self._numbers.loaders.pop()
@@ -164,6 +169,8 @@ class Watcher(LoaderObserver):
                 f"pass data.pick={numbered.number}."
             )
         if log := recording.find_log(numbered.number):
+            if is_new:
+                self._note_rebuilding(log, loader)
             return log
         has_set_epoch = any(map(shuffles_by_epoch, epoch_setters(loader)))
         description = LoaderDescription(
@@ -177,7 +184,21 @@ class Watcher(LoaderObserver):
             is_subset=isinstance(loader.dataset, Subset),
             was_passed_over=bool(backend) and not self._numbers.is_picked(numbered),
         )
-        return self._sources.add_log(description)
+        log, process = self._sources.add_log(description), recording.keys.process
+        log.figures.is_named_validation = says_validation(user_statement())
+        if keys := keys_of(loader, description.traits.indices, process.rank, process.world_size):
+            log.figures.keys = asdict(keys.facts)
+            recording.keys.add(numbered.number, keys.chunks())
+        return log
+
+    def _note_rebuilding(self, log: LoaderLog, loader: Any) -> None:
+        """Note when a loader is first built anew over other samples, as for the next fold."""
+        if (facts := log.figures.keys) and facts["replaced_at"] is None:
+            facts["is_rebuilt"] = True
+            self._rebuilds[log.figures.number] += 1
+            is_too_often = self._rebuilds[log.figures.number] > _MOST_REBUILDS
+            if is_too_often or signature_of(loader) != facts["signature"]:
+                facts["replaced_at"] = time.time()
 
     def _rebuild(self, loader: Any, number: int, settings: WorkerSettings) -> None:
         has_gpu = torch.cuda.is_available()
