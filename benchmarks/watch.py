@@ -1,5 +1,6 @@
 """What `task=watch` costs a training loop, how well it measures a wait, and how it scales."""
 
+import gc
 import json
 import operator
 import resource
@@ -158,14 +159,17 @@ def train_and_validate(kind, steps):
     parts = range(SAMPLES), range(SAMPLES - 1000, SAMPLES + 1000)
     whole = range(SAMPLES + 1000)
     training, validation = (Files(p) if kind == "files" else Subset(whole, list(p)) for p in parts)
+    gc.collect()  # or the first allocations would walk the new lists
+    batches = iter(DataLoader(training, BATCH_SIZE))
+    next(batches)
     began = time.perf_counter()
-    for _ in zip(range(steps), DataLoader(training, BATCH_SIZE), strict=False):
+    for _ in zip(range(steps), batches, strict=False):
         time.sleep(STEP_S)
     ms = 1000 * (time.perf_counter() - began) / steps
     with torch.no_grad():
         for _ in DataLoader(validation, BATCH_SIZE):
             pass
-    print(json.dumps({"ms": ms, "mb": peak_bytes() / 1e6}))
+    print(json.dumps({"ms": ms, "mb": peak_bytes() / 1e6, "ended": time.time()}))
 
 
 def peak_bytes():
@@ -194,6 +198,7 @@ def overlap(steps=1000):
             )
             done = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
             watched = json.loads(done.stdout)
+            exit_s = time.time() - watched["ended"]
             counts, judging_mb = in_fresh_process(overlap_of, Path(folder))
         assert counts == [1000], counts
         what = f"overlap in {SAMPLES:,} samples (by {kind})"
@@ -201,6 +206,7 @@ def overlap(steps=1000):
         yield Claim(f"MB to find {what}, in the job and the judge together", mb, at_most=500)
         share = watched["ms"] / plain["ms"] - 1
         yield Claim(f"share of a 20 ms step that watching adds, with {what}", share, at_most=0.01)
+        yield Claim(f"seconds for the job to exit, with {what}", exit_s, at_most=15)
 
 
 def watch_in(folder, kind, steps):

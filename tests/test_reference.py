@@ -68,6 +68,7 @@ def test_every_finding_has_one_row():
     checks = {check.__name__ for check in CHECKS if check.__name__.startswith("check_")}
     # The check of swapped samples reports `duplicated` and `missing`.
     kinds = {name.removeprefix("check_") for name in checks} - {"swapped_samples"}
+    kinds |= {"split_overlap", "random_validation"}  # of `check_splits`, which judges two loaders
     assert first_cells(section("Findings")) == Counter(kinds)
 
 

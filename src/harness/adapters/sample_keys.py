@@ -130,11 +130,12 @@ def _fits(read: Read, size: int) -> bool:
 
 def _neighbours(size: int) -> Ids:
     """Return positions among which repeats are likely to show."""
-    return np.union1d(np.arange(min(size, _REPEAT_LOOKS)), spread(size, _REPEAT_LOOKS))
+    return np.array(sorted({*range(min(size, _REPEAT_LOOKS)), *spread(size, _REPEAT_LOOKS)}))
 
 
 def _has_many_repeats(values: Ids) -> bool:
-    return len(np.unique(values)) <= 0.6 * len(values)
+    # The first call of np.unique imports numpy.ma, which would delay the job.
+    return len(set(values.tolist())) <= 0.6 * len(values)
 
 
 def _take(column: Any, rows: Ids) -> Sequence[Any]:
@@ -176,7 +177,7 @@ def _joined(parts: Sequence[Identity], ends: Sequence[int]) -> Identity:
 
     def keys_at(rows: Ids) -> Ids:
         keys, owners = np.empty_like(rows), np.searchsorted(starts, rows, "right") - 1
-        for owner in np.unique(owners).tolist():
+        for owner in np.flatnonzero(np.bincount(owners)).tolist():
             is_own = owners == owner
             keys[is_own] = parts[owner].keys_at(rows[is_own] - starts[owner])
         return keys

@@ -81,4 +81,4 @@ def test_a_script_on_two_ranks_is_judged_without_a_second_start(
     result = run(tmp_path / "run", *command, expect=3 if kinds else 0).result
     assert result["audit"]["verdict"] == verdict
     assert [finding["kind"] for finding in result["audit"]["findings"]] == kinds
-    assert result["details"]["unchecked"] == unchecked
+    assert result["details"]["unchecked"] == [*unchecked, "split_overlap"]
