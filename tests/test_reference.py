@@ -8,10 +8,9 @@ from typing import get_args
 from pydantic import BaseModel
 
 from harness.config.compose import compose_node, register_launchers, resolved
-from harness.results.result import Result
+from harness.results.result import FINDING_KINDS, Result
 from harness.results.settings import flatten
 from harness.system import errors
-from harness.verdicts.judge import CHECKS
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = (ROOT / "docs/reference.md").read_text("utf-8")
@@ -65,11 +64,7 @@ def test_every_field_of_a_result_is_described():
 
 
 def test_every_finding_has_one_row():
-    checks = {check.__name__ for check in CHECKS if check.__name__.startswith("check_")}
-    # The check of swapped samples reports `duplicated` and `missing`.
-    kinds = {name.removeprefix("check_") for name in checks} - {"swapped_samples"}
-    kinds |= {"split_overlap", "random_validation"}  # of `check_splits`, which judges two loaders
-    assert first_cells(section("Findings")) == Counter(kinds)
+    assert first_cells(section("Findings")) == Counter(list(FINDING_KINDS))
 
 
 def test_every_exit_status_has_one_row():

@@ -90,7 +90,7 @@ def make_older(result_file):
     """Rewrite a copied result as if from a release with fewer keys and other module names."""
     result = json.loads(result_file.read_text("utf-8"))
     config = result["config"]
-    del config["drop_last"], config["measure"]["cache"], config["backend"]["threads"]
+    del config["drop_last"], config["measure"]["cache"], config["backend"]["start_method"]
     del config["data"]["decode"], config["data"]["limit"]
     for group in ("task", "data", "sampler", "backend"):
         config[group]["_target_"] = "harness.a_module_that_has_moved.Name"

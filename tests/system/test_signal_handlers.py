@@ -50,5 +50,7 @@ def test_it_passes_through_the_hashing_of_a_sample(interrupt):
             interrupt()
             return "sample"
 
+    probe = WatchProbe(list, is_audited=True, is_stream=True, hash_every=0)
+    probe.begin_epoch()
     with pytest.raises(TimeoutError):
-        WatchProbe(list, is_audited=True, is_stream=True, hash_every=0)([Sample()])
+        probe([Sample()])

@@ -75,4 +75,5 @@ read_evidence = reader(
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
 def test_recorded_evidence_gets_its_verdict(path):
     recorded = json.loads(path.read_text())
-    assert judge(read_evidence(recorded["evidence"])).audit == Audit(**recorded["audit"])
+    found, expected = judge(read_evidence(recorded["evidence"])).audit, Audit(**recorded["audit"])
+    assert found.model_dump(exclude={"not_checked"}) == expected.model_dump(exclude={"not_checked"})

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from types import FrameType
@@ -21,7 +21,7 @@ import torch
 
 from harness.loading.batch_tree import leaves_of_type
 from harness.system import profile, usage
-from harness.system.signal_handlers import is_from_signal_handler
+from harness.system.signal_handlers import is_from_signal_handler, suppress_ours
 from harness.system.stack_sampler import frames_below
 from harness.system.transform_names import CALL_NAMES, transform_in
 
@@ -129,7 +129,7 @@ class _Follower:
         def observed(*args: Any, **kwargs: Any) -> Any:
             made = function(*args, **kwargs)
             if self._is_on and args and threading.get_ident() == self._thread:
-                with suppress(OSError, TypeError, ValueError, AttributeError):
+                with suppress_ours(OSError, TypeError, ValueError, AttributeError):
                     _note_opencv(name, args[0], made)
             return made
 
@@ -196,7 +196,7 @@ def _note_pillow_decoding(image: Any) -> None:
     if image.tile:  # or it has been decoded
         file = image.fp
         size = len(file.getvalue()) if hasattr(file, "getvalue") else 0
-        with suppress(OSError, AttributeError):
+        with suppress_ours(OSError, AttributeError):
             size = size or os.fstat(file.fileno()).st_size
         _note_decoding("Pillow", image, image.format in ("JPEG", "MPO"), size)
 
@@ -249,7 +249,7 @@ class ThreadPools:
         """Note how many threads have worked since the last call, and how much."""
         pythons = {thread.native_id for thread in threading.enumerate()} - {os.getpid()}
         now, now_ns = {}, time.perf_counter_ns()
-        with suppress(OSError, ValueError):
+        with suppress_ours(OSError, ValueError):
             for thread in set(map(int, os.listdir("/proc/self/task"))) - pythons:
                 ran, queued, _ = Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()
                 now[thread] = int(ran), int(queued)

@@ -9,7 +9,6 @@ import stat
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -136,7 +135,7 @@ class SharedFileInspector(Inspector):
 
 
 def _open_descriptors() -> list[int]:
-    with suppress(OSError):
+    with suppress_ours(OSError):
         numbers = sorted(map(int, os.listdir("/proc/self/fd")))
         return [number for number in numbers if number > 2][:_MOST_DESCRIPTORS]
     return []
@@ -145,7 +144,7 @@ def _open_descriptors() -> list[int]:
 def _is_inherited_input(descriptor: int) -> bool:
     import fcntl  # Windows lacks it
 
-    with suppress(OSError):
+    with suppress_ours(OSError):
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode):
             is_output = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_APPEND)
@@ -155,7 +154,7 @@ def _is_inherited_input(descriptor: int) -> bool:
 
 
 def _file_name(descriptor: int) -> str:
-    with suppress(OSError):
+    with suppress_ours(OSError):
         return os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}"))
     return f"descriptor {descriptor}"
 

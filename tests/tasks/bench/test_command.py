@@ -34,6 +34,7 @@ def test_a_window_with_repeats_and_a_paced_consumer(tmp_path, h264):
     if sys.platform == "linux":
         assert metrics["peak_pss_mb"] > 50
     counts = {"expected": 62, "delivered": 62, "missing": 0, "duplicated": 0, "padded": 2}
+    assert "resume_mismatch" in result["audit"].pop("not_checked")
     assert result["audit"] == {"verdict": "pass", **counts, "skipped": 0, "findings": []}
     assert (result["config"]["data"]["path"], result["env"]["world_size"]) == (str(h264), 1)
     for text in ("clips/s (95% interval", "pass: 62 of 62", "says nothing about storage"):
