@@ -77,3 +77,31 @@ def test_an_exit_handler_gets_the_state_and_does_not_wait_for_a_stopped_thread()
 @pytest.mark.slow
 def test_a_stuck_thread_holds_up_neither_the_exit_nor_the_other_threads():
     assert output_of_clean_exit(STUCK_THREAD) == "stopped True\n"
+
+
+COLLECTED_WHILE_SAMPLED = """
+import gc, threading, time
+from harness.system.threads import frame_of
+
+class Cycle:
+    def __init__(self): self.me, self.local = self, threading.local()
+    def __del__(self): time.sleep(0)
+
+def look():
+    for _ in range(3000):
+        Cycle()
+        assert frame_of(threading.main_thread().ident)
+
+gc.set_threshold(1)
+threads = [threading.Thread(target=look) for _ in range(3)]
+for thread in threads: thread.start()
+for thread in threads: thread.join()
+was_on = gc.isenabled()
+gc.disable()
+frame_of(None)
+print(was_on, gc.isenabled())
+"""
+
+
+def test_looking_at_a_thread_survives_a_collection_and_leaves_the_collector_as_it_was():
+    assert output_of_clean_exit(COLLECTED_WHILE_SAMPLED) == "True False\n"

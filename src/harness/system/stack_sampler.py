@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 
 from harness.system.cpu_timer import CpuTimer, wake_promptly
 from harness.system.signal_handlers import suppress_ours
-from harness.system.threads import StoppableThread
+from harness.system.threads import StoppableThread, frame_of
 from harness.system.transform_names import transform_in
 
 if sys.platform == "linux":
@@ -128,7 +128,7 @@ class StackSampler:
             self._looks.append(look._replace(ns=look.ns - collecting_ns))
 
     def _look_from_outside(self) -> Look | None:
-        return self._look(sys._current_frames()[self._target])
+        return self._look(frame_of(self._target))
 
     def _keep_answering(self) -> None:
         """Answer the ticks that come while native code runs without the GIL."""

@@ -1,13 +1,18 @@
-"""Background threads that end before Python does.
+"""Background threads that end before Python does, and a safe look at another thread's stack.
 
 Python ends a daemon thread that is still running at exit when it next asks for the GIL. If the
 thread is inside torch or DALI then, even just to free a tensor, the whole process aborts.
 """
 
 import atexit
+import gc
+import sys
 import threading
 import time
 from collections.abc import Callable
+from itertools import chain, compress, starmap
+from types import FrameType
+from typing import Any
 
 _EXIT_WAIT_S = 10  # a thread that is stuck, as on a dead disk, must not keep the process alive
 
@@ -24,6 +29,25 @@ class StoppableThread(threading.Thread):
         atexit.unregister(_stop_all)
         atexit.register(_stop_all)
         super().start()
+
+
+def frame_of(thread: int | None) -> FrameType | None:
+    """Return the frame that a thread is in, or None if it has ended.
+
+    Before Python 3.11.9, a garbage collection inside `sys._current_frames` can deadlock the
+    process. So the collector is off meanwhile. One native call runs these lazy iterators, so that
+    no other thread can find it off, or set it in between.
+    """
+    if sys.version_info >= (3, 11, 9):
+        return sys._current_frames().get(thread or 0)
+    results: list[Any] = []
+    calls = [starmap(call, [()]) for call in (gc.isenabled, gc.disable, sys._current_frames)]
+    results.extend(chain(*calls, starmap(gc.enable, compress([()], results))))
+    frames: dict[int, FrameType] = results.pop(2)
+    try:
+        return frames.get(thread or 0)
+    finally:
+        frames.clear()  # it holds this very frame, and so would keep all the others alive
 
 
 def _stop_all() -> None:

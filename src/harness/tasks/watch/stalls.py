@@ -29,6 +29,7 @@ import psutil
 from harness.storage.atomic import replacing
 from harness.system.errors import HarnessError
 from harness.system.processes import process_tree
+from harness.system.threads import frame_of
 from harness.system.user_code import is_library
 from harness.tasks.watch.files import ProcessFigures
 
@@ -138,7 +139,7 @@ def _whereabouts(thread: int) -> list[str]:
     """Describe the rank's waiting thread, and each worker that is making a batch."""
     frames = [
         _Frame(frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_stack(sys._current_frames().get(thread))
+        for frame, line in traceback.walk_stack(frame_of(thread))
     ]
     notes = {each.pid: found for each in process_tree(os.getpid()) if (found := _find_note(each))}
     _, own = notes.pop(os.getpid(), (None, None))

@@ -16,7 +16,7 @@ from collections import deque
 from types import FrameType
 
 from harness.evidence.timing import STEP_SAMPLE_S
-from harness.system.threads import StoppableThread
+from harness.system.threads import StoppableThread, frame_of
 
 _MOST_QUEUED = 4096
 # DDP waits for its gradients inside `backward`. The other names cover mpi4py and Horovod too.
@@ -60,7 +60,7 @@ class StepSampler:
         jitter, stopping = random.Random(), self._thread.stopping
         while not stopping.wait(STEP_SAMPLE_S * jitter.uniform(0.5, 1.5)) and not _uses_cuda():
             now_ns = time.perf_counter_ns()
-            is_meeting = _may_be_meeting(sys._current_frames().get(main))
+            is_meeting = _may_be_meeting(frame_of(main))
             self._samples.append((now_ns, now_ns - last_ns, is_meeting))
             last_ns = now_ns
 

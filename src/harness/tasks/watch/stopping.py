@@ -18,7 +18,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from harness.system.threads import StoppableThread
+from harness.system.threads import StoppableThread, frame_of
 from harness.tasks.watch.ending import GRACE_S, STOP_NOW, EndingFolder, Stage
 from harness.tasks.watch.files import STOP_FILE, Instructions
 
@@ -236,7 +236,7 @@ def _process_group() -> Any:
 
 
 def _is_in_collective() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = frame_of(threading.main_thread().ident)
     return frame is not None and frame.f_globals.get("__name__", "").endswith("distributed_c10d")
 
 
