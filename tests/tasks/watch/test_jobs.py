@@ -125,6 +125,19 @@ def test_ranks_that_only_repeat_each_other_fail(command, world_size, make, expec
     assert (result.audit.verdict, kinds(result)) == ("fail", expected)
 
 
+class ThreeViews(Megatron):
+    def __iter__(self):
+        views = [index for index in DATA for _ in range(3)][: len(DATA)]
+        return iter(views[self.data_parallel_rank :: self._step])
+
+
+def test_repeated_augmentation_on_several_ranks_is_only_described(command):
+    for rank in range(2):
+        command.rank(rank, 2, DataLoader(DATA, 8, sampler=ThreeViews(rank, 2)))
+    audit = command.result().audit
+    assert audit.verdict == "pass" and "repeated augmentation" in audit.findings[0].message
+
+
 def test_a_stream_may_name_its_replica(command):
     for rank in range(2):
         command.rank(rank, 2, DataLoader(Stream(dp_rank=0, dp_world_size=1), 8))

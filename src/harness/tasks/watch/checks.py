@@ -162,11 +162,11 @@ def _may_begin_midway(job: WatchedJob, ranks: JobLoader) -> bool:
 
 def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
     process, loader = rank
-    epoch = loader.audited[number]
+    epoch, replica = loader.audited[number], loader.traits["replica"]
     log = EpochLog(
         process.rank,
         ended=epoch.ended,
-        replica=loader.traits["replica"],
+        replica=replica and (replica[0], replica[1]),  # JSON has made it a list
         copied_bytes={int(w): copied for w, copied in epoch.copied_bytes.items()},
         batches_made=Counter({int(w): count for w, count in epoch.batches_by_worker.items()}),
         random_streams={int(w): streams for w, streams in epoch.random_streams.items()},
