@@ -230,6 +230,56 @@ def test_evaluating_on_the_training_set_is_not_failed():
     assert outcome("split_overlap", training, some)[0] == FAILS
 
 
+def test_a_fold_whose_training_loader_took_an_earlier_number():
+    first, second = (split("training", Subset(BASE, range(n, 100))) for n in (0, 30))
+    last = split("v", Subset(BASE, range(60, 100)))
+    assert outcome("split_overlap", second, last, [first])[0] == FAILS
+    first.ranks[0].facts.replaced_at = last.ranks[0].facts.began_at - 1
+    assert outcome("split_overlap", second, last, [first])[0] == NOT_MADE
+
+
+class Histories(Dataset):
+    def __init__(self, target, transform=None):
+        self.rows, self.target, self.transform = ROWS, target, transform
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index][: self.target], self.rows[index][self.target]
+
+
+def test_a_shared_row_is_proof_only_if_it_is_read_alike():
+    assert overlap(Histories(-2), Histories(-1)) == (NOT_MADE, None)
+    assert overlap(Histories(-2), Subset(Histories(-1), range(40))) == (NOT_MADE, None)
+    training = Subset(Histories(-2), range(80))
+    assert overlap(training, Subset(Histories(-1), range(70, 100))) == (WARNS, 10)
+    assert overlap(training, Subset(Histories(-2, abs), range(70, 100))) == (FAILS, 10)
+
+
+def test_links_are_matched_by_their_real_files(tmp_path):
+    def linked(name, numbers):
+        (tmp_path / name).mkdir()
+        for number in numbers:
+            (tmp_path / f"{number}.jpg").touch()
+            (tmp_path / name / f"{number}.jpg").symlink_to(f"../{number}.jpg")
+        return Listed(files(numbers, tmp_path / name))
+
+    training = linked("train", range(20))
+    assert overlap(training, linked("val", range(15, 30))) == (FAILS, 5)
+    assert overlap(training, Listed(files(range(18, 30), tmp_path))) == (FAILS, 2)
+    assert overlap(training, linked("test", range(20, 30))) == (CLEAN, None)
+
+
+def test_another_fixed_transform_for_each_pass_is_not_random():
+    data = Made()
+    pair = split("training", Subset(data, range(60))), split("v", Subset(data, range(60, 100)))
+    epochs = []
+    for data.transform in (torch.neg, torch.exp):
+        epochs += passes(data, 1)
+    assert outcome("random_validation", *pair, epochs=epochs)[0] == NOT_MADE
+
+
 def passes(dataset, count):
     epochs = []
     for _ in range(count):

@@ -160,6 +160,28 @@ def test_an_audit_finds_one_bad_value_in_any_batch(value):
     assert (finding.severity, finding.count, finding.examples) == ("failure", 1, ["index 299"])
 
 
+def test_an_infinity_that_every_sample_has_is_a_warning():
+    prior = torch.tensor([0.5, 0.5, 0]).log().repeat(ROWS, 1)
+    (finding,) = found(evidence_of(lambda _: {"log_prior": prior}))
+    assert (finding.kind, finding.severity) == ("not_finite", "warning")
+
+
+@pytest.mark.parametrize("marks_padding", [False, True])
+@pytest.mark.parametrize(("length", "shares"), [(30, []), (32, []), (8, ["75%"])])
+def test_a_boolean_mask_is_read_by_its_ids(marks_padding, length, shares):
+    batch = text((length, length))
+    is_token = batch["attention_mask"].bool()
+    batch = {"input_ids": batch["input_ids"] * is_token, "attention_mask": is_token ^ marks_padding}
+    assert [each.message.split()[2] for each in found(evidence_of(lambda _: batch))] == shares
+    assert found(evidence_of(lambda _: {"attention_mask": batch["attention_mask"]})) == []
+
+
+def test_every_badly_scaled_field_is_named():
+    evidence = evidence_of(lambda _: {"left": pictures() / 255, "right": normal(pictures() * 255)})
+    (finding,) = found(evidence)
+    assert all(each in finding.message for each in ("left", "255 twice", "right", "from 0–255"))
+
+
 def test_labels_that_are_all_masked_fail():
     (finding,) = found(evidence_of(lambda _: text(masked=32)))
     assert (finding.kind, finding.severity) == ("bad_labels", "failure")
@@ -233,7 +255,7 @@ SCRIPT = """
 import torch
 def sample(i):
     image = torch.rand(3, 16, 16) / (i != 21)
-    return {"image": image, "attention_mask": torch.arange(40) < 10, "label": i % 4}
+    return {"image": image, "attention_mask": (torch.arange(40) < 10).long(), "label": i % 4}
 data = torch.utils.data.Subset([sample(i) for i in range(64)], range(64))
 if __name__ == "__main__":
     for batch in torch.utils.data.DataLoader(data, 8, num_workers=1):

@@ -46,6 +46,7 @@ _RESERVE_NS = 12 * 10**6  # of a watch's budget, which pictures leave to the che
 
 _LABEL_NAME = re.compile(r"(.*[._])?(labels?|targets?|y|class(es)?|cls|category)(_ids?)?", re.I)
 _ATTENTION_MASK = re.compile(r"(.*[._])?(attention|attn)_masks?", re.I)
+_INPUT_NAME = re.compile(r"input|token|ids", re.I)
 
 
 class Field(NamedTuple):
@@ -117,6 +118,11 @@ class FieldInspector(_FieldsInspector):
         self._next = _next_on_schedule(made.number)
         most = _QUICK_VALUES if self._is_quick else _AUDIT_VALUES
         described = {field.name: _describe(field, rows, most) for field in fields[:_MOST_FIELDS]}
+        for field in fields[:_MOST_FIELDS]:
+            facts = described[field.name]
+            is_binary = {facts.get("low"), facts.get("high")} <= {0, 1}
+            if is_binary and _ATTENTION_MASK.fullmatch(field.name) and not field.is_listed:
+                facts |= _token_counts(field.items[0], fields)
         return {"samples": rows, "indices": (made.indices or [])[:2], "fields": described}
 
 
@@ -177,6 +183,7 @@ class NonFiniteInspector(_FieldsInspector):
         found: dict[str, Any] = {}
         for field in fields:
             bad_rows, has_nan, is_partial = [], False, True
+            patterns = set[bytes]()  # of where a sample's infinities are
             for number, item in enumerate(field.items):
                 if not (_is_readable(item) and "float" in str(item.dtype)):
                     continue
@@ -190,8 +197,10 @@ class NonFiniteInspector(_FieldsInspector):
                 is_partial &= values.size > (1 if field.is_listed else rows) and is_finite.any()
                 if field.is_listed:
                     bad_rows.append(number)
+                    patterns.add(is_finite.tobytes())
                 elif values.ndim and len(values) == len(item) == rows:
                     bad_rows += np.flatnonzero(~is_finite.reshape(rows, -1).all(1)).tolist()
+                    patterns.update(row.tobytes() for row in is_finite.reshape(rows, -1))
                 else:
                     bad_rows.append(-1)  # its rows are not the samples
             if bad_rows and len(found) < _MOST_FIELDS:
@@ -201,6 +210,8 @@ class NonFiniteInspector(_FieldsInspector):
                     "samples": len(bad_rows),
                     "indices": examples[:_MOST_EXAMPLES],
                     "has_nan": has_nan,
+                    "is_uniform": len(patterns) == 1
+                    and len(bad_rows) == (len(field.items) if field.is_listed else rows),
                     "is_partial": bool(is_partial),  # of several values for each sample
                 }
         return found or None
@@ -334,15 +345,29 @@ def _describe(field: Field, rows: int, most: int) -> dict[str, Any]:
         if form == "tokens":
             is_masked = _values(first) == IGNORE_INDEX
             facts["masked_rows"] = int(is_masked.all(1).sum())
-    is_binary = facts.get("low") in (0, 1) and facts["high"] == 1
-    if (
-        is_binary
-        and _ATTENTION_MASK.fullmatch(field.name)
-        and len(shape) == 2 == len(facts["shape"])
-    ):
-        lengths = np.count_nonzero(_values(first), axis=1)
-        facts |= {"tokens": int(lengths.sum()), "longest": int(lengths.max())}
     return facts
+
+
+def _token_counts(mask: Any, fields: list[Field]) -> dict[str, int]:
+    """Count the tokens under an attention mask, unless it is unclear which value marks padding."""
+    if mask.ndim != 2:
+        return {}
+    is_token = _values(mask) != 0
+    for field in fields:
+        ids = field.items[0]
+        if _INPUT_NAME.search(field.name) and _is_readable(ids) and ids.shape == mask.shape:
+            # The padding is the side on which all ids are equal.
+            sides = (_values(ids)[where] for where in (is_token, ~is_token))
+            varies_inside, varies_outside = (bool((each != each[:1]).any()) for each in sides)
+            if varies_inside != varies_outside:
+                is_token = is_token if varies_inside else ~is_token
+                break
+    else:
+        # True means a token to transformers, and padding to torch.nn.
+        if "bool" in str(mask.dtype) or not is_token.any():
+            return {}
+    lengths = np.count_nonzero(is_token, axis=1)
+    return {"tokens": int(lengths.sum()), "longest": int(lengths.max())}
 
 
 def _figures(parts: list[Any]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class LoaderKeys:
             preparers=list(identity.preparers) or [id(_innermost(dataset))],
             reaches_all=_reaches_all(loader, indices is not None),
             has_files=identity.has_files,
+            readers=sorted(identity.readers),
             random_transforms=random_transforms(dataset),
             began_at=time.time(),
         )

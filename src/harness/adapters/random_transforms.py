@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from PIL import Image
 
 from harness.adapters.batch_contents import quick_hashes
@@ -57,7 +58,14 @@ class RepeatInspector(Inspector):
         if not hashed:
             return None
         self._is_done = min(readings.values()) >= _MOST_READINGS
-        return {"samples": hashed, "draws": made.number <= 2 and self._has_drawn(made.dataset)}
+        return {
+            "samples": hashed,
+            "draws": made.number <= 2 and self._has_drawn(made.dataset),
+            "setup": _setup_of(made.dataset) if self._is_pass_start(hashed) else None,
+        }
+
+    def _is_pass_start(self, hashed: list[Any]) -> bool:
+        return bool(hashed[0][0] == next(iter(self._readings)))
 
     def _has_drawn(self, dataset: Any) -> bool:
         """Say whether a generator has gone on since the last call, without being seeded again."""
@@ -66,6 +74,22 @@ class RepeatInspector(Inspector):
             before.get(name, state) != state and stream_id(state, before[name], is_quick=True) > 0
             for name, state in self._states.items()
         )
+
+
+def _setup_of(dataset: Any) -> int:
+    """Return a hash that changes when a script gives a dataset another setting or transform."""
+    facts: list[object] = []
+    pending = [dataset]
+    while pending and len(facts) < _MOST_OBJECTS:
+        for name, value in islice(getattr(pending.pop(0), "__dict__", {}).items(), _MOST_ITEMS):
+            is_short = type(value) in (list, tuple) and len(value) <= _MOST_FIELDS
+            for part in value if is_short else [value]:
+                if isinstance(part, str | int | float):
+                    facts.append(part)
+                elif callable(part) or name in ("dataset", "datasets"):
+                    facts.append(id(part))
+                    pending.append(part)
+    return xxhash.xxh3_64_intdigest(ascii(facts).encode())
 
 
 def field_hashes(sample: Any) -> dict[str, list[int]]:

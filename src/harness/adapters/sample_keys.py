@@ -8,12 +8,15 @@ another. Between different sources nothing is known, since one may be a copy of 
 
 import os
 import re
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from enum import Enum
+from functools import cache, lru_cache
 from numbers import Integral, Real
 from pathlib import PurePath
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +36,7 @@ _MOST_PARTS = 512  # of a ConcatDataset or a table, since each takes time to ide
 _LOOKS = 16  # rows or blocks by which a column is judged
 _REPEAT_LOOKS = 128
 _BLOCK_BYTES = 512
+_LINKS_BUDGET_S = 5  # for following the symbolic links of one list of files
 _FILE_NAME = re.compile(r"[^\n]{1,1000}\.[A-Za-z]\w{0,7}|/[^\n ]{1,1000}")
 _SPLIT_NAME = re.compile(r"train|val|test")
 _TRANSFORM_NAME = re.compile(r"transform|aug|tfm", re.IGNORECASE)
@@ -53,6 +57,7 @@ class Identity(NamedTuple):
     basis: Basis
     preparers: tuple[int, ...] = ()  # the `id` of each dataset in it that transforms samples
     has_files: bool = False
+    readers: frozenset[int] = frozenset()  # a hash of each way in which stored rows are read
 
 
 def identify(dataset: Any, depth: int = 0) -> Identity:
@@ -100,14 +105,49 @@ def _look_inside(dataset: Any, depth: int) -> Identity | None:
     reads = [each for each in reads if _fits(each, len(dataset))]
     inner = [each for each in reads if not _is_column(each.store)]
     if inner and all(each.store is inner[0].store for each in inner):
-        return _after(inner[0].steps, identify(inner[0].store, depth + 1))
+        found = _after(inner[0].steps, identify(inner[0].store, depth + 1))
+        return _with_reader(found, dataset, reads) if is_table_dataset(inner[0].store) else found
     columns = [each for each in reads if _is_column(each.store)]
-    if found := _of_files(dataset, columns) or _of_stored_rows(columns):
+    if found := _of_files(dataset, columns):
         return found
+    if found := _of_stored_rows(columns):
+        return _with_reader(found, dataset, reads)
     # A subset of a plain list reads nothing but its indices and that list.
     if columns and (last := columns[-1]).steps and len(reads) <= len(last.steps) + 1:
-        return _after(last.steps, _opaque(last.store))
+        return _with_reader(_after(last.steps, _opaque(last.store)), dataset, reads)
     return None
+
+
+def _with_reader(identity: Identity, dataset: Any, reads: list[Read]) -> Identity:
+    """Note how a dataset reads its rows, since another may take a different part of each."""
+    kind = type(dataset)
+    if kind is TensorDataset:
+        return identity._replace(readers=frozenset([_token(dataset.tensors[0].shape[1:])]))
+    if kind.__module__.startswith("torch.") or _is_column(dataset):
+        return identity
+    used = {
+        name
+        for base in kind.__mro__
+        for method, function in vars(base).items()
+        if method not in ("__init__", "__len__")
+        for name in _names_in(getattr(function, "__code__", None))
+    }
+    # An offset only chooses the row, and the keys already follow it.
+    offsets = {step for read in reads for step in read.steps if type(step) is int}
+    settings = [
+        (name, value)
+        for name, value in sorted(vars(dataset).items())
+        if name in used and not _PREPARING.search(name)
+        if _is_scalar(value) or isinstance(value, Enum | slice)
+        if not (type(value) is int and value in offsets)
+    ]
+    return identity._replace(readers=frozenset([_token(kind.__qualname__, settings)]))
+
+
+def _names_in(code: Any) -> list[str]:
+    if not isinstance(code, CodeType):
+        return []
+    return [*code.co_names, *(name for inner in code.co_consts for name in _names_in(inner))]
 
 
 def _is_column(value: Any) -> bool:
@@ -185,7 +225,9 @@ def _joined(parts: Sequence[Identity], ends: Sequence[int]) -> Identity:
     sources = frozenset(source for part in parts for source in part.sources)
     preparers = tuple(each for part in parts for each in part.preparers)
     has_files = any(part.has_files for part in parts)
-    return Identity(keys_at, sources, min(part.basis for part in parts), preparers, has_files)
+    readers = frozenset(each for part in parts for each in part.readers)
+    basis = min(part.basis for part in parts)
+    return Identity(keys_at, sources, basis, preparers, has_files, readers)
 
 
 def _token(*facts: object) -> int:
@@ -275,6 +317,28 @@ def _folder_of(dataset: Any, names: list[str]) -> _Folder:
     return _Folder("", ascii((type(dataset).__name__, texts, {} if shared else flags)), False)
 
 
+class _Links:
+    """Finds the real files behind symbolic links, until its time is up."""
+
+    def __init__(self) -> None:
+        self._real_folder = lru_cache(maxsize=4096)(os.path.realpath)
+        self._spent_s = 0.0
+
+    def follow(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        path = os.path.join(self._real_folder(folder), name)
+        return os.path.realpath(path) if os.path.islink(path) else path
+
+    def follow_all(self, paths: list[str]) -> list[str]:
+        origin, found = time.monotonic() - self._spent_s, []
+        for path in paths:
+            if self._spent_s > _LINKS_BUDGET_S:
+                raise TimeoutError("the remaining files get no keys")
+            found.append(self.follow(path))
+            self._spent_s = time.monotonic() - origin
+        return found
+
+
 def _file_keys(column: Any, field: Any, beside: list[Any], folder: _Folder) -> Identity:
     first = _take(column, spread(1))[0]
     others = [
@@ -285,7 +349,7 @@ def _file_keys(column: Any, field: Any, beside: list[Any], folder: _Folder) -> I
     has_attributes = not isinstance(first, list | tuple | dict)
     written, real, digest = folder.written, folder.real, xxhash.xxh3_64_intdigest
 
-    def keys_at(rows: Ids) -> Ids:
+    def paths_at(rows: Ids) -> tuple[list[str], Sequence[Any]]:
         names = records = _take(column, rows)
         if field is not None:
             records = list(map(vars, records)) if has_attributes else records
@@ -294,6 +358,17 @@ def _file_keys(column: Any, field: Any, beside: list[Any], folder: _Folder) -> I
             real + name[len(written) :] if name.startswith(written) else os.path.abspath(name)
             for name in map(str, names)
         ]
+        return texts, records
+
+    links = _Links()
+    has_links = folder.is_known and any(
+        links.follow(path) != os.path.normpath(path) for path in paths_at(spread(len(column)))[0]
+    )
+
+    def keys_at(rows: Ids) -> Ids:
+        texts, records = paths_at(rows)
+        if has_links:
+            texts = links.follow_all(texts)
         extras = [[record[name] for record in records] for name in others]
         for values in [*extras, *(_take(each, rows) for each in beside)]:
             texts = [f"{text}\0{value}" for text, value in zip(texts, values, strict=True)]

@@ -37,6 +37,7 @@ class KeyFacts:
     preparers: list[int]  # the `id` of each dataset in it that transforms samples
     reaches_all: bool  # false for a sampler of the user's, which may keep to a part of them
     has_files: bool = False
+    readers: list[int] = field(default_factory=list)  # a hash of each way in which rows are read
     is_excerpt: bool = False  # the loader may draw from samples that have no key here
     random_transforms: list[str] = field(default_factory=list)  # names of classes that it holds
     began_at: float = 0  # its first use, by `time.time`

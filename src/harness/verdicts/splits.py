@@ -45,7 +45,7 @@ def _check_overlap(pair: SplitPair) -> Outcomes:
     if not (training.ranks and validation.ranks):
         return not_made("one of them has no indices that lead to its samples")
     if _is_of_an_earlier_fold(pair):
-        return not_made("the training loader had been built anew over other samples")
+        return not_made("a training loader had been built anew over other samples")
     if not _are_comparable(training, validation):
         return not_made("they share neither a list of files nor a dataset")
     overlap = _overlap(training, validation)
@@ -65,6 +65,9 @@ def _check_overlap(pair: SplitPair) -> Outcomes:
     )
     if is_held_out:
         return []
+    is_nested = overlap.shared == overlap.total or overlap.covers_training
+    if is_nested and not _read_alike(training, validation):
+        return not_made("their datasets share rows, but may read different parts of each")
     is_inside = overlap.shared == overlap.total and _is_alike_on_all_ranks(training)
     has_held_out = (is_inside or overlap.covers_training) and any(
         not other.is_training and not _is_inside(other, training) for other in others
@@ -88,7 +91,10 @@ def _overlap_finding(pair: SplitPair, overlap: _Overlap, may_be_meant: bool) -> 
             "generator=torch.Generator().manual_seed(0))."
         )
     may_be_separate = not (overlap.is_within_a_rank or training.is_sharded)
+    is_alike = _read_alike(training, validation)
+    relation = "are also" if is_alike else "come from the same rows as"
     doubts = {
+        "the two datasets read different parts of each row": not is_alike,
         "the two lists name files in different folders": basis == Basis.NAMES,
         "each rank has data of its own": basis == Basis.OBJECT and may_be_separate,
         "they are different parts of the same files": overlap.has_repeats,
@@ -98,8 +104,8 @@ def _overlap_finding(pair: SplitPair, overlap: _Overlap, may_be_meant: bool) -> 
     doubt = next((text for text, applies in doubts.items() if applies), None)
     return make_finding(
         "split_overlap",
-        f"{overlap.shared:,} of the {overlap.total:,} validation samples of {validation.name} are "
-        f"also training samples of {training.name}",
+        f"{overlap.shared:,} of the {overlap.total:,} validation samples of {validation.name} "
+        f"{relation} training samples of {training.name}",
         f"{fix} Ignore this if {doubt}." if doubt else fix,
         fails=doubt is None,
         count=overlap.shared,
@@ -116,8 +122,11 @@ def _is_of_an_earlier_fold(pair: SplitPair) -> bool:
     """Say whether the training loader's keys may be of another fold than the validation's."""
     training, validation, others = pair
     began = {each.rank: each.facts.began_at for each in validation.ranks}
-    replaced = {each.rank: at for each in training.ranks if (at := each.facts.replaced_at)}
-    if any(at < began.get(rank, 0) for rank, at in replaced.items()):
+    # A fold's training loader may have taken the number of any earlier fold's.
+    folds = [each for each in others if each.is_training and _are_comparable(each, training)]
+    ranks = [each for split in (training, *folds) for each in split.ranks]
+    replaced = [(each.rank, at) for each in ranks if (at := each.facts.replaced_at)]
+    if any(at < began.get(rank, 0) for rank, at in replaced):
         return True
     # A trainer may try a fold's validation loader before it begins to train on that fold.
     return bool(replaced) and any(
@@ -131,6 +140,15 @@ def _is_of_an_earlier_fold(pair: SplitPair) -> bool:
 def _are_comparable(first: Split, second: Split) -> bool:
     sources = {source for each in first.ranks for source in each.facts.sources}
     return any(not sources.isdisjoint(each.facts.sources) for each in second.ranks)
+
+
+def _read_alike(training: Split, validation: Split) -> bool:
+    """Say whether a row that both have gives both the same sample, but for its transforms."""
+    trained, validated = (
+        {reader for each in split.ranks for reader in each.facts.readers}
+        for split in (training, validation)
+    )
+    return validated == trained or (bool(validated) and validated <= trained)
 
 
 def _is_whole(split: Split) -> bool:
@@ -201,7 +219,10 @@ def _check_randomness(pair: SplitPair, variation: Variation) -> Outcomes:
     elif variation.draws and transforms:
         what = f"{_sentence(validation.name)} draws random numbers to make its validation samples"
     else:
-        why = f"Not checked: whether {validation.name} is random, since no sample was read twice."
+        why = (
+            f"Not checked: whether {validation.name} is random, since no sample was read twice "
+            "under the same settings."
+        )
         return [SkippedCheck("random_validation", why)]
     fix = f"Take {transforms or 'the random transforms'} out of validation, so that scores repeat."
     trainers = {each.rank: each.facts.preparers for each in training.ranks}
@@ -247,6 +268,12 @@ def _variation_in(epochs: Epochs, split: Split) -> Variation:
     first, second = passes
     both = sorted(first.keys() & second.keys())
     variation = compare_readings([(key[1], first[key], second[key]) for key in both], draws)
+    setups = [
+        {each.content.get("setup") for log in logs for each in log.reports.get(REPEATS, ())}
+        for logs in epochs[:2]
+    ]
+    if variation.indices and not draws and setups[0] - {None} != setups[1] - {None}:
+        return Variation()  # the script changed the transform, as for test-time augmentation
     # Workers that are seeded alike in each pass repeat their augmentation.
     repeats_draws = draws and any(streams[0]) and streams[0] == streams[1]
     return Variation(draws=True) if repeats_draws and not variation.indices else variation

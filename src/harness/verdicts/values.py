@@ -30,6 +30,7 @@ _NORMALISATIONS = ((0.5, 0.5), (0.1307, 0.3081), (0.406, 0.225), (0.4578, 0.2613
 _FLAT_SPAN = 0.021  # of a channel that was divided by 255 twice, and then by a deviation of 0.19
 _LEAST_PICTURES = 4
 _LEAST_SAMPLES = 16
+_LEAST_ALIKE = 8  # samples with the same infinity, before it is taken to be meant
 _SHUFFLED_SAMPLES = 512  # that stand for a whole epoch's labels
 _LEAST_OF_EACH_CLASS = 20  # below this, there may be rarer classes that have not come yet
 _GREATEST_UNNAMED_CLASS = 9  # a greater constant in a tuple is more likely a length or a rate
@@ -49,7 +50,12 @@ def check_not_finite(evidence: Assessment) -> list[Finding]:
         return []
 
     def may_be_marker(name: str) -> bool:
-        is_partial = all(facts["is_partial"] for _, _, facts in by_field[name])
+        reports = [facts for _, _, facts in by_field[name]]
+        # An infinity in the same place of every sample is a constant, such as a prior of zero.
+        is_constant = all(each.get("is_uniform") and not each["has_nan"] for each in reports)
+        if is_constant and sum(each["samples"] for each in reports) >= _LEAST_ALIKE:
+            return True
+        is_partial = all(each["is_partial"] for each in reports)
         return is_partial and bool(_TARGET.fullmatch(name)) and not name.startswith("0.")
 
     name, *others = sorted(by_field, key=lambda each: (may_be_marker(each), each))
@@ -80,6 +86,7 @@ def check_not_finite(evidence: Assessment) -> list[Finding]:
 def check_value_range(evidence: Assessment) -> list[Finding]:
     """Report pictures that are constant, or whose range shows a mistake in their scaling."""
     fields = field_figures(evidence.epochs).values()
+    faults = []
     for number, field in enumerate(each for each in fields if each.channels):
         is_input = not (_NO_PHOTOGRAPH.search(field.name) or _is_target(field))
         if field.samples < _LEAST_PICTURES or not (is_input or len(field.channels) == 3):
@@ -94,8 +101,13 @@ def check_value_range(evidence: Assessment) -> list[Finding]:
             fix = mistake
         else:
             continue
-        return [make_finding("value_range", what, fix, fails=False, examples=_examples(field))]
-    return []
+        faults.append((field, what, fix))
+    if not faults:
+        return []
+    (field, what, fix), *others = faults
+    for _, also, repair in others:
+        fix += f" {also}, too." if repair in fix else f" {also}. {repair}"
+    return [make_finding("value_range", what, fix, fails=False, examples=_examples(field))]
 
 
 def _is_target(field: FieldFigures) -> bool:
