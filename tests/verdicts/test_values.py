@@ -21,6 +21,7 @@ from harness.results.result import Result
 from harness.storage.outputs import outputs_among
 from harness.tasks.sample_sheet import write_sample_sheet
 from harness.verdicts.judge import judge
+from harness.verdicts.values import unseen_labels
 from tests.support.command import run
 
 KINDS = "not_finite", "value_range", "bad_labels", "wasted_padding"
@@ -174,6 +175,13 @@ def test_a_boolean_mask_is_read_by_its_ids(marks_padding, length, shares):
     batch = {"input_ids": batch["input_ids"] * is_token, "attention_mask": is_token ^ marks_padding}
     assert [each.message.split()[2] for each in found(evidence_of(lambda _: batch))] == shares
     assert found(evidence_of(lambda _: {"attention_mask": batch["attention_mask"]})) == []
+
+
+@pytest.mark.parametrize(("label", "examples"), [(4, [["label 4"]]), (999, [])])
+def test_the_last_class_of_sorted_data_is_no_placeholder(label, examples):
+    training = evidence_of(lambda _: (pictures(), classes()))
+    validation = evidence_of(lambda _: (pictures(), zeros() + label))
+    assert [each.examples for each in unseen_labels(training, validation)] == examples
 
 
 def test_every_badly_scaled_field_is_named():

@@ -105,8 +105,8 @@ def _look_inside(dataset: Any, depth: int) -> Identity | None:
     reads = [each for each in reads if _fits(each, len(dataset))]
     inner = [each for each in reads if not _is_column(each.store)]
     if inner and all(each.store is inner[0].store for each in inner):
-        found = _after(inner[0].steps, identify(inner[0].store, depth + 1))
-        return _with_reader(found, dataset, reads) if is_table_dataset(inner[0].store) else found
+        passed = _after(inner[0].steps, identify(inner[0].store, depth + 1))
+        return _with_reader(passed, dataset, reads) if is_table_dataset(inner[0].store) else passed
     columns = [each for each in reads if _is_column(each.store)]
     if found := _of_files(dataset, columns):
         return found

@@ -305,8 +305,10 @@ def unseen_labels(
         trained, tested = seen_labels(training, first), seen_labels(validation, second)
         if not (trained and tested and len(trained.values) > 1):
             continue
-        # Indices and lengths have few repeats, and placeholders have one value.
-        are_classes = trained.samples >= 5 * len(trained.values) and len(tested.values) > 1
+        # Indices and lengths have few repeats, and placeholders have one value. But a split of
+        # sorted data may leave validation with only the next class.
+        is_varied = len(tested.values) > 1 or tested.values == {max(trained.values) + 1}
+        are_classes = trained.samples >= 5 * len(trained.values) and is_varied
         has_no_tail = min(first.counts.values(), default=0) >= _LEAST_OF_EACH_CLASS
         is_enough = trained.is_whole or (_stands_for_epoch(training, trained) and has_no_tail)
         unseen = sorted(label for label in tested.values - trained.values if label >= 0)
