@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 from harness.adapters.base import LoaderTraits
 from harness.adapters.dataset_state import WorkersCopy
 from harness.adapters.observing import observe_new_loaders
-from harness.evidence.dataset_state import WORKER_MEMORY, WorkerMemory
+from harness.adapters.reports import WORKER_MEMORY, WorkerMemory
 from harness.evidence.epoch_log import EpochLog, Report
 from harness.evidence.samples import SampleEvidence
 from harness.results.result import Result

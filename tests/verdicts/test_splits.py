@@ -21,9 +21,10 @@ from harness.adapters.inspection import MadeBatch
 from harness.adapters.loader_keys import keys_of
 from harness.adapters.loader_settings import traits_of
 from harness.adapters.random_transforms import RepeatInspector, random_transforms
+from harness.adapters.reports import REPEATS
 from harness.evidence.epoch_log import Column, EpochLog, Report
 from harness.evidence.samples import SampleEvidence, SkippedCheck
-from harness.evidence.splits import REPEATS, RankKeys, Split, SplitPair
+from harness.evidence.splits import RankKeys, Split, SplitPair
 from harness.verdicts.splits import check_splits
 from tests.support.command import run
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import xxhash
 
-from harness.evidence.dataset_state import UnseenChanges
+from harness.adapters.reports import UnseenChanges
 from harness.system.user_code import is_library
 
 SCALARS = (bool, int, float, str, bytes, type(None))

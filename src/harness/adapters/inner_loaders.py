@@ -23,7 +23,7 @@ from harness.adapters.observing import (
     stop_observing,
 )
 from harness.adapters.probe import Probe, Probing
-from harness.evidence.dataset_state import UNSEEN_CHANGES
+from harness.adapters.reports import UNSEEN_CHANGES
 from harness.loading.record import BatchRecord
 from harness.system import usage
 from harness.system.torch_internals import stop_workers

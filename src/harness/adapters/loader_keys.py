@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset, SubsetRandomSampler, WeightedRando
 
 from harness.adapters.loader_settings import samplers_of
 from harness.adapters.random_transforms import random_transforms
+from harness.adapters.reports import KeyFacts
 from harness.adapters.sample_keys import Identity, identify, spread
-from harness.evidence.splits import KeyFacts
 from harness.loading.plan import Ids
 from harness.system.signal_handlers import suppress_ours
 

@@ -14,7 +14,7 @@ from PIL import Image
 from harness.adapters.batch_contents import quick_hashes
 from harness.adapters.inspection import Inspector, MadeBatch
 from harness.adapters.random_states import GeneratorState, generator_states, stream_id
-from harness.evidence.splits import REPEATS
+from harness.adapters.reports import REPEATS
 from harness.loading.batch_tree import leaves, path_name
 
 _FIRST_BATCHES, _SAMPLES_OF_A_BATCH = 4, 8  # that each worker hashes

@@ -27,7 +27,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
 from harness.adapters.batch_contents import quick_hashes
 from harness.adapters.hugging_face_internals import is_table_dataset, table_blocks, table_rows
 from harness.adapters.index_flow import Read, Steps, are_same_steps, is_frame, reads_of
-from harness.evidence.splits import Basis
+from harness.adapters.reports import Basis
 from harness.loading.plan import Ids
 from harness.system.signal_handlers import suppress_ours
 

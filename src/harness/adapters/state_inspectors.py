@@ -29,7 +29,7 @@ from harness.adapters.dataset_state import (
     short_items,
 )
 from harness.adapters.inspection import Inspector, MadeBatch
-from harness.evidence.dataset_state import (
+from harness.adapters.reports import (
     CHANGED_ROWS,
     NOTABLE_GROWTH,
     SHARED_FILE,

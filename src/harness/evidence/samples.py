@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from harness.adapters.base import LoaderTraits
-from harness.evidence.dataset_state import WrongSamples
+from harness.adapters.reports import WrongSamples
 from harness.evidence.epoch_log import Column, EpochLog, Epochs, all_whole
 from harness.evidence.splits import SplitPair
 from harness.loading.plan import Ids

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.evidence.dataset_state import (
+from harness.adapters.reports import (
     CHANGED_ROWS,
     NOTABLE_GROWTH,
     SHARED_FILE,

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.adapters.reports import REPEATS, Basis
 from harness.evidence.epoch_log import Epochs, concatenate, is_in, split_repeats
 from harness.evidence.samples import SampleEvidence, SkippedCheck
-from harness.evidence.splits import REPEATS, Basis, Split, SplitPair, Variation
+from harness.evidence.splits import Split, SplitPair, Variation
 from harness.results.result import Finding
 from harness.verdicts.findings import MAX_EXAMPLES, make_finding
 

@@ -20,7 +20,7 @@ from harness.adapters.base import LoaderAdapter, WorkerSetup
 from harness.adapters.batch_contents import content_hash
 from harness.adapters.observing import observe_new_loaders
 from harness.adapters.probe import Probe, Probing, install_probe_hook
-from harness.evidence.dataset_state import SHARED_FILE, UNSEEN_CHANGES, SharedFile, WrongSamples
+from harness.adapters.reports import SHARED_FILE, UNSEEN_CHANGES, SharedFile, WrongSamples
 from harness.evidence.epoch_log import DETAILED_SAMPLES, EpochLog
 from harness.evidence.samples import SkippedCheck
 from harness.loading.batch_tree import is_sequence, leaves, path_name

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from harness.adapters.base import LoaderTraits
 from harness.adapters.batch_size import SizeGuesser
-from harness.evidence.dataset_state import WORKER_MEMORY
+from harness.adapters.reports import WORKER_MEMORY
 from harness.evidence.epoch_log import MOST_REPORTS
 from harness.loading.record import BatchRecord
 from harness.system.signal_handlers import suppress_ours

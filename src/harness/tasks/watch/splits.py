@@ -12,9 +12,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
+from harness.adapters.reports import KeyFacts
 from harness.evidence.epoch_log import Column
 from harness.evidence.samples import SampleEvidence
-from harness.evidence.splits import KeyFacts, RankKeys, Split, SplitPair
+from harness.evidence.splits import RankKeys, Split, SplitPair
 from harness.loading.plan import Ids
 from harness.tasks.watch.files import (
     JobLoader,

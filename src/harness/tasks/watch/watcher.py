@@ -34,7 +34,7 @@ from harness.adapters.loader_settings import (
 from harness.adapters.numbering import LoaderNumbers, says_validation
 from harness.adapters.observing import LoaderObserver, TakeBatch, observe_new_loaders
 from harness.adapters.probe import Probe
-from harness.evidence.dataset_state import UNSEEN_CHANGES
+from harness.adapters.reports import UNSEEN_CHANGES
 from harness.loading.config import LoaderConfig
 from harness.loading.loader import Loader
 from harness.loading.plan import PADDING
