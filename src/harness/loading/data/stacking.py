@@ -34,7 +34,13 @@ def stack(
 
     A sample that is short along its first axis is padded with zeros, and None is all zeros.
     """
+    import torch
+
     batch = empty((len(samples), *shape), dtype, device)
+    like = batch.shape[1:], batch.dtype, batch.device
+    full = [s for s in samples if s is not None and (s.shape, s.dtype, s.device) == like]
+    if full and len(full) == len(samples):
+        return torch.stack(full, out=batch)
     for slot, sample in zip(batch, samples, strict=True):
         length = 0 if sample is None else len(sample)
         if sample is not None:

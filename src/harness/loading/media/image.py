@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
+from harness.loading.media import jpeg
 from harness.loading.media.source import MediaError, Source, open_source
-from harness.loading.media.view import Orientation, upright_image
+from harness.loading.media.view import Box, Orientation, View, upright_image
 from harness.system import usage
 
 MAX_PIXELS = 80_000_000
@@ -37,11 +38,6 @@ _COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _REFUSED_FORMATS = ("EPS", "IPTC", "WMF", "MPEG", "HDF5", "GRIB", "BUFR")
 _EXIF_ORIENTATION = 0x0112
 _BY_EXIF = {2: 2, 3: 6, 4: 4, 5: 1, 6: 3, 7: 7, 8: 5}  # to Orientation's flags
-_REDUCTIONS = {
-    8: cv2.IMREAD_REDUCED_COLOR_8,
-    4: cv2.IMREAD_REDUCED_COLOR_4,
-    2: cv2.IMREAD_REDUCED_COLOR_2,
-}
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _PNG_TAGS = {"exif", "Raw profile type exif", "XML:com.adobe.xmp"}
 _LONGEST_EXIF = 1 << 16
@@ -115,6 +111,9 @@ def _with_image(file: BinaryIO, use: Callable[[Image.Image], T]) -> tuple[T, boo
 
 def probe_image(source: Source) -> ImageInfo:
     """Read an image's header, without decoding its pixels."""
+    frame = jpeg.read_frame(source) if isinstance(source, bytes) else None
+    if frame and not frame.has_tags and frame.height * frame.width <= MAX_PIXELS:
+        return ImageInfo(frame.height, frame.width, Orientation.UPRIGHT, "JPEG")
     with open_source(source) as file:
         return probe_opened(file)
 
@@ -152,9 +151,9 @@ def _read_header(may_end_in_exif: bool, image: Any) -> ImageInfo:
 
 
 def is_plain(data: bytes, info: ImageInfo) -> bool:
-    """Return whether OpenCV or DALI may decode this image, given at least its last bytes.
+    """Return whether DALI or `jpeg.decode` may decode this image, given at least its last bytes.
 
-    It must be whole: those decoders fill a file that is cut short with grey.
+    It must be whole: DALI fills a truncated file with grey, and a crop may end above the cut.
     """
     return info.plain is not None and data.rstrip(b"\0").endswith(_ENDINGS[info.plain])
 
@@ -170,15 +169,10 @@ def decode_image(
     Given `least_side`, a JPEG is decoded at a half, a quarter or an eighth of its size, as long as
     both its sides stay that long. `warn` is told if the image loses its transparency.
     """
-    pixels = None
-    if info.plain == "JPEG" and is_plain(data, info):
-        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
-        max_factor = min(info.height, info.width) // least_side if least_side else 1
-        flags |= next((flag for factor, flag in _REDUCTIONS.items() if factor <= max_factor), 0)
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    if pixels is not None:
-        cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)  # IMREAD_COLOR_RGB needs OpenCV 4.11
-        return upright_image(pixels, info.orientation)
+    if frame := _plain_frame(data, info):
+        pixels = jpeg.decode(data, frame, _reduction(info, least_side))
+        if pixels is not None:
+            return upright_image(cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB), info.orientation)
 
     def decode(image: Image.Image) -> NDArray[np.uint8]:
         # Pillow stands a TIFF upright by itself as it loads it, and no other format.
@@ -192,6 +186,58 @@ def decode_image(
         return upright_image(np.array(image.convert("RGB")), orientation)
 
     return _with_image(io.BytesIO(data), decode)[0]
+
+
+def decode_view(
+    data: bytes, info: ImageInfo, view: View, out: NDArray[np.uint8], warn: Callable[[str], None]
+) -> None:
+    """Write the view's crop of an image into `out`, a square of RGB, resized and flipped.
+
+    A JPEG is decoded at the smallest scale that leaves the crop as large as `out`, and only down
+    to the crop's last row.
+    """
+    size, box = len(out), view.box(info.height, info.width)
+    part = None
+    if frame := _plain_frame(data, info):
+        least_side = -(-size * min(info.height, info.width) // min(box.height, box.width))
+        factor = _reduction(info, least_side)
+        height, width = -(-info.height // factor), -(-info.width // factor)
+        scaled = _scaled(box, info, height, width) if view.crops else Box(0, 0, height, width)
+        stored = scaled.as_stored(info.orientation, height, width)
+        pixels = jpeg.decode(data, frame, factor, rows=stored.top + stored.height)
+        if pixels is not None:
+            part = upright_image(stored.cut(pixels), info.orientation)
+    if part is None:
+        pixels = decode_image(data, info, warn=warn)
+        part = box.cut(pixels) if view.crops else pixels
+    image = resize_image(np.ascontiguousarray(part), size, size)
+    if view.flip:
+        image = cv2.flip(image, 1)
+    if image.shape == out.shape:
+        out[:] = image
+    else:
+        cv2.cvtColor(image, cv2.COLOR_RGBA2RGB, out)
+
+
+def _plain_frame(data: bytes, info: ImageInfo) -> jpeg.Frame | None:
+    """Return the frame header of a JPEG that `jpeg.decode` may decode, or else None."""
+    frame = jpeg.read_frame(data) if info.plain == "JPEG" and is_plain(data, info) else None
+    # `info` has passed the limit on pixels, but may be of an earlier version of the file.
+    is_same = frame and sorted(frame[:2]) == sorted(info[:2])
+    return frame if is_same else None
+
+
+def _reduction(info: ImageInfo, least_side: int | None) -> int:
+    """Return the largest factor by which a JPEG can shrink while both its sides stay this long."""
+    most = min(info.height, info.width) // least_side if least_side else 1
+    return next((factor for factor in (8, 4, 2) if factor <= most), 1)
+
+
+def _scaled(square: Box, info: ImageInfo, height: int, width: int) -> Box:
+    """Return where a square of the image lies once the image has this height and width."""
+    top, left, side = (round(number * (height / info.height)) for number in square[:3])
+    top, left, side = min(top, height - 1), min(left, width - 1), max(1, side)
+    return Box(top, left, min(side, height - top), min(side, width - left))
 
 
 def _to_8_bits(image: Image.Image) -> NDArray[np.uint8]:
@@ -217,11 +263,11 @@ def resize_image(image: NDArray[np.uint8], height: int, width: int) -> NDArray[n
     import torch  # its uint8 kernel is the fastest that widens the filter as it shrinks
 
     # With the batch axis added first, torch sees channels-last, and keeps it for the result.
-    planes = torch.from_numpy(image).unsqueeze(0).permute(0, 3, 1, 2)
+    planes = torch.from_numpy(image.reshape(1, *image.shape).transpose(0, 3, 1, 2))
     scaled = torch.nn.functional.interpolate(
         planes, (height, width), mode="bilinear", antialias=True
     )
-    return np.ascontiguousarray(scaled[0].permute(1, 2, 0).numpy())
+    return np.ascontiguousarray(scaled.numpy()[0].transpose(1, 2, 0))
 
 
 _PNG = b"\x89PNG\r\n\x1a\n"

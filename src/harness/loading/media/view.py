@@ -59,6 +59,8 @@ def write_display_matrix(path: Path, degrees: int, mirrored: bool = False) -> No
 
 def upright_image(image: NDArray[Any], orientation: Orientation) -> NDArray[Any]:
     """Stand one [H,W] or [H,W,C] array upright. OpenCV is several times faster than NumPy here."""
+    if not orientation:
+        return image
     if Orientation.TRANSPOSE in orientation:
         image = cv2.transpose(image)
     if Orientation.FLIP_X in orientation:

@@ -1,7 +1,7 @@
 """Reading images in Python: fetch, decode at a reduced scale, and resize."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,16 @@ from numpy.typing import NDArray
 
 from harness.loading.data.copies import Copy, Original, Resolution
 from harness.loading.data.image_folder.config import ImageFolderConfig
-from harness.loading.media.image import ImageInfo, decode_image, is_plain, probe_image, resize_image
+from harness.loading.media.image import (
+    ImageInfo,
+    decode_image,
+    decode_view,
+    is_plain,
+    probe_image,
+    resize_image,
+)
 from harness.loading.media.source import MediaError, read_bytes, unreadable
-from harness.loading.media.view import Orientation, View, upright_image
+from harness.loading.media.view import View
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader, block_array
 from harness.storage.location import Location, fetch_all
@@ -39,7 +46,7 @@ class ImageReader(Reader):
 
     def __post_init__(self) -> None:
         decodes = self.config.decode
-        self.decoder = self.copy.decoder if self.copy else "opencv" if decodes else "nothing"
+        self.decoder = self.copy.decoder if self.copy else "pillow" if decodes else "nothing"
         self.main_stage = "decode" if decodes else "read"
         self.content_field = "image" if decodes else "bytes"
         self.host_fields = ("facts", "bytes", "view") if self.leaves_to_dali else ("facts",)
@@ -73,7 +80,7 @@ class ImageReader(Reader):
                     out, shown = images[len(samples), None, None], [View._make(view.tolist())]
                     self.copy.read(id_, _ONLY_FRAME, shown, lambda height, width: 1, out)
                 else:
-                    images[len(samples)] = self._sample(id_, data, view)["image"]
+                    self._decode(id_, data, probe_image(data), view, images[len(samples)])
                 samples[id_] = sample | {"facts": self.facts(id_)}
             except MediaError as error:
                 failures[id_] = str(error)
@@ -102,16 +109,17 @@ class ImageReader(Reader):
         info = probe_image(data)
         if self.leaves_to_dali and is_plain(data, info):
             return {"bytes": _array(data), "image": np.empty((0, size, 3), np.uint8), "view": view}
-        image = _decode_view(
-            data,
-            info,
-            View._make(view.tolist()),
-            size,
-            lambda text: usage.warn(self.path(id_), text),
-        )
+        image = np.empty((size, size, 3), np.uint8)
+        self._decode(id_, data, info, view, image)
         if self.leaves_to_dali:
             return {"image": image, "bytes": _array(b""), "view": view}
         return {"image": image}
+
+    def _decode(
+        self, id_: int, data: bytes, info: ImageInfo, view: Any, out: NDArray[np.uint8]
+    ) -> None:
+        shown = View._make(view.tolist())
+        decode_view(data, info, shown, out, lambda text: usage.warn(self.path(id_), text))
 
 
 def open_original(file: int, source: Location, resolution: Resolution) -> Original:
@@ -125,21 +133,6 @@ def open_original(file: int, source: Location, resolution: Resolution) -> Origin
     except MediaError as error:
         return Original(0, 0, iter([error]))
     return Original(info.height, info.width, iter([(0, image)]), warning=" ".join(warnings) or None)
-
-
-def _decode_view(
-    data: bytes, info: ImageInfo, view: View, size: int, warn: Callable[[str], None]
-) -> NDArray[np.uint8]:
-    """Decode at the smallest scale that leaves the crop `size` pixels a side, and resize it."""
-    box = view.box(info.height, info.width)
-    least_side = -(-size * min(info.height, info.width) // min(box.height, box.width))
-    pixels = decode_image(data, info, least_side, warn)
-    if view.crops:
-        scale = pixels.shape[0] / info.height
-        top, left, side = (round(number * scale) for number in box[:3])
-        pixels = pixels[top : top + max(1, side), left : left + max(1, side)]
-    image = resize_image(np.ascontiguousarray(pixels), size, size)
-    return upright_image(image, Orientation.FLIP_X) if view.flip else image
 
 
 def _array(data: bytes) -> NDArray[np.uint8]:

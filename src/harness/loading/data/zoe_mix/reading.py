@@ -48,7 +48,7 @@ class RowReader(Reader):
     selection: Selection
     layout_builder: LayoutBuilder
     defers_images: bool = False
-    decoder: str = "opencv, pyav"
+    decoder: str = "pillow, pyav"
     _scaler: Scaler = field(default_factory=Scaler)
 
     def __post_init__(self) -> None:
