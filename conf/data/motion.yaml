@@ -12,6 +12,7 @@ exclude: null      # a list of files or rows to leave out, as task=scan writes i
 concurrency: 32    # requests to S3 that a worker has in flight
 anonymous: false   # read S3 without keys
 requester_pays: false  # accept the charges of a requester-pays bucket
+media_root: null   # the folder that the records' paths start from; null: each file's own
 duplicate_meta: 1  # how often each file is repeated: one count, or a list
 split: train       # or test
 min_frames: 40     # training motions that are shorter or longer are left out

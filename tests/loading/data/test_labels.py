@@ -42,9 +42,9 @@ SAVED = {
 }
 
 
-def read(tmp_path, content):
-    (tmp_path / "list.csv").write_bytes(content)
-    listed = read_label_list(tmp_path / "list.csv", Path("/data"), [".png"])
+def read(tmp_path, content, names=(), name="list.csv"):
+    (tmp_path / name).write_bytes(content)
+    listed = read_label_list(tmp_path / name, Path("/data"), [".png"], lambda: names)
     listed.require_single_labels((), [".png"])
     return {key: row.label for key, row in listed.rows.items()}
 
@@ -73,7 +73,7 @@ def test_a_list_means_the_same_however_it_was_saved(tmp_path, form):
         (b"path,label\na.png,cat|dog", "line 2: cat.dog is several"),
         (b"a.png cat\nb.png dog\nc.png cat dog", "line 3: cat dog is several"),
         (b'path,label\na.png,"[1, 2, 3, 4]"', "several numbers"),
-        (b"path,PredictionString\na.png,n01 1 2 30 40", "several numbers"),
+        (b"path,PredictionString\na.png,n01 1 2 30 40 n02 1 2 3 4", "several labels"),
         (b"path,start,end\na.png,1,2", "unclear which holds the labels"),
         (b"youtube_id,label\nabc,cat", "names no .png file"),
         ("a.png,caf\xe9".encode("cp1252"), "line 1: this is not UTF-8"),
@@ -82,6 +82,80 @@ def test_a_list_means_the_same_however_it_was_saved(tmp_path, form):
 def test_a_bad_list_names_its_line(tmp_path, content, message):
     with pytest.raises(HarnessError, match=message):
         read(tmp_path, content)
+
+
+STORED = ["x/-a_000001_000011.png", "x/-a_000020_000030.png", "y/b_000005_000015.png", "y/7.png",
+          "y/8.png", "y/9.png", "z/9.png"]  # fmt: skip
+BY_ID = {"y/7.png": "cat", "y/8.png": "dog"}
+CLIPS = {STORED[1]: "cat", STORED[2]: "dog"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("label,youtube_id,time_start,time_end,split\ncat,-a,20,30,val\ndog,b,5,15,val", CLIPS),
+        ("label,id,start,end\ncat,-a,20,30\ndog,b,6,16", {STORED[1]: "cat", "b_6_16": "dog"}),
+        ("youtube_id,time_start,time_end,split\nb,5,15,test", {STORED[2]: ""}),
+        ("video,label\nb,dog", {STORED[2]: "dog"}),
+        ("id,label\nb,cat\n8,dog", {"b": "cat", "y/8.png": "dog"}),
+        ("Videos;\nid;label\n7;cat\n8;dog", BY_ID),
+        ("7;cat\n8;dog", BY_ID),
+        ("y/7 cat\ny/8 dog", BY_ID),
+        ("ImageId,PredictionString\n7,cat 1 2 3 4 cat 5 6 7 8 \n8,dog 0 0 9 9 ", BY_ID),
+        ("y/7.png\ny/8.png", dict.fromkeys(BY_ID, "")),
+        ("My test set\n6\n7", {"6": "", "y/7.png": ""}),
+        ("id\n7\n8", dict.fromkeys(BY_ID, "")),
+        ('{"7": "cat", "8": ["dog"]}', BY_ID),
+        ('[["y/7.png", "cat"], ["y/8.png", "dog"]]', BY_ID),
+        ('{"id": 7, "label": "cat"}\n{"label": "dog", "id": 8}', BY_ID),
+        ('{"-a": {"annotations": {"label": "cat", "segment": [20.0, 30.0]}, "subset": "val"}}',
+         {STORED[1]: "cat"}),
+        ('[{"id": "7", "label": "pen hitting a cup", "template": "[Thing] hitting [thing]"}]',
+         {"y/7.png": "Thing hitting thing"}),
+        ('[{"id": "7", "label": "cat", "template": "A photo of [class]"}]', {"y/7.png": "cat"}),
+    ],
+)  # fmt: skip
+def test_lists_as_datasets_publish_them(tmp_path, text, expected):
+    name = "list.json" if text[0] in "[{" else "list.csv"
+    assert read(tmp_path, text.encode(), STORED, name) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,label\n9,cat", "9 could be y/9.png or z/9.png"),
+        ("id,label\n-a,cat", "-a could be"),
+        ("id,image_id,label\n7,8,cat", "both id and image_id"),
+        ("foo,bar\n7,cat", "unclear whether this is a header"),
+        ("7 0 1 2 3 4", "several numbers"),
+        ("y/7.png\ny/8.png dog", "line 1: y/7.png has no label"),
+        ("".join(f"{n} {n - 6}\n" for n in (7, 8, *range(10, 40))), "number its rows"),
+        ('{"7": "cat", "7": "dog"}', "key 7 twice"),
+        ('{"7": ["cat", "dog"]}', "record 1: .* is several"),
+        ('[{"id": 7, "label": "cat"}, {"id": 8}]', "record 2: 8 has no label"),
+        ('[{"id": 7,]', "line 1, column 11"),
+    ],
+)
+def test_unclear_ids_are_refused(tmp_path, text, message):
+    with pytest.raises(HarnessError, match=message):
+        read(tmp_path, text.encode(), STORED, "list.json" if text[0] in "[{" else "list.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("n01 tench, Tinca tinca\nn02 goldfish", 0),
+        ("n02 2 goldfish\nn01 1 tench", 1),
+        ('["n01", "n02"]', 0),
+        ('{"n02": "2", "n01": "1"}', 1),
+        ('{"1": ["n02", "goldfish"], "0": ["n01", "tench"]}', 0),
+        ('[{"id": 6, "name": "n02"}, {"id": 5, "name": "n01"}]', 5),
+    ],
+)
+def test_class_files_as_datasets_publish_them(tmp_path, text, first):
+    path = tmp_path / ("classes.json" if text[0] in "[{" else "classes.txt")
+    path.write_text(text)
+    assert read_class_file(path, {"n02"}).numbers == {"n01": first, "n02": first + 1}
 
 
 @pytest.mark.parametrize("number", ["+10", "10.0", "10,00", "1.000000e+01", "\uff11\uff10"])
@@ -290,6 +364,23 @@ def test_a_list_chooses_the_files(labels_of):
         {"4": 1, "5": 0},
         ["b", "x"],
     )
+
+
+def test_a_list_without_labels_takes_them_from_the_folders(labels_of):
+    assert labels_of("train", listed="cow/3.EXT") == ({"3": 2}, ["ant", "bee", "cow"], [])
+    assert labels_of("train", listed="2")[0] == {"2": 1}
+    with pytest.raises(HarnessError, match="no class folders"):
+        labels_of("train/cow", listed="3.EXT")
+
+
+def test_folders_that_an_earlier_list_numbered_from_one_are_refused(tmp_path):
+    folder = folder_of(tmp_path / "data", "ant/1.bmp", "ant/2.bmp", "bee/3.bmp")
+    (tmp_path / "train").write_text("ant/1.bmp 1\nant/2.bmp 1\nbee/3.bmp 2")
+    (tmp_path / "test").write_text("bee/3.bmp")
+    with images(folder, f"data.labels={tmp_path}/train") as loader:
+        assert loader.classes == ["0", "ant", "bee"]
+    with pytest.raises(HarnessError, match=r"data\.classes"):
+        images(folder, f"data.labels={tmp_path}/test")
 
 
 def test_a_listed_file_that_is_not_there(labels_of):

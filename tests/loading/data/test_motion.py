@@ -43,6 +43,18 @@ def motion_loader(path, *overrides, **ranks):
     return open_loader(*basics, *device, *overrides, **ranks)
 
 
+def test_paths_start_from_the_media_root(meta):
+    moved = meta.parent / "meta_info" / meta.name
+    moved.parent.mkdir()
+    shutil.copy(meta, moved)
+    with pytest.raises(HarnessError, match="meta_info"):
+        motion_loader(moved)
+    with pytest.raises(HarnessError, match=r"data\.media_root: .* is not a folder"):
+        motion_loader(moved, f"data.media_root={meta}")
+    with motion_loader(moved, f"data.media_root={meta.parent}") as loader:
+        assert loader.describe(0)["motion_path"] == str(meta.with_name("1.pt"))
+
+
 def test_a_batch_is_standardised_padded_and_masked(meta):
     mean, std = np.arange(276, dtype=np.float32), np.full(276, 2, np.float32)
     np.save(meta.with_name("mean.npy"), mean)

@@ -1,16 +1,19 @@
 """Reading the two kinds of text file that give labels: a list of files, and a list of classes.
 
-A list of files is a CSV file, or has Kinetics' `path label` lines. A class file has a name on each
-line, with or without its number. Each file is read in one layout, and refused if that is unclear.
+A list of files is a CSV or JSON file, or has `path label` lines. It names files by path or by id.
+A class file has a name on each line, with or without its number, or is JSON. Each file is read in
+one layout, and refused if that is unclear.
 """
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
-from itertools import islice
-from typing import NamedTuple
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
 
+from harness.loading.data.file_ids import FileIds, Span
+from harness.loading.data.label_json import cell, is_json, json_table, read_json
 from harness.storage.listing import file_key, name_extensions
 from harness.storage.location import Location
 from harness.storage.text import read_lines, split_cells
@@ -31,6 +34,10 @@ _OTHER_COLUMNS = SPLIT_WORDS | {
 }  # fmt: skip
 # The name of a column that identifies the row. Others, such as `person_id`, may well be labels.
 _ROW_ID = re.compile(r"(image|img|video|clip|file|sample|row)?(id|idx|index|uid|uuid)")
+# The name of a column that may hold the files' ids, with its words joined.
+_FILE_ID = re.compile(
+    r"(image|img|photo|video|vid|clip|file|sample|youtube|yt)?(id|uid|uuid|key|name|path|filename)?"
+)
 _NUMBER_COLUMNS = frozenset(["id", "idx", "index", "ind", "number", "num", "no"])
 _CLASS_HEADER = {
     *_LABEL_COLUMNS,
@@ -42,16 +49,30 @@ _DECIMAL = r"-?\d+(?:\.\d+)?"
 _SEVERAL_VALUES = re.compile(
     rf"[\[({{].*[\])}}]|{_DECIMAL}(?:[\s,]+{_DECIMAL})+|.*(?:[\s,]+{_DECIMAL}){{4}}|.*(?:[;|\t]|,\S).*"
 )
+# One or more objects, each a class and its box. A number in the class's place may be a coordinate.
+_OBJECTS = re.compile(rf"(?:[^\W\d]\S*(?:\s+{_DECIMAL}){{4}}(?:\s+|$))+")
+_PLACEHOLDER = re.compile(r"\[[^][]*\]")
+_SAMPLED_ROWS = 100
 _MOST_TITLE_LINES = 20
 _LEAST_ROWS_TO_REPEAT = 20  # in a list this long, some class has two files
 _LONGEST_LINE = 10_000
 
 Lines = list[tuple[int, str]]  # with their numbers
+Rows = Iterable[tuple[int, list[str]]]  # each row's number and cells
 
 
 class Row(NamedTuple):
-    label: str
+    label: str  # empty if the list has no labels
     line: int
+
+
+class _Table(NamedTuple):
+    """A list whose layout is known, but not yet the meaning of its other columns."""
+
+    header: list[str]  # empty if it has none
+    rows: Rows
+    file_column: int
+    has_ids: bool = False  # and not paths with their extensions
 
 
 class LabelList(NamedTuple):
@@ -60,6 +81,11 @@ class LabelList(NamedTuple):
     path: Location
     rows: dict[str, Row]  # by each file's `file_key` under the data's root
     is_named: bool  # a header says which column holds the labels
+    unit: str = "line"  # what `Row.line` counts
+
+    @property
+    def has_labels(self) -> bool:
+        return any(row.label for row in self.rows.values())
 
     def require_single_labels(self, classes: Collection[str], extensions: Collection[str]) -> None:
         """Refuse cells that hold something other than one label, unless they are in `classes`."""
@@ -70,8 +96,8 @@ class LabelList(NamedTuple):
             parts = re.split(r",?\s+", label)
             if _SEVERAL_VALUES.fullmatch(label) or (len(parts) > 1 and lines.keys() >= set(parts)):
                 raise InputError(
-                    f"{self.path}, line {line}: {label[:80]} is several numbers or labels. Keep "
-                    f"one label for each file, in a column named `label`. {remedy}"
+                    f"{self.path}, {self.unit} {line}: {label[:80]} is several numbers or labels. "
+                    f"Keep one label for each file, in a column named `label`. {remedy}"
                 )
         if self.is_named or not doubtful:
             return
@@ -95,25 +121,102 @@ def is_number(label: str) -> bool:
     return label.isascii() and label.isdecimal() and len(label) <= 18
 
 
-def read_label_list(path: Location, root: Location, extensions: Collection[str]) -> LabelList:
+def read_label_list(
+    path: Location,
+    root: Location,
+    extensions: Collection[str],
+    list_names: Callable[[], Iterable[str]],
+) -> LabelList:
     """Read a list of files under `root` and their labels.
 
     The first line that names a file with one of these extensions shows how the list is laid out.
+    If none does, the list has ids, which are looked up among the names that `list_names` returns.
     """
-    rows: dict[str, Row] = {}
+    endings, ids = tuple(extensions), FileIds(list_names)
+    unit = "record" if is_json(path) else "line"
+    if is_json(path):
+        table = _table_of_json(path, endings, ids)
+    else:
+        lines = _lines(path, comment="#")
+        table = _table_of_paths(lines, endings) or _table_of_ids(path, lines, ids)
+    if table is None:
+        raise InputError(
+            f"{path} names no {name_extensions(extensions)} file in its first {unit}s, nor the id "
+            f"of one in {root}. Each row needs a file's path or its name without the extension. "
+            "Name that column `id`, and check data.path."
+        )
+    entries, is_named = _entries(path, unit, table, endings)
     prefix = file_key(str(root)) + "/"
-    cells, is_named = _files_and_labels(path, _lines(path, comment="#"), tuple(extensions))
-    for number, name, label in cells:
-        if not label:
-            raise InputError(f"{path}, line {number}: {name} has no label. Add one after it.")
-        label = _clean(path, number, _plain_number(label))
-        earlier = rows.setdefault(file_key(name).removeprefix(prefix), Row(label, number))
+    keys = [file_key(name).removeprefix(prefix) for _, name, _, _ in entries]
+    if table.has_ids:
+        keys = _find_files(path, unit, entries, keys, ids)
+    labels = _plain_labels(path, unit, entries)
+    has_labels = is_named or any(labels.values())
+
+    rows: dict[str, Row] = {}
+    for key, (number, name, text, _) in zip(keys, entries, strict=True):
+        label = labels[text]
+        if has_labels and not label:
+            raise InputError(f"{path}, {unit} {number}: {name} has no label. Add one after it.")
+        earlier = rows.setdefault(key, Row(label, number))
         if earlier.label != label:
             raise InputError(
-                f"{path}, line {number}: {name} is labelled {label} here, and {earlier.label} on "
-                "an earlier line. Remove one of them."
+                f"{path}, {unit} {number}: {name} is labelled {label} here, and {earlier.label} in "
+                f"{unit} {earlier.line}. Remove one of them."
             )
-    return LabelList(path, rows, is_named)
+    if table.has_ids and not is_named and _counts_rows([row.label for row in rows.values()]):
+        raise InputError(
+            f"{path} seems to number its rows in the place of labels. Remove the numbers to take "
+            "the labels from the folders or, if they are labels, add the header `id,label`."
+        )
+    return LabelList(path, rows, is_named, unit)
+
+
+_Entry = tuple[int, str, str, Span | None]  # a row's number, file, label as written, and span
+
+
+def _counts_rows(labels: list[str]) -> bool:
+    """Return whether each number is higher than the last, as in ImageNet's train_cls.txt."""
+    if len(labels) < _LEAST_ROWS_TO_REPEAT or not all(map(is_number, labels)):
+        return False
+    return all(int(a) < int(b) for a, b in pairwise(labels))
+
+
+def _plain_labels(path: Location, unit: str, entries: list[_Entry]) -> dict[str, str]:
+    """Return the label that each cell stands for. If all have boxes, these are dropped."""
+    firsts = {text: number for number, _, text, _ in reversed(entries)}
+    labels = {text: _clean(path, n, _plain_number(text), unit) for text, n in firsts.items()}
+    if all(map(_OBJECTS.fullmatch, filter(None, labels.values()))):
+        for text, objects in labels.items():
+            classes = sorted(set(objects.split()[::5]))
+            if len(classes) > 1:
+                raise InputError(
+                    f"{path}, {unit} {firsts[text]}: its boxes have several labels, such as "
+                    f"{classes[0][:80]} and {classes[1][:80]}. Keep one label for each file."
+                )
+            labels[text] = "".join(classes)
+    return labels
+
+
+def _find_files(
+    path: Location, unit: str, entries: list[_Entry], keys: list[str], ids: FileIds
+) -> list[str]:
+    """Return the `file_key` of each row's file, or the row's id if there is no such file."""
+    # Where some ids are whole names, `7_1_2` is more likely another id than a clip of `7`.
+    are_whole = any(map(ids.files, keys))
+    files = []
+    for key, (number, name, _, span) in zip(keys, entries, strict=True):
+        if span:
+            found = ids.clips(key, span) or ids.files(key)
+        else:
+            found = ids.files(key) if are_whole else ids.clips(key)
+        if len(found) > 1:
+            raise InputError(
+                f"{path}, {unit} {number}: {name} could be {found[0]} or {found[1]}. Set data.path "
+                "to a folder that has only one of them, or list whole paths with their extensions."
+            )
+        files.append(found[0] if found else key + "".join(f"_{time:g}" for time in span or ()))
+    return files
 
 
 def _lines(path: Location, comment: str) -> Lines:
@@ -126,9 +229,9 @@ def _lines(path: Location, comment: str) -> Lines:
     return [(n, line) for n, line in lines if not skipped.match(line)]
 
 
-def _clean(path: Location, number: int, name: str) -> str:
+def _clean(path: Location, number: int, name: str, unit: str = "line") -> str:
     if not name.isascii() and any(0xD800 <= ord(character) <= 0xDFFF for character in name):
-        raise InputError(f"{path}, line {number}: this is not UTF-8. Save it as CSV UTF-8.")
+        raise InputError(f"{path}, {unit} {number}: this is not UTF-8. Save it as CSV UTF-8.")
     return unicodedata.normalize("NFC", name)
 
 
@@ -145,71 +248,182 @@ def _words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", text.lower())
 
 
-def _files_and_labels(
-    path: Location, lines: Lines, extensions: tuple[str, ...]
-) -> tuple[Iterator[tuple[int, str, str]], bool]:
-    """Return each row's line number, file and label, and whether a header names the labels."""
+def _is_file(text: str, extensions: tuple[str, ...]) -> bool:
+    return text.lower().endswith(extensions) and not text.startswith(("http://", "https://"))
+
+
+def _split(lines: Lines, separator: str) -> Rows:
+    """Split lines into cells. A space parts only the first cell from the rest."""
+    for number, line in lines:
+        if separator == " ":
+            yield number, [part.strip('" \t') for part in line.split(maxsplit=1)]
+        elif '"' in line:
+            yield number, split_cells(line, separator)
+        else:  # several times faster
+            yield number, [part.strip() for part in line.split(separator)]
+
+
+def _table_of_paths(lines: Lines, extensions: tuple[str, ...]) -> _Table | None:
+    """Return the table that starts at the first line with a file's path, if there is one."""
     endings = "|".join(map(re.escape, extensions))
-    spaced = re.compile(rf'"?(.*?(?:{endings}))"?(?:\s+(.*))?', re.IGNORECASE)
+    spaced = re.compile(rf'(?!.*https?://)"?(.*?(?:{endings}))"?(?:\s+(.*))?', re.IGNORECASE)
 
-    def is_file(cell: str) -> bool:
-        return cell.lower().endswith(extensions)
-
-    def no_file(number: int) -> InputError:
-        return InputError(
-            f"{path}, line {number}: it names no {name_extensions(extensions)} file. Repair or "
-            "remove it."
-        )
-
-    def table_rows(
-        rows: Lines,
-        separator: str,
-        file_column: int,
-        label_column: int,
-        unused: set[int],
-        width: int,
-    ) -> Iterator[tuple[int, str, str]]:
-        for number, row in rows:
-            cells = [*split_cells(row, separator), *[""] * width]
-            if not is_file(cells[file_column]):
-                raise no_file(number)
-            if extra := next(filter(None, [*cells[width:], *(cells[at] for at in unused)]), None):
-                raise InputError(
-                    f"{path}, line {number}: {extra[:80]} is a cell too many. A file takes one "
-                    "label. If its label holds the separator, put it in quotes."
-                )
-            yield number, cells[file_column], cells[label_column]
-
-    def spaced_rows(rows: Lines) -> Iterator[tuple[int, str, str]]:
-        for number, row in rows:
-            if not (match := spaced.fullmatch(row)):
-                raise no_file(number)
-            yield number, match[1], (match[2] or "").strip('" \t')
+    def spaced_cells(line: str) -> list[str]:
+        match = spaced.fullmatch(line)
+        return [match[1], (match[2] or "").strip('" \t')] if match else ["", ""]
 
     for first, (_, line) in enumerate(islice(lines, _MOST_TITLE_LINES)):
         above = lines[first - 1][1] if first else ""
         for separator in _SEPARATORS:
             cells = split_cells(line, separator)
-            if len(cells) > 1 and any(map(is_file, cells)):
-                file_column = next(at for at, cell in enumerate(cells) if is_file(cell))
+            files = [at for at, text in enumerate(cells) if _is_file(text, extensions)]
+            if len(cells) > 1 and files:
                 header = split_cells(above, separator)
                 header = header if any(header[1:]) else []  # else it is a title
-                column, unused, is_named = _label_column(path, header, cells, file_column)
-                width = max(len(header), len(cells))
-                rows = lines[first:]
-                return table_rows(rows, separator, file_column, column, unused, width), is_named
+                return _Table(header, _split(lines[first:], separator), files[0])
         if spaced.fullmatch(line):
-            return spaced_rows(lines[first:]), False
-    raise InputError(
-        f"{path} names no {name_extensions(extensions)} file in its first lines. Each row needs a "
-        "file's path, with its extension, and then its label."
+            return _Table([], ((n, spaced_cells(row)) for n, row in lines[first:]), 0)
+    return None
+
+
+def _table_of_ids(path: Location, lines: Lines, ids: FileIds) -> _Table | None:
+    """Return the table below a header that names a column of ids, or whose rows start with ids."""
+    for first, (_, line) in enumerate(islice(lines, _MOST_TITLE_LINES)):
+        for separator in (*_SEPARATORS, " "):
+            ((_, cells),) = _split([(0, line)], separator)
+            if separator != " " and len(cells) < 2:
+                continue
+            if separator == " " and line.strip('"') in ids:  # an id may have spaces
+                # A single word above it may be a missing file's id, so only phrases are titles.
+                start = max((at + 1 for at in range(first) if " " in lines[at][1]), default=0)
+                return _Table([], ((n, [row.strip('"')]) for n, row in lines[start:]), 0, True)
+            if cells[0] in ids and not any(_words(text) == ["label"] for text in cells):
+                for number, above in _split(lines[:first], separator):
+                    if any(above[1:]) or not any(cells[1:]):
+                        raise InputError(
+                            f"{path}, line {number}: no file has the id {above[0][:80]}, so it is "
+                            "unclear whether this is a header. Start the list with a header that "
+                            "names its columns `id` and `label`."
+                        )
+                return _Table([], _split(lines[first:], separator), 0, True)
+            if any(map(_is_id_column, cells)):
+                rows = list(_split(lines[first + 1 :], separator))
+                column = _id_column(path, cells, rows, ids)
+                if column is not None and not _is_header_of_ids(rows[0][1], ids):
+                    return _Table(cells, rows, column, True)
+    return None
+
+
+def _is_id_column(name: str) -> bool:
+    return bool(words := _words(name)) and bool(_FILE_ID.fullmatch("".join(words)))
+
+
+def _is_header_of_ids(cells: list[str], ids: FileIds) -> bool:
+    return any(map(_is_id_column, cells)) and not any(text in ids for text in cells)
+
+
+def _id_column(path: Location, header: list[str], rows: Rows, ids: FileIds) -> int | None:
+    """Return the column that is named like ids, and holds the id of some file."""
+    columns = {
+        tuple(cells[at] if at < len(cells) else "" for _, cells in rows): at
+        for at, name in enumerate(header)
+        if _is_id_column(name)
+    }
+    found = [at for texts, at in columns.items() if any(text in ids for text in texts)]
+    if len(found) > 1:
+        raise InputError(
+            f"{path} has ids of files in both {header[found[0]]} and {header[found[1]]}. Remove "
+            "the column that doesn't name each row's file."
+        )
+    return found[0] if found else None
+
+
+def _table_of_json(path: Location, extensions: tuple[str, ...], ids: FileIds) -> _Table | None:
+    header, *records = json_table(path, read_json(path))
+    rows = list(enumerate(records, 1))
+    for at, text in enumerate(records[0] if records else ()):
+        if _is_file(text, extensions):
+            return _Table(header, rows, at)
+    column = _id_column(path, header or ["id"], rows, ids)
+    return None if column is None else _Table(header, rows, column, True)
+
+
+def _entries(
+    path: Location, unit: str, table: _Table, extensions: tuple[str, ...]
+) -> tuple[list[_Entry], bool]:
+    """Return the rows' files and labels, and whether a header names the labels."""
+    header, file_column, rows = table.header, table.file_column, iter(table.rows)
+    head = list(islice(rows, _SAMPLED_ROWS))
+    width = max(len(header), len(head[0][1]))
+    times = _span_columns(header) if table.has_ids else []
+    column, unused, is_named = _label_column(path, header, head[0][1], file_column, bool(times))
+    template = _template_column(header, [cells for _, cells in head], column)
+    entries: list[_Entry] = []
+    padding = [""] * width
+    for number, cells in chain(head, rows):
+        if len(cells) < width:
+            cells = cells + padding
+        name = cells[file_column]
+        if not (name if table.has_ids else name.lower().endswith(extensions)):
+            raise InputError(
+                f"{path}, {unit} {number}: it names no {name_extensions(extensions)} file. Repair "
+                "or remove it."
+            )
+        if (unused or len(cells) > width) and (
+            extra := next(filter(None, [*cells[width:], *(cells[at] for at in unused)]), None)
+        ):
+            raise InputError(
+                f"{path}, {unit} {number}: {extra[:80]} is a cell too many. A file takes one "
+                "label. If its label holds the separator, put it in quotes."
+            )
+        label = "" if column is None else cells[column]
+        if template is not None:
+            label = cells[template].replace("[", "").replace("]", "")
+        span = None
+        if times:
+            try:
+                start, end = (float(cells[at].replace(",", ".")) for at in times)
+            except ValueError:
+                raise InputError(
+                    f"{path}, {unit} {number}: the start or the end of {name[:80]} is no number. "
+                    "Give both as the clip's file name has them, or remove their columns."
+                ) from None
+            span = start, end
+        entries.append((number, name, label, span))
+    return entries, is_named
+
+
+def _span_columns(header: list[str]) -> list[int]:
+    """Return the columns of a clip's start and end, if there is one of each."""
+    start, end = (
+        [at for at, name in enumerate(header) if re.search(pattern, "".join(_words(name)))]
+        for pattern in (r"^(time)?start", r"^(time)?end")
     )
+    return start + end if len(start) == len(end) == 1 else []
+
+
+def _template_column(header: list[str], rows: list[list[str]], labels: int | None) -> int | None:
+    """Return the column `template`, if most labels only fill in its [placeholders].
+
+    Such labels are captions, as `lifting a cup` is of the class `Lifting [something]`.
+    """
+    column = next((at for at, name in enumerate(header) if _words(name) == ["template"]), None)
+    if column is None or labels is None:
+        return None
+
+    def is_filled_in(cells: list[str]) -> bool:
+        if max(column, labels) >= len(cells):
+            return False
+        fixed, words = _words(_PLACEHOLDER.sub(" ", cells[column])), iter(_words(cells[labels]))
+        return bool(fixed) and "[" in cells[column] and all(word in words for word in fixed)
+
+    return column if 2 * sum(map(is_filled_in, rows)) >= len(rows) else None
 
 
 def _label_column(
-    path: Location, header: list[str], cells: list[str], file_column: int
-) -> tuple[int, set[int], bool]:
-    """Return the column of labels, the columns that must be empty, and whether it is named.
+    path: Location, header: list[str], cells: list[str], file_column: int, has_spans: bool
+) -> tuple[int | None, set[int], bool]:
+    """Return the column of labels if any, the columns that must be empty, and whether it is named.
 
     A value in a column that has no name, or one such as `label2`, would be a second label.
     """
@@ -233,6 +447,8 @@ def _label_column(
                 and (second.fullmatch("".join(words[at])) or (at > column and not words[at]))
             }
             return column, unused, bool(exact or similar)
+    if (has_spans and not possible) or not (filled or any(words.values())):
+        return None, {at for at in possible if not words[at]}, False
     if len(others) == 1:
         name = header[others[0]] or "without a name"
         raise InputError(
@@ -260,6 +476,8 @@ def classes_in_order(names: list[str], where: object = "data.classes") -> ClassL
 
 def read_class_file(path: Location, labels: Collection[str]) -> ClassList:
     """Read a class file. The `labels` that the data has tell a name from a header or a number."""
+    if is_json(path):
+        return _classes_of_json(path, read_json(path), labels)
     lines = [(n, _clean(path, n, line)) for n, line in _lines(path, comment="# ")]
     names = [line.strip(" \t,;|").strip('"') for _, line in lines]
 
@@ -280,9 +498,78 @@ def read_class_file(path: Location, labels: Collection[str]) -> ClassList:
     header, lines, names = lines[first - 1][1] if first else "", lines[first:], names[first:]
     are_names = bool(labels) and set(labels) <= set(names)
     numbered = None if are_names else _numbered_classes(path, header, lines, labels)
+    if numbered is None and not are_names:
+        numbered = _described_classes(path, names, labels)
     if numbered is None:
         return classes_in_order(names, path)._replace(differs_from_lines=bool(first))
     return numbered
+
+
+def _described_classes(
+    path: Location, lines: list[str], labels: Collection[str]
+) -> ClassList | None:
+    """Return the classes of lines such as `n01440764 tench, Tinca tinca`, if labels use the codes.
+
+    A code has a letter and a digit, so that the label `tiger` is not taken for `tiger shark`.
+    """
+    rows = [re.split(r'"?[\s,;|:]+"?', line, maxsplit=2) for line in lines]
+    codes = [row[0] for row in rows]
+    is_code = re.compile(r"(?=.*\d).*[^\W\d]").match
+    if set(codes).isdisjoint(labels) or not all(map(is_code, codes)):
+        return None
+    if all(len(row) > 1 and is_number(row[1]) for row in rows):
+        return _with_numbers(path, codes, [row[1] for row in rows])
+    return classes_in_order(codes, path)
+
+
+def _with_numbers(path: Location, names: list[str], numbers: list[str]) -> ClassList:
+    by_name: dict[str, int] = {}
+    taken = set()
+    for name, number in zip(names, numbers, strict=True):
+        if not name or not is_number(number) or name in by_name or int(number) in taken:
+            raise InputError(
+                f"{path} has the class {name[:80]} with the number {number[:80]}. Each class needs "
+                "a name and a number of its own."
+            )
+        by_name[name] = int(number)
+        taken.add(int(number))
+    return ClassList(by_name, is_numbered=True)
+
+
+def _classes_of_json(
+    path: Location, value: list[Any] | dict[str, Any], labels: Collection[str]
+) -> ClassList:
+    """Return the classes of an array of names or records, or of a map between names and numbers."""
+    header: list[str] = []
+    if isinstance(value, dict) and not any(isinstance(each, dict) for each in value.values()):
+        rows = [
+            list(map(cell, [key, *each] if isinstance(each, list) else [key, each]))
+            for key, each in value.items()
+        ]
+    else:
+        header, *rows = json_table(path, value)
+    if len(set(map(len, rows))) == 1:
+        columns = [
+            [_clean(path, n, _plain_number(text), "record") for n, text in enumerate(column, 1)]
+            for column in zip(*rows, strict=True)
+        ]
+        words = [set(_words(name)) for name in header or [""] * len(columns)]
+        numeric = [at for at, c in enumerate(columns) if 2 * sum(map(is_number, c)) > len(c)]
+        named = [at for at in range(len(columns)) if at not in numeric]
+        numbers = {tuple(columns[at]) for at in numeric if words[at] <= _CLASS_HEADER}
+        if len(columns) == 1:
+            return classes_in_order(columns[0], path)
+        if named and len(numbers) < 2:
+            used = {at: sum(name in labels for name in columns[at]) for at in named}
+            best = max(named, key=lambda at: (used[at], "name" in words[at]))
+            if numbers:
+                return _with_numbers(path, columns[best], list(numbers.pop()))
+            if isinstance(value, list):  # the order of a map's keys means nothing
+                return classes_in_order(columns[best], path)
+    raise InputError(
+        f"{path} doesn't give each class one name and one number. Write an array of names in the "
+        'order of their labels, or a map such as {"cat": 0, "dog": 1}.'
+    )
 
 
 def _numbered_classes(

@@ -23,7 +23,7 @@ from harness.loading.data.label_list import (
 )
 from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
-from harness.storage.listing import empty_folders, file_key
+from harness.storage.listing import empty_folders, file_key, list_files
 from harness.storage.location import Location, locate
 from harness.system.errors import InputError
 
@@ -88,24 +88,33 @@ class LabelSource:
         self, config: VisualConfig, root: Location, extensions: Collection[str], seed: int
     ) -> None:
         self._config, self._root = config, root
-        self._listed: _Numbering | None = None
+        self._listed: _Numbering | None = None  # None also for a list without labels
+        self._listed_files = 0
         self.chosen: frozenset[str] | None = None  # by `file_key`, after `data.limit`
         if config.labels is not None and config.labels.lower() not in ("folders", "none"):
-            listed = read_label_list(locate(config.labels, config.access), root, extensions)
-            given = self._given_classes({row.label for row in listed.rows.values()})
-            listed.require_single_labels(given.numbers if given else (), extensions)
-            self._listed = _number_list(listed, given)
-            keys = sorted(self._listed.by_file)
+
+            def list_names() -> Sequence[str]:
+                (path,) = config.locations() or [root]
+                return list_files(path, extensions).names
+
+            list_path = locate(config.labels, config.access)
+            listed = read_label_list(list_path, root, extensions, list_names)
+            if listed.has_labels:
+                given = self._given_classes({row.label for row in listed.rows.values()})
+                listed.require_single_labels(given.numbers if given else (), extensions)
+                self._listed = _number_list(listed, given)
+            keys = sorted(self._listed.by_file if self._listed else listed.rows)
+            self._listed_files = len(keys)
             self.chosen = frozenset(keys[at] for at in subset(len(keys), config.limit, seed))
 
     def share_kept(self, files: int) -> float:
         """Return the part of the data that `data.limit` keeps, if the folder has so many files."""
-        available = files if self._listed is None else len(self._listed.by_file)
+        available = self._listed_files or files
         return min(1, (self._config.limit or available) / available)
 
     def absent(self, index: pa.Table) -> dict[str, str]:
         """Return, as bad files, the listed files that the folder lacks or that have no label."""
-        if self.chosen is None or self._listed is None:
+        if self.chosen is None:
             return {}
         missing = self.chosen - set(map(file_key, _names(index)))
         if len(missing) == len(self.chosen):
@@ -114,7 +123,7 @@ class LabelSource:
                 "The list's paths start at data.path."
             )
         bad = dict.fromkeys(missing, f"is in {self._config.labels}, but is not there")
-        bad |= self._listed.bad
+        bad |= self._listed.bad if self._listed else {}
         excluded = self._config.excluded().files_among(bad, self._root) if bad else set()
         root = str(self._root).rstrip("/")
         return {f"{root}/{key}": bad[key] for key in sorted(bad.keys() - excluded)}
@@ -154,6 +163,12 @@ class LabelSource:
             doubts.append(
                 f"{self._root} has no class folders, so every label would be 0. Set data.path to "
                 f"the folder above them, or data.labels to a list. {no_labels}"
+            )
+        if self._listed_files and len(folders) == 1 and not given:
+            doubts.append(
+                f"{self._config.labels} has no labels, and all files are in the folder "
+                f"{folders[0]}, so they would be one class. Add labels to the list, or set "
+                "data.path to the folder that holds the class folders."
             )
         if not given and (splits := _splits_among(folders)):
             doubts.append(
@@ -210,7 +225,8 @@ def _number_list(listed: LabelList, given: ClassList | None) -> _Numbering:
         if given:
             _require_matching_numbers(listed, numbering, given)
             numbering = known | numbering
-        classes = _class_names(known, max(numbering.values()) + 1, listed.path)
+        names = known or _folders_of_numbers(listed, numbering)
+        classes = _class_names(names, max(numbering.values()) + 1, listed.path)
     elif given:
         _require_known(digits if are_numbers else usable, known, listed.path)
         numbering, classes = known, _class_names(known)
@@ -226,13 +242,30 @@ def _number_list(listed: LabelList, given: ClassList | None) -> _Numbering:
             by_file[key] = numbering[label]
         else:
             bad[key] = (
-                f"has the label {label[:80]} in line {line} of {listed.path}, which is not "
-                f"{expected}. If it names a class, list the classes in data.classes"
+                f"has the label {label[:80]} in {listed.unit} {line} of {listed.path}, which is "
+                f"not {expected}. If it names a class, list the classes in data.classes"
             )
     if not by_file:
         raise InputError("No file has a usable label: {} {}.".format(*next(iter(bad.items()))))
     renumbered = bool(given and given.differs_from_lines and not are_numbers)
     return _Numbering(by_file, bad, classes, doubts, renumbered)
+
+
+def _folders_of_numbers(listed: LabelList, numbering: Mapping[str, int]) -> dict[str, int]:
+    """Return each folder's label, if the list numbers class folders unlike their sorted order.
+
+    UCF101's training list counts from 1, and its test list has only folders. With the folders for
+    its classes' names, `open_loader` notices that the two loaders' labels disagree.
+    """
+    numbers: dict[str, int] = {}
+    for key, row in listed.rows.items():
+        folder, slash, _ = key.partition("/")
+        number = numbering.get(row.label)
+        if number is not None and (not slash or numbers.setdefault(folder, number) != number):
+            return {}
+    are_classes = 1 < len(numbers) == len(set(numbers.values())) < len(listed.rows)
+    is_sorted = all(numbers[folder] == at for at, folder in enumerate(sorted(numbers)))
+    return numbers if are_classes and not is_sorted and not any(map(is_number, numbers)) else {}
 
 
 def _require_matching_numbers(

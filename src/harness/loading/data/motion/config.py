@@ -1,6 +1,6 @@
 """The settings of `data=motion`. conf/data/motion.yaml explains each one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from harness.loading.data.config import FileDataConfig
@@ -19,6 +19,7 @@ class MotionConfig(FileDataConfig):
     max_frames: int
     mean_path: str | None
     std_path: str | None
+    media_root: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

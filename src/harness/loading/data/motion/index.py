@@ -108,13 +108,17 @@ def index_motions(
     The `records` column holds how many there were to pick from.
     """
     subset_key = None if config.limit is None else (config.limit, context.seed)
-    name = digest([str(path.resolve()) for path in paths], config.split, subset_key)
+    root = locate(config.media_root, config.access) if config.media_root else None
+    if root and not root.is_dir():
+        raise InputError(f"data.media_root: {root} is not a folder. Give the motions' folder.")
+    places = [str(path.resolve()) for path in paths]
+    name = digest(places, config.split, subset_key, root and str(root.resolve()))
     folder = context.cache_dir / "motion"
 
     @cache
     def chosen() -> list[dict[str, Any]]:
         records = [
-            {"file": file, "row": row} | _parse_record(record, path, config)
+            {"file": file, "row": row} | _parse_record(record, path, root or path.parent, config)
             for file, path in enumerate(paths)
             for row, record in enumerate(read_json_array(path))
         ]
@@ -145,7 +149,9 @@ def index_motions(
     return cached_table(entry, _SCHEMA, lambda: digest(chosen(), motions()), build, context)
 
 
-def _parse_record(record: Any, path: Location, config: MotionConfig) -> dict[str, str | None]:
+def _parse_record(
+    record: Any, path: Location, root: Location, config: MotionConfig
+) -> dict[str, str | None]:
     """Return the index's columns for one JSON record, or only an `error` if it is unusable."""
     split = config.split
     if not isinstance(record, dict):
@@ -173,7 +179,7 @@ def _parse_record(record: Any, path: Location, config: MotionConfig) -> dict[str
         return {"error": f"names several embeddings: {keys} (call the prompt's `prompt_emb_path`)"}
 
     def full_path(name: str | None) -> str | None:
-        return None if name is None else str(locate(name, config.access, path.parent))
+        return None if name is None else str(locate(name, config.access, root))
 
     return {
         "motion": full_path(texts.get("motion_path")),
