@@ -16,12 +16,12 @@ import filelock
 import platformdirs
 
 from harness.storage.atomic import naming_full_disk
-from harness.storage.outputs import CACHE_MARKER
 from harness.system.errors import InputError
 from harness.system.progress import Progress
 
 T = TypeVar("T")
 
+CACHE_MARKER = ".harness-cache"  # an empty file, in each folder that the cache has made
 _COMPLETE_MARKER = ".whole"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 

@@ -4,12 +4,24 @@ import os
 import posixpath
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.storage.location import Location, require_path
-from harness.storage.outputs import CACHE_MARKER, outputs_among
+from harness.storage.cache import CACHE_MARKER, CacheContext
+from harness.storage.containers.index import ShardIndex, index_entry, index_shards, trusted_index
+from harness.storage.containers.path import ContainerPath
+from harness.storage.containers.patterns import (
+    COMPRESSED_TARS,
+    SHARD_EXTENSIONS,
+    expand,
+    split_pattern,
+)
+from harness.storage.containers.shard import Shard, Wanted
+from harness.storage.containers.tar import refuse_compressed
+from harness.storage.location import Location, require_path, stored_in
+from harness.storage.outputs import outputs_among
+from harness.storage.parallel import in_parallel
 from harness.storage.s3_path import S3Path
 from harness.system.errors import InputError
 
@@ -20,8 +32,13 @@ class Listing(NamedTuple):
     """The files that `list_files` found."""
 
     root: Location
-    names: list[str]  # sorted, and relative to the root
+    names: Sequence[str]  # relative to the root; loose files are sorted, members in stored order
     known: Mapping[str, tuple[int, int]]  # each file's version, which only S3's listing tells
+
+    @property
+    def members(self) -> ShardIndex | None:
+        """The index of the shards that hold the files, or None if they are loose."""
+        return self.root.index if isinstance(self.root, ContainerPath) else None
 
     def version(self, name: str) -> tuple[int, int]:
         """Return the `file_version` of a listed file, without a request if S3 has told it."""
@@ -43,23 +60,92 @@ def name_extensions(extensions: Collection[str]) -> str:
 def file_version(path: str | Location) -> tuple[int, int]:
     """Return the file's size and modification time, or zeros if it can't be read."""
     try:
-        status = path.stat() if isinstance(path, S3Path) else os.stat(path)
+        status = os.stat(path) if isinstance(path, str) else path.stat()
     except OSError:
         return 0, 0  # reading it will say why
     return status.st_size, status.st_mtime_ns
 
 
-def list_files(path: Location, extensions: Collection[str]) -> Listing:
+def list_files(
+    path: Location,
+    extensions: Collection[str],
+    context: CacheContext | None = None,
+    label: str | None = None,
+    column: str | None = None,
+) -> Listing:
     """List the files at or below `path` that have one of these extensions.
 
     Extensions match in any letter case. Hidden files and folders are passed over, and so are the
     harness's own outputs and cache. Links are followed, and a broken one is listed so that it gets
     reported.
+
+    Given a `context`, `path` may be a pattern, and if it names no loose file, the members of its
+    tar, zip and Parquet files are listed. `label` is the field of their `.json` members, or the
+    Parquet column, that holds the labels. `column` is the Parquet column that holds the media.
     """
+    path, endings = stored_in(path), tuple(extensions)
+    if context is None:
+        return _found(_list(path, endings), path, endings)
+    wanted = Wanted(tuple(sorted(endings)), label, column)
+    entry = index_entry(path, wanted, context)
+    if not context.refresh and (index := trusted_index(entry, path)):
+        return Listing(ContainerPath(index), index, {})
+
+    packed = SHARD_EXTENSIONS + COMPRESSED_TARS
+    if pattern := split_pattern(path):
+        listing = _list_pattern(*pattern, endings + packed)
+    else:
+        listing = _list(path, endings + packed)
+    root, names, known = _found(listing, path, endings)
+    if loose := [name for name in names if not name.lower().endswith(packed)]:
+        if entry.exists():
+            entry.unlink(missing_ok=True)  # it must not be trusted later
+        if len(loose) < len(names):
+            known = {name: known[name] for name in loose if name in known}
+        return Listing(root, loose, known)
+
+    base = stored_in(root)
+    for name in names:
+        if name.lower().endswith(COMPRESSED_TARS):
+            refuse_compressed(base / name)
+    versions = in_parallel(listing.version, names, str, near=base)
+    shards = [Shard(name, base / name, *at) for name, at in zip(names, versions, strict=True)]
+    index = index_shards(entry, base, shards, wanted, context)
+    if not index:
+        bad = "".join(f" {base / name} {why}." for name, why in list(index.bad.items())[:3])
+        raise InputError(
+            f"data.path: {path} holds no readable {name_extensions(endings)} member, and no "
+            f"Parquet column of bytes.{bad or ' Give the files that hold the data itself.'}"
+        )
+    return Listing(ContainerPath(index), index, {})
+
+
+def _found(listing: Listing, path: Location, extensions: Collection[str]) -> Listing:
+    """Return the listing, unless it is empty."""
+    if not listing.names:
+        raise InputError(
+            f"data.path: {path} holds no {name_extensions(extensions) or 'data'} file, at any "
+            "depth. Give the folder that holds the data."
+        )
+    return listing
+
+
+def _list_pattern(folder: Path | S3Path, pattern: str, endings: tuple[str, ...]) -> Listing:
+    require_path(folder)
+    found = expand(folder, pattern)
+    names = sorted(name for name in found if name.lower().endswith(endings))
+    if not names:
+        raise InputError(
+            f"data.path: no data file or shard in {folder} matches {pattern}. Check the pattern, "
+            "or give the folder."
+        )
+    return Listing(folder, names, {name: at for name in names if (at := found[name])})
+
+
+def _list(path: Path | S3Path, endings: tuple[str, ...]) -> Listing:
     require_path(path)
     if is_single_file(path):
         return Listing(path.parent, [path.name], {})
-    endings = tuple(extensions)
     s3_versions = {}
     if isinstance(path, S3Path):
         caches = []
@@ -77,11 +163,6 @@ def list_files(path: Location, extensions: Collection[str]) -> Listing:
         names = [name for name in names if name not in outputs]
     if s3_versions and len(s3_versions) > len(names):
         s3_versions = {name: s3_versions[name] for name in names}
-    if not names:
-        raise InputError(
-            f"data.path: {path} holds no {name_extensions(extensions) or 'data'} file, at any "
-            "depth. Give the folder that holds the data."
-        )
     return Listing(path, names, s3_versions)
 
 
@@ -91,7 +172,10 @@ def empty_folders(root: Location, filled: Collection[str]) -> list[str]:
     Those in `filled` are known to hold data, and are not looked into.
     """
 
-    def files_in(folder: Location) -> Iterator[str]:
+    if isinstance(root, ContainerPath):
+        return []
+
+    def files_in(folder: Path | S3Path) -> Iterator[str]:
         if isinstance(folder, S3Path):
             return (posixpath.basename(name) for name, _ in folder.walk())
         return (name for _, _, names in os.walk(folder) for name in names)
@@ -106,7 +190,9 @@ def empty_folders(root: Location, filled: Collection[str]) -> list[str]:
 
 
 def data_root(path: Location) -> Location:
-    """Return the folder that file names start from: `path`, or its parent if it is one file."""
+    """Return the folder that file names start from: `path`, a file's parent, or a pattern's."""
+    if pattern := split_pattern(stored_in(path)):
+        return pattern[0]
     return path.parent if is_single_file(path) else path
 
 

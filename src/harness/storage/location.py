@@ -1,4 +1,4 @@
-"""A `Location` is a local path or an S3 path. This module resolves, checks and fetches them."""
+"""A `Location` is a local path, an S3 path or a shard's member: resolving and fetching them."""
 
 import os
 import posixpath
@@ -7,14 +7,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
+from harness.storage.containers.path import ContainerPath, fetch_members
+from harness.storage.containers.patterns import split_pattern
 from harness.storage.s3_client import Access, request_pool
 from harness.storage.s3_path import SCHEME, S3Path, prefetched
 from harness.system.errors import InputError
 
-Location: TypeAlias = Path | S3Path
+Location: TypeAlias = Path | S3Path | ContainerPath
 
 
-def locate(name: str, access: Access, folder: Location | None = None) -> Location:
+def stored_in(path: Location) -> Path | S3Path:
+    """Return the real file or folder behind a location. For a member, that is its shard."""
+    return path.shard if isinstance(path, ContainerPath) else path
+
+
+def locate(name: str, access: Access, folder: Location | None = None) -> Path | S3Path:
     """Return the location that a user means by this name.
 
     A relative name starts at `folder`, or at the working directory if there is none.
@@ -22,6 +29,8 @@ def locate(name: str, access: Access, folder: Location | None = None) -> Locatio
     if name[: len(SCHEME)].lower() == SCHEME:
         bucket, _, key = name[len(SCHEME) :].partition("/")
         return S3Path(bucket, key.rstrip("/"), access)
+    if isinstance(folder, ContainerPath):
+        folder = folder.base
     if isinstance(folder, S3Path) and not name.startswith(("/", "~/")):
         return S3Path(folder.bucket, posixpath.normpath((folder / name).key), access)
     path = Path(os.path.expanduser(name))
@@ -29,7 +38,13 @@ def locate(name: str, access: Access, folder: Location | None = None) -> Locatio
 
 
 def require_path(path: Location, key: str = "data.path") -> None:
-    """Raise an InputError that names the setting `key` unless there is data at `path`."""
+    """Raise an InputError that names the setting `key` unless there is data at `path`.
+
+    Of a pattern, only the folder must exist.
+    """
+    path = stored_in(path)
+    if pattern := split_pattern(path):
+        path = pattern[0]
     try:
         if isinstance(path, Path):
             path.stat()
@@ -53,24 +68,32 @@ def _require_objects(path: S3Path) -> None:
     path.stat()
 
 
-def fetch_all(paths: Sequence[S3Path]) -> Iterator[bytes | OSError]:
-    """Yield each object's bytes or error, in order, with `data.concurrency` requests in flight."""
+def fetch_all(paths: Sequence[Location]) -> Iterator[bytes | OSError]:
+    """Yield each file's bytes or error, in order.
 
-    def fetch(path: S3Path) -> bytes | OSError:
+    Members of one listing that lie side by side share a read. In S3, `data.concurrency` requests
+    are in flight.
+    """
+
+    def fetch(path: Location) -> bytes | OSError:
         try:
             return path.read_bytes()
         except OSError as error:
             return error
 
-    if not paths:
-        return iter(())
-    return request_pool(paths[0].access).map(fetch, paths)
+    members = [path for path in paths if isinstance(path, ContainerPath)]
+    if len(members) == len(paths):
+        return fetch_members(members)
+    if isinstance(paths[0], S3Path):
+        return request_pool(paths[0].access).map(fetch, paths)
+    return map(fetch, paths)
 
 
 @contextmanager
 def fetched(sources: Iterable[object]) -> Iterator[None]:
-    """Fetch the S3 paths among `sources` concurrently, and serve them from memory in this block."""
-    distinct = dict.fromkeys(source for source in sources if isinstance(source, S3Path))
+    """Fetch the `sources` that lie in S3 concurrently, and keep them in memory in this block."""
+    candidates = (each for each in sources if isinstance(each, S3Path | ContainerPath))
+    distinct = dict.fromkeys(each for each in candidates if isinstance(stored_in(each), S3Path))
     paths = [path for path in distinct if path not in prefetched]
     prefetched.update(list(zip(paths, fetch_all(paths), strict=True)))
     try:

@@ -25,7 +25,6 @@ OUTPUTS_FOLDER, SCRIPT_OUTPUTS_FOLDER = "outputs", "harness-outputs"
 LOG_HEADER = "# The output of a trial of the harness\n"
 SOFTWARE = "loader-harness"
 EXCLUSIONS_HEADER = "# For data.exclude. Each entry follows the reason for it.\n"
-CACHE_MARKER = ".harness-cache"  # an empty file, in each folder that the cache has made
 
 _HEAD_BYTES = 1 << 16
 _MAX_RESULT_BYTES = 64 * 10**6

@@ -1,4 +1,4 @@
-"""A seekable file that reads a remote object through ranged requests."""
+"""A seekable file that reads a remote object, or a member of a shard, in ranges."""
 
 import io
 from collections import deque
@@ -17,16 +17,22 @@ class RangedFile(io.RawIOBase):
     """A file that fetches little after a seek, and ever more while reading is sequential.
 
     `fetch` takes an offset and a length, and returns those bytes and the whole object's size.
-    At least `first_bytes` are fetched after a seek.
+    At least `first_bytes` are fetched after a seek. Only the bytes of a file that `is_remote` are
+    counted as used, for comparison with those fetched.
     """
 
     def __init__(
-        self, fetch: Callable[[int, int], tuple[bytes, int]], first_bytes: int = _FIRST_BYTES
+        self,
+        fetch: Callable[[int, int], tuple[bytes, int]],
+        first_bytes: int = _FIRST_BYTES,
+        size: int | None = None,
+        is_remote: bool = True,
     ) -> None:
         self._first_bytes = first_bytes
         self._fetch = fetch
         self._position = 0
-        self._size: int | None = None
+        self._size = size
+        self._is_remote = is_remote
         self._ranges: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_RANGES)
 
     def buffered(self) -> BinaryIO:
@@ -56,7 +62,8 @@ class RangedFile(io.RawIOBase):
             view[done : done + len(part)] = part
             done += len(part)
             self._position += len(part)
-        usage.count("bytes_used", done)
+        if self._is_remote:
+            usage.count("bytes_used", done)
         return done
 
     def _range_at(self, position: int, wanted: int) -> tuple[int, bytes]:

@@ -99,7 +99,7 @@ _PART_BYTES = 1 << 20  # a longer range is fetched in parts, since one connectio
 _NEIGHBOURS_TRIED = 8
 
 _last_read: dict[str, S3Path] = {}  # by bucket
-prefetched: dict[S3Path, bytes | OSError] = {}  # filled by `location.fetched`
+prefetched: dict[object, bytes | OSError] = {}  # filled by `location.fetched`
 
 
 class Status(NamedTuple):
@@ -207,11 +207,11 @@ class S3Path:
         """Return these bytes of the object, and its whole size."""
         part_bytes = max(_PART_BYTES, -(-length // self.access.concurrency))
         if length <= part_bytes:
-            return self._get_part(offset, length)
+            return self.read_range(offset, length)
         end = offset + length
         pool = request_pool(self.access)
         first, *others = (
-            pool.submit(self._get_part, start, min(part_bytes, end - start))
+            pool.submit(self.read_range, start, min(part_bytes, end - start))
             for start in range(offset, end, part_bytes)
         )
         data, size = first.result()
@@ -220,7 +220,8 @@ class S3Path:
         within = others[: (size - offset - 1) // part_bytes]
         return b"".join([data, *(part.result()[0] for part in within)]), size
 
-    def _get_part(self, offset: int, length: int) -> tuple[bytes, int]:
+    def read_range(self, offset: int, length: int) -> tuple[bytes, int]:
+        """Return these bytes of the object, and its whole size, from a single request."""
         data, content_range = self._get(Range=f"bytes={offset}-{offset + length - 1}")
         if content_range is None:  # a server may ignore the range
             return data[offset:], len(data)

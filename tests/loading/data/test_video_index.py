@@ -9,9 +9,9 @@ from harness.config.compose import compose
 from harness.loading.data import indexing
 from harness.loading.data.bdd_video import index
 from harness.loading.data.bdd_video.samples import write_drive
-from harness.loading.data.indexing import in_parallel
 from harness.loading.media.video_probe import probe_video
 from harness.loading.workload import IndexContext
+from harness.storage.parallel import in_parallel
 from harness.system.progress import Progress
 from tests.support.videos import write_video
 

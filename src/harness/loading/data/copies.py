@@ -38,7 +38,6 @@ from harness.loading.data.copy_shards import (
     read_contents,
     writing_shard,
 )
-from harness.loading.data.indexing import STALL_S, in_parallel
 from harness.loading.media.image import resize_image
 from harness.loading.media.source import MediaError, open_source
 from harness.loading.media.video_decode import slots_by_frame
@@ -46,6 +45,7 @@ from harness.loading.media.view import Box, View
 from harness.loading.plan import Ids
 from harness.storage.cache import digest, download, locked, require_room
 from harness.storage.location import Location, fetched
+from harness.storage.parallel import STALL_S, in_parallel
 from harness.storage.tables import values_by_row
 from harness.system import usage
 from harness.system.errors import HarnessError, InputError

@@ -1,4 +1,4 @@
-"""Reading a piece of media from its source: a file, an object in S3, or bytes in a row."""
+"""Reading a media source: a file, a shard's member, an S3 object, or bytes in a row."""
 
 import io
 from collections.abc import Iterator

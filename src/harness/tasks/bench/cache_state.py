@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.loading.data.indexing import in_parallel
 from harness.loading.workload import Workload
 from harness.results.details import CacheDetails
 from harness.results.result import Trial
 from harness.storage import page_cache
 from harness.storage.listing import file_version
 from harness.storage.location import Location
+from harness.storage.parallel import in_parallel
 from harness.system.errors import UnsupportedError
 from harness.system.notes import Notes
 from harness.system.progress import Progress

@@ -16,7 +16,6 @@ from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
 from harness.loading.data.bdd_video.index import EXTENSIONS, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
 from harness.loading.data.copies import Copy, Originals
-from harness.loading.data.indexing import in_parallel
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
 from harness.loading.data.pictures import PictureWorkload
 from harness.loading.data.stacking import column, stack
@@ -38,6 +37,7 @@ from harness.loading.workload import (
 from harness.storage.cache import digest
 from harness.storage.listing import data_root
 from harness.storage.location import Location
+from harness.storage.parallel import in_parallel
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from harness.loading.data.indexing import FileIndex, Row, in_parallel, index_schema, name_array
+from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
 from harness.loading.data.motion.config import MotionConfig
 from harness.loading.media.source import MediaError, read_bytes, require_file
 from harness.loading.shuffle import subset
@@ -26,6 +26,7 @@ from harness.loading.workload import IndexContext
 from harness.storage.cache import cached_folder, digest
 from harness.storage.listing import file_version
 from harness.storage.location import Location, locate
+from harness.storage.parallel import in_parallel
 from harness.storage.tables import cached_table
 from harness.storage.text import read_json_array
 from harness.system.errors import InputError

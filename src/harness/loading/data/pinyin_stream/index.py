@@ -17,14 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 from numpy.typing import NDArray
 
-from harness.loading.data.indexing import (
-    STALL_S,
-    FileIndex,
-    Row,
-    in_parallel,
-    index_schema,
-    name_array,
-)
+from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
 from harness.loading.data.pinyin_stream import hub
 from harness.loading.data.pinyin_stream.config import EXTENSIONS, PinyinConfig
 from harness.loading.data.pinyin_stream.files import (
@@ -57,6 +50,7 @@ from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
 from harness.storage.listing import is_single_file, list_files
 from harness.storage.location import Location
+from harness.storage.parallel import STALL_S, in_parallel
 from harness.storage.tables import cached_table
 from harness.system.errors import InputError
 

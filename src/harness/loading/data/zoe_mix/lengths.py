@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from harness.loading.data.indexing import in_parallel
 from harness.loading.data.zoe_mix.layout import LABELLED, LayoutBuilder, TooLongError
 from harness.loading.data.zoe_mix.mix_file import Selection
 from harness.loading.data.zoe_mix.records import RowError
@@ -18,6 +17,7 @@ from harness.loading.data.zoe_mix.row_file import RowFile, row_errors, why_bad
 from harness.loading.plan import Ids, Integers
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
+from harness.storage.parallel import in_parallel
 from harness.storage.tables import cached_table
 from harness.system.progress import tracked
 
