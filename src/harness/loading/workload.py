@@ -168,6 +168,13 @@ class Workload(Reader, Protocol):
         """
         return [self.catalog.fingerprint]
 
+    def content_fingerprint(self) -> str | None:
+        """Return a hash of the samples that ignores their names, order and storage, if known.
+
+        Runs that share it did the same work, although an id may mean another sample in each.
+        """
+        return None
+
     def other_numberings(self) -> Iterable[Workload]:
         """Return this same data with each other set of sample ids that a stored state may count in.
 

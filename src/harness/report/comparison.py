@@ -15,7 +15,7 @@ from harness.report.formatting import unit_of
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
 from harness.results.ratios import SAME_WITHIN, Ratio, ratios_to_best
 from harness.results.result import RESULT_FILE, Result
-from harness.results.settings import HARDWARE, shape_change, work_of
+from harness.results.settings import HARDWARE, shape_change, work_of, works_of
 
 
 @dataclass
@@ -131,11 +131,11 @@ def _by_work(runs: Sequence[Run]) -> list[list[Run]]:
     def group_of(work: str) -> str:
         return group_of(joined[work]) if work in joined else work
 
-    works = [repr(work_of(run.result)) for run in runs]
-    for run, work in zip(runs, works, strict=True):
+    results = [run.result for run in runs]
+    works = list(map(repr, works_of(results)))
+    for run, work, shared in zip(runs, works, works_of(results, any_version=True), strict=True):
         if run.sweep is not None:
-            shared_work = run.sweep, repr(work_of(run.result, any_version=True))
-            first = group_of(first_in_sweep.setdefault(shared_work, work))
+            first = group_of(first_in_sweep.setdefault((run.sweep, repr(shared)), work))
             if first != group_of(work):
                 joined[group_of(work)] = first
     for run, work in zip(runs, works, strict=True):

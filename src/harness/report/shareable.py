@@ -172,7 +172,7 @@ class _Sharing:
         plain = _as_is(
             "index_s samples sample_unit data_fingerprint sample_data limit available "
             "available_count files data_bytes files_too_short sample_shape dtype classes "
-            "records_out_of_range pieces "
+            "content_fingerprint records_out_of_range pieces "
             "vocabulary_size device prefetch decoder dali_stages dali_reader dali_pipelines loader "
             "as_is persistent pin_memory is_stream is_endless data_loaders epoch_steps batch_bytes "
             "in_order "

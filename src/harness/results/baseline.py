@@ -7,7 +7,7 @@ from harness.results.details import BaselineVerdict
 from harness.results.ratios import compare_unpaired
 from harness.results.reading import read_result
 from harness.results.result import RESULT_FILE, Result
-from harness.results.settings import HARDWARE, shape_change, work_of
+from harness.results.settings import HARDWARE, shape_change, works_of
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 
@@ -21,7 +21,7 @@ class Baseline:
 
     def require_same_work(self, result: Result) -> None:
         """Raise an InputError if this run's rate can't be compared with the baseline's."""
-        then, now = work_of(self.result, any_version=True), work_of(result, any_version=True)
+        then, now = works_of([self.result, result], any_version=True)
         changed = [
             f"{key} ({then.get(key)} then, {value} now)"
             for key, value in now.items()
@@ -60,9 +60,9 @@ class Baseline:
                 "The rate is below the baseline's, but the runs are too noisy to be sure of a loss "
                 f"beyond the tolerance. Run both again with measure.repeats={repeats}."
             )
-        is_other_version = work_of(result) != work_of(self.result)
+        then, now = works_of([self.result, result])
         change = shape_change(self.result, result, "the baseline", "this run")
-        if is_other_version and change:
+        if then != now and change:
             notes.warnings.append(change)
         if any(result.env.get(k) != self.result.env.get(k) for k in HARDWARE):
             notes.warnings.append("The baseline was measured on other hardware.")

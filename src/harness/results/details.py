@@ -329,6 +329,7 @@ class Details(_Section):
     samples: int | None = None  # in an epoch; null for a stream
     sample_unit: str | None = None  # what a sample is, in the plural: "clips", "rows"
     data_fingerprint: str | None = None  # equal for two copies of the same data
+    content_fingerprint: str | None = None  # also equal if its files are renamed or packed
     sample_data: bool | None = None  # whether the data was generated, for want of `data.path`
     limit: int | None = None  # `data.limit`
     available: str | None = None  # what there is without that limit, as in "19 images"

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -51,6 +51,7 @@ _HOW_IT_IS_READ = (
     "data.id_key",
     "data.rebuild",
     "data.layout",
+    "data.label_key",
     "data.dali_reader",
     "data.read_ahead",
     "data.dont_use_mmap",
@@ -153,6 +154,25 @@ def work_of(result: Result, any_version: bool = False) -> dict[str, str]:
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.data_fingerprint or settings.get("data.path")
     return {key: _as_text(value) for key, value in sorted(work.items())}
+
+
+def works_of(results: Sequence[Result], any_version: bool = False) -> list[dict[str, str]]:
+    """Return each run's `work_of`, in which a folder and its shards count as the same data.
+
+    They share a content fingerprint. A result that has none takes that of another with its data.
+    """
+    contents = {
+        result.details.data_fingerprint: result.details.content_fingerprint
+        for result in results
+        if result.details.content_fingerprint
+    }
+    works = [work_of(result, any_version) for result in results]
+    for result, work in zip(results, works, strict=True):
+        if content := contents.get(result.details.data_fingerprint):
+            work["files"] = _as_text(content)
+            # It covers the labels, wherever they were read from.
+            work |= dict.fromkeys(work.keys() & {"data.labels", "data.classes"}, _as_text(None))
+    return works
 
 
 def shape_change(first: Result, second: Result, first_name: str, second_name: str) -> str | None:

@@ -144,6 +144,7 @@ def _index(job: Job, config: LoaderConfig, refresh: bool, scanning: bool) -> Wor
             "index_s": time.perf_counter() - began,
             "samples": None if workload.catalog.stream else workload.catalog.size,
             "data_fingerprint": workload.catalog.fingerprint,
+            "content_fingerprint": workload.content_fingerprint(),
             "sample_data": data.path is None,
             "skipped_files": workload.skipped,
         }
