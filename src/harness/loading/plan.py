@@ -39,7 +39,7 @@ class Locality(NamedTuple):
     """A division of the ids into chunks of consecutive ids that are cheap to read together."""
 
     bounds: Ids  # chunk c holds the ids in range(bounds[c], bounds[c + 1])
-    sources: Ids  # the number of the file that holds each chunk, in ascending order
+    sources: Ids  # each chunk's file, or stretch of the data, as ascending numbers
 
 
 class Packing(NamedTuple):

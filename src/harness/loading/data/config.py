@@ -164,6 +164,9 @@ class VisualConfig(FileDataConfig):
     short_side: int | None
     flip: float
     transform: str | None
+    # With defaults, so that the config file of a user's workload need not name them.
+    label_field: str | None = field(default=None, kw_only=True)
+    media_column: str | None = field(default=None, kw_only=True)
 
     is_for_training = False  # and not only for measuring, to which doubtful labels do no harm
 

@@ -1,22 +1,31 @@
-"""What the video and image workloads share: labels, the copy in the cache, and a transform."""
+"""What videos and images share: shards, labels, the copy in the cache, and a transform."""
 
 from __future__ import annotations
 
 import os
+import zlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.config import VisualConfig
 from harness.loading.data.copies import Copy, Originals
+from harness.loading.data.indexing import FileIndex, Row, index_schema
 from harness.loading.data.labels import Labels, LabelSource
-from harness.loading.plan import Catalog
-from harness.loading.workload import SampleWorkload
+from harness.loading.data.members import Members
+from harness.loading.media.source import MediaError, open_source
+from harness.loading.plan import Catalog, Ids
+from harness.loading.shuffle import uniform
+from harness.loading.workload import IndexContext, SampleWorkload
+from harness.storage.cache import digest
+from harness.storage.containers.path import ContainerPath
+from harness.storage.listing import Listing, list_files
 from harness.storage.location import Location
 from harness.system.notes import Notes
 from harness.system.progress import Progress
@@ -24,9 +33,13 @@ from harness.system.progress import Progress
 if TYPE_CHECKING:
     from harness.loading.data.transformed import Transform
 
+CHECKSUMS = index_schema({"checksum": pa.int64()})
+_HASHED_BYTES = 1 << 16
+_PROBES, _MOST_PROBES = 16, 1024  # files whose first bytes go into the content fingerprint
+
 
 class PictureWorkload(SampleWorkload):
-    """A workload that reads pictures from a folder of files.
+    """A workload that reads pictures from a folder of files, or from shards.
 
     It handles `data.labels`, `data.layout` and `data.transform`. A subclass indexes and decodes.
     """
@@ -36,6 +49,9 @@ class PictureWorkload(SampleWorkload):
     _root: Location
     _files: pa.Table  # the files that give samples, each with its `name`, `size` and `mtime`
     _share_kept: float  # the fraction of the files that `data.limit` keeps
+    _context: IndexContext
+    _members: Members | None = None  # set if the files are in shards
+    _file_labels: Ids | None = None
     _copy: Copy | None = None
     _transform: Transform | None = None
     _renumbered = False  # the labels differ from those in a state of version 1
@@ -52,9 +68,30 @@ class PictureWorkload(SampleWorkload):
     def _v1_fingerprints(self) -> list[str]:
         """Return the fingerprints of `_files` in a state of version 1."""
 
+    def _find_files(
+        self, path: Location, extensions: Collection[str], context: IndexContext
+    ) -> Listing | None:
+        """Look at `path`, and set `_members` if it holds shards.
+
+        Return the listing, or None for loose files that this run has listed already.
+        """
+        config, self._context = self.config, context
+        wanted = config.label_field, config.media_column
+        if not context.refresh and not has_shard_index(path, extensions, context, *wanted):
+            return None
+        context.progress.update("Listing files", 0, None)
+        listing = list_files(path, extensions, context, *wanted)
+        if isinstance(listing.root, ContainerPath):
+            self._members = Members(listing.root, config, extensions, context.seed)
+        return listing
+
     def _label_files(self, source: LabelSource, folders: Sequence[str]) -> Labels:
-        """Return the labels of `_files`, and record their classes. Call it once `notes` is set."""
-        labels = source.label(self._files, folders)
+        """Return the labels of loose `_files`. Call it once `notes` is set."""
+        return self._record_labels(source.label(self._files, folders))
+
+    def _record_labels(self, labels: Labels) -> Labels:
+        """Take these for the labels of `_files`. Call it once `notes` is set."""
+        self._file_labels = labels.numbers
         self.classes, self._renumbered = labels.classes, labels.renumbered
         self.notes |= Notes({"classes": len(labels.classes)}, labels.warnings)
         return labels
@@ -93,12 +130,68 @@ class PictureWorkload(SampleWorkload):
     def v1_fingerprints(self) -> list[str]:
         return [] if self._renumbered else self._v1_fingerprints()
 
+    def content_fingerprint(self) -> str:
+        """Hash the files' sizes, which files share a class, and the first bytes of a few.
+
+        Names, order and the classes' numbers are left out, since packing may change all three.
+        """
+        sizes = self._files["size"].to_numpy()
+        classes = None
+        if self._file_labels is not None:
+            sums = np.zeros(int(self._file_labels.max(initial=0)) + 2, np.uint64)
+            hashes = (uniform(sizes, "content") * 2.0**53).astype(np.uint64)
+            np.add.at(sums, self._file_labels.clip(-1), hashes)
+            classes = digest(np.sort(sums[sums > 0]).tobytes())
+        distinct, counts = np.unique(sizes, return_counts=True)
+        probes = self._checksums("probes", self._probes(distinct, counts))
+        histogram = zlib.crc32(counts.tobytes(), zlib.crc32(distinct.tobytes()))
+        return digest(self.catalog.size, histogram, classes, sorted(probes))
+
+    def _probes(self, distinct: Ids, counts: Ids) -> Ids:
+        """Return the rows of the files with the rarest sizes, which no renaming can change."""
+        rarest = np.argsort(counts + uniform(distinct, "probes"))[:_PROBES]
+        rarest = rarest[: max(1, int(np.searchsorted(counts[rarest].cumsum(), _PROBES, "right")))]
+        rows = np.flatnonzero(np.isin(self._files["size"].to_numpy(), distinct[rarest]))
+        if len(rows) > _MOST_PROBES:  # as with bitmaps; only their order can tell them apart
+            return rows[np.linspace(0, len(rows) - 1, _PROBES).astype(np.int64)]
+        return rows
+
+    def _checksums(self, purpose: str, rows: Ids) -> list[int]:
+        """Return a checksum of the first bytes of these `_files`. They are cached by `purpose`."""
+        # Unlike `take`, slices don't join the chunks of a large table first.
+        files = pa.concat_tables([self._files.slice(row, 1) for row in rows.tolist()])
+        names = files["name"].combine_chunks()
+        paths = [self._root / os.fsdecode(name) for name in names.to_pylist()]
+        name = digest(str(self._root.resolve()), names.to_pylist(), self.config.media_column)
+        table = FileIndex(
+            self._context.cache_dir / self.config.name / f"{purpose}-v1-{name}.arrow",
+            CHECKSUMS,
+            self._context,
+            "Indexing files",
+            read=lambda file: checksum(paths[file]),
+            location=paths.__getitem__,
+        ).update(names, np.column_stack([files[key].to_numpy() for key in ("size", "mtime")]))
+        return list(table["checksum"].to_pylist())
+
     def files(self) -> list[Location]:
         if self._copy:
             return [*self._copy.shards()]
+        if self._members:
+            index = self._members.root.index
+            used = np.bincount(index.shard_numbers[self._files["row"].to_numpy()])
+            return [index.shards[number].location for number in np.flatnonzero(used).tolist()]
         return [self._root / os.fsdecode(name) for name in self._files["name"].to_pylist()]
 
     def suspects(self) -> dict[str, str]:
         damage = self._copy.damage() if self._copy else {}
         names = self._files["name"]
         return {str(self._root / os.fsdecode(names[n].as_py())): why for n, why in damage.items()}
+
+
+def checksum(path: Location) -> Row:
+    """Return a file's row in an index of `CHECKSUMS`. The checksum is -1 if it can't be read."""
+    try:
+        with open_source(path) as file:
+            return {"checksum": zlib.crc32(file.read(_HASHED_BYTES))}
+    except (MediaError, OSError) as error:
+        return {"checksum": -1, "error": str(error)}

@@ -23,6 +23,7 @@ from harness.loading.data.image_folder.reading import ImageReader
 from harness.loading.media.view import corners_in_graph, per_sample, resize_within
 from harness.loading.plan import Chunk, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs, DaliStage, Tensors
+from harness.storage.containers.path import ContainerPath
 from harness.storage.s3_client import Access, client_for
 from harness.storage.s3_path import S3Path
 from harness.system import usage
@@ -43,6 +44,8 @@ def why_not_dali(reader: ImageReader, sharded: bool) -> str | None:
     root = reader.root
     if reader.config.reads_copy:
         return f"DALI has no reader for data.layout={reader.config.layout}"
+    if isinstance(root, ContainerPath):
+        return "DALI's file reader can't read the members of tar, zip or Parquet files"
     if reader.config.transform:
         return "data.transform runs in the workers, after they have decoded"
     if reader.config.dali_reader == "external":

@@ -15,18 +15,22 @@ from harness.loading.data.bdd_video.samples import scene
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
 from harness.loading.data.labels import top_folders
+from harness.loading.data.pictures import CHECKSUMS, checksum
 from harness.loading.media.image import EXTENSIONS, is_plain, probe_opened
 from harness.loading.media.source import MediaError, open_source
+from harness.loading.plan import Integers, Locality
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import cached_folder, digest
-from harness.storage.listing import data_root, file_key, list_files
+from harness.storage.listing import Listing, data_root, file_key, list_files
 from harness.storage.location import Location
 from harness.storage.tables import cached_table
 
 _VERSION = 5
-_HASHED_FILES, _HASHED_BYTES = 16, 1 << 16
+HASHED_FILES = 16
 _TAIL_BYTES = 1024
+# The runs decide the order of an epoch, so changing these would invalidate stored loader states.
+_RUN, LONGEST_RUN, _STRETCHES = 32, 1024, 24
 # Names are bytes: not all are UTF-8. `files` counts all of them, chosen or not. Only the first row
 # has `folders`, which are all those at the top of the data. `checksum` is of a file's first bytes.
 # Only a few files have one, and it is -1 if the file could not be read.
@@ -40,26 +44,32 @@ _SCHEMA = pa.schema(
         "folders": pa.list_(pa.binary()),
     }
 )
-_CHECKSUMS = index_schema({"checksum": pa.int64()})
 _HEADERS = index_schema(dict.fromkeys(("plain", "turned", "alpha"), pa.bool_()))
 
 
 def index_images(
-    path: Location, config: ImageFolderConfig, context: IndexContext, only: Set[str] | None
+    path: Location,
+    config: ImageFolderConfig,
+    context: IndexContext,
+    only: Set[str] | None,
+    known: Listing | None = None,
 ) -> pa.Table:
-    """Return a row for each image whose `file_key` is in `only`, or else that the limit picks."""
+    """Return a row for each loose image whose `file_key` is in `only`, or that the limit picks.
+
+    `known` is the listing of `path`, if the caller has it.
+    """
 
     @cache
     def listed() -> tuple[list[str], list[str], list[tuple[int, int]]]:
         """Return all names, the chosen names, and the versions of the chosen files."""
         context.progress.update("Listing images", 0, None)
-        listing = list_files(path, EXTENSIONS)
+        listing = known or list_files(path, EXTENSIONS)
         if only is None:
             chosen = subset(len(listing.names), config.limit, context.seed).tolist()
             names = [listing.names[number] for number in chosen]
         else:
             names = [name for name in listing.names if file_key(name) in only]
-        return listing.names, names, list(map(listing.version, names))
+        return list(listing.names), names, list(map(listing.version, names))
 
     @cache
     def checksums() -> dict[str, int]:
@@ -67,15 +77,15 @@ def index_images(
         _, names, versions = listed()
         root = data_root(path)
         hashed = heapq.nsmallest(
-            _HASHED_FILES, range(len(names)), key=lambda n: zlib.crc32(os.fsencode(names[n]))
+            HASHED_FILES, range(len(names)), key=lambda n: zlib.crc32(os.fsencode(names[n]))
         )
         paths = [root / names[n] for n in hashed]
         table = FileIndex(
             _entry("checksums", path, config, context, only),
-            _CHECKSUMS,
+            CHECKSUMS,
             context,
             "Indexing images",
-            read=lambda file: _checksum(paths[file]),
+            read=lambda file: checksum(paths[file]),
             location=paths.__getitem__,
         ).update(name_array([names[n] for n in hashed]), [versions[n] for n in hashed])
         return dict(zip((names[n] for n in hashed), table["checksum"].to_pylist(), strict=True))
@@ -95,6 +105,26 @@ def index_images(
 
     entry = _entry("index", path, config, context, only)
     return cached_table(entry, _SCHEMA, lambda: digest(listed(), checksums()), build, context)
+
+
+def runs_in_shards(shards: Integers, groups: Integers | None) -> Locality:
+    """Cut members, which are in stored order, into runs that are each fetched in one read.
+
+    `shards` has each member's shard, and `groups` its row group if the shards are Parquet files.
+    """
+    is_first = np.diff(shards, prepend=-1) != 0
+    if groups is not None:
+        is_first |= np.diff(groups, prepend=-1) != 0
+    starts = np.flatnonzero(is_first)
+    lengths = np.diff(starts, append=len(shards))
+    # Reading any row costs its whole row group, so only one too large for the window is cut.
+    counts = np.maximum(1, lengths // _RUN) if groups is None else -(-lengths // LONGEST_RUN)
+    part = np.repeat(np.arange(len(starts)), counts)
+    within = np.arange(len(part)) - (np.cumsum(counts) - counts)[part]
+    bounds = np.append(starts[part] + lengths[part] * within // counts[part], len(shards))
+    # `chunked` spreads each source evenly over an epoch. With equal stretches of the data as the
+    # sources, each window draws on all of it, even if that is one tar that is sorted by class.
+    return Locality(bounds, np.arange(len(part)) * min(_STRETCHES, len(part)) // len(part))
 
 
 def vet_images(
@@ -135,14 +165,6 @@ def _entry(
     subset_key = None if config.limit is None else (config.limit, context.seed)
     name = digest(str(path.resolve()), config.path, subset_key, only and sorted(only))
     return context.cache_dir / "image_folder" / f"{kind}-v{_VERSION}-{name}.arrow"
-
-
-def _checksum(path: Location) -> Row:
-    try:
-        with open_source(path) as file:
-            return {"checksum": zlib.crc32(file.read(_HASHED_BYTES))}
-    except (MediaError, OSError) as error:
-        return {"checksum": -1, "error": str(error)}
 
 
 def _header(path: Location) -> Row:

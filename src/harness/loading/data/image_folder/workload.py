@@ -1,4 +1,4 @@
-"""The image workload, which makes a catalog of a folder's images and stacks them into batches."""
+"""The image workload, which makes a catalog of images and stacks them into batches."""
 
 from __future__ import annotations
 
@@ -10,18 +10,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import NDArray
 
 from harness.loading.data.copies import Copy, Originals
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
-from harness.loading.data.image_folder.index import index_images, sample_images, vet_images
+from harness.loading.data.image_folder.index import (
+    HASHED_FILES,
+    LONGEST_RUN,
+    index_images,
+    runs_in_shards,
+    sample_images,
+    vet_images,
+)
 from harness.loading.data.image_folder.reading import ImageReader, open_original
-from harness.loading.data.labels import NO_CLASS, LabelSource
+from harness.loading.data.labels import NO_CLASS, Labels, LabelSource
+from harness.loading.data.members import Members, hash_names
 from harness.loading.data.pictures import PictureWorkload
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.image import EXTENSIONS
-from harness.loading.plan import Catalog, Chunk, Shape
+from harness.loading.plan import Catalog, Chunk, Locality, Shape
 from harness.loading.workload import (
     Block,
     Counters,
@@ -33,7 +42,7 @@ from harness.loading.workload import (
     Tensors,
 )
 from harness.storage.cache import digest
-from harness.storage.listing import data_root
+from harness.storage.listing import Listing, data_root
 from harness.storage.location import Location
 from harness.system.errors import InputError
 from harness.system.notes import Notes
@@ -55,27 +64,13 @@ class ImageFolder(PictureWorkload):
     def __init__(self, config: ImageFolderConfig, context: IndexContext) -> None:
         self.config = config
         (path,) = config.locations() or [sample_images(context)]
-        root = data_root(path)
-        label_source = LabelSource(config, root, EXTENSIONS, context.seed)
-        index = index_images(path, config, context, label_source.chosen)
-        self.skipped = config.tolerate(label_source.absent(index))
-        folders = list(map(os.fsdecode, index["folders"][0].as_py()))
-        self._headers = _headers_if_needed(root, index, config, context, label_source.chosen)
-        index = config.excluded().drop_files(index, root)
-        if not len(index):
-            raise InputError(f"data.exclude leaves no image in {path}.")
-        self._root, self._files = root, index.select(["name", "size", "mtime"])
-        details = {
-            "files": len(index),
-            "available": f"{index['files'][0].as_py():,} images",
-            "available_count": index["files"][0].as_py(),
-            "sample_unit": "images",
-        }
-        self.notes = Notes(details)
-        labels = self._label_files(label_source, folders)
-        index = index.drop_columns("folders").append_column("label", pa.array(labels.numbers))
-        self._share_kept = label_source.share_kept(index["files"][0].as_py())
-        self._reader = ImageReader(root, index, config, context.seed)
+        listing = self._find_files(path, EXTENSIONS, context)
+        if self._members:
+            labels, fingerprint, locality = self._index_shards(path, self._members, context)
+        else:
+            (labels, fingerprint), locality = self._index_folder(path, listing, context), None
+        index = self._files.append_column("label", pa.array(labels.numbers))
+        self._reader = ImageReader(self._root, index, config, context.seed)
         self.decoder = self._reader.decoder
         self.main_stage = self._reader.main_stage
         self.fields = self._reader.fields
@@ -91,12 +86,8 @@ class ImageFolder(PictureWorkload):
         self.catalog = Catalog(
             len(index),
             3 * config.size**2 if config.decode else data_bytes // len(index) + 1,
-            # Neither the folder nor modification times count: a copy of the data resumes the run.
-            digest(
-                self._names_and_sizes(),
-                index["checksum"].drop_null().to_pylist(),
-                labels.fingerprint,
-            ),
+            fingerprint,
+            locality,
             chunk_size=max(_CHUNK_SIZE, config.concurrency),
             labels=labels.numbers,
         )
@@ -104,12 +95,80 @@ class ImageFolder(PictureWorkload):
         if transform := self._load_transform("image", shape, "uint8", label, context.seed):
             self.fields, self.host_fields = ("facts", *transform.fields), ("facts",)
 
+    def _index_folder(
+        self, path: Location, listing: Listing | None, context: IndexContext
+    ) -> tuple[Labels, str]:
+        """Index loose files, and return their labels and their fingerprint."""
+        config = self.config
+        self._root = root = listing.root if listing else data_root(path)
+        source = LabelSource(config, root, EXTENSIONS, context.seed)
+        index = index_images(path, config, context, source.chosen, listing)
+        self.skipped = config.tolerate(source.absent(index))
+        folders = list(map(os.fsdecode, index["folders"][0].as_py()))
+        available = index["files"][0].as_py()
+        self._headers = _headers_if_needed(root, index, config, context, source.chosen)
+        index = config.excluded().drop_files(index, root)
+        self._use_files(path, index.select(["name", "size", "mtime"]), available)
+        self._share_kept = source.share_kept(available)
+        labels = self._label_files(source, folders)
+        # Neither the folder nor modification times count: a copy of the data resumes the run.
+        checksums = index["checksum"].drop_null().to_pylist()
+        return labels, digest(self._names_and_sizes(), checksums, labels.fingerprint)
+
+    def _index_shards(
+        self, path: Location, members: Members, context: IndexContext
+    ) -> tuple[Labels, str, Locality]:
+        """Take the members of shards, and return their labels, fingerprint and runs."""
+        self._root, index, files = members.root, members.root.index, members.files
+        self.skipped = self.config.tolerate(members.bad)
+        self._use_files(path, files, len(index))
+        self._share_kept = members.share_kept
+        self._headers = _headers_if_needed(self._root, files, self.config, context, None)
+        labels = self._record_labels(members.label(files))
+        rows = files["row"].to_numpy()
+        groups = index.groups[rows] if any(index.columns) else None
+        runs = runs_in_shards(index.shard_numbers[rows], groups)
+        if groups is not None and (np.diff(runs.bounds) > LONGEST_RUN // 2).any():
+            self.notes.warnings.append(
+                "The Parquet files have large row groups, which shuffle coarsely and take much "
+                f"memory. One of over {LONGEST_RUN:,} rows is read several times in an epoch. "
+                "Write the files with row_group_size=100."
+            )
+        if 2 * len(rows) < len(index):
+            self.notes.warnings.append(
+                f"Only {len(rows):,} of {len(index):,} images are used. They lie apart in the "
+                "shards, so they take more reads than neighbours would. To measure a part of the "
+                "data, name fewer shards in data.path."
+            )
+        hashed = np.unique(np.linspace(0, len(rows) - 1, HASHED_FILES).astype(np.int64))
+        fingerprint = digest(
+            hash_names(files["name"]),
+            xxhash.xxh3_64_hexdigest(files["size"].to_numpy().data),
+            xxhash.xxh3_64_hexdigest(runs.bounds.data),
+            self._checksums("members", hashed),
+            labels.fingerprint,
+        )
+        return labels, fingerprint, runs
+
+    def _use_files(self, path: Location, files: pa.Table, available: int) -> None:
+        if not len(files):
+            cause = "data.on_error=skip" if self.skipped else "data.exclude"
+            raise InputError(f"{cause} leaves no image in {path}.")
+        self._files = files
+        details = {
+            "files": len(files),
+            "available": f"{available:,} images",
+            "available_count": available,
+            "sample_unit": "images",
+        }
+        self.notes = Notes(details)
+
     def _names_and_sizes(self) -> str:
         files = self._files
         return digest(files["name"].to_pylist(), files["size"].to_numpy().tobytes())
 
     def _v1_fingerprints(self) -> list[str]:
-        return [self._names_and_sizes()]
+        return [] if self._members else [self._names_and_sizes()]
 
     def _originals(self) -> Originals:
         # No image has been opened yet, so its sides are estimated from its bytes.

@@ -1,0 +1,222 @@
+"""The videos or images in tar, zip and Parquet shards: which of them to use, and their labels.
+
+There may be ten million, so they stay in Arrow and NumPy arrays. Only a label list or an exclude
+list turns their names into Python strings.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from harness.loading.data.config import VisualConfig
+from harness.loading.data.label_list import SPLIT_WORDS
+from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, StoredLabels
+from harness.loading.plan import Ids, Integers
+from harness.loading.shuffle import subset
+from harness.storage.containers.path import ContainerPath
+from harness.storage.listing import file_key
+from harness.system.errors import InputError
+
+_SLICE = 1 << 19  # names that are handled at once
+_MOST_SORTED = 2_000_000  # sorting more names would take seconds
+
+
+class Members:
+    """The members that `data.labels`, `data.limit` and `data.exclude` leave, in stored order.
+
+    `files` has each one's `name` under `root`, `size`, `mtime`, and `row` in the shards' index.
+    `bad` holds the damaged shards and the members that are missing or lack a label, by full path.
+    """
+
+    def __init__(
+        self, root: ContainerPath, config: VisualConfig, extensions: Collection[str], seed: int
+    ) -> None:
+        self.root, self._config, self._index = root, config, root.index
+        index = root.index
+        self._list_names = index.inner_names  # what a label list calls the members
+        self._source, rows = self._choose(extensions, seed)
+        self.share_kept = self._source.share_kept(max(1, len(index)))
+        bad = dict(index.bad)
+        self._stored = self._stored_labels()
+        if self._stored:
+            codes = self._stored.codes[rows]
+            unusable = np.isin(codes, list(self._stored.bad))
+            for row, code in zip(rows[unusable].tolist(), codes[unusable].tolist(), strict=True):
+                bad[index[row]] = self._stored.bad[code]
+            rows = rows[~unusable] if unusable.any() else rows
+        excluded = config.excluded().files_among(bad, root) if bad else set()
+        self.bad = {str(root / name): bad[name] for name in bad if name not in excluded}
+        if self._source.chosen is not None:
+            self.bad |= self._source.absent(pa.table({"name": _take(self._list_names, rows)}))
+        columns = {"name": index.names, "size": index.sizes, "mtime": index.mtimes}
+        files = pa.table({key: _take(values, rows) for key, values in columns.items()})
+        self.files = config.excluded().drop_files(files.append_column("row", [rows]), root)
+
+    def _choose(self, extensions: Collection[str], seed: int) -> tuple[LabelSource, Ids]:
+        """Read the label list, if there is one, and return the rows that it or the limit picks."""
+        config, index = self._config, self._index
+        errors = []
+        for names in self._spellings():
+            try:
+                source = LabelSource(config, self.root, extensions, seed, partial(_decoded, names))
+                if source.chosen is None:
+                    return source, self._limited(seed)
+                keys = list(map(file_key, _decoded(names)))
+                rows = np.flatnonzero([key in source.chosen for key in keys])
+                source.absent(pa.table({"name": names.take(rows)}))  # raises if all are
+            except InputError as error:
+                errors.append(error)
+                continue
+            first_rows: dict[str, int] = {}
+            for row in rows.tolist():
+                if (first := first_rows.setdefault(keys[row], row)) != row:
+                    raise InputError(
+                        f"{config.labels} names {keys[row]}, which may be {index[first]} or "
+                        f"{index[row]}. Start each of its paths with the shard's name."
+                    )
+            self._list_names = names
+            return source, rows
+        raise errors[0]
+
+    def _spellings(self) -> Iterator[pa.ChunkedArray]:
+        """Yield the members' names from inside their shards, with the shards, and a level down."""
+        yield self._index.inner_names
+        yield self._index.names
+        yield pc.replace_substring_regex(self._index.inner_names, "^[^/]*/", "", max_replacements=1)
+
+    def _limited(self, seed: int) -> Ids:
+        count, limit = len(self._index), self._config.limit
+        rows = subset(count, limit, seed)
+        if len(rows) < count <= _MOST_SORTED:
+            # A folder's files are counted in sorted order, so this picks the same samples.
+            return np.sort(pc.sort_indices(self._index.inner_names).to_numpy()[rows]).astype(int)
+        return rows
+
+    def _stored_labels(self) -> StoredLabels | None:
+        """Return the labels that the shards hold, unless they have none or others are wanted."""
+        config, index = self._config, self._index
+        choice = (config.labels or "").lower()
+        if choice == "none" or self._source.has_listed_labels or not len(index):
+            return None
+        if index.labels.null_count == len(index):
+            if config.label_field is not None and not _has_folders(index.inner_names):
+                raise InputError(
+                    f"data.label_field={config.label_field}: no .json member or row in {self.root} "
+                    "has a value for it. Check its spelling, or pass data.labels=none."
+                )
+            return None
+        if choice == "folders" and config.label_field is None and _has_folders(index.inner_names):
+            return None
+        return self._source.number_stored(*_encode(index.labels), index.class_names)
+
+    @property
+    def has_stored_labels(self) -> bool:
+        return self._stored is not None
+
+    def label(self, files: pa.Table) -> Labels:
+        """Return the labels of `self.files`, or of any table that has some of its `row`s."""
+        rows, source = files["row"].to_numpy(), self._source
+        if (self._config.labels or "").lower() == "none":
+            labels = Labels(np.zeros(len(rows), np.int64), [], [], renumbered=False)
+        elif source.has_listed_labels:
+            labels = source.label(pa.table({"name": _take(self._list_names, rows)}), [])
+        elif self._stored:
+            labels = self._stored.labels
+            labels = labels._replace(numbers=labels.numbers[self._stored.codes[rows]])
+        else:
+            labels = self._label_by_folder(rows)
+        doubts = source.refuse_for_training(self._mixed_splits(rows))
+        return labels._replace(warnings=[*labels.warnings, *doubts])
+
+    def _label_by_folder(self, rows: Ids) -> Labels:
+        index = self._index
+        names = index.inner_names if _has_folders(index.inner_names) else index.names
+        # Without folders inside the shards, those that hold the shards are the classes.
+        below = 1 if _has_folders(index.inner_names) else 2
+        codes, folders = _folders_at(names, 0, below)
+        depth = 0
+        # An archive often wraps its classes in one folder, which data.path can't step into.
+        while len(folders) == 1 and codes.min() >= 0:
+            depth += 1
+            deeper = _folders_at(names, depth, below)
+            if deeper[0].min() < 0:
+                break
+            codes, folders = deeper
+        # One name stands for each folder's files. Files beside the folders are named one by one.
+        codes = codes[rows]
+        strays = rows[codes < 0] if folders else rows[:1]
+        examples = [f"{folder}/" for folder in folders]
+        examples += [index[row].replace("/", "\N{DIVISION SLASH}") for row in strays.tolist()]
+        table = pa.table({"name": pa.array(map(os.fsencode, examples), pa.binary())})
+        labels = self._source.label(table, sorted(folders))
+        numbers = np.append(labels.numbers[: len(folders)], NO_CLASS if folders else 0)
+        return labels._replace(numbers=numbers[codes])
+
+    def _mixed_splits(self, rows: Ids) -> list[str]:
+        """Return a doubt if the shards in use are of several splits, as on the Hugging Face Hub."""
+        index = self._index
+        by_split = {}
+        for number in np.flatnonzero(np.bincount(index.shard_numbers[rows])).tolist():
+            name = index.shards[number].name
+            if split := SPLIT_WORDS.intersection(re.findall(r"[a-z]+", name.lower())):
+                by_split[frozenset(split)] = name
+        if len(by_split) < 2 or self._source.chosen is not None:
+            return []
+        one, other, *_ = by_split.values()
+        return [
+            f"{one} and {other} look like shards of different splits, which would be mixed. Set "
+            f"data.path to a pattern for one of them, such as '{self.root}/train*'."
+        ]
+
+
+def hash_names(names: pa.ChunkedArray) -> str:
+    """Return a hash of binary names that does not depend on how the array is chunked."""
+    lengths, texts = xxhash.xxh3_64(), xxhash.xxh3_64()
+    for part in _slices(names):
+        _, offsets, data = part.buffers()
+        ends = np.frombuffer(offsets, np.int32)[part.offset : part.offset + len(part) + 1]
+        lengths.update(np.diff(ends).tobytes())
+        texts.update(memoryview(data)[ends[0] : ends[-1]])
+    return lengths.hexdigest() + texts.hexdigest()
+
+
+def _slices(values: pa.ChunkedArray) -> Iterator[pa.Array]:
+    for chunk in values.chunks:
+        yield from (chunk.slice(start, _SLICE) for start in range(0, len(chunk), _SLICE))
+
+
+def _take(values: pa.ChunkedArray | Integers, rows: Ids) -> pa.ChunkedArray | Integers:
+    """Return these ascending rows, without a copy if they are all."""
+    return values if len(rows) == len(values) else values.take(rows)
+
+
+def _decoded(names: pa.ChunkedArray) -> list[str]:
+    return list(map(os.fsdecode, names.to_pylist()))
+
+
+def _has_folders(names: pa.ChunkedArray) -> bool:
+    return any(pc.any(pc.match_substring(part, "/")).as_py() for part in _slices(names))
+
+
+def _encode(values: pa.ChunkedArray) -> tuple[Integers, Sequence[str]]:
+    """Return each value's position among the distinct values, or -1 for null, and those values."""
+    encoded = values.dictionary_encode().combine_chunks()
+    distinct = list(map(os.fsdecode, encoded.dictionary.to_pylist()))
+    return encoded.indices.fill_null(-1).to_numpy(), distinct
+
+
+def _folders_at(names: pa.ChunkedArray, depth: int, below: int) -> tuple[Integers, Sequence[str]]:
+    """`_encode` each name's part at this depth, or null unless `below` more parts follow it."""
+    folders = []
+    for part in _slices(names):
+        split = pc.split_pattern(part, "/", max_splits=depth + below)
+        starts = split.offsets.to_numpy()
+        is_short = np.diff(starts) <= depth + below
+        folders.append(split.values.take(pa.array(starts[:-1] + depth, mask=is_short)))
+    return _encode(pa.chunked_array(folders, pa.binary()))
