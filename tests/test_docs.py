@@ -55,9 +55,12 @@ def places(tmp_path_factory):
     workloads.videos(folder / "videos")
     workloads.pictures(folder / "images")
     workloads.text(folder / "corpus")
+    (folder / "shards").mkdir()
+    shutil.make_archive(folder / "shards/train-0000", "tar", folder / "images")
     with serving(folder) as server:
         point_at(server)
         real_paths = {f"=/{name}": f"={folder / name}" for name in ("videos", "images", "corpus")}
+        real_paths[",/shards"] = f",{folder / 'shards'}"
         real_paths["=s3://bucket/images"] = f"={upload(server, folder / 'images')}"
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         yield real_paths, {"PYTHONPATH": str(install(folder)), "PATH": path}

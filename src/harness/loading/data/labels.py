@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, overload
 
 import numpy as np
@@ -16,12 +16,13 @@ from harness.loading.data.label_list import (
     SPLIT_WORDS,
     ClassList,
     LabelList,
+    Row,
     classes_in_order,
     is_number,
     read_class_file,
     read_label_list,
 )
-from harness.loading.plan import Ids
+from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
 from harness.storage.listing import empty_folders, file_key, list_files
 from harness.storage.location import Location, locate
@@ -32,6 +33,7 @@ _MOST_CLASSES = 10_000_000
 _MOST_UNNAMED_IN_LIST = 100_000
 # What tables have in the place of a missing label, and numbers that can't be one.
 _NO_LABEL = re.compile(r"(?i)#?n/?a|<na>|nan|null|[?-]|#\w+[!?]|-\d+|-?\d*[.,]\d+(e[-+]?\d+)?")
+_UNLABELLED = {-1: "has no label, unlike other members"}
 _SPLIT_SUFFIXES = {"set", "data", "dataset", "split", "images", "imgs", "videos"}
 
 
@@ -81,12 +83,25 @@ class Labels(NamedTuple):
         return hashlib.sha256(self.numbers.astype("<i8").tobytes()).hexdigest()[:16]
 
 
+class StoredLabels(NamedTuple):
+    """The numbering of the distinct labels that shards hold. Index -1 stands for a missing one."""
+
+    labels: Labels  # with a number for each distinct label
+    bad: dict[int, str]  # the labels that are unusable, and why
+
+
 class LabelSource:
     """Says which files `data.labels` chooses, and then labels the files that were indexed."""
 
     def __init__(
-        self, config: VisualConfig, root: Location, extensions: Collection[str], seed: int
+        self,
+        config: VisualConfig,
+        root: Location,
+        extensions: Collection[str],
+        seed: int,
+        names: Callable[[], Sequence[str]] | None = None,
     ) -> None:
+        """`names` returns all files' names, if they are not those of the loose files in `root`."""
         self._config, self._root = config, root
         self._listed: _Numbering | None = None  # None also for a list without labels
         self._listed_files = 0
@@ -98,7 +113,7 @@ class LabelSource:
                 return list_files(path, extensions).names
 
             list_path = locate(config.labels, config.access)
-            listed = read_label_list(list_path, root, extensions, list_names)
+            listed = read_label_list(list_path, root, extensions, names or list_names)
             if listed.has_labels:
                 given = self._given_classes({row.label for row in listed.rows.values()})
                 listed.require_single_labels(given.numbers if given else (), extensions)
@@ -106,6 +121,10 @@ class LabelSource:
             keys = sorted(self._listed.by_file if self._listed else listed.rows)
             self._listed_files = len(keys)
             self.chosen = frozenset(keys[at] for at in subset(len(keys), config.limit, seed))
+
+    @property
+    def has_listed_labels(self) -> bool:
+        return self._listed is not None
 
     def share_kept(self, files: int) -> float:
         """Return the part of the data that `data.limit` keeps, if the folder has so many files."""
@@ -134,12 +153,51 @@ class LabelSource:
         if (self._config.labels or "").lower() == "none":
             return Labels(np.zeros(len(names), np.int64), [], [], renumbered=False)
         if self._listed is None:
-            return self._by_folder(names, folders)
+            places = {folder: place for place, folder in enumerate(folders)}
+            codes = np.array([places.get(name.partition("/")[0], -1) for name in names], np.int64)
+            return self.by_folder(codes, folders, names.__getitem__)
         numbers = np.array([self._listed.by_file[file_key(name)] for name in names], np.int64)
-        doubts = self._refuse_for_training(self._listed.doubts)
+        doubts = self.refuse_for_training(self._listed.doubts)
         return Labels(numbers, self._listed.classes, doubts, self._listed.renumbered)
 
-    def _by_folder(self, names: list[str], folders: Sequence[str]) -> Labels:
+    def number_stored(self, texts: Sequence[str], names: Sequence[str] | None) -> StoredLabels:
+        """Number the distinct labels in shards, by the rules for a list's.
+
+        If the shards record class `names`, the labels are positions among those.
+        """
+        root = self._root
+        if many := next((text for text in texts if text.startswith(("[", "{"))), None):
+            raise InputError(
+                f"{root} has the label {many[:80]}, which is not one class. Set data.label_field "
+                "to a field that holds one, or pass data.labels=none."
+            )
+        labels = [unicodedata.normalize("NFC", text.strip()) for text in texts]
+        given = self._given_classes(set(names or labels))
+        if names and all(map(is_number, labels)):
+            if given:
+                by_position = {str(number): name for number, name in enumerate(names)}
+                labels = [by_position.get(label, label) for label in labels]
+            else:  # two classes may share a name, as ImageNet's cranes do
+                numbers = np.array([*(min(int(each), len(names)) for each in labels), NO_CLASS])
+                past = np.flatnonzero(numbers == len(names)).tolist()
+                bad = {at: f"has the label {labels[at][:80]}, which has no class" for at in past}
+                return StoredLabels(Labels(numbers, list(names), [], False), bad | _UNLABELLED)
+        rows = {str(at): Row(label, 0) for at, label in enumerate(labels) if label}
+        numbering = _number_list(LabelList(root, rows), given)
+        numbers = np.array([numbering.by_file.get(str(at), NO_CLASS) for at in range(len(labels))])
+        bad = {
+            at: f"has the label {labels[at][:80]!r}, which is no class like the others. If it "
+            "names one, list the classes in data.classes"
+            for at in np.flatnonzero(numbers == NO_CLASS).tolist()
+        }
+        doubts = self.refuse_for_training(numbering.doubts)
+        found = Labels(np.append(numbers, NO_CLASS), numbering.classes, doubts, False)
+        return StoredLabels(found, bad | _UNLABELLED)
+
+    def by_folder(
+        self, codes: Integers, folders: Sequence[str], name_of: Callable[[int], str]
+    ) -> Labels:
+        """Label files by `codes`: the position of each one's folder in `folders`, or -1."""
         given = self._given_classes({file_key(name) for name in folders})
         if given:
             by_key = {file_key(name): number for name, number in given.numbers.items()}
@@ -152,9 +210,7 @@ class LabelSource:
             numbering = {name: number for number, name in enumerate(classes)}
             renumbered = classes[: len(folders)] != list(folders)
         unlabelled = NO_CLASS if folders else 0  # a flat folder is one class
-        numbers = np.array(
-            [numbering.get(n.partition("/")[0], unlabelled) for n in names], np.int64
-        )
+        numbers = np.array([*(numbering[name] for name in folders), unlabelled], np.int64)[codes]
 
         doubts: list[str] = []
         warnings: list[str] = []
@@ -179,12 +235,12 @@ class LabelSource:
         if len(stray := np.flatnonzero(numbers == NO_CLASS)):
             (warnings if self._config.on_error == "skip" else doubts).append(
                 f"Files beside the class folders have no class, but the label {NO_CLASS}: "
-                f"{len(stray):,}, such as {self._root / names[stray[0]]}. Move them, or list them "
-                f"in data.exclude. {no_labels}"
+                f"{len(stray):,}, such as {self._root / name_of(stray[0])}. Move them, or list "
+                f"them in data.exclude. {no_labels}"
             )
-        return Labels(numbers, classes, self._refuse_for_training(doubts) + warnings, renumbered)
+        return Labels(numbers, classes, self.refuse_for_training(doubts) + warnings, renumbered)
 
-    def _refuse_for_training(self, doubts: list[str]) -> list[str]:
+    def refuse_for_training(self, doubts: list[str]) -> list[str]:
         """Raise the first doubt about the labels. If they are only measured, return them all."""
         if doubts and self._config.is_for_training:
             raise InputError(doubts[0])

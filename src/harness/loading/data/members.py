@@ -16,7 +16,7 @@ import xxhash
 
 from harness.loading.data.config import VisualConfig
 from harness.loading.data.label_list import SPLIT_WORDS
-from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, StoredLabels
+from harness.loading.data.labels import Labels, LabelSource, StoredLabels
 from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
 from harness.storage.containers.path import ContainerPath
@@ -41,11 +41,13 @@ class Members:
         index = root.index
         self._list_names = index.inner_names  # what a label list calls the members
         self._source, rows = self._choose(extensions, seed)
-        self.share_kept = self._source.share_kept(max(1, len(index)))
+        self.share_kept = self._source.share_kept(len(index))
         bad = dict(index.bad)
-        self._stored = self._stored_labels()
-        if self._stored:
-            codes = self._stored.codes[rows]
+        self._stored: StoredLabels | None = None
+        if self._uses_stored_labels():
+            self._codes, texts = _encode(index.labels)
+            self._stored = self._source.number_stored(texts, index.class_names)
+            codes = self._codes[rows]
             unusable = np.isin(codes, list(self._stored.bad))
             for row, code in zip(rows[unusable].tolist(), codes[unusable].tolist(), strict=True):
                 bad[index[row]] = self._stored.bad[code]
@@ -98,22 +100,21 @@ class Members:
             return np.sort(pc.sort_indices(self._index.inner_names).to_numpy()[rows]).astype(int)
         return rows
 
-    def _stored_labels(self) -> StoredLabels | None:
-        """Return the labels that the shards hold, unless they have none or others are wanted."""
+    def _uses_stored_labels(self) -> bool:
+        """Say whether the shards hold labels, and no others are wanted."""
         config, index = self._config, self._index
         choice = (config.labels or "").lower()
-        if choice == "none" or self._source.has_listed_labels or not len(index):
-            return None
-        if index.labels.null_count == len(index):
-            if config.label_field is not None and not _has_folders(index.inner_names):
-                raise InputError(
-                    f"data.label_field={config.label_field}: no .json member or row in {self.root} "
-                    "has a value for it. Check its spelling, or pass data.labels=none."
-                )
-            return None
-        if choice == "folders" and config.label_field is None and _has_folders(index.inner_names):
-            return None
-        return self._source.number_stored(*_encode(index.labels), index.class_names)
+        if choice == "none" or self._source.has_listed_labels:
+            return False
+        if index.labels.null_count < len(index):
+            wants_folders = choice == "folders" and config.label_field is None
+            return not (wants_folders and _has_folders(index.inner_names))
+        if config.label_field is not None:
+            raise InputError(
+                f"data.label_field={config.label_field}: no .json member or row in {self.root} "
+                "has a value for it. Check its spelling, or pass data.labels=none."
+            )
+        return False
 
     @property
     def has_stored_labels(self) -> bool:
@@ -128,17 +129,21 @@ class Members:
             labels = source.label(pa.table({"name": _take(self._list_names, rows)}), [])
         elif self._stored:
             labels = self._stored.labels
-            labels = labels._replace(numbers=labels.numbers[self._stored.codes[rows]])
+            labels = labels._replace(numbers=labels.numbers[self._codes[rows]])
         else:
             labels = self._label_by_folder(rows)
-        doubts = source.refuse_for_training(self._mixed_splits(rows))
-        return labels._replace(warnings=[*labels.warnings, *doubts])
+        doubts = self._mixed_splits(rows)
+        if self._index.class_names and not labels.classes and self._config.labels is None:
+            doubts.append(
+                f"No row in {self.root} has a class, so every label would be 0. To go without "
+                "labels, pass data.labels=none."
+            )
+        return labels._replace(warnings=[*labels.warnings, *source.refuse_for_training(doubts)])
 
     def _label_by_folder(self, rows: Ids) -> Labels:
         index = self._index
-        names = index.inner_names if _has_folders(index.inner_names) else index.names
         # Without folders inside the shards, those that hold the shards are the classes.
-        below = 1 if _has_folders(index.inner_names) else 2
+        names, below = (index.inner_names, 1) if _has_folders(index.inner_names) else (index.names, 2)
         codes, folders = _folders_at(names, 0, below)
         depth = 0
         # An archive often wraps its classes in one folder, which data.path can't step into.
@@ -148,15 +153,7 @@ class Members:
             if deeper[0].min() < 0:
                 break
             codes, folders = deeper
-        # One name stands for each folder's files. Files beside the folders are named one by one.
-        codes = codes[rows]
-        strays = rows[codes < 0] if folders else rows[:1]
-        examples = [f"{folder}/" for folder in folders]
-        examples += [index[row].replace("/", "\N{DIVISION SLASH}") for row in strays.tolist()]
-        table = pa.table({"name": pa.array(map(os.fsencode, examples), pa.binary())})
-        labels = self._source.label(table, sorted(folders))
-        numbers = np.append(labels.numbers[: len(folders)], NO_CLASS if folders else 0)
-        return labels._replace(numbers=numbers[codes])
+        return self._source.by_folder(codes[rows], folders, lambda at: index[int(rows[at])])
 
     def _mixed_splits(self, rows: Ids) -> list[str]:
         """Return a doubt if the shards in use are of several splits, as on the Hugging Face Hub."""

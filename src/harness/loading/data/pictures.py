@@ -25,7 +25,7 @@ from harness.loading.shuffle import uniform
 from harness.loading.workload import IndexContext, SampleWorkload
 from harness.storage.cache import digest
 from harness.storage.containers.path import ContainerPath
-from harness.storage.listing import Listing, list_files
+from harness.storage.listing import Listing, has_shard_index, list_files
 from harness.storage.location import Location
 from harness.system.notes import Notes
 from harness.system.progress import Progress

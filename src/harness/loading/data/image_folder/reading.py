@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,8 @@ from harness.loading.media.source import MediaError, read_bytes, unreadable
 from harness.loading.media.view import View
 from harness.loading.plan import Chunk
 from harness.loading.workload import Block, Reader, block_array
+from harness.storage.containers.path import ContainerPath
 from harness.storage.location import Location, fetch_all
-from harness.storage.s3_path import S3Path
 from harness.system import usage
 
 _ONLY_FRAME = np.zeros((1, 1), np.int64)
@@ -53,6 +54,8 @@ class ImageReader(Reader):
         self.fields = (*self.host_fields, self.content_field)
 
     def path(self, sample_id: int) -> Location:
+        if isinstance(self.root, ContainerPath):
+            return self.root.member(self.index["row"][sample_id].as_py())
         return self.root / os.fsdecode(self.index["name"][sample_id].as_py())
 
     def describe(self, sample_id: int) -> dict[str, Any]:
@@ -90,10 +93,10 @@ class ImageReader(Reader):
         return block
 
     def _contents(self, ids: list[int]) -> Iterator[bytes | MediaError]:
-        """Yield each file's bytes, or why it can't be read. Objects in S3 come concurrently."""
+        """Yield each file's bytes, or why it can't be read. Neighbours in a shard share a read."""
         paths = list(map(self.path, ids))
-        if remote := [path for path in paths if isinstance(path, S3Path)]:
-            for data in fetch_all(remote):
+        if not isinstance(self.root, Path):
+            for data in fetch_all(paths):
                 yield unreadable(data) if isinstance(data, OSError) else data
             return
         for path in paths:
