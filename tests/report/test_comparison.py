@@ -78,6 +78,14 @@ def test_different_work_is_never_ranked_together(tmp_path, change):
     assert len({group.title for group in comparison.groups}) == 2
 
 
+def test_a_folder_and_its_shards_are_compared(tmp_path):
+    folder = {"details__content_fingerprint": "same"}
+    shards = folder | {"rate": 900, "details__data_fingerprint": "other", "config__data__path": "/s"}
+    without_content_fingerprint = {"rate": 50}
+    comparison = compared(tmp_path, folder, shards, without_content_fingerprint)
+    assert [run.place for run in comparison.runs] == [1, 2, 3]
+
+
 def test_two_copies_of_the_same_data_are_compared(tmp_path):
     comparison = compared(tmp_path, {}, {"rate": 900, "config__data__path": "/scratch"})
     assert [run.place for run in comparison.runs] == [1, 2]

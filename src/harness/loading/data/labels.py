@@ -183,7 +183,13 @@ class LabelSource:
                 bad = {at: f"has the label {labels[at][:80]}, which has no class" for at in past}
                 return StoredLabels(Labels(numbers, list(names), [], False), bad | _UNLABELLED)
         rows = {str(at): Row(label, 0) for at, label in enumerate(labels) if label}
-        numbering = _number_list(LabelList(root, rows), given)
+        known = given.numbers if given else {}
+        if all(row.label not in known and _NO_LABEL.fullmatch(row.label) for row in rows.values()):
+            raise InputError(
+                f"No label in {root}, such as {labels[0][:80]!r}, is a class. Set data.label_field "
+                "to a field that holds one, or pass data.labels=none."
+            )
+        numbering = _number_list(LabelList(root, rows, is_named=True), given)
         numbers = np.array([numbering.by_file.get(str(at), NO_CLASS) for at in range(len(labels))])
         bad = {
             at: f"has the label {labels[at][:80]!r}, which is no class like the others. If it "
