@@ -80,7 +80,11 @@ def test_different_work_is_never_ranked_together(tmp_path, change):
 
 def test_a_folder_and_its_shards_are_compared(tmp_path):
     folder = {"details__content_fingerprint": "same"}
-    shards = folder | {"rate": 900, "details__data_fingerprint": "other", "config__data__path": "/s"}
+    shards = folder | {
+        "rate": 900,
+        "details__data_fingerprint": "other",
+        "config__data__path": "/s",
+    }
     without_content_fingerprint = {"rate": 50}
     comparison = compared(tmp_path, folder, shards, without_content_fingerprint)
     assert [run.place for run in comparison.runs] == [1, 2, 3]

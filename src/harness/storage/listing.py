@@ -120,6 +120,18 @@ def list_files(
     return Listing(ContainerPath(index), index, {})
 
 
+def has_shard_index(
+    path: Location,
+    extensions: Collection[str],
+    context: CacheContext,
+    label: str | None = None,
+    column: str | None = None,
+) -> bool:
+    """Say whether the last `list_files` with these arguments found shards, without listing."""
+    wanted = Wanted(tuple(sorted(extensions)), label, column)
+    return index_entry(stored_in(path), wanted, context).exists()
+
+
 def _found(listing: Listing, path: Location, extensions: Collection[str]) -> Listing:
     """Return the listing, unless it is empty."""
     if not listing.names:

@@ -143,7 +143,9 @@ class Members:
     def _label_by_folder(self, rows: Ids) -> Labels:
         index = self._index
         # Without folders inside the shards, those that hold the shards are the classes.
-        names, below = (index.inner_names, 1) if _has_folders(index.inner_names) else (index.names, 2)
+        names, below = (
+            (index.inner_names, 1) if _has_folders(index.inner_names) else (index.names, 2)
+        )
         codes, folders = _folders_at(names, 0, below)
         depth = 0
         # An archive often wraps its classes in one folder, which data.path can't step into.
