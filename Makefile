@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 READY := .venv/.ready
 LIBRARIES := .venv/libraries
+PEERS := .venv/peers
 ACCURACY_ENV ?= .venv/accuracy
 ROUNDS ?= 1
 
@@ -43,8 +44,12 @@ test-libraries: $(READY) $(LIBRARIES)
 	HARNESS_TEST_LIBRARIES=1 PYTHONPATH=$(CURDIR)/$(LIBRARIES) \
 	  $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m libraries $(PYTEST_ARGS)
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks $(ONLY)
+$(PEERS): benchmarks/requirements.txt | $(READY)
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ -r $<
+
+bench: $(READY) $(PEERS)
+	PYTHONPATH=$(CURDIR)/$(PEERS) $(BIN)/python -m benchmarks $(ONLY)
 
 $(ACCURACY_ENV)/requirements.txt: benchmarks/accuracy/requirements.txt
 	$(PYTHON) -m venv $(ACCURACY_ENV)

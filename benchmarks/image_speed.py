@@ -1,11 +1,12 @@
-"""Image speed: local JPEGs to 224², and undecoded 100 kB objects from S3, 20 ms away."""
+"""Image speed: JPEGs to 224² from folders and tar shards, and 100 kB objects from S3 20 ms away."""
 
 import io
 import os
+import tarfile
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import boto3
@@ -14,6 +15,7 @@ from botocore.config import Config
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
+from benchmarks import image_peers
 from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
 from harness import open_loader
 from harness.loading.data.image_folder.index import photograph
@@ -22,8 +24,9 @@ from tests.support.s3 import point_at, serving, upload
 from tests.support.s3_proxy import Proxy
 
 BATCH, OBJECTS, EPOCHS = 32, 320, 6
-LARGE, SMALL = (1920, 1440), (500, 375)
+LARGE, CAMERA, SMALL = (1920, 1440), (1600, 1200), (500, 375)
 PHOTOS = {LARGE: 1024, SMALL: 4096}
+PACKED = {SMALL: 2048, CAMERA: 512}  # the number of JPEGs of each size in the shards
 THREADS = (4, 16, 64)
 RATIOS = ("torch_loader", "Pillow", 1.2), ("raw", "Pillow", 10), ("torch_loader", "DALI alone", 1)
 
@@ -41,10 +44,29 @@ def photos(size):
     return folder
 
 
-def shrunk(data, size):
+def shrunk(data, size, quality=96, subsampling="4:4:4"):
     file = io.BytesIO()
-    Image.open(io.BytesIO(data)).resize(size).save(file, "JPEG", quality=96, subsampling=0)
+    image = Image.open(io.BytesIO(data)).resize(size)
+    image.save(file, "JPEG", quality=quality, subsampling=subsampling)
     return file.getvalue()
+
+
+def shards(size, count):
+    """Return a folder of so many WebDataset shards, which share the JPEGs of this size equally."""
+    folder = DATA / f"shards-{size[0]}-{count}"
+    if not folder.exists():
+        DATA.mkdir(parents=True, exist_ok=True)
+        unfinished = Path(tempfile.mkdtemp(dir=DATA))
+        scenes = [shrunk(photograph(seed), size, 94, "4:2:0") for seed in range(16)]
+        for shard, numbers in enumerate(np.array_split(range(PACKED[size]), count)):
+            with tarfile.open(unfinished / f"{shard:04}.tar", "w") as tar:
+                for number in numbers:
+                    for kind, data in ("cls", b"%d" % (number % 16)), ("jpg", scenes[number % 16]):
+                        member = tarfile.TarInfo(f"{number:06}.{kind}")
+                        member.size = len(data)
+                        tar.addfile(member, io.BytesIO(data))
+        unfinished.rename(folder)
+    return folder
 
 
 class LoadEach(Dataset):
@@ -145,6 +167,33 @@ def local_claims():
             yield Claim(f"{name}: {ours} / {rival}", ratio(rates, ours, rival), times)
 
 
+def cropped(path):
+    """Return the harness's samples/s with a random resized crop and a flip."""
+    crop = "data.fit=random_resized_crop", "data.flip=0.5"
+    with open_loader("data=image_folder", f"data.path={path}", "device=cpu", *crop) as loader:
+        return image_peers.warm_rate(lambda epoch: (batch["image"] for batch in loader))
+
+
+def turboloader_claims(size, target):
+    tar = shards(size, 1) / "0000.tar"  # TurboLoader reads only one
+    contenders = {"torch_loader": (cropped, tar), "TurboLoader": (image_peers.by_turboloader, tar)}
+    rates = alternate(contenders, "images/s")
+    what = "{}×{}: torch_loader / TurboLoader".format(*size)
+    yield Claim(what, ratio(rates, *contenders), target)
+
+
+def webdataset_claims(size):
+    folder = shards(size, 2 * usable_cores())  # webdataset gives each worker whole shards
+    rivals = {
+        "webdataset": (image_peers.by_webdataset, folder, False),
+        "webdataset with draft()": (image_peers.by_webdataset, folder, True),
+    }
+    rates = alternate({"torch_loader": (cropped, folder)} | rivals, "images/s")
+    for rival in rivals:
+        what = "{}×{}: torch_loader / {}".format(*size, rival)
+        yield Claim(what, ratio(rates, "torch_loader", rival), 2)
+
+
 def s3_claims(path, names):
     urls = [path + name for name in names]
     raw = "data.decode=false"
@@ -179,7 +228,14 @@ def remote_claims():
             yield from s3_claims(path, objects)
 
 
-PARTS = {"local": local_claims, "s3": remote_claims}
+PARTS = {
+    "local": local_claims,
+    "turboloader_small": partial(turboloader_claims, SMALL, 1.2),
+    "turboloader_large": partial(turboloader_claims, CAMERA, 1),
+    "webdataset_small": partial(webdataset_claims, SMALL),
+    "webdataset_large": partial(webdataset_claims, CAMERA),
+    "s3": remote_claims,
+}
 
 
 def claims():
