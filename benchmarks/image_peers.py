@@ -73,7 +73,7 @@ def _augmented(drafts, sample):
 
 
 def by_webdataset(folder, drafts):
-    """Return the images/s of webdataset, which shuffles before it decodes and batches in workers."""
+    """Return the images/s of webdataset, which shuffles, decodes and batches in its workers."""
     import webdataset
 
     urls = sorted(map(str, folder.glob("*.tar")))
