@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -202,14 +203,9 @@ def _find_files(
     path: Location, unit: str, entries: list[_Entry], keys: list[str], ids: FileIds
 ) -> list[str]:
     """Return the `file_key` of each row's file, or the row's id if there is no such file."""
-    # Where some ids are whole names, `7_1_2` is more likely another id than a clip of `7`.
-    are_whole = any(map(ids.files, keys))
     files = []
-    for key, (number, name, _, span) in zip(keys, entries, strict=True):
-        if span:
-            found = ids.clips(key, span) or ids.files(key)
-        else:
-            found = ids.files(key) if are_whole else ids.clips(key)
+    matches = ids.find(keys, (span for _, _, _, span in entries))
+    for key, (number, name, _, span), found in zip(keys, entries, matches, strict=True):
         if len(found) > 1:
             raise InputError(
                 f"{path}, {unit} {number}: {name} could be {found[0]} or {found[1]}. Set data.path "
@@ -307,10 +303,10 @@ def _table_of_ids(path: Location, lines: Lines, ids: FileIds) -> _Table | None:
                         )
                 return _Table([], _split(lines[first:], separator), 0, True)
             if any(map(_is_id_column, cells)):
-                rows = list(_split(lines[first + 1 :], separator))
+                rows = partial(_split, lines[first + 1 :], separator)
                 column = _id_column(path, cells, rows, ids)
-                if column is not None and not _is_header_of_ids(rows[0][1], ids):
-                    return _Table(cells, rows, column, True)
+                if column is not None and not _is_header_of_ids(next(iter(rows()))[1], ids):
+                    return _Table(cells, rows(), column, True)
     return None
 
 
@@ -322,14 +318,17 @@ def _is_header_of_ids(cells: list[str], ids: FileIds) -> bool:
     return any(map(_is_id_column, cells)) and not any(text in ids for text in cells)
 
 
-def _id_column(path: Location, header: list[str], rows: Rows, ids: FileIds) -> int | None:
+def _id_column(
+    path: Location, header: list[str], rows: Callable[[], Rows], ids: FileIds
+) -> int | None:
     """Return the column that is named like ids, and holds the id of some file."""
-    columns = {
-        tuple(cells[at] if at < len(cells) else "" for _, cells in rows): at
-        for at, name in enumerate(header)
-        if _is_id_column(name)
-    }
-    found = [at for texts, at in columns.items() if any(text in ids for text in texts)]
+
+    def texts(at: int) -> Iterable[str]:
+        return (cells[at] if at < len(cells) else "" for _, cells in rows())
+
+    named = [at for at, name in enumerate(header) if _is_id_column(name)]
+    found = [at for at in named if any(text in ids for text in texts(at))]
+    found[1:] = [at for at in found[1:] if list(texts(at)) != list(texts(found[0]))]
     if len(found) > 1:
         raise InputError(
             f"{path} has ids of files in both {header[found[0]]} and {header[found[1]]}. Remove "
@@ -344,7 +343,7 @@ def _table_of_json(path: Location, extensions: tuple[str, ...], ids: FileIds) ->
     for at, text in enumerate(records[0] if records else ()):
         if _is_file(text, extensions):
             return _Table(header, rows, at)
-    column = _id_column(path, header or ["id"], rows, ids)
+    column = _id_column(path, header or ["id"], lambda: rows, ids)
     return None if column is None else _Table(header, rows, column, True)
 
 
@@ -382,13 +381,13 @@ def _entries(
         span = None
         if times:
             try:
-                start, end = (float(cells[at].replace(",", ".")) for at in times)
+                start, end = cells[times[0]], cells[times[1]]
+                span = float(start.replace(",", ".")), float(end.replace(",", "."))
             except ValueError:
                 raise InputError(
                     f"{path}, {unit} {number}: the start or the end of {name[:80]} is no number. "
                     "Give both as the clip's file name has them, or remove their columns."
                 ) from None
-            span = start, end
         entries.append((number, name, label, span))
     return entries, is_named
 
