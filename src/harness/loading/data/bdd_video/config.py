@@ -31,8 +31,6 @@ class BddVideoConfig(VisualConfig):
             raise InputError(
                 "data.clips_per_video starts its clips at random. Leave data.step out."
             )
-        if self.classes is not None and self.labels is None:
-            raise InputError("data.classes needs labels. Pass data.labels=folders, or a list file.")
         require_one_of("data.dtype", self.dtype, ("uint8", "float32"))
         require_one_of("data.dali_reader", self.dali_reader, ("experimental", "video_resize"))
 

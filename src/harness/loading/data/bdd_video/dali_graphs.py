@@ -27,6 +27,7 @@ from harness.loading.media.view import (
 )
 from harness.loading.plan import PADDING, Ids
 from harness.loading.workload import READER, Block, DaliGraph, DaliGraphs
+from harness.storage.containers.path import ContainerPath
 from harness.system.errors import UnsupportedError
 from harness.system.notes import Notes
 
@@ -54,6 +55,8 @@ def video_graphs(
             "For that experiment's batches on any backend, pass batch_size=256 data.dtype=float32 "
             "measure.epochs=1 instead."
         )
+    if isinstance(clips.root, ContainerPath):
+        return "DALI's video reader opens only whole files, and these videos are inside shards"
     if not isinstance(clips.root, Path):
         return "DALI's video reader can't read from S3"
     if bucketed:

@@ -1,4 +1,4 @@
-"""The frame index of a folder of videos: one Arrow file in the cache, with a row for each video.
+"""The frame index of a set of videos: one Arrow file in the cache, with a row for each video.
 
 Probing reads every packet of a video, so the index is refreshed file by file, never rebuilt whole.
 """
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
+from harness.loading.data.members import Members
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_file import read_timeline
 from harness.loading.media.video_probe import probe_video
@@ -20,8 +21,8 @@ from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
-from harness.storage.listing import data_root, file_key, list_files
-from harness.storage.location import Location
+from harness.storage.listing import Listing, data_root, file_key, list_files
+from harness.storage.location import Location, stored_in
 from harness.storage.tables import read_table
 
 # A file with one of these is read or is a bad file, so some formats that FFmpeg lacks are here too.
@@ -71,11 +72,12 @@ def index_videos(
     context: IndexContext,
     only: Set[str] | None = None,
     timed: bool = False,
+    listing: Listing | None = None,
 ) -> tuple[Location, pa.Table, pa.Array]:
-    """Return the root folder, the rows of the chosen videos, and the names of all.
+    """Index loose videos. Return the root folder, the rows of the chosen, and the names of all.
 
     The chosen are those whose `file_key` is in `only` or, without that, those that `limit` picks.
-    With `timed`, their rows have a `timeline`.
+    With `timed`, their rows have a `timeline`. `listing` is that of `path`, if the caller has it.
     """
 
     def choose(names: Sequence[str | bytes]) -> Ids:
@@ -83,8 +85,7 @@ def index_videos(
             return subset(len(names), limit, context.seed)
         return np.flatnonzero([file_key(os.fsdecode(name)) in only for name in names])
 
-    key = digest(str(path.resolve()))
-    entry = context.cache_dir / "bdd_video" / f"index-v{_VERSION}-{key}.arrow"
+    entry = _entry(context, str(path.resolve()))
     if not context.refresh:
         trusted = read_table(entry, _SCHEMA)
         if len(trusted):
@@ -94,23 +95,49 @@ def index_videos(
                 return data_root(path), rows, names
 
     context.progress.update("Listing videos", 0, None)
-    listing = list_files(path, EXTENSIONS)
+    listing = listing or list_files(path, EXTENSIONS)
     chosen = choose(listing.names)
     if not len(chosen):
         return listing.root, _SCHEMA.empty_table(), pa.array([])
-    index = FileIndex(
+    versions = [listing.version(listing.names[file]) for file in chosen.tolist()]
+    index = _file_index(entry, listing.root, listing.names, context, timed)
+    table = index.update(name_array(listing.names), versions, chosen)
+    return listing.root, _take(table, chosen), table["name"]
+
+
+def index_members(
+    path: Location, members: Members, column: str | None, context: IndexContext, timed: bool
+) -> pa.Table:
+    """Index the videos in shards. Return a row for each of `members.files`, with its `row`.
+
+    `column` is `data.media_column`, which decides what a Parquet row's name stands for.
+    """
+    root, files = members.root, members.files
+    rows = files["row"].to_numpy()
+    versions = np.column_stack([files[key].to_numpy() for key in ("size", "mtime")])
+    entry = _entry(context, str(path.resolve()), "shards", column)
+    index = _file_index(entry, root, root.index, context, timed)
+    table = index.update(root.index.names.combine_chunks(), versions, rows)
+    return _take(table, rows).append_column("row", files["row"])
+
+
+def _entry(context: IndexContext, *key: object) -> Path:
+    return context.cache_dir / "bdd_video" / f"index-v{_VERSION}-{digest(*key)}.arrow"
+
+
+def _file_index(
+    entry: Path, root: Location, names: Sequence[str], context: IndexContext, timed: bool
+) -> FileIndex:
+    return FileIndex(
         entry,
         _SCHEMA,
         context,
         "Indexing videos",
-        read=lambda file: _probe(listing.root / listing.names[file], timed),
-        location=lambda file: listing.root / listing.names[file],
+        read=lambda file: _probe(root / names[file], timed),
+        location=lambda file: root / names[file],
         is_incomplete=_lacks_timeline if timed else None,
-        holds_gil=isinstance(listing.root, Path),  # from S3, the time goes to waiting
+        holds_gil=isinstance(stored_in(root), Path),  # from S3, the time goes to waiting
     )
-    versions = [listing.version(listing.names[file]) for file in chosen.tolist()]
-    table = index.update(name_array(listing.names), versions, chosen)
-    return listing.root, _take(table, chosen), table["name"]
 
 
 def _take(table: pa.Table, rows: Ids) -> pa.Table:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.bdd_video.clips import ClipTable
 from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
-from harness.loading.data.bdd_video.index import EXTENSIONS, index_videos
+from harness.loading.data.bdd_video.index import EXTENSIONS, index_members, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
 from harness.loading.data.copies import Copy, Originals
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
+from harness.loading.data.members import Members
 from harness.loading.data.pictures import PictureWorkload
 from harness.loading.data.stacking import column, stack
 from harness.loading.media.source import MediaError
@@ -35,7 +38,7 @@ from harness.loading.workload import (
     block_array,
 )
 from harness.storage.cache import digest
-from harness.storage.listing import data_root
+from harness.storage.listing import Listing, data_root
 from harness.storage.location import Location
 from harness.storage.parallel import in_parallel
 from harness.system.errors import InputError
@@ -45,8 +48,19 @@ if TYPE_CHECKING:
     import torch
 
 
+class _Found(NamedTuple):
+    """The videos in a folder or in shards."""
+
+    root: Location
+    index: pa.Table  # of those that the label list, the limit and the exclude list leave
+    available: int  # how many there are in all
+    share_kept: float  # by `data.limit`
+    unusable: dict[str, str]  # what has no row, such as a damaged shard, and why
+    label: Callable[[pa.Table], Labels]  # labels some of the index's rows
+
+
 class VideoClips(PictureWorkload):
-    """A workload whose samples are the fixed-length clips of a folder of videos."""
+    """A workload whose samples are the fixed-length clips of videos, loose or in shards."""
 
     config: BddVideoConfig
     decoder = "pyav"
@@ -57,16 +71,19 @@ class VideoClips(PictureWorkload):
         self.config = config
         self._bucketed = context.bucketed
         (path,) = config.locations() or [sample_videos(context)]
-        label_source = LabelSource(config, data_root(path), EXTENSIONS, context.seed)
-        root, index, all_names = index_videos(
-            path, config.limit, context, label_source.chosen, timed=bool(config.fps)
+        listing = self._find_files(path, EXTENSIONS, context)
+        members = self._members
+        has_labels = config.labels is not None or bool(
+            members and (config.label_field or members.has_stored_labels)
         )
-        absent = label_source.absent(index)
-        index = config.excluded().drop_files(index, root)
+        if config.classes is not None and not has_labels:
+            raise InputError("data.classes needs labels. Pass data.labels=folders, or a list file.")
+        found = self._index_shards(path, members) if members else self._index_folder(path, listing)
+        root, index = found.root, found.index
         self._index = index  # with the bad and the short videos, which `_clips` leaves out
         bad = index.filter(index["error"].is_valid()).select(["name", "error"]).to_pylist()
         self.skipped = config.tolerate(
-            {str(root / os.fsdecode(row["name"])): row["error"] for row in bad} | absent
+            {str(root / os.fsdecode(row["name"])): row["error"] for row in bad} | found.unusable
         )
 
         usable = pc.greater_equal(index["frames"], config.least_frames)  # null, so dropped, if bad
@@ -75,7 +92,7 @@ class VideoClips(PictureWorkload):
             raise InputError(self._why_no_clips(path))
         self._clips = ClipTable(root, videos, config, context.seed)
         self._root, self._files = root, self._clips.videos
-        self._share_kept = label_source.share_kept(len(all_names))
+        self._share_kept = found.share_kept
         self._scaler = Scaler()
         self.catalog = self._clips.catalog(context.bucketed)
         self.growth = np.dtype(config.dtype).itemsize
@@ -85,8 +102,8 @@ class VideoClips(PictureWorkload):
         self.notes = Notes(
             {
                 "files": len(videos),
-                "available": f"{len(all_names):,} files",
-                "available_count": len(all_names),
+                "available": f"{found.available:,} files",
+                "available_count": found.available,
                 "files_too_short": too_short + padded,
                 "sample_unit": "clips",
                 "sample_shape": None if context.bucketed else list(config.clip_shape),
@@ -106,13 +123,33 @@ class VideoClips(PictureWorkload):
                 "last frame."
             )
         self._labels: Ids | None = None  # by file
-        if config.labels is not None:
-            folders = top_folders(list(map(os.fsdecode, all_names.to_pylist())))
-            self._add_labels(self._label_files(label_source, folders))
+        if has_labels:
+            self._add_labels(self._record_labels(found.label(self._files)))
+        if config.labels is None:
+            self._file_labels = None  # so shards with labels are the same work as their folder
         label = None if self._labels is None else self._labels[0]
         shape, seed = config.clip_shape, self._clips.seed
         if transform := self._load_transform("video", shape, config.dtype, label, seed):
             self.fields, self.host_fields = transform.fields, ()
+
+    def _index_folder(self, path: Location, listing: Listing | None) -> _Found:
+        config, context = self.config, self._context
+        source = LabelSource(config, data_root(path), EXTENSIONS, context.seed)
+        root, index, names = index_videos(
+            path, config.limit, context, source.chosen, bool(config.fps), listing
+        )
+        absent = source.absent(index)
+
+        def label(files: pa.Table) -> Labels:
+            return source.label(files, top_folders(list(map(os.fsdecode, names.to_pylist()))))
+
+        index = config.excluded().drop_files(index, root)
+        return _Found(root, index, len(names), source.share_kept(len(names)), absent, label)
+
+    def _index_shards(self, path: Location, members: Members) -> _Found:
+        config, root = self.config, members.root
+        index = index_members(path, members, config.media_column, self._context, bool(config.fps))
+        return _Found(root, index, len(root.index), members.share_kept, members.bad, members.label)
 
     def _originals(self) -> Originals:
         return Originals(self._root, self._files, self._clips.open_original)
@@ -121,7 +158,7 @@ class VideoClips(PictureWorkload):
         self._clips.copy = copy
 
     def _v1_fingerprints(self) -> list[str]:
-        return self._clips.v1_fingerprints()
+        return [] if self._members else self._clips.v1_fingerprints()
 
     def _add_labels(self, labels: Labels) -> None:
         self._labels = labels.numbers
@@ -131,7 +168,7 @@ class VideoClips(PictureWorkload):
         self.catalog = replace(self.catalog, labels=by_clip, fingerprint=fingerprint)
 
     def _why_no_clips(self, path: Location) -> str:
-        if not len(self._index):
+        if not len(self._index) and not self.skipped:
             return f"data.exclude leaves no video in {path}."
         if not self._index["error"].null_count:
             file, why = next(iter(self.skipped.items()))
