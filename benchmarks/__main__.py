@@ -18,6 +18,7 @@ NAMES = (
     "mix_scale",
     "pinyin_speed",
     "image_speed",
+    "shards",
     "overheads",
     "watch",
     "tuner",

@@ -45,6 +45,12 @@ class Proxy(subprocess.Popen):
         print(*faults, file=self.stdin, flush=True)
         return int(self.stdout.readline())
 
+    def served(self):
+        """Return how many requests it has answered so far, and the bytes in their bodies."""
+        print("served", file=self.stdin, flush=True)
+        requests, size = self.stdout.readline().split()
+        return int(requests), int(size)
+
     def __exit__(self, *exception):
         self.kill()
         super().__exit__(*exception)
@@ -54,6 +60,7 @@ class _Server:
     def __init__(self, upstream, delay_s=0):
         self.faults = deque()
         self.rules = []
+        self.requests = self.bytes = 0
         self._upstream = urlparse(upstream).netloc
         self._delay_s = delay_s
         self._answers = {}
@@ -93,6 +100,8 @@ class _Server:
             await asyncio.sleep(self._delay_s)
         head, body = answer
         body = b"" if request_line.startswith("HEAD") else body
+        self.requests += 1
+        self.bytes += len(body)
         writer.write(head + (body[: len(body) // 2] if fault == "cut" else body))
         return fault != "cut"
 
@@ -114,6 +123,9 @@ if __name__ == "__main__":
     print(proxy.url, flush=True)
     for line in sys.stdin:
         words = line.split()
+        if words == ["served"]:
+            print(proxy.requests, proxy.bytes, flush=True)
+            continue
         proxy.rules = [word.split(":", 1) for word in words if ":" in word]
         left, proxy.faults = len(proxy.faults), deque(word for word in words if ":" not in word)
         print(left, flush=True)
