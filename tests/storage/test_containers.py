@@ -280,6 +280,8 @@ def test_an_exclude_list_names_a_member_or_a_shard(data, context):
     exclusions = Exclusions([Entry("a.tar", 1), Entry(f"{data}/b.tar/1.jpg", 2)])
     kept = exclusions.drop_files(pa.table({"name": listing.members.names}), listing.root)
     assert kept["name"].to_pylist() == [b"b.tar/2.jpg"]
+    anywhere = Exclusions([Entry("1.jpg", 1)]).files_among(listing.names, listing.root)
+    assert anywhere == {"a.tar/1.jpg", "b.tar/1.jpg"}
 
 
 def test_open_files_are_bounded_and_work_after_a_fork(data, context):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from harness.storage.atomic import replacing
 from harness.storage.cache import digest
+from harness.storage.containers.path import ContainerPath
 from harness.storage.listing import file_key
 from harness.storage.location import Location
 from harness.storage.outputs import EXCLUSIONS_HEADER
@@ -105,13 +106,15 @@ class Exclusions:
             elif not _PART.fullmatch(entry.text):
                 unmatched.append(entry)
 
+        if unmatched and isinstance(root, ContainerPath):
+            unmatched = self._match_inside_shards(unmatched, ordered, root, found)
         by_lower_case = defaultdict(list)
         for name in ordered if unmatched else ():
             by_lower_case[name.lower()].append(name)
         lower_case = sorted(by_lower_case)
         for number, entry in enumerate(unmatched):
             for name in _spellings(entry.text, roots):
-                may_ask = isinstance(root, Path) or number < _MOST_ASKED
+                may_ask = isinstance(root, Path | ContainerPath) or number < _MOST_ASKED
                 if root and may_ask and _exists(root, name):  # `data.limit` has left it out
                     self._matched.add(entry.line)
                     break
@@ -121,6 +124,27 @@ class Exclusions:
                     break
         self._note_near_misses([e for e in unmatched if e.line not in self._matched], ordered)
         return found
+
+    def _match_inside_shards(
+        self, entries: list[Entry], names: list[str], root: ContainerPath, found: set[str]
+    ) -> list[Entry]:
+        """Add the members that entries name without a shard to `found`. Return the other entries.
+
+        A list that was made for a folder then holds for the shards that were packed from it.
+        """
+        by_inner_name = defaultdict(list)
+        for name in names:
+            if (shard := root.index.shard_of(name)) is not None:
+                by_inner_name[name[len(root.index.shards[shard].name) + 1 :]].append(name)
+        ordered, others = sorted(by_inner_name), []
+        for entry in entries:
+            matches = (_named(name, ordered) for name in _spellings(entry.text, []))
+            if named := next(filter(None, matches), None):
+                found.update(name for inner in named for name in by_inner_name[inner])
+                self._matched.add(entry.line)
+            else:
+                others.append(entry)
+        return others
 
     def _note_near_misses(self, entries: list[Entry], names: list[str]) -> None:
         """Find the entries that name a file or folder only in part, or with more text after it."""

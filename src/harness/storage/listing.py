@@ -155,7 +155,7 @@ def _list_pattern(folder: Path | S3Path, pattern: str, endings: tuple[str, ...])
 
 
 def _list(path: Path | S3Path, endings: tuple[str, ...]) -> Listing:
-    require_path(path)
+    require_path(path, may_be_pattern=False)
     if is_single_file(path):
         return Listing(path.parent, [path.name], {})
     s3_versions = {}

@@ -21,7 +21,7 @@ def stored_in(path: Location) -> Path | S3Path:
     return path.shard if isinstance(path, ContainerPath) else path
 
 
-def locate(name: str, access: Access, folder: Location | None = None) -> Path | S3Path:
+def locate(name: str, access: Access, folder: Location | None = None) -> Location:
     """Return the location that a user means by this name.
 
     A relative name starts at `folder`, or at the working directory if there is none.
@@ -37,13 +37,13 @@ def locate(name: str, access: Access, folder: Location | None = None) -> Path | 
     return folder / path if isinstance(folder, Path) else path.absolute()
 
 
-def require_path(path: Location, key: str = "data.path") -> None:
+def require_path(path: Location, key: str = "data.path", may_be_pattern: bool = True) -> None:
     """Raise an InputError that names the setting `key` unless there is data at `path`.
 
     Of a pattern, only the folder must exist.
     """
     path = stored_in(path)
-    if pattern := split_pattern(path):
+    if may_be_pattern and (pattern := split_pattern(path)):
         path = pattern[0]
     try:
         if isinstance(path, Path):

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from harness.storage.location import Location
+from harness.storage.location import Location, stored_in
 from harness.system.errors import InputError
 
 # The default output folders. A run that starts a script uses the second, since scripts often
@@ -137,6 +137,7 @@ def outputs_among(root: Location, names: Iterable[str]) -> set[str]:
         is_in_place = match["placed"] and has_run(match.string[: match.start()])
         return bool(is_in_place) or is_ours(root / match.string)
 
+    root = stored_in(root)
     if isinstance(root, Path):
         found = {match.string for match in matches if is_output(match)}
         few = loose if len(loose) <= _MOST_LOOSE_FILES else []

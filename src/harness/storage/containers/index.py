@@ -52,6 +52,22 @@ _SCHEMA = pa.schema(
 _opened: WeakValueDictionary[tuple[Any, ...], ShardIndex] = WeakValueDictionary()
 
 
+class _Rows:
+    """One shard's rows as plain buffers, which are much faster to index than Arrow's arrays."""
+
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        _, ends, text = batch["name"].buffers()
+        self._ends, self._text = memoryview(ends).cast("B").cast("i"), memoryview(text)
+        self.by_name = batch["by_name"].to_numpy().data
+        self._extents = [batch[key].to_numpy().data for key in Extent._fields]
+
+    def name(self, row: int) -> bytes:
+        return self._text[self._ends[row] : self._ends[row + 1]].tobytes()
+
+    def extent(self, row: int) -> Extent:
+        return Extent._make([column[row] for column in self._extents])
+
+
 class ShardIndex(Sequence[str]):
     """The names of all members, by shard and then in stored order, and arrays that describe them.
 
@@ -71,6 +87,7 @@ class ShardIndex(Sequence[str]):
         self._starts = list(accumulate(self._counts, initial=0))
         filled = (number for number, count in enumerate(self._counts) if count)
         self._batches = dict(zip(filled, table.to_batches(), strict=True))
+        self._viewed: dict[int, _Rows] = {}
         _opened[entry, base, self.version] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,7 +104,7 @@ class ShardIndex(Sequence[str]):
         if isinstance(row, slice):
             return [self[each] for each in range(len(self))[row]]
         shard, within = self._place(range(len(self))[row])
-        return os.fsdecode(self._batches[shard]["name"][within].as_py())
+        return os.fsdecode(self._rows(shard).name(within))
 
     def __iter__(self) -> Iterator[str]:
         for batch in self._batches.values():
@@ -132,8 +149,7 @@ class ShardIndex(Sequence[str]):
     def extent(self, row: int) -> tuple[int, Extent]:
         """Return the number of a member's shard, and its place there."""
         shard, within = self._place(row)
-        batch = self._batches[shard]
-        return shard, Extent._make(batch[key][within].as_py() for key in Extent._fields)
+        return shard, self._rows(shard).extent(within)
 
     def shard_of(self, name: str) -> int | None:
         """Return the number of the shard that this name starts with."""
@@ -157,10 +173,14 @@ class ShardIndex(Sequence[str]):
         shard = self.shard_of(name)
         if shard is None or shard not in self._batches:
             return None
-        batch, encoded = self._batches[shard], os.fsencode(name)
-        names, order = batch["name"], batch["by_name"].to_numpy()
-        at = bisect_left(order, encoded, key=lambda row: names[row].as_py())
-        return self._starts[shard] + int(order[at]) if at < len(order) else None
+        rows = self._rows(shard)
+        at = bisect_left(rows.by_name, os.fsencode(name), key=rows.name)
+        return self._starts[shard] + rows.by_name[at] if at < len(rows.by_name) else None
+
+    def _rows(self, shard: int) -> _Rows:
+        if shard not in self._viewed:
+            self._viewed[shard] = _Rows(self._batches[shard])
+        return self._viewed[shard]
 
     def _place(self, row: int) -> tuple[int, int]:
         shard = bisect_right(self._starts, row) - 1
