@@ -212,7 +212,7 @@ def decode_view(
         part = box.cut(pixels) if view.crops else pixels
     image = resize_image(np.ascontiguousarray(part), size, size)
     if view.flip:
-        image = cv2.flip(image, 1)
+        image = upright_image(image, Orientation.FLIP_X)
     if image.shape == out.shape:
         out[:] = image
     else:
