@@ -80,7 +80,7 @@ class Labels(NamedTuple):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.numbers.astype("<i8").tobytes()).hexdigest()[:16]
+        return hashlib.sha256(np.ascontiguousarray(self.numbers, "<i8").data).hexdigest()[:16]
 
 
 class StoredLabels(NamedTuple):

@@ -157,11 +157,17 @@ class Members:
             codes, folders = deeper
         return self._source.by_folder(codes[rows], folders, lambda at: index[int(rows[at])])
 
+    def shards_of(self, rows: Ids) -> list[int]:
+        """Return the numbers of the shards that hold these rows."""
+        is_used = np.zeros(len(self._index.shards), bool)
+        is_used[self._index.shard_numbers[rows]] = True
+        return list(np.flatnonzero(is_used).tolist())
+
     def _mixed_splits(self, rows: Ids) -> list[str]:
         """Return a doubt if the shards in use are of several splits, as on the Hugging Face Hub."""
         index = self._index
         by_split = {}
-        for number in np.flatnonzero(np.bincount(index.shard_numbers[rows])).tolist():
+        for number in self.shards_of(rows):
             name = index.shards[number].name
             if split := SPLIT_WORDS.intersection(re.findall(r"[a-z]+", name.lower())):
                 by_split[frozenset(split)] = name
@@ -206,6 +212,7 @@ def _has_folders(names: pa.ChunkedArray) -> bool:
 def _encode(values: pa.ChunkedArray) -> tuple[Integers, Sequence[str]]:
     """Return each value's position among the distinct values, or -1 for null, and those values."""
     encoded = values.dictionary_encode().combine_chunks()
+    pa.default_memory_pool().release_unused()  # else Arrow keeps the memory of the parts
     distinct = list(map(os.fsdecode, encoded.dictionary.to_pylist()))
     return encoded.indices.fill_null(-1).to_numpy(), distinct
 
@@ -217,5 +224,6 @@ def _folders_at(names: pa.ChunkedArray, depth: int, below: int) -> tuple[Integer
         split = pc.split_pattern(part, "/", max_splits=depth + below)
         starts = split.offsets.to_numpy()
         is_short = np.diff(starts) <= depth + below
-        folders.append(split.values.take(pa.array(starts[:-1] + depth, mask=is_short)))
-    return _encode(pa.chunked_array(folders, pa.binary()))
+        picked = split.values.take(pa.array(starts[:-1] + depth, mask=is_short))
+        folders.append(picked.dictionary_encode())
+    return _encode(pa.chunked_array(folders).unify_dictionaries())

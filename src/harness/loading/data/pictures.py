@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 CHECKSUMS = index_schema({"checksum": pa.int64()})
 _HASHED_BYTES = 1 << 16
+_SLICE = 1 << 20  # files that are hashed at once
 _PROBES, _MOST_PROBES = 16, 1024  # files whose first bytes go into the content fingerprint
 
 
@@ -139,8 +140,10 @@ class PictureWorkload(SampleWorkload):
         classes = None
         if self._file_labels is not None:
             sums = np.zeros(int(self._file_labels.max(initial=0)) + 2, np.uint64)
-            hashes = (uniform(sizes, "content") * 2.0**53).astype(np.uint64)
-            np.add.at(sums, self._file_labels.clip(-1), hashes)
+            for start in range(0, len(sizes), _SLICE):
+                part = slice(start, start + _SLICE)
+                hashes = (uniform(sizes[part], "content") * 2.0**53).astype(np.uint64)
+                np.add.at(sums, self._file_labels[part].clip(-1), hashes)
             classes = digest(np.sort(sums[sums > 0]).tobytes())
         distinct, counts = np.unique(sizes, return_counts=True)
         probes = self._checksums("probes", self._probes(distinct, counts))
@@ -177,9 +180,8 @@ class PictureWorkload(SampleWorkload):
         if self._copy:
             return [*self._copy.shards()]
         if self._members:
-            index = self._members.root.index
-            used = np.bincount(index.shard_numbers[self._files["row"].to_numpy()])
-            return [index.shards[number].location for number in np.flatnonzero(used).tolist()]
+            used = self._members.shards_of(self._files["row"].to_numpy())
+            return [self._members.root.index.shards[number].location for number in used]
         return [self._root / os.fsdecode(name) for name in self._files["name"].to_pylist()]
 
     def suspects(self) -> dict[str, str]:

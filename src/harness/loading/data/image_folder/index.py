@@ -112,9 +112,9 @@ def runs_in_shards(shards: Integers, groups: Integers | None) -> Locality:
 
     `shards` has each member's shard, and `groups` its row group if the shards are Parquet files.
     """
-    is_first = np.diff(shards, prepend=-1) != 0
+    is_first = np.append(True, shards[1:] != shards[:-1])
     if groups is not None:
-        is_first |= np.diff(groups, prepend=-1) != 0
+        is_first[1:] |= groups[1:] != groups[:-1]
     starts = np.flatnonzero(is_first)
     lengths = np.diff(starts, append=len(shards))
     # Reading any row costs its whole row group, so only one too large for the window is cut.
