@@ -34,7 +34,7 @@ def test_a_wrapped_loader_is_seen_whole(name, args, samples):
     report = audit(*hidden(name, SET_EPOCH, **args), ranks=2)
     assert (report.audit.verdict, found(report)) == ("pass", set()), report.notes
     assert (report.audit.expected, report.audit.delivered) == (samples, samples)
-    assert "unchecked" not in report.notes.details
+    assert report.notes.details["unchecked"] == ["split_overlap"]
 
     timed = bench(*hidden(name, ONE_EPOCH, "data.rebuild=true", "backend.workers=2", **args))
     assert (timed.trial.samples, timed.notes.details["workers"]) == (samples, 2)

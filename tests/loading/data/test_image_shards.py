@@ -1,6 +1,7 @@
 """Images in shards: their labels, their order, and when they count as a folder's work."""
 
 import json
+import shutil
 from itertools import islice
 
 import numpy as np
@@ -148,3 +149,13 @@ def test_only_the_same_samples_share_a_content_fingerprint(tmp_path):
     for name, files in others.items():
         pack(tmp_path / name, "webdataset", files)
         assert content(tmp_path / name) != folder
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+@pytest.mark.parametrize("top", [".", "val"])
+def test_an_empty_class_keeps_the_others_numbers_as_in_a_folder(tmp_path, kind, top):
+    folder = write_files(tmp_path / "data" / top, {"ant/0.jpg": JPEG, "cat/0.jpg": JPEG})
+    (folder / "bee").mkdir()
+    archive = shutil.make_archive(tmp_path / "packed", kind, tmp_path / "data", top)
+    labels, classes = labels_of(archive)
+    assert (sorted(labels), classes) == labels_of(folder) == ([0, 2], ["ant", "bee", "cat"])

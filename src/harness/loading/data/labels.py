@@ -201,9 +201,16 @@ class LabelSource:
         return StoredLabels(found, bad | _UNLABELLED)
 
     def by_folder(
-        self, codes: Integers, folders: Sequence[str], name_of: Callable[[int], str]
+        self,
+        codes: Integers,
+        folders: Sequence[str],
+        name_of: Callable[[int], str],
+        empty: Collection[str] = (),
     ) -> Labels:
-        """Label files by `codes`: the position of each one's folder in `folders`, or -1."""
+        """Label files by `codes`: the position of each one's folder in `folders`, or -1.
+
+        `empty` names the folders in an archive that hold nothing.
+        """
         given = self._given_classes({file_key(name) for name in folders})
         if given:
             by_key = {file_key(name): number for name, number in given.numbers.items()}
@@ -212,7 +219,9 @@ class LabelSource:
             classes, renumbered = _class_names(given.numbers), given.differs_from_lines
         else:
             # A split may have no file of some class, whose folder keeps the others' numbers.
-            classes = sorted([*folders, *empty_folders(self._root, folders)]) if folders else []
+            classes = (
+                sorted([*folders, *empty, *empty_folders(self._root, folders)]) if folders else []
+            )
             numbering = {name: number for number, name in enumerate(classes)}
             renumbered = classes[: len(folders)] != list(folders)
         unlabelled = NO_CLASS if folders else 0  # a flat folder is one class

@@ -147,15 +147,18 @@ class Members:
             (index.inner_names, 1) if _has_folders(index.inner_names) else (index.names, 2)
         )
         codes, folders = _folders_at(names, 0, below)
-        depth = 0
+        depth, wrapper = 0, ""
         # An archive often wraps its classes in one folder, which data.path can't step into.
         while len(folders) == 1 and codes.min() >= 0:
             depth += 1
             deeper = _folders_at(names, depth, below)
             if deeper[0].min() < 0:
                 break
+            wrapper += f"{folders[0]}/"
             codes, folders = deeper
-        return self._source.by_folder(codes[rows], folders, lambda at: index[int(rows[at])])
+        parts = (name.rpartition("/") for name in index.empty_folders if below == 1)
+        empty = {name for above, slash, name in parts if above + slash == wrapper} - set(folders)
+        return self._source.by_folder(codes[rows], folders, lambda at: index[int(rows[at])], empty)
 
     def shards_of(self, rows: Ids) -> list[int]:
         """Return the numbers of the shards that hold these rows."""

@@ -5,9 +5,10 @@ import io
 import json
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -172,6 +173,13 @@ class Scan:
     bad: dict[str, str] = field(default_factory=dict)
     column: str | None = None  # the path of the Parquet column that holds the media
     class_names: list[str] | None = None
+    empty_folders: list[str] = field(default_factory=list)
+
+    def note_empty_folders(self, folders: Iterable[str], files: Iterable[str]) -> None:
+        """Note the folders that hold no file. One may be a class that this split lacks."""
+        filled = {name.rpartition("/")[0] for name in files}
+        filled = {above for name in filled for above in accumulate(name.split("/"), "{}/{}".format)}
+        self.empty_folders = sorted(set(folders) - filled)
 
     def label_members(self, labels: dict[str, str | Damaged]) -> None:
         """Give each member the label that has its `sample_key`."""

@@ -39,6 +39,7 @@ def scan_tar(shard: Shard, wanted: Wanted) -> Scan:
         refuse_compressed(shard.location)
     scan = Scan()
     files: dict[str, Extent] = {}
+    folders: list[str] = []
     links: dict[str, str] = {}
     labels: dict[str, str | Damaged] = {}
 
@@ -49,6 +50,8 @@ def scan_tar(shard: Shard, wanted: Wanted) -> Scan:
         if count >= limits.MOST_MEMBERS:
             raise Damaged(f"it has more than {limits.MOST_MEMBERS:,} members; split it")
         name = member_name(folder + info.name)
+        if name and info.isdir():
+            folders.append(name)
         if name is None or info.isdir():
             continue
         files.pop(name, None)
@@ -78,6 +81,7 @@ def scan_tar(shard: Shard, wanted: Wanted) -> Scan:
         elif name.lower().endswith(wanted.extensions):
             scan.bad[name] = "is a link to a file that is not in the shard; pack it with tar -h"
     scan.members = {n: at for n, at in files.items() if n.lower().endswith(wanted.extensions)}
+    scan.note_empty_folders(folders, [*files, *scan.bad])
     scan.label_members(labels)
     return scan
 

@@ -50,6 +50,11 @@ def scan_zip(shard: Shard, wanted: Wanted) -> Scan:
             raise Damaged(f"it {fault}")
         return unpack(file.read_at(at.offset, at.span), at)
 
+    names = [(member_name(_stored_name(info)), info.is_dir()) for info in infos]
+    scan.note_empty_folders(
+        (name for name, is_folder in names if name and is_folder),
+        (name for name, is_folder in names if name and not is_folder),
+    )
     for info in infos:
         name = None if info.filename.endswith("/") else member_name(_stored_name(info))
         if not name or not (name.lower().endswith(wanted.extensions) or holds_label(name, wanted)):
