@@ -6,6 +6,7 @@ import os
 import zlib
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -78,12 +79,19 @@ class PictureWorkload(SampleWorkload):
         """
         config, self._context = self.config, context
         wanted = config.label_field, config.media_column
-        if not context.refresh and not has_shard_index(path, extensions, context, *wanted):
+        # A missing index of shards proves nothing: this rank's cache may be empty.
+        marker = context.cache_dir / config.name / f"loose-{digest(str(path.resolve()))}"
+        was_loose = marker.exists() and not has_shard_index(path, extensions, context, *wanted)
+        if was_loose and not context.refresh:
             return None
         context.progress.update("Listing files", 0, None)
         listing = list_files(path, extensions, context, *wanted)
         if isinstance(listing.root, ContainerPath):
             self._members = Members(listing.root, config, extensions, context.seed)
+        elif not was_loose:
+            with suppress(OSError):  # without the marker, the files are only listed again
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
         return listing
 
     def _label_files(self, source: LabelSource, folders: Sequence[str]) -> Labels:
