@@ -21,7 +21,7 @@ clips_per_video: null  # this many from each video, at new random starts in each
 fps: null          # take frames at this rate, and count stride and step in those
 labels: null       # folders, or a list file of paths and labels, which also chooses the files
 label_field: null  # in shards: the field of .json members, or the Parquet column, with the label
-media_column: null # the Parquet column to read, if several hold bytes
+media_column: null # the Parquet column or WebDataset suffix to read, if a sample has several
 classes: null      # their names in the order of their labels: a list, or a file with one on each line
 fit: stretch       # or center_crop, random_crop, random_resized_crop
 short_side: null   # to scale to before center_crop or random_crop; null: size

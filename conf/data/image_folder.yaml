@@ -16,7 +16,7 @@ size: 224          # images are resized to this height and width
 layout: source     # or jpeg, raw: read from a copy in cache_dir, made once at this size
 labels: null       # null or folders; none; or a list file of paths and labels, which chooses the files
 label_field: null  # in shards: the field of .json members, or the Parquet column, with the label
-media_column: null # the Parquet column to read, if several hold bytes
+media_column: null # the Parquet column or WebDataset suffix to read, if a sample has several
 classes: null      # their names in the order of their labels: a list, or a file with one on each line
 fit: stretch       # or center_crop, random_crop, random_resized_crop
 short_side: null   # to scale to before center_crop or random_crop; null: size

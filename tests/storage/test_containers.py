@@ -194,7 +194,8 @@ def test_links_sparse_members_and_nested_or_joined_tars(data, context):
 @pytest.mark.parametrize(
     ("damage", "bad", "kept"),
     [
-        (lambda raw: raw[: 3584 * 5 + 1000], "a.tar/c1/05.jpg", 5),
+        (lambda raw: raw[: 3584 * 5 + 1000], "a.tar/(from byte 17920)", 5),
+        (lambda raw: raw[: 3584 * 5].ljust(len(raw), b"\0"), "a.tar/(from byte 17920)", 5),
         (lambda raw: raw[: 3584 * 5], "a.tar/(from byte 17920)", 5),
         (lambda raw: raw[:3584] + b"x" * 512 + raw[4096:], "a.tar/(from byte 3584)", 19),
         (lambda raw: raw[:3584] + bytes(3584) + raw[7168:], "a.tar/(from byte 3584)", 19),

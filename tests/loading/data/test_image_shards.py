@@ -159,3 +159,50 @@ def test_an_empty_class_keeps_the_others_numbers_as_in_a_folder(tmp_path, kind, 
     archive = shutil.make_archive(tmp_path / "packed", kind, tmp_path / "data", top)
     labels, classes = labels_of(archive)
     assert (sorted(labels), classes) == labels_of(folder) == ([0, 2], ["ant", "bee", "cat"])
+
+
+def test_folders_around_the_shards_are_classes_even_if_each_wraps_its_members(tmp_path):
+    for name in ("ant", "bee", "cat"):
+        (tmp_path / name).mkdir()
+        write_tar(tmp_path / name / "0.tar", [("images/1.jpg", JPEG)])
+    assert labels_of(tmp_path) == ([0, 1, 2], ["ant", "bee", "cat"])
+    (tmp_path / "bee" / "0.tar").write_bytes(b"x" * 1024)
+    assert labels_of(tmp_path, "data.on_error=skip") == ([0, 2], ["ant", "bee", "cat"])
+
+
+@pytest.mark.parametrize("classes", [["n01440764", "n01443537"], ["cat", "dog"]])
+def test_a_shard_for_each_class_is_not_taken_for_unlabelled_data(tmp_path, classes):
+    for name in classes:
+        write_tar(tmp_path / f"{name}.tar", [(f"{name}_1.JPEG", JPEG)])
+    with pytest.raises(InputError, match=r"Every label would be 0.*data\.labels=folders"):
+        opened(tmp_path)
+    assert labels_of(tmp_path, "data.labels=folders") == ([0, 1], classes)
+
+
+def test_numbered_shards_without_labels_are_one_class(tmp_path):
+    for name in ("00000", "00007"):
+        write_tar(tmp_path / f"{name}.tar", [(f"{name}0001.jpg", JPEG), ("1.json", b'{"url": ""}')])
+    assert labels_of(tmp_path) == ([0, 0], [])
+
+
+def test_a_json_field_that_is_named_like_a_label_is_pointed_out(tmp_path):
+    write_tar(tmp_path / "a.tar", [("1.jpg", JPEG), ("1.json", b'{"label": 3}')])
+    with pytest.raises(InputError, match=r"data\.label_field=label"):
+        opened(tmp_path)
+
+
+def test_skipping_a_shard_does_not_renumber_the_classes_in_silence(tmp_path):
+    for number, name in enumerate(("ant", "bee", "cat")):
+        write_tar(tmp_path / f"{number}.tar", [(f"{name}/1.jpg", JPEG)])
+    (tmp_path / "1.tar").write_bytes(b"x" * 1024)
+    with pytest.raises(InputError, match=r"1\.tar can't be read.*data\.classes"):
+        opened(tmp_path, "data.on_error=skip")
+    assert labels_of(tmp_path, "data.on_error=skip", "data.classes=[ant,bee,cat]")[0] == [0, 2]
+
+
+def test_a_mask_beside_a_picture_is_not_a_sample_of_its_own(tmp_path):
+    parts = {"jpg": JPEG, "seg.png": JPEG, "cls": b"4"}
+    write_tar(tmp_path / "a.tar", [(f"0.{suffix}", data) for suffix, data in parts.items()])
+    with pytest.raises(InputError, match=r"data\.media_column=jpg"):
+        opened(tmp_path)
+    assert labels_of(tmp_path, "data.media_column=jpg")[0] == [4]

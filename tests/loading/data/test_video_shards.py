@@ -139,7 +139,8 @@ def test_a_damaged_shard_is_a_named_bad_file(tmp_path, files, kind):
     second.write_bytes(second.read_bytes()[:2000])
     with pytest.raises(HarnessError, match=second.name):
         small_loader(tmp_path, *LABELLED)
-    with small_loader(tmp_path, *LABELLED, "data.on_error=skip") as loader:
+    skipping = "data.on_error=skip", "data.classes=[run,walk]"
+    with small_loader(tmp_path, *LABELLED, *skipping) as loader:
         assert tags(loader) == {0, 1}
         assert loader.skipped and all(second.name in name for name in loader.skipped)
 

@@ -242,10 +242,13 @@ class LabelSource:
                 "data.path to the folder that holds the class folders."
             )
         if not given and (splits := _splits_among(folders)):
+            split = self._root / splits[0]
+            remedy = f"Set data.path to one of them, such as {split}"
+            if not split.is_dir():  # it lies inside an archive
+                remedy = "Name the files of one and their classes in a list, as data.labels"
             doubts.append(
-                f"The folders {', '.join(splits)} would be classes, but look like splits. Set "
-                f"data.path to one of them, such as {self._root / splits[0]}. If they are classes, "
-                f"list them in data.classes. {no_labels}"
+                f"The folders {', '.join(splits)} would be classes, but look like splits. "
+                f"{remedy}. If they are classes, list them in data.classes. {no_labels}"
             )
         if len(stray := np.flatnonzero(numbers == NO_CLASS)):
             (warnings if self._config.on_error == "skip" else doubts).append(

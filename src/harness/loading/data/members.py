@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from pathlib import PurePosixPath
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from harness.loading.data.config import VisualConfig
-from harness.loading.data.label_list import SPLIT_WORDS
+from harness.loading.data.label_list import SPLIT_WORDS, is_number
 from harness.loading.data.labels import Labels, LabelSource, StoredLabels
 from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
@@ -39,6 +40,8 @@ class Members:
     ) -> None:
         self.root, self._config, self._index = root, config, root.index
         index = root.index
+        # Damage that hides members, unlike a single member that is bad.
+        self._lost = [name for name in index.bad if not name.lower().endswith(tuple(extensions))]
         self._list_names = index.inner_names  # what a label list calls the members
         self._source, rows = self._choose(extensions, seed)
         self.share_kept = self._source.share_kept(len(index))
@@ -111,7 +114,7 @@ class Members:
             return not (wants_folders and _has_folders(index.inner_names))
         if config.label_field is not None:
             raise InputError(
-                f"data.label_field={config.label_field}: no .json member or row in {self.root} "
+                f"data.label_field={config.label_field}: no .json member or row in {config.path} "
                 "has a value for it. Check its spelling, or pass data.labels=none."
             )
         return False
@@ -132,33 +135,96 @@ class Members:
             labels = labels._replace(numbers=labels.numbers[self._codes[rows]])
         else:
             labels = self._label_by_folder(rows)
-        doubts = self._mixed_splits(rows)
-        if self._index.class_names and not labels.classes and self._config.labels is None:
-            doubts.append(
-                f"No row in {self.root} has a class, so every label would be 0. To go without "
-                "labels, pass data.labels=none."
-            )
+        doubts = [
+            *self._mixed_splits(rows),
+            *self._missed_labels(labels),
+            *self._lost_classes(labels, rows),
+        ]
         return labels._replace(warnings=[*labels.warnings, *source.refuse_for_training(doubts)])
 
     def _label_by_folder(self, rows: Ids) -> Labels:
+        """Label by the folders inside the shards, or else by those around them, or by shard."""
         index = self._index
-        # Without folders inside the shards, those that hold the shards are the classes.
-        names, below = (
-            (index.inner_names, 1) if _has_folders(index.inner_names) else (index.names, 2)
-        )
-        codes, folders = _folders_at(names, 0, below)
+        codes, folders, empty = self._inner_folders()
+        if len(folders) < 2:
+            around = [shard.name.split("/")[:-1] for shard in index.shards]
+            levels = [len(set(level)) for level in zip(*around, strict=False)]
+            depth = next((at for at, count in enumerate(levels) if count > 1), 0)
+            by_shard = [parts[depth] if depth < len(parts) else None for parts in around]
+            if self._config.labels and self._shards_may_be_classes():
+                by_shard = [PurePosixPath(shard.name).stem for shard in index.shards]
+            # Unreadable shards count too, so that skipping one renumbers no class.
+            outer = sorted(set(filter(None, by_shard)))
+            if len(outer) > len(folders):
+                places = {name: place for place, name in enumerate(outer)}
+                codes = np.array([places.get(name or "", -1) for name in by_shard], np.int32)
+                codes, folders, empty, self._lost = codes[index.shard_numbers], outer, set(), []
+        return self._source.by_folder(codes[rows], folders, lambda at: index[int(rows[at])], empty)
+
+    def _inner_folders(self) -> tuple[Integers, Sequence[str], set[str]]:
+        """Return each member's class folder as `_encode` does, and the empty ones beside them."""
+        names = self._index.inner_names
+        if not _has_folders(names):
+            return np.full(len(names), -1, np.int8), [], set()
+        codes, folders = _folders_at(names, 0)
         depth, wrapper = 0, ""
         # An archive often wraps its classes in one folder, which data.path can't step into.
         while len(folders) == 1 and codes.min() >= 0:
             depth += 1
-            deeper = _folders_at(names, depth, below)
+            deeper = _folders_at(names, depth)
             if deeper[0].min() < 0:
                 break
             wrapper += f"{folders[0]}/"
             codes, folders = deeper
-        parts = (name.rpartition("/") for name in index.empty_folders if below == 1)
-        empty = {name for above, slash, name in parts if above + slash == wrapper} - set(folders)
-        return self._source.by_folder(codes[rows], folders, lambda at: index[int(rows[at])], empty)
+        parts = (name.rpartition("/") for name in self._index.empty_folders)
+        empty = {name for above, slash, name in parts if above + slash == wrapper}
+        return codes, folders, empty - set(folders)
+
+    def _shards_may_be_classes(self) -> bool:
+        """Say whether the shards lie side by side and are named like classes, as ImageNet's are.
+
+        Such a name has no number, or starts its members' names.
+        """
+        index = self._index
+        paths = [PurePosixPath(shard.name) for shard in index.shards]
+        if len(paths) < 2 or len({path.parent for path in paths}) > 1:
+            return False
+        ends = [(paths[index.shard_numbers[row]].stem, index[row]) for row in (0, -1)]
+        return not any(re.search(r"\d", path.stem) for path in paths) or all(
+            name.rpartition("/")[2].startswith(f"{stem}_") for stem, name in ends
+        )
+
+    def _missed_labels(self, labels: Labels) -> list[str]:
+        """Return a doubt if all members would be one class, though the shards hint at labels."""
+        index, path = self._index, self._config.path
+        if len(labels.classes) > 1 or self._stored or self._config.labels is not None:
+            return []
+        if index.class_names:
+            advice = f"No row in {path} has a class"
+        elif index.unused_label:
+            advice = f"The .json members in {path} need data.label_field={index.unused_label}"
+        elif self._shards_may_be_classes():
+            advice = f"If each shard in {path} is a class, pass data.labels=folders"
+        else:
+            return []
+        return [f"Every label would be 0. {advice}. To go without labels, pass data.labels=none."]
+
+    def _lost_classes(self, labels: Labels, rows: Ids) -> list[str]:
+        """Return a doubt if damage may hide a whole class, which would renumber the later ones."""
+        index = self._index
+        is_numbered = self._config.classes or index.class_names or self._source.has_listed_labels
+        if not self._lost or is_numbered or not labels.classes:
+            return []
+        if self._stored and all(map(is_number, labels.classes)):
+            return []
+        pairs = np.unique(labels.numbers * len(index.shards) + index.shard_numbers[rows])
+        _, shards_of_class = np.unique(pairs // len(index.shards), return_counts=True)
+        if (shards_of_class > 1).all():  # classes are spread over the shards
+            return []
+        return [
+            f"{self.root / self._lost[0]} can't be read. If it held a whole class, the others "
+            "would get wrong numbers. Copy it again, or list the classes in data.classes."
+        ]
 
     def shards_of(self, rows: Ids) -> list[int]:
         """Return the numbers of the shards that hold these rows."""
@@ -220,13 +286,13 @@ def _encode(values: pa.ChunkedArray) -> tuple[Integers, Sequence[str]]:
     return encoded.indices.fill_null(-1).to_numpy(), distinct
 
 
-def _folders_at(names: pa.ChunkedArray, depth: int, below: int) -> tuple[Integers, Sequence[str]]:
-    """`_encode` each name's part at this depth, or null unless `below` more parts follow it."""
+def _folders_at(names: pa.ChunkedArray, depth: int) -> tuple[Integers, Sequence[str]]:
+    """`_encode` each name's folder at this depth, which is null if it has none."""
     folders = []
     for part in _slices(names):
-        split = pc.split_pattern(part, "/", max_splits=depth + below)
+        split = pc.split_pattern(part, "/", max_splits=depth + 1)
         starts = split.offsets.to_numpy()
-        is_short = np.diff(starts) <= depth + below
+        is_short = np.diff(starts) <= depth + 1
         picked = split.values.take(pa.array(starts[:-1] + depth, mask=is_short))
         folders.append(picked.dictionary_encode())
     return _encode(pa.chunked_array(folders).unify_dictionaries())

@@ -31,7 +31,7 @@ from harness.storage.s3_path import S3Path
 from harness.storage.tables import map_table
 from harness.system.errors import InputError
 
-_VERSION = 2
+_VERSION = 3
 _SLOWEST_SCAN = 1e6  # bytes a second; a scan that is slower has stalled
 # Names are bytes: not all are UTF-8. `by_name` lists a shard's rows in the order of their names.
 _SCHEMA = pa.schema(
@@ -81,6 +81,7 @@ class ShardIndex(Sequence[str]):
         self.bad: dict[str, str] = facts["bad"]
         self.class_names: list[str] | None = facts["class_names"]
         self.empty_folders: list[str] = facts["empty_folders"]  # in some shard, by inner name
+        self.unused_label: str | None = facts["unused_label"]
         self.shards = [Shard(name, base / name, *rest) for name, *rest in facts["shards"]]
         self.columns: list[str | None] = facts["columns"]  # of each Parquet shard's media
         self._numbers = {shard.name: number for number, shard in enumerate(self.shards)}
@@ -279,6 +280,7 @@ def _build(
         "columns": [facts["column"] for facts in scanned],
         "class_names": filled[0][1] if filled else None,
         "empty_folders": sorted({name for facts in scanned for name in facts["empty_folders"]}),
+        "unused_label": next(filter(None, (facts["unused_label"] for facts in scanned)), None),
         "retry": any(facts["retry"] for facts in scanned),
         "bad": {
             f"{shard.name}/{name}" if name else shard.name: why
@@ -311,6 +313,7 @@ def _update_part(entry: Path, shard: Shard, wanted: Wanted) -> dict[str, Any]:
         "column": scan.column,
         "class_names": scan.class_names,
         "empty_folders": scan.empty_folders,
+        "unused_label": scan.unused_label,
         "bad": scan.bad,
         "retry": retry,
     }

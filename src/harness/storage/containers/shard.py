@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.storage.s3_path import S3Path
+from harness.system.errors import InputError
 
 # What a shard declares is checked against these before any memory is allocated for it.
 MOST_MEMBERS = 20_000_000  # in one shard
@@ -22,6 +23,7 @@ MOST_DIRECTORY_BYTES = 512 << 20  # of a zip file's central directory
 
 _MOST_OPEN_FILES = 64
 _LONGEST_LABEL = 4096
+_LABEL_KEYS = ("label", "cls", "class", "class_id", "class_name", "category", "target")
 _LOCAL_BLOCK, _REMOTE_BLOCK = 1 << 14, 1 << 23
 
 
@@ -174,6 +176,7 @@ class Scan:
     column: str | None = None  # the path of the Parquet column that holds the media
     class_names: list[str] | None = None
     empty_folders: list[str] = field(default_factory=list)
+    unused_label: str | None = None  # a field of the `.json` members that is named like a label
 
     def note_empty_folders(self, folders: Iterable[str], files: Iterable[str]) -> None:
         """Note the folders that hold no file. One may be a class that this split lacks."""
@@ -181,10 +184,24 @@ class Scan:
         filled = {above for name in filled for above in accumulate(name.split("/"), "{}/{}".format)}
         self.empty_folders = sorted(set(folders) - filled)
 
-    def label_members(self, labels: dict[str, str | Damaged]) -> None:
-        """Give each member the label that has its `sample_key`."""
+    def label_members(self, labels: dict[str, str | Damaged], shard: Shard, wanted: Wanted) -> None:
+        """Keep the wanted member of each WebDataset sample, and give it the sample's label."""
+        if wanted.column:
+            self.members = {
+                name: at
+                for name, at in self.members.items()
+                if name == f"{sample_key(name)}.{wanted.column}"
+            }
+        first_of: dict[str, str] = {}
         for name in list(self.members) if labels else ():
-            label = labels.get(posixpath.splitext(name)[0], labels.get(sample_key(name)))
+            stem = posixpath.splitext(name)[0]
+            sample = stem if stem in labels else sample_key(name)
+            label = labels.get(sample)
+            if label is not None and (first := first_of.setdefault(sample, name)) != name:
+                raise InputError(
+                    f"{first} and {name} in {shard.location} are parts of one sample. Choose "
+                    f"the one to read, as in data.media_column={first[len(sample) + 1 :]}."
+                )
             if isinstance(label, Damaged):
                 del self.members[name]
                 self.bad[name] = f"has a label that can't be read ({label.strerror})"
@@ -232,6 +249,15 @@ def note_label(
             labels[sample] = text
     except (ValueError, RecursionError, Damaged) as error:
         labels[sample] = Damaged(f"{name}: {getattr(error, 'strerror', error)}")
+
+
+def label_key(data: bytes) -> str | None:
+    """Return the field of a `.json` member that is named like a label, if it has one."""
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    return next((key for key in _LABEL_KEYS if isinstance(_field(record, key), int | str)), None)
 
 
 def _field(record: Any, key: str) -> Any:

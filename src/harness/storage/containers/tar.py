@@ -1,5 +1,6 @@
 """Finding the members of a tar file, and the places where it is damaged."""
 
+import math
 import posixpath
 import tarfile
 from collections.abc import Iterator
@@ -14,13 +15,14 @@ from harness.storage.containers.shard import (
     ShardFile,
     Wanted,
     holds_label,
+    label_key,
     member_name,
     note_label,
 )
 from harness.system.errors import InputError
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"LZIP")
-_MOST_PADDING = 1 << 20
+_LONGEST_RECORD = 1 << 20  # tar pads an archive to whole records, whose size `-b` sets
 _MOST_LINKS = 8  # in a chain
 
 
@@ -82,7 +84,10 @@ def scan_tar(shard: Shard, wanted: Wanted) -> Scan:
             scan.bad[name] = "is a link to a file that is not in the shard; pack it with tar -h"
     scan.members = {n: at for n, at in files.items() if n.lower().endswith(wanted.extensions)}
     scan.note_empty_folders(folders, [*files, *scan.bad])
-    scan.label_members(labels)
+    scan.label_members(labels, shard, wanted)
+    record = next((at for name, at in files.items() if name.lower().endswith(".json")), None)
+    if record and not labels and record.size <= limits.MOST_HEADER_BYTES:
+        scan.unused_label = label_key(file.read_at(record.offset, record.size))
     return scan
 
 
@@ -101,8 +106,10 @@ def _headers(
         bad[f"{folder}(from byte {expected})" if expected else ""] = reason
 
     def is_padding(stop: int) -> bool:
-        length = stop - expected
-        is_short = tarfile.BLOCKSIZE <= length <= _MOST_PADDING
+        """Say whether only an end marker follows. More zeros than that were once members."""
+        length, total = stop - expected, stop - start
+        record = max(tarfile.RECORDSIZE, math.gcd(total, _LONGEST_RECORD))
+        is_short = tarfile.BLOCKSIZE <= length < record + 2 * tarfile.BLOCKSIZE
         return is_short and not file.read_at(expected, length).strip(b"\0")
 
     try:
@@ -130,8 +137,10 @@ def _headers(
             elif archive.offset <= end:
                 yield folder, info
             if archive.offset > end:
-                name = member_name(folder + info.name) or f"{folder}(from byte {info.offset})"
-                bad[name] = "is cut short, and its shard ends there; copy the shard again"
+                bad[f"{folder}(from byte {info.offset})"] = (
+                    f"is cut short in {info.name}, which is lost with all members after it; "
+                    "copy the shard again"
+                )
                 return
             expected = archive.offset
     except (tarfile.TarError, Damaged, ValueError, IndexError, RecursionError) as error:

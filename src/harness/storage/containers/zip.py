@@ -74,7 +74,7 @@ def scan_zip(shard: Shard, wanted: Wanted) -> Scan:
             scan.bad[name] = fault
         else:
             scan.members[name] = at
-    scan.label_members(labels)
+    scan.label_members(labels, shard, wanted)
     return scan
 
 
