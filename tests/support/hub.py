@@ -6,16 +6,17 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
 _COMMIT = "1" * 40
 
 
 @contextmanager
-def serving_dataset(name, folder, home, sent=None):
+def serving_dataset(name, folder, home, sent=None, api_calls=None, token=None):
     """Serve a folder as a dataset, and yield the environment that makes a process use it.
 
-    The list `sent` gets the name of a file for each request that reads from it.
+    The list `sent` gets the name of a file for each request that reads from it, and `api_calls`
+    the path of each request that counts against the API's quota. A `token` makes it private.
     """
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     tree = [{"type": "file", "path": n, "size": len(d), "oid": _COMMIT} for n, d in files.items()]
@@ -24,8 +25,11 @@ def serving_dataset(name, folder, home, sent=None):
         def answer(self):
             asked = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
             path, status, headers = urlparse(self.path).path, 200, {"X-Repo-Commit": _COMMIT}
-            file = path.rpartition("/")[2]
-            if name not in path:
+            file = unquote(path.rpartition("/")[2])
+            if api_calls is not None and path.startswith("/api/"):
+                api_calls.append(path)
+            is_allowed = token is None or self.headers["Authorization"] == f"Bearer {token}"
+            if name not in path or not is_allowed:
                 status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
             elif re.search(r"/tree/\w+/?$", path):
                 body = json.dumps(tree).encode()

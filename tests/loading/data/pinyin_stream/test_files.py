@@ -273,3 +273,22 @@ def test_a_scan_downloads_only_the_hub_files_that_the_limit_takes(tmp_path):
         code = f"import harness; print(len(list(harness.open_loader(*{options}))))"
         subprocess.run([sys.executable, "-c", code], env=env, check=True, timeout=120)
     assert sent == [name]
+
+
+def test_reading_a_private_hub_file_spends_no_api_call(tmp_path):
+    (tmp_path / "repo").mkdir()
+    (tmp_path / "repo" / "a #1 100%.txt").write_text("0123456789")
+    code = """
+from harness.loading.data.pinyin_stream.hub import HubFile
+url = f"hf://datasets/team/corpus@{'1' * 40}/a #1 100%.txt"
+print(HubFile(url, 10).fetch(2, 3), HubFile(url, 10).fetch(8, 99))
+HubFile(url, 20).fetch(8, 99)
+"""
+    calls = []
+    with serving_dataset("team/corpus", tmp_path / "repo", tmp_path, None, calls, "abc") as env:
+        env["HF_TOKEN"] = "abc"
+        ended = subprocess.run(
+            [sys.executable, "-c", code], env=env, capture_output=True, text=True
+        )
+    assert (ended.stdout.strip(), calls) == ("b'234' b'89'", []), ended.stderr
+    assert "sent 2 bytes in place of 12" in ended.stderr

@@ -1,11 +1,13 @@
 """Find the files of a Hugging Face hub dataset with `datasets`, and read them in ranges."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 from harness.loading.data.pinyin_stream.config import PinyinConfig
 from harness.loading.data.saved_dataset import quiet_datasets
@@ -19,6 +21,9 @@ from harness.system.errors import HarnessError, InputError, StorageError
 from harness.system.progress import Progress
 
 SCHEME = "hf://"
+_URL = re.compile(r"hf://datasets/([^/@]+(?:/[^/@]+)?)(?:@([^/]+))?/(.+)", re.DOTALL)
+_RETRIED_STATUSES = (429, 500, 502, 503, 504)
+_TIMEOUT_S = 60
 # The hub limits the number of requests, so each should bring much.
 STREAMED_BYTES = 1 << 20  # the shortest range of a file that is read forwards
 _BLOCK_BYTES = 1 << 22  # of a file that is read in shuffled pieces
@@ -45,13 +50,49 @@ class HubFile:
         return RangedFile(self._range, self.first_bytes).buffered()
 
     def fetch(self, offset: int, length: int) -> bytes:
-        """Return these bytes of the file, in one request."""
+        """Return these bytes of the file, in one request.
+
+        It goes straight to the file's address. The hub's file system would first make two API calls
+        in each worker, and a large job has more workers than the quota has calls.
+        """
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            get_token_to_send,
+            hf_raise_for_status,
+            http_backoff,
+        )
+
+        end = min(offset + length, self.size)
+        headers = {"Range": f"bytes={offset}-{end - 1}"}
+        if token := get_token_to_send(None):  # `build_hf_headers` may itself call the API
+            headers["Authorization"] = f"Bearer {token}"
         with _hub_errors_as(StorageError, f"Can't read {self.url}"):
-            with _file_system().open(self.url, cache_type="none") as file:
-                file.seek(offset)
-                data: bytes = file.read(min(length, self.size - offset))
+            response = http_backoff(
+                "GET",
+                self._address(),
+                headers=headers,
+                retry_on_status_codes=_RETRIED_STATUSES,
+                timeout=_TIMEOUT_S,
+            )
+            hf_raise_for_status(response)
+        data: bytes = response.content
         usage.count("bytes_fetched", len(data))
+        if len(data) == self.size:  # a mirror may ignore the range
+            data = data[offset:end]
+        if len(data) != end - offset:
+            raise StorageError(
+                f"Can't read {self.url}: the hub sent {len(data):,} bytes in place of "
+                f"{end - offset:,}. Check HF_ENDPOINT and any proxy, and try again."
+            )
         return data
+
+    def _address(self) -> str:
+        """Return the file's HTTP address."""
+        from huggingface_hub import hf_hub_url
+
+        if not (match := _URL.fullmatch(self.url)):
+            raise StorageError(f"{self.url} is in no hub dataset. Download it, and set data.path.")
+        repo, revision, path = match.groups()
+        return hf_hub_url(repo, path, repo_type="dataset", revision=revision and unquote(revision))
 
     def _range(self, offset: int, length: int) -> tuple[bytes, int]:
         """Return these bytes, or as many of them as lie in one block, and the file's size."""
