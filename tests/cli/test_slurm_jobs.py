@@ -7,6 +7,7 @@ import pytest
 
 from harness.cli import slurm
 from harness.cli.slurm import Cluster, NoAnswerError, explain_state
+from harness.system.errors import InputError
 
 GONE = "!slurm_load_jobs error: Invalid job id specified"
 DOWN = "!Unable to contact slurm controller"
@@ -56,3 +57,28 @@ def test_a_controller_that_stays_away_ends_the_wait(answer, monkeypatch):
     monkeypatch.setattr(slurm, "_LONGEST_OUTAGE_S", -1)
     with pytest.raises(NoAnswerError, match="Unable to contact"):
         Cluster().wait("7", print)
+
+
+@pytest.mark.parametrize(
+    ("job", "partitions", "is_cancelled"),
+    [
+        ("2|a", ["MaxNodes=UNLIMITED MinNodes=0 TotalNodes=2"], False),  # so some are down
+        ("3|a", ["MaxNodes=UNLIMITED MinNodes=0 TotalNodes=2"], True),
+        ("3|a", ["MaxNodes=2 MinNodes=0 TotalNodes=8"], True),
+        ("1|a", ["MaxNodes=8 MinNodes=2 TotalNodes=8"], True),
+        ("3|a,b", ["MaxNodes=2 TotalNodes=8", "MaxNodes=4 TotalNodes=8"], False),
+        ("3|a", [DOWN], False),
+        (DOWN, [], False),
+    ],
+)
+def test_a_node_limit_cancels_only_a_job_that_no_partition_could_hold(
+    answer, tmp_path, job, partitions, is_cancelled
+):
+    states = ["PENDING|PartitionNodeLimit", job, "COMPLETED|None"]
+    answer(squeue=states, scontrol=partitions, scancel=["unused"])
+    if is_cancelled:
+        with pytest.raises(InputError, match="would never start"):
+            Cluster().wait("7", print)
+    else:
+        assert Cluster().wait("7", print) == "COMPLETED"
+    assert ("unused" not in (tmp_path / "scancel.answers").read_text()) == is_cancelled

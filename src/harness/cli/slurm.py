@@ -38,7 +38,7 @@ _ENDED = (
 )
 # Slurm accepts a job that breaks a limit, and keeps it pending for good with such a reason.
 _NEVER_STARTS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|DependencyNeverSatisfied"
+    r"Partition(Config|TimeLimit)|BadConstraints|DependencyNeverSatisfied"
     r"|\w+PerJob(Limit)?|QOSMin\w+"
 )
 _LONGEST_PAUSE_S = 30
@@ -98,7 +98,7 @@ class Cluster:
 
     def refuse_if_stuck(self, job_id: str, status: Status) -> None:
         """Cancel a job that Slurm would keep pending for good, and raise an error that says why."""
-        if status.state == "PENDING" and _NEVER_STARTS.fullmatch(status.reason):
+        if status.state == "PENDING" and self._never_starts(job_id, status.reason):
             self.cancel(job_id)
             raise InputError(
                 f"Slurm would never start this job ({status.reason}), so it was cancelled. Check "
@@ -126,6 +126,22 @@ class Cluster:
             if news and news != said:
                 say(news)
             said = news
+
+    def _never_starts(self, job_id: str, reason: str) -> bool:
+        if reason != "PartitionNodeLimit":
+            return bool(_NEVER_STARTS.fullmatch(reason))
+        # Slurm also gives this reason while nodes are down or drained, and those may come back.
+        with suppress(NoAnswerError, ValueError):
+            ((nodes, partitions),) = self._queue("%D|%P", f"--jobs={job_id}")
+            return not any(self._admits(name, int(nodes)) for name in partitions.split(","))
+        return False
+
+    def _admits(self, partition: str, nodes: int) -> bool:
+        """Say whether a partition could run a job of this many nodes, if all its nodes were up."""
+        text = self._run("scontrol", "--all", "show", "partition", partition)
+        limits = {key: int(n) for key, n in re.findall(r"\b(Min|Max|Total)Nodes=(\d+)\b", text)}
+        most = min(limits.get("Max", nodes), limits.get("Total", nodes))
+        return limits.get("Min", 0) <= nodes <= most
 
     def _recorded_state(self, job_id: str) -> str:
         """Return how a job ended according to the accounting database, if the cluster has one."""
