@@ -66,8 +66,10 @@ def next_step(result: Result) -> list[str]:
         return []
     if details.loader != "DataLoader":  # the tuner takes no other kind from a script
         return []
-    trial = result.trials[0]  # `step_ms` is optional in a stored result
-    step_ms = main.step_ms or 1000 * trial.seconds * utilization / trial.steps
+    # `step_ms` is optional in a stored result.
+    timed = (1000 * each.seconds * utilization / each.steps for each in result.trials if each.steps)
+    if not (step_ms := main.step_ms or next(timed, None)):
+        return []
     words = ["task=tune", f"measure.step_ms={float(f'{step_ms:.3g}'):g}"]
     # Without a pick, the tuner takes the script's first loader that runs with gradients on.
     is_plainly_default = [(each.number, each.is_evaluation) for each in watch.loaders] == [

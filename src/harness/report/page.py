@@ -7,6 +7,7 @@ panels from `_page_data`, where all text is worded, so that they only place it.
 import math
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -42,20 +43,18 @@ _MACHINE_KEYS = ("host", "cpu", "usable_cores", "memory_mb", "gpus", "platform")
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
+    page = render_page(comparison)
+    with replacing(path) as draft:
+        draft.write_text(page, "utf-8", errors="backslashreplace")
+
+
+def render_page(comparison: Comparison) -> str:
     comparison = shareable_comparison(comparison)  # a page is made to be passed on
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # and keys stay in order
     runs = comparison.runs
     details, settings = detail_columns(runs), list(map(setting_column, _setting_keys(comparison)))
     verdict = Column("verdict", "verdict", verdict_text)
     filterable = [verdict, *details, *settings]
-    page = templates.get_template("report.html.jinja").render(
+    return _template().render(
         comparison=comparison,
         columns=[*details, *settings],
         menus=_menus([column for column in filterable if not column.numeric], runs),
@@ -67,8 +66,19 @@ def write_page(comparison: Comparison, path: Path) -> None:
         width_of=_width_on_phone,
         printable=printable,
     )
-    with replacing(path) as draft:
-        draft.write_text(page, "utf-8", errors="backslashreplace")
+
+
+@cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # and keys stay in order
+    return templates.get_template("report.html.jinja")
 
 
 def _setting_keys(comparison: Comparison) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from pydantic import ValidationError
 
 from harness.results.migrations import migrate
 from harness.results.result import RESULT_FILE, SCHEMA, Result
+from harness.results.settings import flatten
 from harness.system.errors import InputError
 
 MAX_BYTES = 64 * 10**6
 MAX_DEPTH = 32
+_MAX_INTEGER = 2**128  # no count comes near it, and a float holds any product of a few
 
 
 def read_results(paths: Iterable[Path]) -> tuple[dict[Path, Result], list[str]]:
@@ -74,8 +77,32 @@ def read_result(path: Path) -> Result:
         raise InputError(
             f"{path} is damaged: {where}: {first['msg']}. Run that job again."
         ) from None
+    if fault := next(_faults(stored, result), None):
+        raise InputError(f"{path} is damaged: {fault}. Run that job again.")
     migrate(result)
     return result
+
+
+def _faults(stored: dict[str, Any], result: Result) -> Iterator[str]:
+    """Yield the key and the fault of each value that has the right type, but that no run writes."""
+    for key, value in stored.items():
+        if key != "config":  # whose numbers are the user's own
+            yield from _huge_integers(value, key)
+    try:
+        shlex.split(str(flatten(result.config).get("data.command")))
+    except ValueError as error:
+        yield f"config.data.command: {error}"
+    watch = result.details.watch
+    if watch and all(loader.number != watch.main for loader in watch.loaders):
+        yield "details.watch.loaders: none has the number in details.watch.main"
+
+
+def _huge_integers(node: Any, key: str) -> Iterator[str]:
+    if isinstance(node, int) and abs(node) > _MAX_INTEGER:
+        yield f"{key}: the number is too large"
+    elif isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _huge_integers(child, f"{key}.{name}")
 
 
 def _too_deep(stored: dict[str, Any] | list[Any], levels_left: int = MAX_DEPTH) -> bool:

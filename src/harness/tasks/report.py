@@ -5,10 +5,11 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import Comparison, compare
-from harness.report.page import write_page
-from harness.report.table import print_comparison, write_csv
+from harness.report.page import render_page, write_page
+from harness.report.table import print_comparison, ranking_rows, write_csv
 from harness.report.terminal import console, plain
 from harness.results.reading import read_results
+from harness.results.result import Result
 from harness.storage.outputs import (
     OUTPUTS_FOLDER,
     SCRIPT_OUTPUTS_FOLDER,
@@ -42,7 +43,29 @@ def report(task: ComponentConfig, config: Config, folder: Path) -> None:
         searched = ", ".join(map(str, paths))
         message = f"No result.json can be read under {searched}. Check report.runs."
         raise InputError("\n  ".join([message, *problems]))
-    show_comparison(compare(results, problems), page)
+    try:
+        show_comparison(compare(results, problems), page)
+    except InputError:
+        raise
+    except Exception:  # edited fields can contradict each other in more ways than reading checks
+        faults = {path: fault for path in results if (fault := _why_not_shown(path, results[path]))}
+        if not faults:
+            raise
+        problems += faults.values()
+        if not (others := {path: each for path, each in results.items() if path not in faults}):
+            raise InputError("\n  ".join(problems)) from None
+        show_comparison(compare(others, problems), page)
+
+
+def _why_not_shown(path: Path, result: Result) -> str | None:
+    """Return a message if a report on this result alone fails."""
+    try:
+        alone = compare({path: result})
+        ranking_rows(alone)
+        render_page(alone)
+    except Exception as error:
+        return f"{path} can't be shown ({error!r:.200}). If it was edited, run that job again."
+    return None
 
 
 def show_comparison(comparison: Comparison, page: Path) -> None:
