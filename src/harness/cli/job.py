@@ -5,7 +5,6 @@ A task that measures leaves a result whatever happens, even an error, Ctrl-C, SI
 
 import io
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -16,11 +15,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from harness.cli.config_files import arguments_to_repeat
 from harness.cli.slurm import TIME_LIMIT_MESSAGE
 from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
@@ -31,7 +30,12 @@ from harness.report.terminal import TerminalProgress, print_error
 from harness.report.wandb.publish import publish_result
 from harness.results.details import SweepJob
 from harness.results.result import RESULT_FILE, Result
-from harness.results.settings import describe_environment
+from harness.results.settings import (
+    REBUILT_SETTINGS,
+    describe_environment,
+    is_loader_setting,
+    keys_of,
+)
 from harness.storage.outputs import is_replaceable, remove_if_ours
 from harness.system.errors import DeadlineError, InputError
 from harness.system.placement import is_local_size_unknown, launcher_placement
@@ -69,7 +73,7 @@ class JobRun:
         self, composed: DictConfig, sweep: SweepJob | None = None, keeps_logs: bool = False
     ) -> None:
         hydra = HydraConfig.get()
-        self.result = Result(overrides=_arguments_to_repeat(hydra))
+        self.result = Result(overrides=arguments_to_repeat(hydra), cwd=hydra.runtime.cwd)
         self.may_be_requeued = False
         self._composed, self._keeps_logs = composed, keeps_logs
         self._folder = Path(hydra.runtime.output_dir).absolute()
@@ -91,6 +95,9 @@ class JobRun:
             self._job = self._job or self._set_up()
             with closing(self._progress):
                 work(self._job)
+            details = self.result.details
+            if details.as_is and details.sweep:  # only its trial shows what a target gives
+                require_swept_keys_apply(self._composed, details.sweep.label)
             return True
         except KeyboardInterrupt as interruption:
             under_submitit = "SUBMITIT_EXECUTOR" in os.environ
@@ -142,12 +149,26 @@ class JobRun:
         return Job(config, self._folder, self._supervisors, self._progress, result)
 
 
-def _arguments_to_repeat(hydra: HydraConf) -> list[str]:
-    """Return the arguments that run this job again, in another output folder."""
-    sources = hydra.runtime.config_sources
-    folders = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
-    repeated = re.compile(r"\+*hydra([./]launcher|\.job\.env_set)")
-    return [*folders, *hydra.overrides.task, *filter(repeated.match, hydra.overrides.hydra)]
+def require_swept_keys_apply(composed: DictConfig, label: str) -> None:
+    """Refuse a sweep's job whose ready loader ignores a swept key. `label` holds those keys.
+
+    The jobs would all measure the same thing, and noise would pick the winner.
+    """
+    data = OmegaConf.to_yaml(composed.data)
+    rebuilds = composed.data.get("rebuild")
+    for key in sorted(keys_of(label.split())):
+        is_applied = key == "backend" or key in REBUILT_SETTINGS
+        is_passed_on = f"${{{key}}}" in data  # as in +data.args.workers=${backend.workers}
+        if is_loader_setting(key) and not is_passed_on and not (is_applied and rebuilds):
+            raise InputError(
+                f"Your loader keeps its own settings, so every value of {key} would measure the "
+                "same thing. "
+                + (
+                    "Add data.rebuild=true to give a DataLoader each value."
+                    if key in REBUILT_SETTINGS
+                    else "Sweep an argument of your own, as in +data.args.batch_size=16,32."
+                )
+            )
 
 
 def _clear_earlier_attempt(folder: Path) -> None:

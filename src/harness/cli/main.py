@@ -17,6 +17,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from harness.cli.config_files import (
+    PRIMARY_CONFIG,
+    check_config_flags,
+    require_our_schema,
+    with_joined_config_flags,
+)
 from harness.config.compose import (
     as_input_errors,
     compose_node,
@@ -69,7 +75,7 @@ def main() -> int:
     if "--" in arguments:
         at = arguments.index("--")
         arguments, command = arguments[:at], arguments[at + 1 :]
-    arguments = with_agent_overrides(arguments)
+    arguments = with_joined_config_flags(with_agent_overrides(arguments))
     if "--version" in arguments:  # Hydra would answer with its own
         print(f"harness {version('loader-harness')}")
         return 0
@@ -86,6 +92,7 @@ def main() -> int:
     register_launchers()
     try:
         refuse_literal_secrets(arguments)  # before any message can repeat one
+        check_config_flags(flags)
         if command is not None:
             overrides += _overrides_for_command(command, overrides)
         if "--help" in flags or "-h" in flags:
@@ -125,12 +132,13 @@ def _run_hydra(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print and exit 1
     sys.argv = ["python -m harness", *arguments]
     with as_input_errors():
-        hydra.main(str(shipped_folder("conf")), "config", version_base="1.3")(_single_run)()
+        hydra.main(str(shipped_folder("conf")), PRIMARY_CONFIG, version_base="1.3")(_single_run)()
 
 
 def _single_run(composed: DictConfig) -> None:
     from harness.cli.job import run_job  # --help and a mistyped key don't wait for this
 
+    require_our_schema(composed, HydraConfig.get())
     if exit_code := run_job(composed):
         raise SystemExit(exit_code)
 

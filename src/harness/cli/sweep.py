@@ -18,7 +18,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from harness.cli import slurm
-from harness.cli.job import JobRun, interruptible
+from harness.cli.job import JobRun, interruptible, require_swept_keys_apply
 from harness.cli.sweep_jobs import (
     PlannedJob,
     collect_result,
@@ -102,6 +102,8 @@ def _check_jobs(jobs: Sequence[PlannedJob], parallel: int) -> None:
             raise InputError(
                 f"task={job.composed.task.name} can't be swept or submitted. Run it alone."
             )
+        if job.config.get("data", {}).get("command"):  # a script's loader is always a ready one
+            require_swept_keys_apply(job.composed, job.label)
         if slurm.is_submitted(job.composed):
             to_settings(without_hydra(job.composed)).check_inputs()
             slurm.prepare_launcher(job.composed, job.folder)

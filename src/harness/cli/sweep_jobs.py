@@ -15,6 +15,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from harness.cli import slurm
+from harness.cli.config_files import arguments_to_repeat
 from harness.cli.job import run_job, save_and_show, send_to_wandb, sweep_name, wandb_settings
 from harness.config.compose import quote, resolved, without_hydra
 from harness.config.hydra_private import expand_sweep, submit_through
@@ -48,7 +49,7 @@ class PlannedJob:
     number: int  # from 0
     position: str  # "2 of 6"
     sweep: SweepJob  # its label and key, for its result
-    task_overrides: list[str]  # all but Hydra's, for the result
+    task_overrides: list[str]  # all but Hydra's
     overrides: list[str]  # for the launcher, with the job's folder and label
     composed: DictConfig
     config: dict[str, Any]  # resolved and redacted; empty if it can't be resolved
@@ -255,7 +256,9 @@ def collect_result(
     ended_by_slurm = slurm.explain_state(slurm_state)
     result = read_results([job.folder])[0].get(job.folder / RESULT_FILE)
     if result is None:
-        result = Result(overrides=job.task_overrides, config=job.config)
+        hydra = job.composed.hydra
+        arguments = arguments_to_repeat(hydra)
+        result = Result(overrides=arguments, cwd=hydra.runtime.cwd, config=job.config)
         result.details.sweep = job.sweep.model_copy()
         result.fail(ended_by_slurm or slurm.explain_lost_job(launch_error, job.folder))
         job.folder.mkdir(parents=True, exist_ok=True)

@@ -118,6 +118,8 @@ def more_repeats_command(contenders: Sequence[Run], all_runs: Sequence[Run]) -> 
 def _grid_of(runs: Sequence[Run]) -> dict[str, list[str]] | None:
     """Return each override's values in these runs, or None if a sweep can't express them."""
     typed = [dict(word.partition("=")[::2] for word in plain_overrides(r.result)) for r in runs]
+    if len({run.result.cwd for run in runs} - {None}) > 1:
+        return None
     grid: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for overrides in typed for key in overrides):
         if key in _REPEAT_KEYS:
@@ -132,6 +134,8 @@ def _grid_of(runs: Sequence[Run]) -> dict[str, list[str]] | None:
             else:
                 return None
         grid[key] = list(dict.fromkeys(values))
+        if grid[key][1:] and key.lstrip("+~").startswith(("--", "hydra")):
+            return None  # Hydra sweeps neither its flags nor its own settings
     return grid
 
 

@@ -13,9 +13,10 @@ _MOST_LISTED = 10
 _UNTYPABLE = re.compile("[\x01-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]+")
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 _DURATIONS = (("h", 3600), ("min", 60), ("s", 1))
-# The command line puts these quotes back, around any absolute path and the values of these keys.
+# A plain absolute path needs no quotes, and the command line puts them back for these keys.
 _NEEDLESS_QUOTES = re.compile(
-    r"^([\w.]+=(?='/)|(?:data\.(?:path|target|exclude)|measure\.step|baseline)=)'([^',\\\[]+)'$"
+    r"^([\w.]+=(?='/[A-Za-z0-9_./-]*'$)|(?:data\.(?:path|target|exclude)|measure\.step|baseline)=)"
+    r"""'([^'",\\\[]+)'$"""
 )
 
 
@@ -143,18 +144,32 @@ def plain_overrides(result: Result) -> list[str]:
 
 def command_line(result: Result, arguments: list[str]) -> str:
     """Return the shell command that runs the harness with these arguments, on a run's ranks."""
-    if script := script_text(result):  # whose own launcher starts the ranks
-        arguments = [word for word in arguments if word != "data=custom"]
-        return f"{shlex.join(['python', '-m', 'harness', *arguments])} -- {script}"
     ranks = launched_ranks(result)
+    if script := _script_words(result):  # whose own launcher starts the ranks
+        ours = [word for word in arguments if word != "data=custom"]
+        return _shell_line(result, ["python", "-m", "harness", *ours, "--", *script])
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
-    return shlex.join([*launcher, "-m", "harness", *arguments])
+    return _shell_line(result, [*launcher, "-m", "harness", *arguments])
 
 
-def script_text(result: Result) -> str:
-    """Return the command that followed `--`, quoted for a shell, or "" if a run had none."""
-    script = flatten(result.config).get("data.command")
-    line = shlex.join(shlex.split(str(script))) if script else ""
+def watch_command(result: Result, arguments: list[str]) -> str:
+    """Return the shell command that trains with a run's script under `task=watch`."""
+    return _shell_line(result, ["harness", "task=watch", *arguments, "--", *_script_words(result)])
+
+
+def _script_words(result: Result) -> list[str]:
+    """Return the command that followed `--`, or nothing if a run had none."""
+    return shlex.split(str(flatten(result.config).get("data.command") or ""))
+
+
+def _shell_line(result: Result, words: list[str]) -> str:
+    """Quote a command for a shell, to run in the folder where a run was started.
+
+    Only that folder gives the same meaning to relative paths in config files and in users' code.
+    """
+    line = shlex.join(words)
+    if result.cwd:
+        line = f"cd {shlex.quote(result.cwd)} && {line}"
 
     # A tab or another control character would not survive printing. It stands in single quotes.
     def spelled_out(match: re.Match[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from harness.report.formatting import setting_text
 from harness.results.ratios import Ratio
 from harness.results.result import Interval, Result
-from harness.results.settings import launched_ranks, measured_settings
+from harness.results.settings import is_loader_setting, keys_of, launched_ranks, measured_settings
 from harness.system.errors import EXIT_INTERRUPTED
 
 _LABELLED_SETTINGS = 4
@@ -65,10 +65,12 @@ def used_settings(result: Result) -> dict[str, Any]:
     """Return the settings that a run was measured with, which its config may not show."""
     details, settings = result.details, measured_settings(result.config)
     if details.as_is:  # a user's loader has no use for the sampler, and keeps its own settings
-        unused = ("sampler", "backend", "batch_size", "drop_last")
-        settings = {k: v for k, v in settings.items() if k.partition(".")[0] not in unused}
+        threads = settings.get("backend.threads") if settings.get("data.rebuild") else None
+        settings = {key: value for key, value in settings.items() if not is_loader_setting(key)}
         shown = {
             "batch_size": details.batch_size,
+            "backend.workers": details.workers,  # before those that change with it
+            "backend.threads": threads,
             "backend.prefetch": details.prefetch,
             "backend.persistent": details.persistent,
             "backend.pin_memory": details.pin_memory,
@@ -129,11 +131,14 @@ def label_runs(runs: Sequence[Run]) -> None:
 
 
 def _telling_keys(runs: Sequence[Run]) -> list[str]:
-    """Return the differing keys, without those that only follow from the others."""
+    """Return the differing keys, without those that only follow from swept or other keys."""
     keys: list[str] = []
     kinds = 1
     first = ("data", "data.target", "backend")
-    for key in sorted(differing([run.settings for run in runs]), key=lambda key: key not in first):
+    labels = (run.result.details.sweep.label for run in runs if run.result.details.sweep)
+    swept = keys_of(word for label in labels for word in label.split())
+    candidates = differing([run.settings for run in runs])
+    for key in sorted(candidates, key=lambda key: (key not in first, key not in swept)):
         with_key = len({pairs(run, [*keys, key]) for run in runs})
         if with_key > kinds and len(keys) < _LABELLED_SETTINGS:
             keys.append(key)

@@ -39,6 +39,7 @@ _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 # Options of Python and torchrun that take no value, so that a script may follow.
 _FLAGS = ("-u", "-B", "-O", "-OO", "-I", "-E", "-s", "--standalone", "--use-env", "--")
+_CONFIG_FLAGS = ("--config-dir", "--config-path", "--config-name")
 _URL = re.compile(r"(\w+://)(.*@)?([^?#]*)([?#].*)?", re.DOTALL)
 _POSITION = re.compile(r"index \d+|[\d,]+ on rank \d+")  # examples that hold nothing of a sample
 _PLACE = re.compile(r".+:\d+")
@@ -125,7 +126,7 @@ class _Sharing:
             "peak_gpu_mb utilization idle_share tokens_per_s padding_share mb_per_s "
             "requests_per_sample retries fetched_over_used characters_per_s label_0_share"
         ) | {"samples_per_s": _as_is("mean low high")}
-        return _as_is("schema status exit_code started") | {
+        return _as_is("schema status exit_code started cwd") | {
             "error": self._message,
             "warnings": self._message,
             "overrides": self._override,
@@ -239,7 +240,7 @@ class _Sharing:
     def _override(self, override: str) -> str:
         name, equals, typed = override.partition("=")
         key, value = name.lstrip("+~"), typed.strip("'\"")
-        if not equals or value in ("null", "true", "false") or key == "--config-dir":
+        if not equals or value in ("null", "true", "false") or key in _CONFIG_FLAGS:
             return override
         # A dictionary or an interpolation may hold the values of other keys.
         if key not in _own_keys() or key == "data.command" or "{" in value:
@@ -407,7 +408,7 @@ def _program_and_script(words: list[str]) -> set[int]:
 def _own_keys() -> set[str]:
     """Return the keys that the shipped config files define, their sections and the groups."""
     conf, launchers = shipped_folder("conf"), shipped_folder("launchers")
-    keys = {"launcher", "experiment", "hydra/launcher"}
+    keys = {"launcher", "experiment", "hydra/launcher", "hydra.searchpath"}
     for path in [*conf.glob("*.yaml"), *conf.glob("*/*.yaml"), *launchers.glob("*.yaml")]:
         text = path.read_text("utf-8")
         is_global = path.parent == conf or "@package _global_" in text

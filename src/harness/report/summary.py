@@ -5,6 +5,7 @@ say on the subject. The rows on measurements are here. `_ROWS` lists the short s
 terminal prints, and `_FURTHER_ROWS` what the page adds to it.
 """
 
+import os
 import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -32,6 +33,13 @@ _Rows = dict[str, Callable[[Result], list[str]]]
 _ERROR_LABELS = {"failed": "Error", "timeout": "Timed out", "unsupported": "Unsupported"}
 
 
+def _is_current_folder(folder: str | None) -> bool:
+    try:
+        return folder == os.getcwd()
+    except OSError:  # the user's code has deleted it
+        return False
+
+
 def print_summary(result: Result, folder: Path, typed_command: str | None = None) -> None:
     """Print the rows and warnings of a run, or its error, and then where its result is.
 
@@ -41,8 +49,10 @@ def print_summary(result: Result, folder: Path, typed_command: str | None = None
     out = console()
     if _has_figures(result):
         out.print(plain(f"\n{' · '.join(title_parts(result))}", "bold"))
+        result = result.model_copy(deep=True)
+        if _is_current_folder(result.cwd):
+            result.cwd = None  # so that its commands need no `cd`
         if typed_command and out.file.isatty():
-            result = result.model_copy(deep=True)
             result.config["data"]["command"] = typed_command
         for label, text in summary_rows(result):
             out.print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))

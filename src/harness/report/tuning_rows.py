@@ -1,9 +1,7 @@
 """The summary's rows on what the tuner found, and on what a job's rebuilt loader left waiting."""
 
-import shlex
-
 from harness.loading.backends.config import OUT_OF_ORDER_WARNING
-from harness.report.formatting import command_line, counted, figure, script_text, times
+from harness.report.formatting import command_line, counted, figure, times, watch_command
 from harness.results.details import TuneDetails, TuneTrial
 from harness.results.result import Result
 from harness.results.settings import flatten, keys_of
@@ -143,8 +141,7 @@ def tuned_setting(result: Result) -> list[str]:
         words = [word for word in tune.overrides.split() if word != "backend=torch_loader"]
         if (pick := settings.get("data.pick")) is not None:
             words.append(f"data.pick={pick}")
-        command = shlex.join(["harness", "task=watch", *words])
-        lines.append(f"To train with it, unedited: {command} -- {script_text(result)}")
+        lines.append(f"To train with it, unedited: {watch_command(result, words)}")
     if (tune.dataloader or {}).get("in_order") is False:
         lines.append(OUT_OF_ORDER_WARNING)
     return lines

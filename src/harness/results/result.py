@@ -183,6 +183,7 @@ class Result(_Model):
         default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds")
     )
     overrides: list[str] = []  # the command's arguments
+    cwd: str | None = None  # the folder that it was typed in, where relative paths start
     config: dict[str, Any] = {}
     env: dict[str, Any] = {}
     metrics: Metrics = Field(default_factory=Metrics)

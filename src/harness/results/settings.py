@@ -25,6 +25,12 @@ HARDWARE = ("cpu", "usable_cores", "gpus")  # the keys of `env` that describe th
 # A resumed sweep may change these, so they are no part of a job's key.
 JOB_LIMITS = ("measure.timeout_s", "slurm.minutes", "measure.max_repeats", "measure.repeats")
 
+# What `data.rebuild` gives a user's DataLoader.
+REBUILT_SETTINGS = tuple(
+    f"backend.{name}"
+    for name in ("workers", "prefetch", "persistent", "pin_memory", "threads", "in_order")
+)
+
 _GROUPS = ("task", "data", "sampler", "backend")
 _NOT_IN_RESULT = ("resume", "parallel", "wandb", "report")
 # How a run was started, stored or judged does not change what it measured.
@@ -92,6 +98,11 @@ def measured_settings(config: dict[str, Any]) -> dict[str, Any]:
     for key in ("measure.max_repeats", "slurm.wait"):
         settings.pop(key, None)
     return settings
+
+
+def is_loader_setting(key: str) -> bool:
+    """Say whether a key sets up the built-in loader, so that a user's ready one ignores it."""
+    return key.partition(".")[0] in ("sampler", "backend", "batch_size", "drop_last")
 
 
 def job_key(settings: dict[str, Any], overrides: Iterable[str], world_size: int) -> str:

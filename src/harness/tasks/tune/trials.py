@@ -185,7 +185,9 @@ class TrialRunner:
         result.config["task"] = {"name": "bench"}
         result.config["backend"] = vars(config.backend)
         result.config["measure"]["seconds"] = config.measure.seconds
+        is_typed = "task=tune" in result.overrides  # or a config file of the user's chose it
         result.overrides = _without(result.overrides, "task=", "tune.")
+        result.overrides += [] if is_typed else ["task=bench"]
         if setting is not None:
             result.overrides = _without(result.overrides, "backend=", "backend.")
             result.overrides += self.override_words(setting)
