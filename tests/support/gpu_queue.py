@@ -8,6 +8,7 @@ class GpuQueue:
     def __init__(self, sleep=time.sleep):
         self._sleep, self._done_at = sleep, 0
         self.synchronisations = 0  # through torch.cuda, which the scripts themselves never use
+        self.device_synchronisations = 0  # those of them that wait for every stream
         self.is_capturing = False
         self.events_made = 0
         self.threads = set()  # that touched an event
@@ -27,6 +28,10 @@ class GpuQueue:
         self.synchronisations += 1
         self.wait()
 
+    def synchronize_device(self, *_):
+        self.device_synchronisations += 1
+        self.synchronize()
+
     def touch(self):
         assert not self.is_capturing, "An event was used during a graph capture."
         self.threads.add(threading.get_ident())
@@ -35,7 +40,7 @@ class GpuQueue:
         """Return what to set in torch.cuda."""
         return {
             "Event": lambda enable_timing=False: _Event(self, enable_timing),
-            "synchronize": self.synchronize,
+            "synchronize": self.synchronize_device,
             "is_initialized": lambda: True,
             "current_device": lambda: 0,
             "current_stream": lambda *_: self,

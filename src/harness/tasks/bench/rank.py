@@ -236,7 +236,8 @@ class _StepLoop:
         with user_code():
             self._train_step(batch)
             if torch.cuda.is_initialized():  # or the step would seem to end when it is launched
-                torch.cuda.synchronize()
+                # Waiting for the whole device would count the loader's streams as the step's time.
+                torch.cuda.current_stream().synchronize()
 
     def close(self) -> None:
         """End the epoch. Left to the garbage collector, a DataLoader waits 5 s for each worker."""

@@ -151,7 +151,7 @@ def _time_each_stage(
         while done < batch_limit and (done < 2 or time.perf_counter() < began + _MOST_SECONDS):
             run_batch()
             done += 1
-        if gpu is not None:
+        if gpu is not None:  # the whole device, since the work is on DALI's own streams
             torch.cuda.synchronize(gpu)
         ms_upto[stage] = 1000 * (time.perf_counter() - began) / (done * batch_samples)
         batch_limit = done
