@@ -22,6 +22,7 @@ from harness.system.errors import InputError, UnsupportedError
 from harness.system.gpus import explaining_gpu_faults, why_gpu_is_unusable
 from harness.system.notes import Notes
 from harness.system.placement import Placement
+from harness.system.torch_internals import gpus_with_context
 
 _PREFETCH = 3  # where data.rebuild left it unset, and there is no DataLoader to take it from
 
@@ -29,9 +30,7 @@ _PREFETCH = 3  # where data.rebuild left it unset, and there is no DataLoader to
 def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
     """Return this rank's GPU, whether it sees all of the node's or only one, or else the CPU."""
     if config.device != "cpu" and torch.cuda.is_available():
-        # A program that has already chosen its device knows better than the launcher.
-        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        return torch.device("cuda", chosen or placement.local_rank % torch.cuda.device_count())
+        return torch.device("cuda", _gpu_index(placement.local_rank % torch.cuda.device_count()))
     if config.backend.needs_gpu or config.device == "cuda":
         cause = why_gpu_is_unusable(torch.version.cuda) or (
             "torch sees no GPU: check CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
@@ -41,6 +40,18 @@ def choose_device(config: LoaderConfig, placement: Placement) -> torch.device:
             "device=cpu."
         )
     return torch.device("cpu")
+
+
+def _gpu_index(launchers: int) -> int:
+    """Return the GPU that the program has chosen, or else the one that its local rank implies."""
+    if not torch.cuda.is_initialized():
+        return launchers
+    if current := torch.cuda.current_device():
+        return current
+    # GPU 0 is also current in a program that has only asked for a GPU's name, or that says
+    # `to(local_rank)` and never calls `set_device`. Its contexts show which GPU it uses.
+    used = gpus_with_context()
+    return 0 if used is None or (0 in used and launchers not in used) else launchers
 
 
 def device_notes(config: LoaderConfig, device: torch.device) -> Notes:

@@ -85,12 +85,18 @@ def leaves_of_type(types: type | tuple[type, ...], batch: Any) -> list[Any]:
     return [leaf for _, leaf in leaves(batch, _is_plain_list) if isinstance(leaf, types)]
 
 
-def map_leaves(types: type | tuple[type, ...], function: Callable[[Any], Any], batch: Any) -> Any:
-    """Return the batch with `function` applied to its arrays or tensors of these types.
+def map_leaves(
+    types: type | tuple[type, ...],
+    function: Callable[[Any], Any],
+    batch: Any,
+    whole: tuple[type, ...] = (),
+) -> Any:
+    """Return the batch with `function` applied to its leaves of these types.
 
     The containers that hold one are copied and keep their classes. The batch itself is unchanged.
+    A container of a class in `whole` counts as a leaf.
     """
-    found = leaves(batch, _is_passed_on_whole)
+    found = leaves(batch, lambda *at: isinstance(at[1], whole) or _is_passed_on_whole(*at))
     changes = [(path, function(leaf)) for path, leaf in found if isinstance(leaf, types)]
     return _rebuilt(batch, changes, 0) if changes else batch
 
@@ -123,7 +129,7 @@ def _classify(cls: type) -> _Kind | None:
         return "named tuple"
     if issubclass(cls, list | tuple | deque | UserList):
         return "sequence"
-    if dataclasses.is_dataclass(cls):
+    if _declared_fields(cls) is not None:
         return "object"
     is_array = any(hasattr(cls, name) for name in ("shape", "__array_interface__"))
     has_attributes = cls.__dictoffset__ != 0
@@ -144,10 +150,17 @@ def _items(container: Any, kind: _Kind) -> Iterable[tuple[Any, Any]] | None:
     return container.items()  # type: ignore[no-any-return]
 
 
+def _declared_fields(cls: type) -> list[str] | None:
+    """Return the names of the fields of a dataclass or an attrs class, or None for another."""
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    fields = getattr(cls, "__attrs_attrs__", None)
+    return None if fields is None else [field.name for field in fields]
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     attributes = getattr(value, "__dict__", None)
-    if not attributes and dataclasses.is_dataclass(value):  # it has slots
-        names = [field.name for field in dataclasses.fields(value)]
+    if not attributes and (names := _declared_fields(type(value))):  # it has slots
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return {name: item for name, item in (attributes or {}).items() if str(name)[:2] != "__"}
 

@@ -9,6 +9,7 @@ from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import fetch
@@ -206,3 +207,9 @@ def fake_process_group(rank: int, world_size: int, cores: int) -> Iterator[Place
             yield Placement(rank, world_size, 0, 1, cores)
         finally:
             dist.destroy_process_group()
+
+
+def gpus_with_context() -> list[int] | None:
+    """Return the GPUs on which this process has a CUDA context, or None if torch can't say."""
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    return list(filter(has_context, range(torch.cuda.device_count()))) if has_context else None

@@ -10,6 +10,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -169,7 +170,7 @@ class TorchLoader(Backend):
             sampler=self._sampler,
             collate_fn=_unchanged,
             num_workers=resources.workers,
-            pin_memory=config.pin_memory is not False and self._device.type == "cuda",
+            pin_memory=config.pin_memory is not False and self._device.type != "cpu",
             generator=torch.Generator(),  # or each epoch would draw from the model's generator
             **(worker_options if resources.workers else {}),
         )
@@ -182,7 +183,9 @@ class TorchLoader(Backend):
         if self._running is None:
             self._sampler.chunks = iter(())
             loader = self._new_loader()
-            self._running = loader, iter(loader)
+            # The pin thread takes the current GPU, and would otherwise hold memory on GPU 0.
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+                self._running = loader, iter(loader)
 
     def blocks(self, chunks: Iterator[Chunk]) -> Generator[Block, None, None]:
         self.start_workers()

@@ -1,5 +1,6 @@
 """What all batchers share."""
 
+import copy
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -10,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from harness.loading.backends.interface import BackendBase
-from harness.loading.batch_tree import map_leaves
+from harness.loading.batch_tree import leaves_of_type, map_leaves
 from harness.loading.data.config import DataConfig
 from harness.loading.plan import PADDING, Chunk, Ids
 from harness.loading.record import BatchRecord, EpochCounts
@@ -71,6 +73,12 @@ class Batcher(ABC):
     @abstractmethod
     def _records(self, epoch: int, start: int, bookmark: Any) -> Generator[BatchRecord, None, None]:
         """Yield the batches of an epoch, from step `start` on."""
+
+    def check_failures(self) -> None:  # noqa: B027
+        """Raise if the machine is to blame for what `data.on_error=skip` has been skipping.
+
+        Call this on the training thread, as `fill_if_empty`.
+        """
 
     def fill_if_empty(self, record: BatchRecord, position: Position) -> None:
         """Give a step with no sample a batch that repeats a real one, unless `padding=mask`.
@@ -157,5 +165,25 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """Start copying every tensor in a batch of any structure to the device."""
     if device.type == "cpu":
         return batch
+
+    def moved(leaf: Any) -> Any:
+        # A PackedSequence keeps its `batch_sizes` on the host, where the RNNs require them.
+        if isinstance(leaf, torch.Tensor | PackedSequence):
+            return leaf.to(device=device, non_blocking=True)
+        if not leaves_of_type(torch.Tensor, leaf):  # its `to` means something else
+            return leaf
+        own = copy.copy(leaf)  # such as a batch of graphs, whose `to` may work in place
+        result = own.to(device)
+        return own if result is None else result
+
     with usage.stage("main_transfer"):
-        return map_leaves(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+        return map_leaves(_HasTo, moved, batch, whole=(PackedSequence,))
+
+
+class _HasTo(ABC):  # noqa: B024
+    """Any class with a `to` method, except a model or a dataset that a batch links to."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        is_linked = issubclass(other, torch.nn.Module | torch.utils.data.Dataset)
+        return callable(getattr(other, "to", None)) and not is_linked

@@ -70,7 +70,7 @@ def normalise(tiles: torch.Tensor, kind: str, out: torch.Tensor) -> None:
         out.copy_(tiles)
         return
     for channel, (mean, std) in enumerate(zip(*NORMALISATIONS[kind], strict=True)):
-        if out.is_cuda:
+        if not out.is_cpu:
             out[:, channel] = tiles[:, channel] * (1 / (255 * std)) - mean / std
             continue
         # A look-up table is faster than arithmetic here, because it writes each float once.
