@@ -27,6 +27,7 @@ from harness.loading.shuffle import subset, uniform
 from harness.loading.workload import Block, Workload
 from harness.storage.cache import digest
 from harness.system.errors import InputError, UnsupportedError
+from harness.system.gpus import raise_if_gpu_fault
 from harness.system.notes import Notes
 from harness.system.user_code import user_code
 
@@ -200,5 +201,6 @@ class DatasetWorkload(Workload, UserDataset):
             except Exception as error:
                 if not skips:
                     raise
+                raise_if_gpu_fault(error)
                 failures[id_] = f"raised {type(error).__name__}: {error}"
         return samples

@@ -13,7 +13,7 @@ from harness.loading.backends.workers import is_worker_death, worker_died
 from harness.loading.batch_tree import leaves_of_type
 from harness.loading.record import BatchRecord
 from harness.system.errors import InputError
-from harness.system.gpus import raise_if_gpu_fault
+from harness.system.gpus import explaining_gpu_faults, raise_if_gpu_fault
 from harness.system.threads import StoppableThread
 
 READY_BATCHES = 2  # one in the queue, and one cut and waiting to enter it
@@ -117,6 +117,7 @@ class InForeground:
     def __init__(self, records: Generator[BatchRecord, None, None]) -> None:
         self._records = records
 
+    @explaining_gpu_faults()
     def take(self) -> BatchRecord | None:
         return next(self._records, None)
 

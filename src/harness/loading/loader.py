@@ -220,6 +220,7 @@ class Loader:
             if record is None:
                 self.seek(self.batcher.next_epoch(position))
                 return
+            self.batcher.check_failures()
             self.batcher.fill_if_empty(record, position)
             self._start = Position(position.epoch + 1)
             position = self._position = Position(position.epoch, position.step + 1, record.bookmark)

@@ -6,8 +6,8 @@ raise the same exception types for a GPU's faults as for bad data, so those are 
 
 import os
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -26,11 +26,23 @@ _FAULTS: tuple[tuple[str, type[HarnessError], str], ...] = (
     (
         r"libcuda\.so|(load|initialize) CUDA driver|[Ii]nsufficient ?[Dd]river|cudaErrorNoDevice"
         r"|CUDA_ERROR_NO_DEVICE|DriverMismatch|DRIVER_MISMATCH|NVIDIA driver on your system"
-        r"|pipeline while CUDA is not available",
+        r"|pipeline while CUDA is not available|libnvidia-ml\.so|CUDA driver is a stub library",
         UnsupportedError,
         "This machine's NVIDIA driver is missing, or is too old for the installed torch or DALI. "
         "Check it with nvidia-smi, and install or update it. Start a container with --gpus. To run "
         "on the CPU, use backend=torch_loader or backend=dali_cpu with device=cpu.",
+    ),
+    (
+        r"dlopen lib\S+ failed|requires nvImageCodec at minimum|check nvImageCodec version",
+        UnsupportedError,
+        "A library that DALI needs is missing or too old. Install the harness again with its dali "
+        "or dali-cuda13 extra, or use backend=torch_loader.",
+    ),
+    (
+        r"Cannot re-initialize CUDA in forked subprocess",
+        UnsupportedError,
+        "A forked worker can't use the GPU. Keep the dataset on the CPU, or start the workers by "
+        "spawning them, as backend.start_method=spawn does.",
     ),
     (
         r"CUDA (error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
@@ -40,7 +52,7 @@ _FAULTS: tuple[tuple[str, type[HarnessError], str], ...] = (
         "the other programs that nvidia-smi lists.",
     ),
     (
-        r"CUDA runtime API error|CUDA error: ",
+        r"CUDA (runtime|[Dd]river) API error|CUDA error: |nvml error \(",
         HarnessError,
         "The GPU or its driver failed. Check it with nvidia-smi, and try another GPU or "
         "backend=torch_loader.",
@@ -52,13 +64,23 @@ _FAULTS: tuple[tuple[str, type[HarnessError], str], ...] = (
 def _handles() -> list[Any]:
     try:
         pynvml.nvmlInit()
-        return [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
         return []
+    return _answers(pynvml.nvmlDeviceGetHandleByIndex, range(count))
+
+
+def _answers(ask: Callable[[Any], Any], gpus: Iterable[Any]) -> list[Any]:
+    """Ask NVML about each GPU, and leave out those that it refuses, such as another job's."""
+    answers = []
+    for gpu in gpus:
+        with suppress(pynvml.NVMLError):
+            answers.append(ask(gpu))
+    return answers
 
 
 def gpu_names() -> list[str]:
-    return [pynvml.nvmlDeviceGetName(handle) for handle in _handles()]
+    return _answers(pynvml.nvmlDeviceGetName, _handles())
 
 
 def gpus_are_hidden() -> bool:
@@ -97,26 +119,21 @@ def why_gpu_is_unusable(torch_cuda: str | None) -> str | None:
 
 def decoder_percent(uuid: str) -> int | None:
     """Return how busy a GPU's video decoders were just now, or None if NVML can't say."""
-    try:
-        for handle in _handles():
+    for handle in _handles():
+        with suppress(pynvml.NVMLError):
             if pynvml.nvmlDeviceGetUUID(handle).endswith(uuid):  # torch leaves out "GPU-"
                 return int(pynvml.nvmlDeviceGetDecoderUtilization(handle)[0])
-    except pynvml.NVMLError:
-        return None
     return None
 
 
 def gpu_memory_bytes(pids: Collection[int]) -> int | None:
     """Return these processes' GPU memory, DALI's included, or None if NVML doesn't list them."""
-    try:
-        used = [
-            process.usedGpuMemory
-            for handle in _handles()
-            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-            if process.pid in pids and process.usedGpuMemory is not None
-        ]
-    except pynvml.NVMLError:
-        return None
+    used = [
+        process.usedGpuMemory
+        for processes in _answers(pynvml.nvmlDeviceGetComputeRunningProcesses, _handles())
+        for process in processes
+        if process.pid in pids and process.usedGpuMemory is not None
+    ]
     return sum(used) if used else None
 
 

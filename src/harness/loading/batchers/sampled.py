@@ -12,6 +12,7 @@ import torch
 
 from harness.loading.backends.interface import Backend, NativeReader
 from harness.loading.batchers.base import Batcher, BlockIntake, record_of, to_device
+from harness.loading.batchers.failure_streak import FailureStreak
 from harness.loading.plan import PADDING, Chunk, Ids, Plan, Sampler, Shape, Sharding, Step
 from harness.loading.record import BatchRecord, EpochCounts
 from harness.loading.resizing import earlier_shapes, resized_plan, resized_position
@@ -91,6 +92,7 @@ class PlannedBatcher(_SampleBatcher):
     sampler_for: Callable[[Sharding], Sampler]  # resizing needs those of other shapes of the job
     sampler: Sampler
     _latest: tuple[object, Plan] | None = field(default=None, init=False)
+    _streak: FailureStreak = field(default_factory=FailureStreak, init=False)
 
     @property
     def steps(self) -> int:
@@ -110,10 +112,11 @@ class PlannedBatcher(_SampleBatcher):
         with closing(self.backend.blocks(chunks)) as blocks:
             for step in steps:
                 fillers: list[Any] = []
-                for number in range(len(self._chunks(step))):
+                for number, chunk in enumerate(self._chunks(step)):
                     block = intake.admit(next(blocks))
                     usage.count("samples_read", len(block.ids))
                     self.failed.update(block.failures)
+                    self._streak.add(chunk._replace(epoch=epoch), block, self.workload)
                     if number < len(step.chunks):
                         window.update(self._unpack(block))
                     else:  # a filler's own turn may be yet to come, so it stays out of the window
@@ -122,6 +125,11 @@ class PlannedBatcher(_SampleBatcher):
                 record.bookmark = bookmark
                 yield intake.charge(record)
                 del record
+
+    def check_failures(self) -> None:
+        if self._streak.is_long:
+            with self._reading:
+                self._streak.check(self.workload)
 
     def planned(self, epoch: int, start: int) -> Iterator[Ids] | None:
         return (step.ids.ravel() for step in self._plan(epoch, None).walk(start))
@@ -211,6 +219,9 @@ class CollatedBatcher(PlannedBatcher):
 
     Such a batch can't be padded, so it holds only its real samples, and any fillers after them.
     """
+
+    def check_failures(self) -> None:
+        """Do nothing, since a worker raises if it finds no sample to fill a step with."""
 
     def fill_if_empty(self, record: BatchRecord, position: Position) -> None:
         """Do nothing, since the workers fill such a step: only they may open the user's files."""
