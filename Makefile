@@ -62,7 +62,7 @@ accuracy: $(ACCURACY_ENV)/requirements.txt
 	  $(if $(KEEP),--keep $(KEEP)) $(ONLY)
 
 gpu-check: $(READY)
-	$(BIN)/python tools/gpu_check.py
+	$(BIN)/python -m tools.gpu_check
 
 resolve: $(READY)
 	$(BIN)/python tools/compat.py resolve

@@ -1,11 +1,11 @@
 import gc
 import os
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from harness.loading.backends.config import dali_version
 from harness.loading.media.pyav_versions import CAN_USE_HEADER
 from tests.support.composing import cache_composed_groups
 from tests.support.videos import write_video
@@ -42,9 +42,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs PyAV 17, which can index an MP4 from its header")
     if item.get_closest_marker("gpu") and "HARNESS_TEST_GPU" not in os.environ:
         pytest.skip("needs an NVIDIA GPU, and `make gpu-check` runs it")
-    if item.get_closest_marker("dali") and not (
-        sys.platform == "linux" and find_spec("nvidia.dali")
-    ):
+    if item.get_closest_marker("dali") and not (sys.platform == "linux" and dali_version()):
         pytest.skip("needs DALI")
 
 

@@ -1,6 +1,7 @@
 """`make gpu-check`: tries the GPU path on this machine, and prints a report for a bug report.
 
-It exits 0 if every check passes, 1 if one fails, and 2 if there is no GPU to check.
+It exits 0 if every check passes, 1 if one fails, and 2 if there is no GPU to check. Without DALI,
+it runs the other checks and names those that it left out.
 """
 
 import json
@@ -11,10 +12,14 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 
+from benchmarks.accuracy.cases import CASES
+from benchmarks.accuracy.running import run_round
+from benchmarks.accuracy.scoring import MOST_ERROR, true_share
 from harness import HarnessError, open_loader
 from harness.config.compose import compose
 from harness.loading.assembly import choose_device
@@ -26,11 +31,13 @@ ROOT = Path(__file__).parents[1]
 TOLERANCE = 3  # the mean difference between two decoders' frames, in levels of 255
 COMPARED_BATCHES = 4
 LIMIT_S = 600  # for each check, so that a hang still ends in a report
+# Several ranks on one GPU would slow each other's kernels, so their steps would not be known.
+WATCHED_LOOPS = [case for case in CASES.values() if case.group == "gpu" and case.ranks == 1]
 
 
 def require_gpu():
-    """Raise the error that a run with backend=dali_gpu would, if it can't start here."""
-    config = compose(["backend=dali_gpu"])
+    """Raise the error that a run with device=cuda would, if it can't start here."""
+    config = compose(["device=cuda"])
     config.check()
     choose_device(config, launcher_placement())
 
@@ -39,7 +46,8 @@ def describe_machine():
     driver = ".".join(map(str, driver_cuda_version() or ["unknown"]))
     return (
         f"GPUs: {', '.join(gpu_names())}; the driver supports CUDA {driver}\n"
-        f"harness {version('loader-harness')}, torch {version('torch')}, DALI {dali_version()}, "
+        f"harness {version('loader-harness')}, torch {version('torch')}, "
+        f"DALI {dali_version() or 'not installed'}, "
         f"Python {platform.python_version()}, {platform.platform()}"
     )
 
@@ -117,25 +125,54 @@ def benchmark(backend, *overrides):
     )
 
 
+def watch_loop(case):
+    """Compare `task=watch`'s figure with the share of the loop's time that a free loader saves."""
+    measured = run_round(case, ("real", "free"))
+    truth = true_share(measured.unwatched["real"], measured.unwatched["free"])
+    figure, waits = measured.wait_share, measured.watched.gpu_waits
+    said = "gives no figure" if figure is None else f"says {figure:.1%}"
+    remarks = f"watch {said}, and the truth is {truth:.1%} ({case.expected:.0%} by design)"
+    if waits:
+        remarks += f"; watching waited for the GPU {waits} times, and never should"
+    return figure is not None and abs(figure - truth) <= MOST_ERROR and not waits, remarks
+
+
+def choose_checks():
+    """Return the checks that can run here, by name, and the names of those that can't."""
+    checks = {
+        "the gpu tests": run_gpu_tests,
+        "frames on the GPU against the CPU's": partial(compare_frames, "torch_loader"),
+        "torch_loader": partial(benchmark, "torch_loader"),
+        **{f"time lost in {case.name}": partial(watch_loop, case) for case in WATCHED_LOOPS},
+    }
+    with_dali = {
+        "dali_gpu's frames against torch_loader's": partial(compare_frames, "dali_gpu"),
+        "dali_gpu": partial(benchmark, "dali_gpu"),
+    }
+    if dali_version():
+        return checks | with_dali, []
+    return checks, ["the gpu tests that need DALI", *with_dali]
+
+
 def main():
     try:
         require_gpu()
     except HarnessError as error:
         print(f"There is no GPU to check. {error}", file=sys.stderr)
         return 2
-    checks = {
-        "the gpu tests": run_gpu_tests,
-        "dali_gpu's frames against torch_loader's": lambda: compare_frames("dali_gpu"),
-        "torch_loader": lambda: benchmark("torch_loader"),
-        "dali_gpu": lambda: benchmark("dali_gpu"),
-    }
+    checks, left_out = choose_checks()
     outcomes = {}
     for name, check in checks.items():
         print(f"Checking {name}...", file=sys.stderr, flush=True)
-        outcomes[name] = check()
+        try:
+            outcomes[name] = check()
+        except Exception as error:  # the other checks still belong in the report
+            outcomes[name] = False, f"{type(error).__name__}: {error}"
     print(f"\n{describe_machine()}")
     for name, (passed, remarks) in outcomes.items():
         print(f"{'ok  ' if passed else 'FAIL'}  {name}: {remarks}")
+    for name in left_out:
+        print(f"skip  {name}: left out, because DALI is not installed")
     return 0 if all(passed for passed, _ in outcomes.values()) else 1
 
 

@@ -8,7 +8,7 @@ from harness import HarnessError
 from tests.support.loading import CPU_BACKENDS, ids_of, real_ids, small_loader
 from tests.support.videos import COLOUR, damage_frames, read_marks, write_video
 
-ALL_BACKENDS = [*CPU_BACKENDS, pytest.param("dali_gpu", marks=pytest.mark.gpu)]
+ALL_BACKENDS = [*CPU_BACKENDS, pytest.param("dali_gpu", marks=[pytest.mark.dali, pytest.mark.gpu])]
 DECODERS = {"torch_loader": "pyav", "dali_gpu": "nvdec"}
 
 
@@ -120,8 +120,11 @@ def test_dalis_reader_follows_a_plan_through_many_pipelines(vp9):
             ["backend=dali_cpu", "data.stride=3", "data.step=2"],
             marks=[pytest.mark.dali, pytest.mark.slow],
         ),
-        pytest.param(["backend=dali_gpu"], marks=pytest.mark.gpu),
-        pytest.param(["backend=dali_gpu", "data.dali_reader=video_resize"], marks=pytest.mark.gpu),
+        pytest.param(["backend=dali_gpu"], marks=[pytest.mark.dali, pytest.mark.gpu]),
+        pytest.param(
+            ["backend=dali_gpu", "data.dali_reader=video_resize"],
+            marks=[pytest.mark.dali, pytest.mark.gpu],
+        ),
     ],
     ids=str,
 )

@@ -88,7 +88,7 @@ def test_a_batch_is_standardised_padded_and_masked(meta):
     "backend",
     [
         pytest.param("dali_cpu", marks=pytest.mark.dali),
-        pytest.param("dali_gpu", marks=pytest.mark.gpu),
+        pytest.param("dali_gpu", marks=[pytest.mark.dali, pytest.mark.gpu]),
     ],
 )
 def test_repeated_files_on_every_backend(meta, backend):

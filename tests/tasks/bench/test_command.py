@@ -65,6 +65,7 @@ def test_the_native_sampler(tmp_path, vp9):
     assert (result["details"]["decoder"], result["audit"]["verdict"]) == ("dali", "pass")
 
 
+@pytest.mark.dali
 @pytest.mark.gpu
 def test_the_reference_experiment(tmp_path, h264):
     result = run(tmp_path, f"data.path={h264}", "experiment=bdd_reference").result

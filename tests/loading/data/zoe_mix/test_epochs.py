@@ -24,7 +24,7 @@ from tests.support.mixes import (
 
 DALI = [
     pytest.param("dali_cpu", marks=pytest.mark.dali),
-    pytest.param("dali_gpu", marks=pytest.mark.gpu),
+    pytest.param("dali_gpu", marks=[pytest.mark.dali, pytest.mark.gpu]),
 ]
 BUCKETS = "sampler=flop_balance", "sampler.buckets=[[16,32,1],[32,64,1],[32,16,1],[16,16,1]]"
 
