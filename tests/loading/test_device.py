@@ -21,6 +21,7 @@ from tests.support import workloads
 from tests.support.gpu_queue import GpuQueue
 from tests.support.meta_device import META, deliver_to, pretend_to_pin
 from tests.support.ranks import _on_ranks, custom
+from tests.support.videos import write_video
 
 GPU = torch.device("cuda", 0)
 
@@ -70,6 +71,25 @@ def test_every_workloads_fields_reach_the_device(tmp_path, device, write, worker
         assert device.pinning.gpus == [0] * workers
     expected = epoch(*settings, "backend.workers=0", "device=cpu", **ranks)
     assert_same_on_device(found, expected, device)
+
+
+def labelled_vp9(folder):
+    """Write videos that DALI's own reader takes on a CPU."""
+    for tag, name in enumerate(("a/1.mp4", "b/2.mp4")):
+        write_video(folder / name, 40, tag=tag, codec="libvpx-vp9", rotation=90 * tag)
+    return "", "data.size=32", "data.labels=folders"
+
+
+@pytest.mark.dali
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [*workloads.WORKLOADS, labelled_vp9])
+def test_dali_cpus_fields_reach_the_device(tmp_path, device, write):
+    settings = *settings_of(write, tmp_path), "backend=dali_cpu", "backend.workers=1"
+    with open_loader(*settings) as loader:
+        records = list(loader.records())
+    assert not any(record.counters.get("reread_after_dali") for record in records)
+    found = [record.batch for record in records]
+    assert_same_on_device(found, epoch(*settings, "device=cpu"), device)
 
 
 @dataclass

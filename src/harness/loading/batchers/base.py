@@ -167,9 +167,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return batch
 
     def moved(leaf: Any) -> Any:
-        # A PackedSequence keeps its `batch_sizes` on the host, where the RNNs require them.
-        if isinstance(leaf, torch.Tensor | PackedSequence):
-            return leaf.to(device=device, non_blocking=True)
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
         if not leaves_of_type(torch.Tensor, leaf):  # its `to` means something else
             return leaf
         own = copy.copy(leaf)  # such as a batch of graphs, whose `to` may work in place
@@ -177,6 +176,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return own if result is None else result
 
     with usage.stage("main_transfer"):
+        # A PackedSequence's own `to` leaves `batch_sizes` on the host, where RNNs require them.
         return map_leaves(_HasTo, moved, batch, whole=(PackedSequence,))
 
 

@@ -59,8 +59,9 @@ def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
 
 
 def tensors_of(outputs: Sequence[Any], device: torch.device, ragged: bool) -> list[Any]:
-    """Return a copy of each of a pipeline's outputs, as a tensor on the device.
+    """Return a copy of each of a pipeline's outputs, as a tensor.
 
+    The first goes to the device. The others identify its samples, and go to the host.
     With `ragged`, the first output's samples differ in shape, and it is a list of tensors.
     """
 
@@ -70,7 +71,7 @@ def tensors_of(outputs: Sequence[Any], device: torch.device, ragged: bool) -> li
     first, *others = outputs
     with usage.stage("main_transfer"):
         tensors = [list(map(copied, first)) if ragged else copied(first.as_tensor())]
-        tensors += [copied(output.as_tensor()) for output in others]
+        tensors += [torch.from_dlpack(output.as_tensor()).to("cpu", copy=True) for output in others]
         wait_for_copies(device)
     return tensors
 

@@ -219,7 +219,7 @@ class VideoGraphs(DaliGraphs):
 
     def block(self, outputs: Sequence[torch.Tensor], epoch: int = 0) -> Block:
         video, first_clips, config = outputs[0], self._clips.first_clips, self._clips.config
-        files, frames = (output.cpu().numpy().ravel() for output in outputs[1:])
+        files, frames = (output.numpy().ravel() for output in outputs[1:])
         if config.clips_per_video:
             ids = files.astype(np.int64)
             files = ids // config.clips_per_video

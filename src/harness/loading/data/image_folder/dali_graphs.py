@@ -180,7 +180,7 @@ class ImageGraphs(DaliGraphs):
 
     def block(self, outputs: Sequence[Any], epoch: int = 0) -> Block:
         contents = list(outputs[0])
-        ids = outputs[1].cpu().numpy().ravel().astype(np.int64)
+        ids = outputs[1].numpy().ravel().astype(np.int64)
         field = self._reader.content_field
         failures = {}
         stand_in_rows = np.flatnonzero(~self._plain[ids])
