@@ -1,5 +1,6 @@
 """On a real two-node Slurm, which .ci/run starts."""
 
+import csv
 import json
 import os
 import pty
@@ -14,7 +15,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import ENDLESS, HARNESS, ONE_EPOCH, Command, run, wait_for
+from tests.support.command import (
+    ENDLESS,
+    HARNESS,
+    ONE_EPOCH,
+    Command,
+    run,
+    wait_for,
+    with_startup_code,
+)
 from tests.support.faults import FAULTS, assert_blames_rank_1, planted
 from tests.support.ranks import LOADERS, custom
 
@@ -50,6 +59,44 @@ def test_a_sweep_of_two_node_jobs_delivers_every_clip_once(tmp_path, h264):
         assert len(set(hosts(result))) == 2
         assert "only one usable core" in " ".join(result["warnings"])
     assert len(list(command.folder.rglob("result.json"))) == 2
+
+
+BOTH_NODES_BUILD = """
+import fcntl, os, pathlib, sys, time
+if "SLURMD_NODENAME" in os.environ and "harness.trials.rank" not in sys.orig_argv:
+    from harness.loading.data import copies
+    fcntl.flock = lambda *_: None  # as between the nodes of GPFS
+    fill = copies.Builder._fill
+    def together(builder, *arguments):
+        log = pathlib.Path({log!r})
+        (log / f"{{builder.layout}}-{{os.environ['SLURMD_NODENAME']}}").touch()
+        while len(list(log.glob(f"{{builder.layout}}-*"))) < 2:
+            time.sleep(0.05)
+        return fill(builder, *arguments)
+    copies.Builder._fill = together
+"""
+
+
+def test_a_sweep_builds_each_layout_on_both_nodes_without_locks(tmp_path, h264):
+    (log := tmp_path / "builders").mkdir()
+    env = with_startup_code(tmp_path, BOTH_NODES_BUILD.format(log=str(log)))
+    data = f"data.path={h264}", f"cache_dir={tmp_path}/cache", "data.layout=h264,raw", *ONE_EPOCH
+    command = run(tmp_path, *TWO_NODES, *data, env=env)
+    assert len(list(log.iterdir())) == 4
+    with (command.folder / "report.csv").open(encoding="utf-8-sig") as file:
+        reported = {int(row["layout_bytes"]) for row in csv.DictReader(file)}
+    layouts = [result["details"]["layout"] for result in command.results]
+    assert [layout["name"] for layout in layouts] == ["h264", "raw"]
+    assert reported == {layout["bytes"] for layout in layouts}
+    assert layouts[0]["psnr_db"] > 20 and layouts[1]["psnr_db"] is None
+    for result, layout in zip(command.results, layouts, strict=True):
+        audit = result["audit"]
+        assert (audit["verdict"], audit["delivered"], audit["duplicated"]) == ("pass", 62, 0)
+        assert len(set(hosts(result))) == 2
+        files = [path for path in Path(layout["folder"]).iterdir() if path.is_file()]
+        on_disk = sum(path.stat().st_size for path in files)
+        assert layout["bytes"] < on_disk < layout["bytes"] + 5000 * len(files)  # stored only once
+        assert f"data.layout={layout['name']}" in (command.folder / "report.html").read_text()
 
 
 def test_nodes_are_swept_and_an_impossible_job_does_not_stop_the_rest(tmp_path, h264):

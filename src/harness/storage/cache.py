@@ -1,4 +1,8 @@
-"""The cache folder, and building each entry in it once, however many processes want it."""
+"""The cache folder, and building its entries.
+
+Locks only save repeated work. Some shared file systems have none, or keep them within a node, so
+every entry must come out right when several processes build it at once.
+"""
 
 import errno
 import hashlib
@@ -15,7 +19,8 @@ from typing import BinaryIO, TypeVar
 import filelock
 import platformdirs
 
-from harness.storage.atomic import naming_full_disk
+from harness.storage.atomic import draft_path, naming_full_disk
+from harness.storage.leases import remove_unused
 from harness.system.errors import InputError
 from harness.system.progress import Progress
 
@@ -61,7 +66,7 @@ def load_or_build(
 ) -> T:
     """Return what `load` finds in the cache. If that is None, return what `build` makes.
 
-    Only one process at a time builds `entry`, and the others then load its work. Loading takes
+    Where locks work, one process builds `entry` and the others then load its work. Loading takes
     no lock, so a complete cache may be read-only.
     """
     value = load()
@@ -89,47 +94,71 @@ def _make_marked_folder(folder: Path) -> None:
 
 
 @contextmanager
-def locked(entry: Path, progress: Progress) -> Iterator[None]:
-    """Hold the entry's lock. The system releases it if this process dies."""
+def locked(entry: Path, progress: Progress, waits: bool = True) -> Iterator[bool]:
+    """Hold the entry's lock, if the file system has locks. It is released if this process dies.
+
+    Yield whether to go ahead, which is False only if another process has it and not `waits`.
+    """
     lock = filelock.FileLock(entry.with_name(entry.name + ".lock"))
+    is_free = True
     try:
         _make_marked_folder(entry.parent)
+        _require_locks(entry.parent)
         try:
-            lock.acquire(timeout=1)
+            lock.acquire(timeout=1 if waits else 0)
         except filelock.Timeout:
-            _require_locks(entry.parent)
-            progress.note(f"Waiting for another process to finish {entry}")
-            lock.acquire()
+            if is_free := waits:
+                progress.note(f"Waiting for another process to finish {entry}")
+                lock.acquire()
     except (OSError, NotImplementedError) as error:
-        if not isinstance(error, OSError) or error.errno in _NO_LOCKS:
+        if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
             raise InputError(
-                f"cache_dir: the file system of {entry.parent} has no file locks, which keep jobs "
-                "from building the same entry. Set cache_dir or HARNESS_CACHE_DIR to a folder on "
-                "another one, or have it mounted with locks (on Lustre, the flock option)."
+                f"cache_dir: can't write to {entry.parent}: {error}. "
+                "Set cache_dir or HARNESS_CACHE_DIR to a writable folder."
             ) from None
-        raise InputError(
-            f"cache_dir: can't write to {entry.parent}: {error}. "
-            "Set cache_dir or HARNESS_CACHE_DIR to a writable folder."
-        ) from None
     try:
-        yield
+        yield is_free
     finally:
         lock.release()
 
 
 def cached_folder(folder: Path, fill: Callable[[Path], None], progress: Progress) -> Path:
-    """Return `folder`, after calling `fill` on it unless an earlier call has completed.
+    """Return `folder`, after calling `fill` on a draft of it unless an earlier call has completed.
 
-    After an interruption, `fill` is called again and finds what it had written.
+    After an exception, the next `fill` finds what this one had written.
     """
 
     def build() -> Path:
-        folder.mkdir(exist_ok=True)
-        fill(folder)
-        (folder / _COMPLETE_MARKER).touch()
+        draft, paused = draft_path(folder), folder.with_name(f".{folder.name}.part")
+        try:
+            paused.rename(draft)  # only one process can succeed
+        except OSError:
+            draft.mkdir()
+        try:
+            fill(draft)
+            _publish_folder(draft, folder)
+        except BaseException:
+            with suppress(OSError):
+                draft.rename(paused)
+            raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        remove_unused(folder.parent)
         return folder
 
     return load_or_build(folder, lambda: folder if is_complete(folder) else None, build, progress)
+
+
+def _publish_folder(draft: Path, folder: Path) -> None:
+    """Make the draft the complete `folder`, unless another process has been faster."""
+    (draft / _COMPLETE_MARKER).touch()
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not is_complete(folder):  # it exists, but nobody reads it yet
+            (draft / _COMPLETE_MARKER).unlink()
+            shutil.copytree(draft, folder, copy_function=os.replace, dirs_exist_ok=True)
+            (folder / _COMPLETE_MARKER).touch()
 
 
 def is_complete(folder: Path) -> bool:

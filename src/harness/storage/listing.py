@@ -23,6 +23,7 @@ from harness.storage.location import Location, require_path, stored_in
 from harness.storage.outputs import outputs_among
 from harness.storage.parallel import in_parallel
 from harness.storage.s3_path import S3Path
+from harness.storage.tables import forget_table, has_table
 from harness.system.errors import InputError
 
 _PLACEHOLDER = re.compile(r"(?i)\.|(readme|notes?|empty|keep|placeholder|thumbs|desktop)(\.|$)")
@@ -98,8 +99,7 @@ def list_files(
         listing = _list(path, endings + packed)
     root, names, known = _found(listing, path, endings)
     if loose := [name for name in names if not name.lower().endswith(packed)]:
-        if entry.exists():
-            entry.unlink(missing_ok=True)  # it must not be trusted later
+        forget_table(entry)  # it must not be trusted later
         if len(loose) < len(names):
             known = {name: known[name] for name in loose if name in known}
         return Listing(root, loose, known)
@@ -129,7 +129,7 @@ def has_shard_index(
 ) -> bool:
     """Say whether the last `list_files` with these arguments found shards, without listing."""
     wanted = Wanted(tuple(sorted(extensions)), label, column)
-    return index_entry(stored_in(path), wanted, context).exists()
+    return has_table(index_entry(stored_in(path), wanted, context))
 
 
 def _found(listing: Listing, path: Location, extensions: Collection[str]) -> Listing:

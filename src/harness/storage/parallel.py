@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ def in_parallel(
     holds_gil: bool = False,
     near: object = None,
     stall_s: float | None = None,
-) -> Iterator[R]:
+) -> Generator[R, None, None]:
     """Yield `work(item)` for each item, in order. If one stalls, raise an error with its `name`.
 
     Threads outnumber the cores in order to hide latency. If `near`, a location among the items, is

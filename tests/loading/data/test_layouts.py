@@ -12,6 +12,7 @@ import pytest
 
 from harness import HarnessError
 from harness.loading.data import copies, copy_shards
+from tests.support.caches import make_old
 from tests.support.command import ONE_EPOCH, Command, run, wait_for, with_startup_code
 from tests.support.images import by_path, images, photos, write_files
 from tests.support.loading import CPU_BACKENDS, ids_of, real_ids, small_loader
@@ -131,11 +132,11 @@ def test_only_a_changed_source_or_a_damaged_shard_is_made_again(videos, tmp_path
     write_video(videos / "a/2.mp4", 70, tag=2)
     assert wrong_frames(videos, cache, "data.layout=jpeg") == []
     after = shards_in(cache)
-    assert (len(before), len(after), len(before.items() & after.items())) == (6, 6, 5)
+    assert (len(before), len(after), len(before.items() & after.items())) == (6, 7, 6)
 
-    os.truncate(min(after), 1000)
+    os.truncate(min(after.keys() - before.keys()), 1000)
     assert wrong_frames(videos, cache, "data.layout=jpeg") == []
-    assert len(after.items() & shards_in(cache).items()) == 5
+    assert (len(shards_in(cache)), len(after.items() & shards_in(cache).items())) == (8, 6)
 
 
 def test_a_small_disk_is_refused_before_any_work(videos, tmp_path, monkeypatch):
@@ -150,10 +151,10 @@ def test_a_small_disk_is_refused_before_any_work(videos, tmp_path, monkeypatch):
 def test_a_disk_that_fills_up_is_named_and_what_was_built_is_kept(videos, tmp_path, monkeypatch):
     cache, add = tmp_path / "cache", copy_shards.ShardWriter.add
 
-    def add_until_full(writer, segment):
+    def add_until_full(writer, *segment):
         if len(shards_in(cache)) >= 2:
             raise OSError(errno.ENOSPC, "full")
-        add(writer, segment)
+        add(writer, *segment)
 
     with monkeypatch.context() as patch:
         patch.setattr(copy_shards.ShardWriter, "add", add_until_full)
@@ -195,8 +196,9 @@ def test_a_killed_build_goes_on_where_it_stopped(videos, tmp_path):
     kept = shards_in(cache)
     assert run(tmp_path / "again", *options).result["audit"]["verdict"] == "pass"
     assert kept.items() < shards_in(cache).items()
-    assert not list(cache.rglob("*.part"))
+    make_old(cache)
     assert wrong_frames(videos, cache, "data.layout=h264") == []
+    assert not list(cache.rglob("*.part"))
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ def test_a_cached_table_that_is_cut_anywhere_is_rebuilt(tmp_path):
         entry.write_bytes(damaged)
         with mix_loader(path, *options) as loader:
             assert len(loader) == 3000
+        entry = max(tmp_path.glob("cache/zoe_mix/rows-*.arrow"))  # the one made in its place
 
 
 def corpus(folder, *overrides):

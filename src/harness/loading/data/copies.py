@@ -3,8 +3,9 @@
 A workload describes its source files as `Originals`, and reads frames from a `Copy`. `Builder`
 makes the missing shards on all cores, together with any other job that needs them.
 
-Every job cuts the list of files into the same groups. A group has a lock and becomes one shard, so
-a kill loses only the groups in hand, and jobs on other nodes take the groups that are still free.
+Every job cuts the list of files into the same groups. A group becomes one shard, so a kill loses
+only the groups in hand. A group's lock lets other jobs take the groups that are still free. Where
+locks don't work, two jobs may each draft a shard, and the first to finish publishes it.
 """
 
 import math
@@ -12,17 +13,17 @@ import os
 import socket
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import cv2
-import filelock
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,19 +32,23 @@ from harness.loading.data.config import VisualConfig
 from harness.loading.data.copy_shards import (
     FORMATS,
     SEGMENT_FRAMES,
+    DamagedShard,
     Pixels,
     Segment,
     ShardReader,
     ShardWriter,
+    mark_damaged,
     read_contents,
-    writing_shard,
+    shard_files,
 )
 from harness.loading.media.image import resize_image
 from harness.loading.media.source import MediaError, open_source
 from harness.loading.media.video_decode import slots_by_frame
 from harness.loading.media.view import Box, View
 from harness.loading.plan import Ids
+from harness.storage.atomic import publish
 from harness.storage.cache import digest, download, locked, require_room
+from harness.storage.leases import hold, remove_unused
 from harness.storage.location import Location, fetched
 from harness.storage.parallel import STALL_S, in_parallel
 from harness.storage.tables import values_by_row
@@ -96,7 +101,7 @@ class Originals(NamedTuple):
     open: Callable[[int, Location, Resolution], Original]
 
 
-_VERSION = 2  # raise it when stored frames would come out differently
+_VERSION = 3  # raise it when stored frames would come out differently
 _PLACE = ("shard", "first_segment", "segments", "height", "width")
 
 
@@ -116,26 +121,40 @@ class Copy:
         self._root, self._names = originals.root, files["name"]
         versions = (files[key].cast(pa.string()).cast(pa.binary()) for key in ("size", "mtime"))
         keys = pc.binary_join_element_wise(files["name"], *versions, b"\0").combine_chunks()
-        self._shards, contents = read_contents(self.folder)
+        self._keys = keys
+        listed = shard_files(self.folder)
+        self._shards, contents = read_contents(listed)
         self._unreadable: dict[int, str] = {}
-        if not pc.all(pc.is_in(keys, contents["key"].combine_chunks())).as_py():
+        if _missing(keys, contents).any():
+            remove_unused(self.folder, self._outdated(listed, contents))  # to make room
             builder = Builder(self.folder, config.layout, self._resolution, originals, keys)
             self._unreadable = builder.build(progress)
-            self._shards, contents = read_contents(self.folder)
-            self._remove_outdated(contents, files["name"].combine_chunks(), keys)
+            listed = shard_files(self.folder)
+            self._shards, contents = read_contents(listed)
         rows = pc.index_in(keys, contents["key"].combine_chunks())
         self._rows = contents.drop_columns(["name", "key"]).take(rows)  # null where unreadable
+        hold(self.folder, self.shards())
+        remove_unused(self.folder, self._outdated(listed, contents))
         self._places = np.column_stack([self._rows[key].fill_null(0).to_numpy() for key in _PLACE])
         self._warnings = values_by_row(self._rows["warning"])
         self._reader = ShardReader()
 
-    def _remove_outdated(self, contents: pa.Table, names: pa.Array, keys: pa.Array) -> None:
-        """Remove the shards in which every file has since changed."""
-        changed = pc.and_not(pc.is_in(contents["name"], names), pc.is_in(contents["key"], keys))
-        useful = set(pc.unique(contents["shard"].filter(pc.invert(changed))).to_pylist())
-        for number, path in enumerate(self._shards):
-            if number not in useful:
-                path.unlink(missing_ok=True)
+    def _outdated(self, listed: list[Path], contents: pa.Table) -> list[Path]:
+        """Return the damaged shards, and those whose every file has changed or is in another."""
+        keys = contents["key"].combine_chunks()
+        is_ours = pc.is_in(contents["name"], self._names.combine_chunks())
+        is_changed = pc.and_not(is_ours, pc.is_in(keys, self._keys)).to_numpy()
+        is_first = pc.index_in(keys, keys).to_numpy() == np.arange(len(keys))
+        numbers = np.unique(contents["shard"].to_numpy()[is_first & ~is_changed])
+        useful = {self._shards[number] for number in numbers}
+        present = set(listed)
+        # A mark of damage stays as long as its shard does.
+        return [
+            path
+            for path in listed
+            if path not in useful
+            and (path.suffix == ".arrow" or path.with_suffix(".arrow") not in present)
+        ]
 
     def shards(self) -> list[Path]:
         """Return the files that samples are read from."""
@@ -181,27 +200,41 @@ class Copy:
                 self._box(view, height, width, rounding(height, width), size) for view in views
             ]
             needed = sorted({number // SEGMENT_FRAMES for number in slots})
+            path, key = self._shards[shard], self._keys[file].as_py()
             try:
-                path = self._shards[shard]
                 stored = [
-                    self._reader.segment(path, first + n, slots.keys())
+                    self._reader.segment(path, first + n, key, slots.keys())
                     for n in needed
                     if n < segments
                 ]
-            except (OSError, pa.ArrowException) as error:
+                with suppress(av.FFmpegError):
+                    for number, picture in self._format.decode(stored, set(slots), size):
+                        for row, column in slots.pop(number):
+                            self._show(picture(boxes[row]), views[row].flip, out[row, column])
+                if slots:  # blame the source only if the stored frames pass their checksums
+                    for segment in stored:
+                        list(segment.values())
+            except DamagedShard as error:
+                raise self._damaged(path, error) from None
+            except OSError as error:
                 raise self._lost(error) from None
-            with suppress(av.FFmpegError):
-                for number, picture in self._format.decode(stored, set(slots), size):
-                    for row, column in slots.pop(number):
-                        self._show(picture(boxes[row]), views[row].flip, out[row, column])
         if slots:
-            why = self._unreadable.get(file) or self._rows["damage"][file].as_py()
-            raise MediaError(why) if why else self._lost(f"frame {min(slots)} can't be decoded")
+            if why := self._unreadable.get(file) or self._rows["damage"][file].as_py():
+                raise MediaError(why)
+            cause = f"frame {min(slots)} can't be decoded"
+            raise self._damaged(self._shards[shard], cause) if segments else self._lost(cause)
+
+    def _damaged(self, shard: Path, cause: object) -> HarnessError:
+        remedy = "Run again" if mark_damaged(shard) else "Delete that file and run again"
+        return HarnessError(
+            f"The {self._layout} copy is damaged in {shard} ({cause}). {remedy}, and that part is "
+            "made anew."
+        )
 
     def _lost(self, cause: object) -> HarnessError:
         return HarnessError(
-            f"The {self._layout} copy was damaged or removed ({cause}). Delete {self.folder}, and "
-            "the next run makes it again."
+            f"Part of the {self._layout} copy in {self.folder} is gone or can't be read ({cause}). "
+            "Run again, and what is missing is made anew."
         )
 
     def _box(self, view: View, height: int, width: int, multiple: int, size: Sequence[int]) -> Box:
@@ -229,6 +262,12 @@ class Copy:
             out[:] = part
 
 
+def _missing(keys: pa.Array, contents: pa.Table) -> Any:
+    """Return a mask of the keys that no shard has."""
+    return ~pc.is_in(keys, contents["key"].combine_chunks()).to_numpy(zero_copy_only=False)
+
+
+_MOST_ROUNDS = 6  # a build needs up to three, unless its shards vanish or can't be read back
 _GROUPS = 128  # unless they would be smaller or larger than these bounds, in source pixels
 _LEAST_PIXELS, _MOST_PIXELS = 10**8, 2 * 10**10
 _SLOWEST_PIXELS_PER_S = 10**6  # a group that goes slower than this has stalled
@@ -239,8 +278,8 @@ _LONGEST_SIDE = 16384
 
 
 class _Group(NamedTuple):
-    name: str
-    files: Ids
+    shard: Path  # to be made
+    files: Ids  # those that the copy lacks
 
 
 class _Outcome(NamedTuple):
@@ -262,9 +301,7 @@ class Builder:
         cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else None
         with locked(self.folder / "locks" / digest(socket.gethostname(), cores), progress):
             try:
-                self._remove_drafts()
-                self._build_free_groups(progress, waits=False)
-                return self._build_free_groups(progress, waits=True)
+                return self._build_in_rounds(progress)
             except OSError as error:
                 raise InputError(
                     f"data.layout={self.layout}: can't write the copy in {self.folder}: "
@@ -272,15 +309,35 @@ class Builder:
                     "set cache_dir to a larger disk. The next run goes on where this one stopped."
                 ) from None
 
-    def _build_free_groups(self, progress: Progress, waits: bool) -> dict[int, str]:
-        is_missing = self._missing(np.arange(len(self.keys)))
-        groups = [group for group in self._groups() if is_missing[group.files].any()]
-        if not groups:
-            return {}
-        estimates = self._estimated_bytes() * is_missing
+    def _build_in_rounds(self, progress: Progress) -> dict[int, str]:
+        """Build the free groups, then wait for those of other jobs, and build what they left."""
+        unreadable: dict[int, str] = {}
+        drafts = f".{uuid.uuid4().hex}"  # how the names of this build's drafts begin
+        try:
+            for round_ in range(_MOST_ROUNDS):
+                listed = shard_files(self.folder)
+                is_missing = _missing(self.keys, read_contents(listed)[1])
+                unreadable = {file: why for file, why in unreadable.items() if is_missing[file]}
+                if is_missing.sum() == len(unreadable):
+                    return unreadable
+                groups = self._groups(is_missing, listed)
+                unreadable |= self._build_groups(groups, drafts, progress, waits=round_ > 0)
+        finally:
+            for draft in self.folder.glob(f"{drafts}*"):  # of workers that were ended
+                draft.unlink(missing_ok=True)
+        raise HarnessError(
+            f"data.layout={self.layout}: the files written to {self.folder} vanish or can't be "
+            "read back. Set cache_dir to a folder on another disk."
+        )
+
+    def _build_groups(
+        self, groups: list[_Group], drafts: str, progress: Progress, waits: bool
+    ) -> dict[int, str]:
+        estimates = self._estimated_bytes()
         expected = [estimates[group.files].sum() for group in groups]
-        self._require_room(sum(expected))
-        work = partial(self._build_group, min(len(groups), usable_cores()), waits)
+        left = np.cumsum(expected[::-1])[::-1]  # from each group on
+        self._require_room(left[0])
+        work = partial(self._build_group, min(len(groups), usable_cores()), drafts, waits)
         pixels = self._source_pixels()
         stall_s = STALL_S + max(pixels[g.files].sum() for g in groups) / _SLOWEST_PIXELS_PER_S
         outcomes = in_parallel(
@@ -290,20 +347,17 @@ class Builder:
         progress.update(activity, 0, len(groups))
         unreadable: dict[int, str] = {}
         written = written_estimate = 0.0
-        for number, outcome in enumerate(
-            tracked(outcomes, len(groups), activity, progress, " It can resume.")
-        ):
-            unreadable |= outcome.unreadable
-            if outcome.bytes:  # from here on, the estimate follows the data
-                written += outcome.bytes
-                written_estimate += expected[number]
-                not_begun = sum(expected[number + 1 + usable_cores() :])
-                self._require_room(not_begun * written / written_estimate)
+        with closing(outcomes):  # which ends the workers
+            for number, outcome in enumerate(
+                tracked(outcomes, len(groups), activity, progress, " It can resume.")
+            ):
+                unreadable |= outcome.unreadable
+                not_begun = number + 1 + usable_cores()
+                if outcome.bytes and not_begun < len(groups):  # the estimate follows the data
+                    written += outcome.bytes
+                    written_estimate += expected[number]
+                    self._require_room(left[not_begun] * written / written_estimate)
         return unreadable
-
-    def _missing(self, files: Ids) -> Any:
-        stored = read_contents(self.folder)[1]["key"].combine_chunks()
-        return ~pc.is_in(self.keys.take(files), stored).to_numpy(zero_copy_only=False)
 
     def _columns(self) -> list[Any]:
         files = self.originals.files
@@ -319,55 +373,67 @@ class Builder:
         pixels = side**2 if self.resolution.is_square else scaled
         return frames * pixels * FORMATS[self.layout].bytes_per_pixel
 
-    def _groups(self) -> list[_Group]:
+    def _groups(self, is_missing: Any, listed: list[Path]) -> list[_Group]:
+        """Return the groups that have missing files, each with a name that no `listed` file has."""
         pixels = self._source_pixels()
         each = np.clip(pixels.sum() / _GROUPS, _LEAST_PIXELS, _MOST_PIXELS)
         starts = np.flatnonzero(np.diff((np.cumsum(pixels) - pixels) // each)) + 1
-        parts = np.split(np.arange(len(pixels)), starts)
-        return [_Group(digest(self.keys.take(files).to_pylist()), files) for files in parts]
+        taken, groups = {path.stem for path in listed}, []
+        for part in np.split(np.arange(len(pixels)), starts):
+            if len(files := part[is_missing[part]]):
+                version = digest(self.keys.take(files).to_pylist())
+                attempt = next(n for n in count() if f"{version}-{n}" not in taken)
+                groups.append(_Group(self.folder / f"{version}-{attempt}.arrow", files))
+        # Each node starts elsewhere, so that nodes share the work even without common locks.
+        first = int(digest(socket.gethostname()), 16) % len(groups)
+        return groups[first:] + groups[:first]
 
     def _require_room(self, needed: float) -> None:
         remedy = "choose a smaller layout, or try a subset with data.limit=200"
         require_room(self.folder, needed, f"data.layout={self.layout}", remedy)
 
-    def _lock(self, group_name: str) -> filelock.BaseFileLock:
-        return filelock.FileLock(self.folder / "locks" / f"{group_name}.lock")
-
-    def _remove_drafts(self) -> None:
-        """Remove what killed jobs left unfinished."""
-        for draft in self.folder.glob("*.part"):
-            with suppress(filelock.Timeout), self._lock(draft.name.partition(".")[0]).acquire(0):
-                draft.unlink(missing_ok=True)
-
     def _path(self, file: int) -> Location:
         return self.originals.root / os.fsdecode(self.originals.files["name"][file].as_py())
 
-    def _build_group(self, workers: int, waits: bool, group: _Group) -> _Outcome:
-        """Make a shard of the group's missing files, unless another job is at it."""
-        with suppress(filelock.Timeout), self._lock(group.name).acquire(-1 if waits else 0):
-            files = group.files[self._missing(group.files)].tolist()
-            if not files:  # another job has stored them meanwhile
+    def _build_group(self, workers: int, drafts: str, waits: bool, group: _Group) -> _Outcome:
+        """Make the group's shard, unless another job is at it or has made it meanwhile."""
+        with locked(self.folder / "locks" / group.shard.stem, Progress(), waits) as is_free:
+            if not is_free or group.shard.exists():
                 return _Outcome(0, {})
-            path = self.folder / f"{digest(self.keys.take(files).to_pylist())}.arrow"
-            unreadable = {}
-            with writing_shard(self.folder / f"{group.name}.part", path) as shard:
-                began = time.perf_counter()
-                for file in self._prefetching(files):
-                    try:
-                        with self._readable(file, group) as source:
-                            row = self._store(
-                                self.originals.open(file, source, self.resolution), shard
-                            )
-                    except MediaError as error:
-                        unreadable[file] = str(error)
-                        continue
-                    now = time.perf_counter()
-                    name, key = self.originals.files["name"][file].as_py(), self.keys[file].as_py()
-                    row |= {"name": name, "key": key, "seconds": (now - began) / workers}
-                    shard.contents.append(row)
-                    began = now
+            draft = self.folder / f"{drafts}.{group.shard.stem}.part"
+            try:
+                with pa.OSFile(str(draft), "wb") as sink:
+                    shard = ShardWriter(sink)
+                    unreadable = self._fill(shard, group.files.tolist(), draft, workers)
+                    shard.finish()
+                if shard.contents:
+                    publish(draft, group.shard)
+            finally:
+                draft.unlink(missing_ok=True)
             return _Outcome(sum(row["bytes"] for row in shard.contents), unreadable)
-        return _Outcome(0, {})
+
+    def _fill(
+        self, shard: ShardWriter, files: list[int], draft: Path, workers: int
+    ) -> dict[int, str]:
+        """Store these files in the shard. Return those that can't be read, and why."""
+        unreadable = {}
+        began = time.perf_counter()
+        for file in self._prefetching(files):
+            name, key = self.originals.files["name"][file].as_py(), self.keys[file].as_py()
+            try:
+                with self._readable(file, draft) as source:
+                    row = self._store(
+                        self.originals.open(file, source, self.resolution), key, shard
+                    )
+            except MediaError as error:
+                unreadable[file] = str(error)
+                continue
+            now = time.perf_counter()
+            shard.contents.append(
+                row | {"name": name, "key": key, "seconds": (now - began) / workers}
+            )
+            began = now
+        return unreadable
 
     def _is_small(self, file: int) -> bool:
         return bool(self.originals.files["size"][file].as_py() <= _SMALL_OBJECT_BYTES)
@@ -379,22 +445,22 @@ class Builder:
                 yield from part
 
     @contextmanager
-    def _readable(self, file: int, group: _Group) -> Iterator[Location]:
+    def _readable(self, file: int, draft: Path) -> Iterator[Location]:
         """Yield a place where the file can be read freely. A large object is downloaded first."""
         path = self._path(file)
         if isinstance(path, Path) or self._is_small(file):
             yield path
             return
-        local = self.folder / f"{group.name}.source.part"
+        local = draft.with_suffix(".source.part")
         try:
             download(open_source(path), local)
             yield local
         finally:
             local.unlink(missing_ok=True)
 
-    def _store(self, original: Original, shard: ShardWriter) -> dict[str, Any]:
+    def _store(self, original: Original, key: bytes, shard: ShardWriter) -> dict[str, Any]:
         """Write one file's segments, and return most of its row of the contents."""
-        first, bytes_before = shard.segments, shard.bytes
+        first, bytes_before = shard.segments, shard.size
         row: dict[str, Any] = {"squared_error": 0, "compared": 0}
 
         def sound_frames() -> Iterator[tuple[int, Pixels]]:
@@ -408,9 +474,9 @@ class Builder:
 
         for number, pairs in groupby(sound_frames(), lambda pair: pair[0] // SEGMENT_FRAMES):
             while shard.segments < first + number:  # all of whose frames are damaged
-                shard.add({})
+                shard.add(key, {})
             frames = dict(pairs)
-            shard.add(segment := FORMATS[self.layout].encode(frames))
+            shard.add(key, segment := FORMATS[self.layout].encode(frames))
             if number % _COMPARED_EVERY == 0:
                 row["squared_error"] += self._squared_error(frames, segment)
                 row["compared"] += sum(frame.size for frame in frames.values())
@@ -419,7 +485,7 @@ class Builder:
             "segments": shard.segments - first,
             "height": original.height,
             "width": original.width,
-            "bytes": shard.bytes - bytes_before,
+            "bytes": shard.size - bytes_before,
             "warning": original.warning,
         }
 

@@ -3,15 +3,16 @@
 A shard holds the frames of several source files. Each record batch is a segment, with a row for
 each frame. A source file's segments follow one another. The last batch has one row, whose `data` is
 the table of contents as an Arrow stream. A shard gets its name only once it is whole, so one that
-can be opened is complete.
+can be opened is complete, and it never changes afterwards.
+
+Each row has a checksum, which is checked whenever its bytes are read. The checksum also covers the
+source file's key and the segment's frame numbers, so it proves that these are the right bytes.
 """
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Set
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -19,6 +20,7 @@ import av
 import cv2
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 
 from harness.loading.media.video_scale import plane_pixels
@@ -37,7 +39,10 @@ _X264 = {
     "tune": "fastdecode",
     "crf": "21",
     # Every fourth frame is a reference. No frame refers to the others, so they can be left out.
-    "x264-params": "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:fullrange=on:psy=0:aq-mode=0",
+    # Without cpu-independent, the AVX-512 code for the macroblock tree reads uninitialised memory,
+    # and no two builds are alike.
+    "x264-params": "bframes=3:b-adapt=0:b-pyramid=none:scenecut=0:fullrange=on:psy=0:aq-mode=0"
+    ":cpu-independent=1",
 }
 
 
@@ -154,7 +159,7 @@ def _needed_packets(segment: Segment, wanted: Set[int]) -> list["av.Packet[Any]"
 FORMATS: dict[str, Format] = {"h264": H264(), "jpeg": Jpeg(), "raw": Raw()}
 
 
-_SEGMENT = pa.schema({"frame": pa.int64(), "data": pa.large_binary()})
+_SEGMENT = pa.schema({"frame": pa.int64(), "checksum": pa.uint64(), "data": pa.large_binary()})
 CONTENTS = pa.schema(
     {
         "name": pa.binary(),
@@ -174,6 +179,15 @@ CONTENTS = pa.schema(
 # The pages of a mapped file count as the process's memory, so maps are dropped now and then.
 _MOST_MAPPED_BYTES = 32 * 10**6
 _LEAST_MAPPED_BYTES = 1 << 17  # for each segment read: the system maps neighbouring pages too
+_DAMAGED = ".damaged"  # the suffix of an empty file that marks the shard of the same name
+
+
+class DamagedShard(Exception):
+    """A shard's bytes are not those that were written."""
+
+
+def _seed(key: bytes, frames: list[int]) -> int:
+    return xxhash.xxh3_64_intdigest(key + repr(frames).encode()) >> 1
 
 
 class ShardWriter:
@@ -183,49 +197,52 @@ class ShardWriter:
         self.contents: list[dict[str, Any]] = []
 
     @property
-    def bytes(self) -> int:
+    def size(self) -> int:
         return int(self._sink.tell())
 
-    def add(self, segment: Segment) -> None:
-        self._writer.write_batch(
-            pa.record_batch([[*segment], [*segment.values()]], schema=_SEGMENT)
-        )
+    def add(self, key: bytes, segment: Segment) -> None:
+        """Append a segment of the source file that has this key."""
+        frames, blobs = [*map(int, segment)], [*segment.values()]
+        seed = _seed(key, frames)
+        checksums = [xxhash.xxh3_64_intdigest(data, seed + row) for row, data in enumerate(blobs)]
+        self._writer.write_batch(pa.record_batch([frames, checksums, blobs], schema=_SEGMENT))
         self.segments += 1
 
     def finish(self) -> None:
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, CONTENTS) as writer:
             writer.write_table(pa.Table.from_pylist(self.contents, CONTENTS))
-        self.add({-1: stream.getvalue().to_pybytes()})
+        self.add(b"", {-1: stream.getvalue().to_pybytes()})
         self._writer.close()
 
 
-@contextmanager
-def writing_shard(draft: Path, path: Path) -> Iterator[ShardWriter]:
-    """Yield a writer on `draft`, which becomes the shard `path` unless it was given no contents."""
+def shard_files(folder: Path) -> list[Path]:
+    """Return the folder's shards, sound or not, and then the marks of the damaged ones."""
+    return [*sorted(folder.glob("*.arrow")), *folder.glob(f"*{_DAMAGED}")]
+
+
+def mark_damaged(shard: Path) -> bool:
+    """Make later runs pass over a shard, which stays for its readers. Return whether they will."""
     try:
-        with pa.OSFile(str(draft), "wb") as sink:
-            yield (writer := ShardWriter(sink))
-            writer.finish()
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        if writer.contents:
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        shard.with_suffix(_DAMAGED).touch()
+    except OSError:
+        return False
+    return True
 
 
-def read_contents(folder: Path) -> tuple[list[Path], pa.Table]:
-    """Return the folder's shards, and their contents with a `shard` column that numbers them.
+def read_contents(files: list[Path]) -> tuple[list[Path], pa.Table]:
+    """Return the sound shards among `shard_files`, and their contents with a `shard` column.
 
     A damaged shard is passed over, so what it held is made again.
     """
     paths: list[Path] = []
     tables = [CONTENTS.append(pa.field("shard", pa.int64())).empty_table()]
-    for path in sorted(folder.glob("*.arrow")):
-        with suppress(OSError, pa.ArrowException, KeyError), pa.OSFile(str(path)) as file:
-            shard = pa.ipc.open_file(file)
-            data = _segment(shard, shard.num_record_batches - 1)[-1]
+    damaged = {path.stem for path in files if path.suffix == _DAMAGED}
+    for path in (path for path in files if path.stem not in damaged):
+        with suppress(OSError, DamagedShard, KeyError), pa.OSFile(str(path)) as file:
+            with _as_damage():
+                shard = pa.ipc.open_file(file)
+                data = _StoredSegment(shard, shard.num_record_batches - 1, b"")[-1]
             table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
             tables.append(table.append_column("shard", pa.array(np.full(len(table), len(paths)))))
             paths.append(path)
@@ -242,25 +259,62 @@ class ShardReader:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return ShardReader, ()
 
-    def segment(self, path: Path, number: int, wanted: Set[int]) -> Segment:
-        """Return a segment, of which the caller will read the `wanted` frames."""
+    def segment(self, path: Path, number: int, key: bytes, wanted: Set[int]) -> Segment:
+        """Return a segment of the source file `key`, whose `wanted` frames the caller will read."""
         if self._mapped_bytes > _MOST_MAPPED_BYTES:
             self._mapped, self._mapped_bytes = {}, 0
         shard = self._mapped.get(path)
-        if shard is None:
-            shard = self._mapped[path] = pa.ipc.open_file(pa.memory_map(str(path)))
-        segment = _segment(shard, number)
-        touched = sum(len(segment[frame]) for frame in segment.keys() & wanted)
-        self._mapped_bytes += max(_LEAST_MAPPED_BYTES, touched)
+        file = pa.memory_map(str(path)) if shard is None else None
+        with _as_damage():
+            if shard is None:
+                shard = self._mapped[path] = pa.ipc.open_file(file)
+            segment = _StoredSegment(shard, number, key)
+        self._mapped_bytes += max(_LEAST_MAPPED_BYTES, segment.size_of(wanted))
         return segment
 
 
-def _segment(shard: Any, number: int) -> Segment:
-    frames, blobs = shard.get_batch(number).columns
-    if not len(frames):
-        return {}
-    _, offsets, buffer = blobs.buffers()
-    data = np.frombuffer(buffer, np.uint8)
-    ends = np.frombuffer(offsets, np.int64, len(frames) + 1).tolist()
-    parts = (data[start:end] for start, end in pairwise(ends))
-    return dict(zip(frames.to_pylist(), parts, strict=True))
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    """Turn Arrow's errors on parsing an open shard into `DamagedShard`."""
+    try:
+        yield
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise DamagedShard(error) from None
+
+
+class _StoredSegment(Mapping[int, Any]):
+    """A segment in a shard. Taking a frame raises `DamagedShard` unless its checksum is right."""
+
+    def __init__(self, shard: Any, number: int, key: bytes) -> None:
+        batch = shard.get_batch(number)
+        if not batch.schema.equals(_SEGMENT):
+            raise DamagedShard("its columns have changed")
+        batch.validate()
+        frames, checksums, blobs = batch.columns
+        numbers = frames.to_pylist()
+        self._rows = {frame: row for row, frame in enumerate(numbers)}
+        if numbers:
+            _, offsets, buffer = blobs.buffers()
+            self._data = np.frombuffer(buffer, np.uint8)
+            self._ends = np.frombuffer(offsets, np.int64, len(numbers) + 1).tolist()
+            self._checksums, self._seed = checksums.to_numpy(), _seed(key, numbers)
+
+    def __getitem__(self, frame: int) -> Any:
+        row = self._rows[frame]
+        data = self._data[self._ends[row] : self._ends[row + 1]]
+        if xxhash.xxh3_64_intdigest(data.data, self._seed + row) != int(self._checksums[row]):
+            raise DamagedShard(f"frame {frame} has the wrong checksum")
+        return data
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def keys(self) -> KeysView[int]:
+        return self._rows.keys()  # Mapping's own would check a frame to see whether it is there
+
+    def size_of(self, frames: Set[int]) -> int:
+        rows = (self._rows[frame] for frame in self._rows.keys() & frames)
+        return sum(self._ends[row + 1] - self._ends[row] for row in rows)

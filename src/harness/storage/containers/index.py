@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -21,17 +21,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from harness.storage.atomic import replacing
 from harness.storage.cache import CacheContext, digest, load_or_build
 from harness.storage.containers.shard import Damaged, Extent, Scan, Shard, Wanted
 from harness.storage.containers.tar import scan_tar
 from harness.storage.containers.zip import scan_zip
 from harness.storage.parallel import STALL_S, in_parallel
 from harness.storage.s3_path import S3Path
-from harness.storage.tables import map_table
+from harness.storage.tables import (
+    latest_table,
+    map_table,
+    publish_table,
+    read_table,
+    save_table,
+    table_file,
+)
 from harness.system.errors import InputError
 
-_VERSION = 3
+_VERSION = 4
 _SLOWEST_SCAN = 1e6  # bytes a second; a scan that is slower has stalled
 # Names are bytes: not all are UTF-8. `by_name` lists a shard's rows in the order of their names.
 _SCHEMA = pa.schema(
@@ -74,9 +80,9 @@ class ShardIndex(Sequence[str]):
     `bad` says what could not be indexed, by name. Nothing in it has a row.
     """
 
-    def __init__(self, entry: Path, base: Path | S3Path, table: pa.Table) -> None:
+    def __init__(self, base: Path | S3Path, table: pa.Table) -> None:
         facts = _facts(table)
-        self._entry, self._table, self.base = entry, table, base
+        self._file, self._table, self.base = table_file(table), table, base
         self.version: str = facts["version"]
         self.bad: dict[str, str] = facts["bad"]
         self.class_names: list[str] | None = facts["class_names"]
@@ -90,10 +96,10 @@ class ShardIndex(Sequence[str]):
         filled = (number for number, count in enumerate(self._counts) if count)
         self._batches = dict(zip(filled, table.to_batches(), strict=True))
         self._viewed: dict[int, _Rows] = {}
-        _opened[entry, base, self.version] = self
+        _opened[self._file, base] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._entry, self.base, self.version)
+        return _reopen, (self._file, self.base)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -189,12 +195,13 @@ class ShardIndex(Sequence[str]):
         return shard, row - self._starts[shard]
 
 
-def _reopen(entry: Path, base: Path | S3Path, version: str) -> ShardIndex:
-    if (index := _opened.get((entry, base, version))) is not None:
+def _reopen(file: Path, base: Path | S3Path) -> ShardIndex:
+    if (index := _opened.get((file, base))) is not None:
         return index
-    if (table := _load(entry, version)) is None:
-        raise InputError(f"The shards in {base}, or their index, changed in this run. Run again.")
-    return ShardIndex(entry, base, table)
+    try:
+        return ShardIndex(base, map_table(file))
+    except OSError:
+        raise InputError(f"The index of {base} was removed in this run. Run again.") from None
 
 
 def index_entry(path: Path | S3Path, wanted: Wanted, context: CacheContext) -> Path:
@@ -205,12 +212,12 @@ def index_entry(path: Path | S3Path, wanted: Wanted, context: CacheContext) -> P
 
 def trusted_index(entry: Path, path: Path | S3Path) -> ShardIndex | None:
     """Return the cached index of the shards that `path` names, without looking at them."""
-    table = _load(entry, None)
+    table = latest_table(entry, _SCHEMA)
     if table is None:
         return None
     while len(str(path)) > _facts(table)["base_length"]:
         path = path.parent
-    return ShardIndex(entry, path, table)
+    return ShardIndex(path, table)
 
 
 def index_shards(
@@ -220,14 +227,13 @@ def index_shards(
     version = digest([(shard.name, shard.size, shard.mtime) for shard in shards], wanted)
 
     def load() -> pa.Table | None:
-        table = _load(entry, version)
+        table = _if_version(latest_table(entry, _SCHEMA), version)
         return None if table is None or _facts(table)["retry"] else table
 
     def build() -> pa.Table:
-        _build(entry, version, base, shards, wanted, context)
-        return map_table(entry)
+        return _build(entry, version, base, shards, wanted, context)
 
-    return ShardIndex(entry, base, load_or_build(entry, load, build, context.progress))
+    return ShardIndex(base, load_or_build(entry, load, build, context.progress))
 
 
 def _build(
@@ -237,18 +243,19 @@ def _build(
     shards: list[Shard],
     wanted: Wanted,
     context: CacheContext,
-) -> None:
+) -> pa.Table:
     def part(shard: Shard) -> Path:
         name = digest(str(shard.location.resolve()), wanted)
         return entry.with_name(f"shard-v{_VERSION}-{name}.arrow")
 
     def scan(shard: Shard) -> dict[str, Any]:
-        return _update_part(part(shard), shard, wanted)
+        return _facts(_update_part(part(shard), shard, wanted))
 
     def batches() -> Iterator[pa.RecordBatch]:
         for shard, facts in zip(shards, scanned, strict=True):
             if facts["count"]:
-                if (table := _load(part(shard), digest(shard.size, shard.mtime))) is None:
+                table = _update_part(part(shard), shard, wanted)
+                if _facts(table) != facts:
                     raise InputError(f"{shard.location} changed while it was indexed. Run again.")
                 yield _named_under(shard.name, table.to_batches()[0])
 
@@ -288,18 +295,18 @@ def _build(
             for name, why in facts["bad"].items()
         },
     }
-    _save(entry, whole, batches())
+    return publish_table(entry, _schema_with(whole), batches())
 
 
 def is_format(shard: Shard, extension: str) -> bool:
     return shard.name.lower().endswith(extension)
 
 
-def _update_part(entry: Path, shard: Shard, wanted: Wanted) -> dict[str, Any]:
-    """Scan a shard unless its entry is current, and return its facts."""
+def _update_part(entry: Path, shard: Shard, wanted: Wanted) -> pa.Table:
+    """Return a shard's own table, after scanning the shard unless its entry is current."""
     version = digest(shard.size, shard.mtime)
-    if (table := _load(entry, version)) is not None:
-        return _facts(table)
+    if (table := _if_version(read_table(entry, _SCHEMA), version)) is not None:
+        return table
     retry = False
     try:
         scan = _scan(shard, wanted)
@@ -317,9 +324,10 @@ def _update_part(entry: Path, shard: Shard, wanted: Wanted) -> dict[str, Any]:
         "bad": scan.bad,
         "retry": retry,
     }
+    table = pa.Table.from_batches([_batch(scan)] if scan.members else [], _schema_with(facts))
     if not retry:
-        _save(entry, facts, [_batch(scan)] if scan.members else [])
-    return facts
+        save_table(entry, table)
+    return table
 
 
 def _scan(shard: Shard, wanted: Wanted) -> Scan:
@@ -352,23 +360,15 @@ def _named_under(folder: str, batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([names, *batch.columns[1:]], schema=_SCHEMA)
 
 
-def _save(entry: Path, facts: dict[str, Any], batches: Iterable[pa.RecordBatch]) -> None:
-    schema = _SCHEMA.with_metadata({"facts": json.dumps(facts)})
-    with replacing(entry) as draft, pa.OSFile(str(draft), "wb") as sink:
-        with pa.ipc.new_stream(sink, schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
+def _schema_with(facts: dict[str, Any]) -> pa.Schema:
+    return _SCHEMA.with_metadata({"facts": json.dumps(facts)})
 
 
 def _facts(table: pa.Table) -> dict[str, Any]:
     return dict(json.loads(table.schema.metadata[b"facts"]))
 
 
-def _load(entry: Path, version: str | None) -> pa.Table | None:
-    """Map an entry, unless it is missing, damaged, or of another version than the one given."""
-    try:
-        table = map_table(entry)
-        is_current = table.schema.equals(_SCHEMA) and version in (_facts(table)["version"], None)
-    except (OSError, pa.ArrowException, ValueError, KeyError, TypeError):
-        return None
-    return table if is_current else None
+def _if_version(table: pa.Table | None, version: str) -> pa.Table | None:
+    """Return the table if one was found, and it is of this version."""
+    is_found = table is not None and table.schema.metadata
+    return table if is_found and _facts(table)["version"] == version else None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from harness.loading.media.view import write_display_matrix
 from harness.loading.workload import IndexContext
-from harness.storage.atomic import replacing
+from harness.storage.atomic import creating
 from harness.storage.cache import load_or_build
 from harness.system.resources import usable_cores
 
@@ -41,9 +41,9 @@ def sample_videos(context: IndexContext) -> Path:
 
 
 def write_drive(path: Path, seed: int, seconds: int) -> None:
-    """Write one generated video. The seed picks its scene and its rotation."""
+    """Write a generated video, unless the file exists. The seed picks its scene and rotation."""
     rotation = _ROTATIONS[seed % len(_ROTATIONS)]
-    with replacing(path) as draft:
+    with creating(path) as draft:
         _encode(draft, scene(np.random.default_rng(seed)), rotation, seconds)
         write_display_matrix(draft, rotation)
 

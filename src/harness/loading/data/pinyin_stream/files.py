@@ -34,7 +34,7 @@ from harness.loading.data.pinyin_stream.lines import (
     require_encoding,
 )
 from harness.loading.workload import IndexContext
-from harness.storage.atomic import naming_full_disk, replacing
+from harness.storage.atomic import creating, naming_full_disk
 from harness.storage.cache import cached_folder
 from harness.storage.listing import Listing
 from harness.storage.location import Location
@@ -173,7 +173,7 @@ def unpack(file: BinaryIO, name: str, copy: Path, config: PinyinConfig) -> None:
     stream = decompressed(file, name)
     with naming_full_disk(copy.parent):
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(copy) as draft, draft.open("wb") as output:
+        with creating(copy) as draft, draft.open("wb") as output:
             try:
                 if is_table(name):
                     _write_column(io.BufferedReader(stream, _HEAD_BYTES), name, output, config)

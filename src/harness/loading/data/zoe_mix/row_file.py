@@ -32,7 +32,7 @@ from harness.storage.cache import digest
 from harness.storage.exclusions import Exclusions
 from harness.storage.listing import list_files
 from harness.storage.location import Location, locate
-from harness.storage.tables import cached_table, map_table, table_version, values_by_row
+from harness.storage.tables import cached_table, map_table, table_file, table_version, values_by_row
 
 _VERSION = 4
 _BATCH_ROWS = 1000
@@ -60,7 +60,7 @@ class RowFile:
         table = cached_table(
             self.entry, SCHEMA, self._source_version, lambda: self._convert(context), context
         )
-        self._batches = table.to_batches()
+        self.table_file, self._batches = table_file(table), table.to_batches()
         self.version = table_version(table)
         self.rows = len(table)
 
@@ -104,7 +104,7 @@ class RowFile:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._batches = map_table(self.entry).to_batches()
+        self._batches = map_table(self.table_file).to_batches()
 
     def _source_version(self) -> str:
         listing = list_files(self.path, ("",))

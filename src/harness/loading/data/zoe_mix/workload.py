@@ -295,7 +295,7 @@ class ZoeMix(SampleWorkload):
     def files(self) -> list[Location]:
         locations: list[Location] = []
         for file in self.selection.files:
-            locations += [file.entry, *file.media_files()]
+            locations += [file.table_file, *file.media_files()]
         return list(dict.fromkeys(locations))
 
     def suspects(self) -> dict[str, str]:
