@@ -152,13 +152,13 @@ def download_files(name: str, config: PinyinConfig, context: IndexContext) -> Pa
         size = sum(files[n].size for n in missing)
         amount = f"{len(missing):,} of the {len(files):,} files of {name} ({size / 1e6:,.1f} MB)"
         require_room(folder, size, f"Downloading {amount}", "take fewer files with data.limit")
-        context.progress.note(f"Downloading {amount} to {folder}. data.limit takes fewer files.")
+        context.progress.note(f"Downloading {amount} to {final}. data.limit takes fewer files.")
         for done, n in enumerate(missing):
             context.progress.update(f"Downloading {name}", done, len(missing))
             _download(files[n], paths[n])
 
-    folder = _download_folder(name, config.hub_config, config.limit, context)
-    return cached_folder(folder, fill, context.progress)
+    final = _download_folder(name, config.hub_config, config.limit, context)
+    return cached_folder(final, fill, context.progress)
 
 
 def _download_folder(
