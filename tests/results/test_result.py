@@ -3,8 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.results.reading import read_result
 from harness.results.result import Result
 from harness.results.statistics import mean_interval
+from harness.system.errors import InputError
+from tests.support.results import write_result
 
 
 def test_the_interval_is_students_on_the_logarithms_and_never_reaches_zero():
@@ -28,3 +31,9 @@ def contains(now, then):
 def test_a_schema_1_result_opens_whole():
     stored = json.loads((Path(__file__).parents[1] / "formats/result-v1.json").read_text())
     assert contains(Result.model_validate(stored).model_dump(by_alias=True), stored)
+
+
+@pytest.mark.parametrize("rate", [-5, 1e-320, 1e308])
+def test_an_impossible_rate_is_named(tmp_path, rate):
+    with pytest.raises(InputError, match=r"samples_per_s\.mean: .* not a possible rate"):
+        read_result(write_result(tmp_path, metrics__samples_per_s__mean=rate))

@@ -146,3 +146,9 @@ def test_a_file_system_without_locks_can_hold_the_cache(tmp_path, monkeypatch):
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
     assert load_or_build(tmp_path / "entry", lambda: None, lambda: "built", Progress()) == "built"
+
+
+def test_a_table_that_another_valid_one_has_overwritten_is_built_again(tmp_path):
+    other = table_file(table_of(tmp_path / "other", "theirs"))
+    table_file(table_of(tmp_path / "own", "ours")).write_bytes(other.read_bytes())
+    assert table_of(tmp_path / "own", "ours")["text"].to_pylist() == ["ours"]

@@ -31,7 +31,7 @@ from harness.system.gpus import raise_if_gpu_fault
 from harness.system.notes import Notes
 from harness.system.user_code import user_code
 
-_STAND_IN_TRIES = 100
+_STAND_IN_TRIES = 1000
 
 
 def adapt_map_dataset(target: Target) -> LoaderAdapter | None:
@@ -158,13 +158,17 @@ class DatasetWorkload(Workload, UserDataset):
 
         def make_batch() -> Any:
             # Where no sample is left, any that can be read lets the rank take the step.
-            spares = ([id_] for id_ in range(min(_STAND_IN_TRIES, self.catalog.size)))
+            size = self.catalog.size  # bad samples often lie together, so the tries are spread
+            spares = ([id_] for id_ in range(0, size, max(1, size // _STAND_IN_TRIES)))
             for tried in chain([wanted], spares):
                 failed = failures if tried is wanted else {}
                 if len(samples := self._samples(tried, failed)):
                     ids.extend(id_ for id_ in tried if id_ not in failed)
                     return self._probe(samples)
-            raise InputError("No sample of the dataset can be read. Pass data.on_error=fail.")
+            raise InputError(
+                "No sample that was tried, from all over the dataset, can be read. Pass "
+                "data.on_error=fail to see why."
+            )
 
         self._set_epoch_and_seeds(chunk)
         with user_code():

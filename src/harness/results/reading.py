@@ -16,6 +16,7 @@ from harness.system.errors import InputError
 
 MAX_BYTES = 64 * 10**6
 MAX_DEPTH = 32
+_MAX_RATE = 1e15
 _MAX_INTEGER = 2**128  # no count comes near it, and a float holds any product of a few
 
 
@@ -92,6 +93,11 @@ def _faults(stored: dict[str, Any], result: Result) -> Iterator[str]:
         shlex.split(str(flatten(result.config).get("data.command")))
     except ValueError as error:
         yield f"config.data.command: {error}"
+    rates = {f"trials.{n}.samples_per_s": t.samples_per_s for n, t in enumerate(result.trials)}
+    rates["metrics.samples_per_s.mean"] = result.metrics.samples_per_s.mean or 0
+    for key, rate in rates.items():
+        if rate and not 1 / _MAX_RATE < rate < _MAX_RATE:
+            yield f"{key}: {rate:g} is not a possible rate"
     watch = result.details.watch
     if watch and all(loader.number != watch.main for loader in watch.loaders):
         yield "details.watch.loaders: none has the number in details.watch.main"

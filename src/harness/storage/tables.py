@@ -161,11 +161,12 @@ def _write(file: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> 
 
 
 def _is_intact(file: Path) -> bool:
+    """Say whether a published file has the checksum that ends it and that its name holds."""
     try:
         checksum, rest = _checksum(file, file.stat().st_size - _CHECKSUM_BYTES)
     except OSError:
         return False
-    return checksum == rest
+    return checksum == rest and checksum.hex() in file.name
 
 
 def _checksum(file: Path, size: int) -> tuple[bytes, bytes]:

@@ -130,3 +130,12 @@ def test_a_subset_keeps_its_labels(tmp_path):
     folders = [int(Path(source["path"]).parent.name) for source in sources]
     assert [source["label"] for source in sources] == folders
     assert len(sources) == 3
+
+
+def test_a_few_good_images_among_thousands_of_bad_ones_are_all_delivered(tmp_path):
+    good = [0, 2500]
+    files = {f"a/{n:04}.jpg": encoded(picture(0)) if n in good else b"junk" for n in range(2501)}
+    options = "backend.workers=0", "batch_size=64", "sampler=sequential", "data.on_error=skip"
+    with images(write_files(tmp_path, files), *options) as loader:
+        ids = [id_ for batch in loader for id_ in batch["sample_id"].tolist()]
+        assert sorted(set(ids) - {-1}) == good

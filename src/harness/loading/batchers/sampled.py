@@ -22,7 +22,7 @@ from harness.loading.state import Position, SavedState
 from harness.loading.workload import Block, SampleWorkload, Tensors
 from harness.system import usage
 
-_FILLER_TRIES = 1000  # samples that may fail to read, before an empty step is an error
+_FILLER_TRIES = 100_000  # samples that may fail to read, before an empty step is an error
 _CPU = torch.device("cpu")
 
 
@@ -31,6 +31,7 @@ class _SampleBatcher(Batcher):
     """Collates samples that were read one by one, and applies `padding` to the empty slots."""
 
     workload: SampleWorkload
+    _bad_fillers: set[int] = field(default_factory=set, init=False)
 
     def _collate(
         self,
@@ -77,9 +78,11 @@ class _SampleBatcher(Batcher):
     def _first_readable(self, ids: Iterable[int], step: Step, epoch: int) -> BatchRecord | None:
         """Return a batch for this step that holds the first of these samples that can be read."""
         slots = np.full_like(step.ids, PADDING)
-        for slots.flat[0] in islice((i for i in ids if i not in self.failed), _FILLER_TRIES):
+        untried = (i for i in ids if i not in self.failed and i not in self._bad_fillers)
+        for slots.flat[0] in islice(untried, _FILLER_TRIES):
             if record := self._read_batch(slots, step.shape, epoch, self.device):
                 return record
+            self._bad_fillers.add(int(slots.flat[0]))
         return None
 
 
