@@ -19,7 +19,7 @@ def test_a_backend_that_cannot_run_here_is_recorded_and_is_no_failure(tmp_path, 
 
 
 def test_jobs_that_fail_or_time_out_do_not_stop_the_rest(tmp_path, h264):
-    grid = "measure.timeout_s=0.1,200", "--multirun", "batch_size=0,8"
+    grid = "measure.timeout_s=0.01,200", "--multirun", "batch_size=0,8"
     command = run(tmp_path, f"data.path={h264}", *ONE_EPOCH, *grid, expect=1)
     outcomes = {(r["config"]["batch_size"], r["status"]) for r in command.results}
     assert outcomes == {(0, "failed"), (8, "timeout"), (8, "ok")}

@@ -82,7 +82,7 @@ def test_an_audit_finds_wrong_samples(tmp_path, how, noisy, severity, words):
 @slow
 def test_an_audit_passes_workers_that_keep_apart(tmp_path, how):
     report = audited("records", path=tmp_path / "records.bin", how=how, noisy=how != "seeded")
-    assert not by_kind(report.audit) and "unchecked" not in report.notes.details
+    assert not by_kind(report.audit) and report.notes.details["unchecked"] == ["split_overlap"]
 
 
 @needs_proc

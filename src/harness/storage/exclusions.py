@@ -18,8 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from harness.storage.atomic import replacing
 from harness.storage.cache import digest
 from harness.storage.containers.path import ContainerPath
-from harness.storage.listing import file_key
-from harness.storage.location import Location
+from harness.storage.location import Location, file_key
 from harness.storage.outputs import EXCLUSIONS_HEADER
 from harness.storage.text import detect_encoding, read_lines, split_cells
 from harness.system.errors import InputError

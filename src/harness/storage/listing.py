@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -46,11 +45,6 @@ class Listing(NamedTuple):
         if isinstance(self.root, Path):
             return file_version(f"{self.root}/{name}")  # several times faster than with Path
         return self.known.get(name) or file_version(self.root / name)
-
-
-def file_key(name: str) -> str:
-    """Return a file's name in the form that all ways of typing it share."""
-    return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
 def name_extensions(extensions: Collection[str]) -> str:

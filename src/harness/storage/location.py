@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,11 @@ from harness.storage.s3_path import SCHEME, S3Path, prefetched
 from harness.system.errors import InputError
 
 Location: TypeAlias = Path | S3Path | ContainerPath
+
+
+def file_key(name: str) -> str:
+    """Return a file's name in the form that all ways of typing it share."""
+    return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/")))
 
 
 def stored_in(path: Location) -> Path | S3Path:

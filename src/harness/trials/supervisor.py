@@ -155,7 +155,7 @@ def _watch(
     longest_pause_s = 0.0
     long_reads = LongReads()
     while True:
-        exit_code = group.wait(_POLL_S)
+        exit_code = group.wait(min(_POLL_S, spec.timeout_s or _POLL_S))
         now = clock.now()
         for folder, outcome in outcomes.items():
             status = Heartbeat.read(folder)

@@ -153,7 +153,8 @@ def test_a_scan_names_bad_members_and_shards_and_its_list_excludes_them(tmp_path
     member, shard = sorted(details["bad_files"])
     assert "train-0001.tar" in member and NAMES[2] in member
     assert shard == str(path / "train-0002.tar")
-    with small_loader(path, *LABELLED, f"data.exclude={details['scan']['exclude']}") as loader:
+    excluding = f"data.exclude={details['scan']['exclude']}", "data.classes=[run,walk]"
+    with small_loader(path, *LABELLED, *excluding) as loader:
         assert (tags(loader), loader.skipped) == ({0, 1, 3}, {})
         assert len(real_ids(loader)) == 3 * CLIPS
 

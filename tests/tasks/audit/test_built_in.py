@@ -137,5 +137,5 @@ TorchLoader._deliver = lambda self, name, array: deliver(self, name, array) * 0
     env = with_startup_code(tmp_path, blacken)
     options = f"data.path={h264}", "data.size=32", "batch_size=8", "backend.workers=0"
     result = run(tmp_path, "task=audit", *options, env=env, expect=3).result
-    (finding,) = result["audit"]["findings"]
-    assert (finding["kind"], finding["count"]) == ("off_plan", 8)
+    failure, warning = result["audit"]["findings"]
+    assert (failure["kind"], failure["count"], warning["kind"]) == ("off_plan", 8, "value_range")

@@ -32,7 +32,13 @@ def kinds(report):
             "word_dropout", {}, [BY_ID], 1, "pass", {"same_random_across_workers"}, marks=slow
         ),
         pytest.param(
-            "persistent", {}, [SET_EPOCH], 1, "pass", {"same_order_every_epoch"}, marks=slow
+            "persistent",
+            {},
+            [SET_EPOCH],
+            1,
+            "pass",
+            {"same_order_every_epoch", "stale_epoch"},
+            marks=slow,
         ),
         pytest.param("few_shards", {}, [], 1, "pass", {"idle_workers"}, marks=slow),
         pytest.param("buffered", {}, [], 1, "pass", {"poor_shuffle"}, marks=slow),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Literal
 
-from harness.storage.listing import file_key
+from harness.storage.location import file_key
 
 Span = tuple[float, float]  # a clip's start and end
 # A file goes by its whole name, by a clip's ID, or by that ID together with its span.

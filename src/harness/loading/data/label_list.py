@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from harness.loading.data.file_ids import FileIds, Span
 from harness.loading.data.label_json import cell, is_json, json_table, read_json
-from harness.storage.listing import file_key, name_extensions
-from harness.storage.location import Location
+from harness.storage.listing import name_extensions
+from harness.storage.location import Location, file_key
 from harness.storage.text import read_lines, split_cells
 from harness.system.errors import InputError
 

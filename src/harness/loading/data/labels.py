@@ -24,8 +24,8 @@ from harness.loading.data.label_list import (
 )
 from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
-from harness.storage.listing import empty_folders, file_key, list_files
-from harness.storage.location import Location, locate
+from harness.storage.listing import empty_folders, list_files
+from harness.storage.location import Location, file_key, locate
 from harness.system.errors import InputError
 
 NO_CLASS = -100  # the label that torch's losses ignore

@@ -21,7 +21,7 @@ from harness.loading.data.labels import Labels, LabelSource, StoredLabels
 from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
 from harness.storage.containers.path import ContainerPath
-from harness.storage.listing import file_key
+from harness.storage.location import file_key
 from harness.system.errors import InputError
 
 _SLICE = 1 << 19  # names that are handled at once

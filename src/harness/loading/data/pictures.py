@@ -70,6 +70,10 @@ class PictureWorkload(SampleWorkload):
     def _v1_fingerprints(self) -> list[str]:
         """Return the fingerprints of `_files` in a state of version 1."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what only indexing needs, since a spawned worker gets a copy."""
+        return vars(self) | {"_context": None}
+
     def _find_files(
         self, path: Location, extensions: Collection[str], context: IndexContext
     ) -> Listing | None:

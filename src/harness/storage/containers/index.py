@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from harness.storage.cache import CacheContext, digest, load_or_build
-from harness.storage.containers.shard import Damaged, Extent, Scan, Shard, Wanted
+from harness.storage.containers.shard import Damaged, Extent, Scan, Shard, Wanted, is_format
 from harness.storage.containers.tar import scan_tar
 from harness.storage.containers.zip import scan_zip
 from harness.storage.parallel import STALL_S, in_parallel
@@ -296,10 +296,6 @@ def _build(
         },
     }
     return publish_table(entry, _schema_with(whole), batches())
-
-
-def is_format(shard: Shard, extension: str) -> bool:
-    return shard.name.lower().endswith(extension)
 
 
 def _update_part(entry: Path, shard: Shard, wanted: Wanted) -> pa.Table:

@@ -13,16 +13,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from weakref import WeakValueDictionary
 
-from harness.storage.containers.index import ShardIndex, is_format
-from harness.storage.containers.shard import Extent, Shard
+from harness.storage.containers.shard import Extent, Shard, is_format
 from harness.storage.containers.zip import LOCAL_HEADER, header_length, unpack
 from harness.storage.ranged import RangedFile
 from harness.storage.s3_client import request_pool
 from harness.storage.s3_path import S3Path, Status, prefetched
 from harness.system import usage
+
+if TYPE_CHECKING:  # it imports pyarrow, which a user's processes must not get from us
+    from harness.storage.containers.index import ShardIndex
 
 _LONGEST_RUN = 16 << 20
 _LONGEST_GAP = 16 << 10  # between neighbours: headers, a label and a caption

@@ -72,6 +72,10 @@ class Shard(NamedTuple):
         return data
 
 
+def is_format(shard: Shard, extension: str) -> bool:
+    return shard.name.lower().endswith(extension)
+
+
 def _changed() -> OSError:
     return OSError(errno.ESTALE, "its shard has changed since it was indexed; run again")
 

@@ -53,11 +53,12 @@ class Setting(NamedTuple):
         return {name: getattr(self, name) for name in names}
 
     def overrides(self, rebuilds: bool) -> dict[str, Any]:
-        """Return the setting by config key. `rebuilds` is for a ready DataLoader of the user's."""
+        """Return the setting by config key, with None for a knob that is left alone.
+
+        `rebuilds` is for a ready DataLoader of the user's.
+        """
         overrides: dict[str, Any] = {"backend": self.backend}
-        overrides |= {
-            f"backend.{k}": value for k, value in self.knobs().items() if value is not None
-        }
+        overrides |= {f"backend.{name}": value for name, value in self.knobs().items()}
         if rebuilds:
             overrides["data.rebuild"] = True
         return overrides

@@ -175,7 +175,7 @@ class TrialRunner:
     def override_words(self, setting: Setting) -> list[str]:
         """Return the setting as command-line overrides."""
         overrides = setting.overrides(self.rebuilds)
-        return [f"{key}={setting_text(value)}" for key, value in overrides.items()]
+        return [f"{key}={setting_text(to)}" for key, to in overrides.items() if to is not None]
 
     def new_result(self, setting: Setting | None, role: str) -> Result:
         """Start a result for trials of this setting. `role` is its `details.tune_trial`."""

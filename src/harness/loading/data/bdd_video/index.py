@@ -21,8 +21,8 @@ from harness.loading.plan import Ids
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import digest
-from harness.storage.listing import Listing, data_root, file_key, list_files
-from harness.storage.location import Location, stored_in
+from harness.storage.listing import Listing, data_root, list_files
+from harness.storage.location import Location, file_key, stored_in
 from harness.storage.tables import read_table
 
 # A file with one of these is read or is a bad file, so some formats that FFmpeg lacks are here too.

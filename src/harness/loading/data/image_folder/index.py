@@ -22,8 +22,8 @@ from harness.loading.plan import Integers, Locality
 from harness.loading.shuffle import subset
 from harness.loading.workload import IndexContext
 from harness.storage.cache import cached_folder, digest
-from harness.storage.listing import Listing, data_root, file_key, list_files
-from harness.storage.location import Location
+from harness.storage.listing import Listing, data_root, list_files
+from harness.storage.location import Location, file_key
 from harness.storage.tables import cached_table
 
 _VERSION = 5
