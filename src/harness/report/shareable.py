@@ -116,11 +116,13 @@ class _Sharing:
             "rank host device cores init_s first_batch_s samples seconds wait_s step_s meet_s "
             "cpu_s step_slowdown lost_cpu_s work_ms peak_pss_mb peak_gpu_mb"
         )
+        timeline = _as_is("seconds samples_per_s wait_ms")
+        timeline["rank_waits"] = _as_is("first_rank last_rank shares")
         trial = _as_is(
             "repeat round samples seconds samples_per_s steps warmup_steps queue_depth epochs "
             "turnover_s starting_s wait_p50_ms wait_p99_ms utilization resident_share idle_share "
             "dali_stage_ms"
-        ) | {"audit": audit, "timeline": _as_is("seconds samples_per_s wait_ms"), "ranks": rank}
+        ) | {"audit": audit, "timeline": timeline, "ranks": rank}
         metrics = _as_is(
             "init_s first_batch_s epoch_s wait_p50_ms wait_p99_ms cpu_ms_per_sample peak_pss_mb "
             "peak_gpu_mb utilization idle_share tokens_per_s padding_share mb_per_s "
@@ -178,10 +180,11 @@ class _Sharing:
             "as_is persistent pin_memory is_stream is_endless data_loaders epoch_steps batch_bytes "
             "in_order "
             "collectives may_be_more_swaps steps epochs_seen unchecked plan_checked has_state "
-            "resume_s best tune_trial failed_rank speedscope sample_sheet"
+            "resume_s best tune_trial failed_rank speedscope sample_sheet page"
         )
         sections: dict[str, _Rule] = {
             "sweep": _as_is("name most_repeats looks unfinished") | {"label": self._label},
+            "call_tree": _as_is("depth function line ms") | {"file": _short_path},
             "skipped_files": self._bad_places,
             "bad_files": self._bad_places,
             "layout": _as_is(

@@ -130,6 +130,16 @@ class TransformTime(_Section):
     size_out: str | None = None
 
 
+class CallTime(_Section):
+    """One call in the loader's call tree, which lists each call before those that it makes."""
+
+    depth: int = Field(ge=0)
+    function: str
+    file: str
+    line: int | None  # null in a library, where the lines of a function count together
+    ms: Number  # for one sample, with the calls that it makes
+
+
 class Cause(_Section):
     """One reason why the loop waits for its loader, with the cure."""
 
@@ -323,6 +333,7 @@ class Details(_Section):
     # The job
     sweep: SweepJob | None = None
     wandb: WandbRun | None = None
+    page: str | None = None  # the path of its page
 
     # The data
     index_s: Number | None = None  # the time that it took to build or open the index
@@ -387,6 +398,7 @@ class Details(_Section):
     profile: list[ProfiledFunction] | None = None  # the hottest first
     lines: list[LineTime] | None = None  # the slowest first
     transforms: list[TransformTime] | None = None  # likewise
+    call_tree: list[CallTime] | None = None  # what the page draws as a flame graph
     causes: list[Cause] | None = None  # the best first; empty if the step is well fed
     speedscope: str | None = None  # the path of the workers' sampled stacks
 

@@ -137,12 +137,24 @@ class RankFigures(_Model):
     observed: dict[str, int] = Field(default={}, exclude=True, repr=False)
 
 
+class RankWaits(_Model):
+    """The share of each slice of a timeline in which a rank waited for data.
+
+    In a large job, one row stands for several ranks, and holds their greatest share.
+    """
+
+    first_rank: int
+    last_rank: int
+    shares: list[float]
+
+
 class Timeline(_Model):
     """The timed window in slices: when each ends, its rate, and the slowest rank's mean wait."""
 
     seconds: list[float] = []
     samples_per_s: list[float] = []
     wait_ms: list[float] = []
+    rank_waits: list[RankWaits] = []  # empty for one rank
 
 
 class Trial(_Model):

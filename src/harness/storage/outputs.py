@@ -35,7 +35,8 @@ _BEGINNINGS = {
     r'|\{"traceEvents": \[\{"ph": "M", "name": "process_name", "pid": 1, "tid": 0, '
     r'"args": \{"name": "rank \d+ on '
     rf'|\{{"exporter": "{SOFTWARE}"',
-    ".html": r"(?s)\s*<!doctype html>.*?<title>Loader comparison</title>",
+    ".html": r"(?s)\s*<!doctype html>.*?"
+    rf'(<meta name="generator" content="{SOFTWARE}">|<title>Loader comparison</title>)',
     ".csv": r"\ufeff(work,)?(place,)?run,label,.*,error,warnings,command\r?\n",
     ".yaml": r"(?s).*_target_: harness\.(tasks|cli)\.",  # Hydra's copies of our config
     ".log": re.escape(LOG_HEADER.strip()),
@@ -45,7 +46,7 @@ _BEGINNINGS[".htm"] = _BEGINNINGS[".html"]
 
 _DEFAULT_NAMES = (
     r"result\.json"
-    r"|(report|trace|profile\.speedscope|exclude|preview|contact_sheet)(-\d+)?\.(csv|html|json|txt|xlsx|png)"
+    r"|(report|job|trace|profile\.speedscope|exclude|preview|contact_sheet)(-\d+)?\.(csv|html|json|txt|xlsx|png)"
     r"|samples(-\d+)?\.png"
 )
 # These are taken for ours by their place in a run's folder. W&B's client writes most of them.

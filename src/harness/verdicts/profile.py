@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from harness.evidence.profile import Frame, Profile, Stack
-from harness.results.details import LineTime, ProfiledFunction, TransformTime
+from harness.results.details import CallTime, LineTime, ProfiledFunction, TransformTime
 
 READ, DECODE, COLLATE, COLLECTION = "read", "decode", "collate", "garbage collection"
 
 _LEAST_LOOKS = 20  # with fewer, a share could be off by a third
 _LISTED, _LEAST_SHARE = 20, 0.002
+_MOST_CALLS = 150
 _READERS = {"read", "readinto", "pread", "open", "fromfile", "read_file", "read_bytes", "recv_into"}
 _DECODERS = {"imread", "imdecode", "decode_jpeg", "decode_png", "decode_image", "decode_webp"}
 _DECODING_FILES = ("PIL/ImageFile.py", "torchvision/io/", "torchcodec/", "decord/", "soundfile.py")
@@ -130,6 +131,30 @@ class CodeTimes:
                 TransformTime(name=name, ms=round(ms, 4), size_in=size_in, size_out=size_out)
             )
         return rows
+
+    @cached_property
+    def call_tree(self) -> list[CallTime]:
+        """The calls with the most time. Each is followed by those that it makes, slowest first."""
+        times: Counter[tuple[tuple[str, str, int | None], ...]] = Counter()
+        for spot in self.spots:
+            calls = tuple(
+                (frame.function, frame.file, frame.line if frame.owner == "user" else None)
+                for frame in spot.stack.frames
+            )
+            times.update({calls[: depth + 1]: spot.ms for depth in range(len(calls))})
+        # A caller has at least its callee's time and was counted first, so no call loses its caller.
+        places = {
+            path: place
+            for place, (path, ms) in enumerate(times.most_common(_MOST_CALLS))
+            if ms >= _LEAST_SHARE * self.sample_ms
+        }
+        tree = []
+        for path in sorted(places, key=lambda p: [places[p[: n + 1]] for n in range(len(p))]):
+            (function, file, line), ms = path[-1], round(times[path], 4)
+            tree.append(
+                CallTime(depth=len(path) - 1, function=function, file=file, line=line, ms=ms)
+            )
+        return tree
 
     @cached_property
     def functions(self) -> list[ProfiledFunction]:

@@ -39,7 +39,7 @@ class Conclusion:
     def code_details(self) -> dict[str, object]:
         code = self.code
         times = {"profile": code.functions, "lines": code.lines, "transforms": code.transforms}
-        return dict(times) if code.spots else {}
+        return {**times, "call_tree": code.call_tree} if code.spots else {}
 
     def add_to(self, result: Result) -> None:
         result.metrics = self.metrics

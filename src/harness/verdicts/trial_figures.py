@@ -3,19 +3,21 @@
 `results.statistics` then averages the trials of a run.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from harness.evidence.profile import split_observed
-from harness.evidence.timing import RankTiming, StepTally, wait_of_bucket
-from harness.results.result import Audit, RankFigures, Timeline, Trial
+from harness.evidence.timing import Floats, RankTiming, StepTally, wait_of_bucket
+from harness.results.result import Audit, RankFigures, RankWaits, Timeline, Trial
 from harness.results.statistics import idle_share
 from harness.verdicts.lost_time import lost_seconds, without_startup
 
 _MOST_SLICES, _MOST_SLICES_OF_JOB = 40, 200  # of a timeline
 _LEAST_STEPS_PER_SLICE = 4
+_MOST_RANK_ROWS = 32
 
 
 def make_trial(
@@ -132,6 +134,7 @@ def _timeline(ranks: Sequence[RankTiming], job_began: float | None) -> Timeline:
     began = job_began or 0
     edges = np.linspace(0, max(rank.tally.ended_at for rank in ranks) - began, slices + 1)
     rates, waits_s = np.zeros(slices), np.zeros(slices)
+    wait_shares = {}
     for rank in ranks:
         times, *columns = rank.tally.timeline().T
         steps, samples, wait_s = (np.diff(np.interp(edges, times - began, c)) for c in columns)
@@ -139,11 +142,27 @@ def _timeline(ranks: Sequence[RankTiming], job_began: float | None) -> Timeline:
             rates += samples / np.diff(edges)
         mean_wait_s = np.divide(wait_s, steps, out=np.zeros(slices), where=steps > 0)
         waits_s = np.maximum(waits_s, mean_wait_s)
+        wait_shares[rank.rank] = wait_s / np.diff(edges)
     return Timeline(
         seconds=edges[1:].round(4).tolist(),
         samples_per_s=rates.round(2).tolist(),
         wait_ms=(1000 * waits_s).round(3).tolist(),
+        rank_waits=_rank_waits(wait_shares) if len(ranks) > 1 else [],
     )
+
+
+def _rank_waits(shares: dict[int, Floats]) -> list[RankWaits]:
+    """Join neighbouring ranks into few rows. A mean would hide the one rank that holds up all."""
+    ranks = sorted(shares)
+    size = math.ceil(len(ranks) / _MOST_RANK_ROWS)
+    return [
+        RankWaits(
+            first_rank=group[0],
+            last_rank=group[-1],
+            shares=np.max([shares[rank] for rank in group], axis=0).clip(0, 1).round(2).tolist(),
+        )
+        for group in (ranks[at : at + size] for at in range(0, len(ranks), size))
+    ]
 
 
 def _lost_cpu_by_host(ranks: Sequence[RankTiming]) -> dict[str, float]:
