@@ -10,7 +10,8 @@ from PIL import Image
 
 from harness import HarnessError, api
 from harness.config.compose import compose
-from harness.loading.data.label_list import read_class_file, read_label_list
+from harness.loading.data.class_list import read_class_file
+from harness.loading.data.label_list import read_label_list
 from harness.system.progress import Progress
 from tests.support.images import encoded, images, picture, write_files
 from tests.support.loading import small_loader

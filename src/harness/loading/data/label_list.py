@@ -1,31 +1,37 @@
-"""Reading the two kinds of text file that give labels: a list of files, and a list of classes.
+"""Reading a list of files and their labels.
 
-A list of files is a CSV or JSON file, or has `path label` lines. It names files by path or by id.
-A class file has a name on each line, with or without its number, or is JSON. Each file is read in
+It is a CSV or JSON file, or has `path label` lines, and names files by path or by id. It is read in
 one layout, and refused if that is unclear.
 """
 
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterable
-from decimal import Decimal
 from functools import partial
 from itertools import chain, islice, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness.loading.data.file_ids import FileIds, Span
-from harness.loading.data.label_json import cell, is_json, json_table, read_json
+from harness.loading.data.label_json import is_json, json_table, read_json
+from harness.loading.data.label_text import (
+    LABEL_COLUMNS,
+    MOST_TITLE_LINES,
+    SEPARATORS,
+    Lines,
+    clean_name,
+    content_lines,
+    is_number,
+    plain_number,
+    words_in,
+)
 from harness.storage.listing import name_extensions
 from harness.storage.location import Location, file_key
-from harness.storage.text import read_lines, split_cells
+from harness.storage.text import split_cells
 from harness.system.errors import InputError
 
 SPLIT_WORDS = {
     "train", "training", "trainval", "val", "valid", "validation", "dev", "test", "testing", "eval",
     "evaluation", "holdout",
 }  # fmt: skip
-_SEPARATORS = ("\t", ",", ";", "|")
-_LABEL_COLUMNS = ("label", "class", "category", "target", "action", "y")
 # A column with one of these words in its name holds something other than labels.
 _OTHER_COLUMNS = SPLIT_WORDS | {
     "split", "set", "subset", "fold", "partition", "phase", "usage", "width", "height", "size",
@@ -39,12 +45,6 @@ _ROW_ID = re.compile(r"(image|img|video|clip|file|sample|row)?(id|idx|index|uid|
 _FILE_ID = re.compile(
     r"(image|img|photo|video|vid|clip|file|sample|youtube|yt)?(id|uid|uuid|key|name|path|filename)?"
 )
-_NUMBER_COLUMNS = frozenset(["id", "idx", "index", "ind", "number", "num", "no"])
-_CLASS_HEADER = {
-    *_LABEL_COLUMNS,
-    *_NUMBER_COLUMNS,
-    *["name", "names", "labels", "classes", "categories", "classname"],
-}
 _DECIMAL = r"-?\d+(?:\.\d+)?"
 # A bracketed list, several numbers, a name followed by a box, or names joined by a separator.
 _SEVERAL_VALUES = re.compile(
@@ -54,11 +54,8 @@ _SEVERAL_VALUES = re.compile(
 _OBJECTS = re.compile(rf"(?:[^\W\d]\S*(?:\s+{_DECIMAL}){{4}}(?:\s+|$))+")
 _PLACEHOLDER = re.compile(r"\[[^][]*\]")
 _SAMPLED_ROWS = 100
-_MOST_TITLE_LINES = 20
 _LEAST_ROWS_TO_REPEAT = 20  # in a list this long, some class has two files
-_LONGEST_LINE = 10_000
 
-Lines = list[tuple[int, str]]  # with their numbers
 Rows = Iterable[tuple[int, list[str]]]  # each row's number and cells
 
 
@@ -102,7 +99,7 @@ class LabelList(NamedTuple):
                 )
         if self.is_named or not doubtful:
             return
-        if all(SPLIT_WORDS.intersection(_words(label)) for label in lines):
+        if all(SPLIT_WORDS.intersection(words_in(label)) for label in lines):
             what = "splits"
         elif all(label.lower().endswith(tuple(extensions)) for label in lines):
             what = "files"
@@ -116,10 +113,6 @@ class LabelList(NamedTuple):
             f"{self.path} seems to have {what} in the place of labels, such as "
             f"{min(doubtful)[:80]}. Give it a header, and a column of labels named `label`."
         )
-
-
-def is_number(label: str) -> bool:
-    return label.isascii() and label.isdecimal() and len(label) <= 18
 
 
 def read_label_list(
@@ -138,7 +131,7 @@ def read_label_list(
     if is_json(path):
         table = _table_of_json(path, endings, ids)
     else:
-        lines = _lines(path, comment="#")
+        lines = content_lines(path, comment="#")
         table = _table_of_paths(lines, endings) or _table_of_ids(path, lines, ids)
     if table is None:
         raise InputError(
@@ -186,7 +179,7 @@ def _counts_rows(labels: list[str]) -> bool:
 def _plain_labels(path: Location, unit: str, entries: list[_Entry]) -> dict[str, str]:
     """Return the label that each cell stands for. If all have boxes, these are dropped."""
     firsts = {text: number for number, _, text, _ in reversed(entries)}
-    labels = {text: _clean(path, n, _plain_number(text), unit) for text, n in firsts.items()}
+    labels = {text: clean_name(path, n, plain_number(text), unit) for text, n in firsts.items()}
     if all(map(_OBJECTS.fullmatch, filter(None, labels.values()))):
         for text, objects in labels.items():
             classes = sorted(set(objects.split()[::5]))
@@ -215,35 +208,6 @@ def _find_files(
     return files
 
 
-def _lines(path: Location, comment: str) -> Lines:
-    """Return the lines that are neither empty rows nor comments."""
-    lines = [(n, line.strip("\r ")) for n, line in enumerate(read_lines(path), 1)]
-    for number, line in lines:
-        if len(line) > _LONGEST_LINE or "\0" in line:
-            raise InputError(f"{path}, line {number}: this is no list. Save it as CSV.")
-    skipped = re.compile(rf'{comment}|sep=.$|[ \t,;|"]*$')
-    return [(n, line) for n, line in lines if not skipped.match(line)]
-
-
-def _clean(path: Location, number: int, name: str, unit: str = "line") -> str:
-    if not name.isascii() and any(0xD800 <= ord(character) <= 0xDFFF for character in name):
-        raise InputError(f"{path}, {unit} {number}: this is not UTF-8. Save it as CSV UTF-8.")
-    return unicodedata.normalize("NFC", name)
-
-
-def _plain_number(text: str) -> str:
-    """Return a whole number saved as `+2`, `2,0` or `2.0e+00` as `2`, or else the text."""
-    if not is_number(text) and re.fullmatch(r"[-+]?\d{1,18}([.,]0+|(\.\d+)?[eE]\+\d\d?)?", text):
-        value = Decimal(text.replace(",", "."))
-        if value == int(value):
-            return str(int(value))
-    return text
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.lower())
-
-
 def _is_file(text: str, extensions: tuple[str, ...]) -> bool:
     return text.lower().endswith(extensions) and not text.startswith(("http://", "https://"))
 
@@ -268,9 +232,9 @@ def _table_of_paths(lines: Lines, extensions: tuple[str, ...]) -> _Table | None:
         match = spaced.fullmatch(line)
         return [match[1], (match[2] or "").strip('" \t')] if match else ["", ""]
 
-    for first, (_, line) in enumerate(islice(lines, _MOST_TITLE_LINES)):
+    for first, (_, line) in enumerate(islice(lines, MOST_TITLE_LINES)):
         above = lines[first - 1][1] if first else ""
-        for separator in _SEPARATORS:
+        for separator in SEPARATORS:
             cells = split_cells(line, separator)
             files = [at for at, text in enumerate(cells) if _is_file(text, extensions)]
             if len(cells) > 1 and files:
@@ -284,8 +248,8 @@ def _table_of_paths(lines: Lines, extensions: tuple[str, ...]) -> _Table | None:
 
 def _table_of_ids(path: Location, lines: Lines, ids: FileIds) -> _Table | None:
     """Return the table below a header that names a column of ids, or whose rows start with ids."""
-    for first, (_, line) in enumerate(islice(lines, _MOST_TITLE_LINES)):
-        for separator in (*_SEPARATORS, " "):
+    for first, (_, line) in enumerate(islice(lines, MOST_TITLE_LINES)):
+        for separator in (*SEPARATORS, " "):
             ((_, cells),) = _split([(0, line)], separator)
             if separator != " " and len(cells) < 2:
                 continue
@@ -293,7 +257,7 @@ def _table_of_ids(path: Location, lines: Lines, ids: FileIds) -> _Table | None:
                 # A single word above it may be a missing file's id, so only phrases are titles.
                 start = max((at + 1 for at in range(first) if " " in lines[at][1]), default=0)
                 return _Table([], ((n, [row.strip('"')]) for n, row in lines[start:]), 0, True)
-            if cells[0] in ids and not any(_words(text) == ["label"] for text in cells):
+            if cells[0] in ids and not any(words_in(text) == ["label"] for text in cells):
                 for number, above in _split(lines[:first], separator):
                     if any(above[1:]) or not any(cells[1:]):
                         raise InputError(
@@ -311,7 +275,7 @@ def _table_of_ids(path: Location, lines: Lines, ids: FileIds) -> _Table | None:
 
 
 def _is_id_column(name: str) -> bool:
-    return bool(words := _words(name)) and bool(_FILE_ID.fullmatch("".join(words)))
+    return bool(words := words_in(name)) and bool(_FILE_ID.fullmatch("".join(words)))
 
 
 def _is_header_of_ids(cells: list[str], ids: FileIds) -> bool:
@@ -395,7 +359,7 @@ def _entries(
 def _span_columns(header: list[str]) -> list[int]:
     """Return the columns of a clip's start and end, if there is one of each."""
     start, end = (
-        [at for at, name in enumerate(header) if re.search(pattern, "".join(_words(name)))]
+        [at for at, name in enumerate(header) if re.search(pattern, "".join(words_in(name)))]
         for pattern in (r"^(time)?start", r"^(time)?end")
     )
     return start + end if len(start) == len(end) == 1 else []
@@ -406,14 +370,14 @@ def _template_column(header: list[str], rows: list[list[str]], labels: int | Non
 
     Such labels are captions, as `lifting a cup` is of the class `Lifting [something]`.
     """
-    column = next((at for at, name in enumerate(header) if _words(name) == ["template"]), None)
+    column = next((at for at, name in enumerate(header) if words_in(name) == ["template"]), None)
     if column is None or labels is None:
         return None
 
     def is_filled_in(cells: list[str]) -> bool:
         if max(column, labels) >= len(cells):
             return False
-        fixed, words = _words(_PLACEHOLDER.sub(" ", cells[column])), iter(_words(cells[labels]))
+        fixed, words = words_in(_PLACEHOLDER.sub(" ", cells[column])), iter(words_in(cells[labels]))
         return bool(fixed) and "[" in cells[column] and all(word in words for word in fixed)
 
     return column if 2 * sum(map(is_filled_in, rows)) >= len(rows) else None
@@ -427,13 +391,13 @@ def _label_column(
     A value in a column that has no name, or one such as `label2`, would be a second label.
     """
     others = [at for at in range(max(len(header), len(cells))) if at != file_column]
-    words = {at: _words(header[at]) if at < len(header) else [] for at in others}
+    words = {at: words_in(header[at]) if at < len(header) else [] for at in others}
     filled = [at for at in others if at < len(cells) and cells[at]]
     possible = [at for at in others if not _OTHER_COLUMNS.intersection(words[at])]
     possible = [at for at in possible if not _ROW_ID.fullmatch("".join(words[at]))]
     possible = [at for at in possible if words[at] or at or not header]  # not pandas' row numbers
-    exact = [at for word in _LABEL_COLUMNS for at in others if words[at] == [word]]
-    similar = [at for at in possible if {*_LABEL_COLUMNS, "labels"}.intersection(words[at])]
+    exact = [at for word in LABEL_COLUMNS for at in others if words[at] == [word]]
+    similar = [at for at in possible if {*LABEL_COLUMNS, "labels"}.intersection(words[at])]
     only_ones = [ats for ats in (filled, others) if set(ats) <= set(possible)]
     for candidates in (exact[:1], similar, *only_ones):
         if len(candidates) == 1:
@@ -457,186 +421,3 @@ def _label_column(
         f"{path} has several columns, and it is unclear which holds the labels. Give it a header "
         "in which that column is named `label`."
     )
-
-
-class ClassList(NamedTuple):
-    """The classes that `data.classes` gives."""
-
-    numbers: dict[str, int]  # by name
-    is_numbered: bool = False  # the numbers are the file's own, and not the order of its lines
-    differs_from_lines: bool = False  # some class's number is not the position of its line
-
-
-def classes_in_order(names: list[str], where: object = "data.classes") -> ClassList:
-    if not names or len(set(names)) < len(names):
-        raise InputError(f"{where} must name each class once, in the order of their labels.")
-    return ClassList({name: number for number, name in enumerate(names)})
-
-
-def read_class_file(path: Location, labels: Collection[str]) -> ClassList:
-    """Read a class file. The `labels` that the data has tell a name from a header or a number."""
-    if is_json(path):
-        return _classes_of_json(path, read_json(path), labels)
-    lines = [(n, _clean(path, n, line)) for n, line in _lines(path, comment="# ")]
-    names = [line.strip(" \t,;|").strip('"') for _, line in lines]
-
-    def is_header(at: int) -> bool:
-        words = set(_words(names[at]))
-        is_table = any(separator in names[at] for separator in _SEPARATORS)
-        if not (words & _CLASS_HEADER if is_table else words and words <= _CLASS_HEADER):
-            return False
-        if any(map(is_number, words)) or any(name in labels for name in names[: at + 1]):
-            return False
-        if is_table:  # "tench, Tinca tinca" is a name, and "id,name" a header
-            cells = re.split(r"[\t,;|]", names[at])
-            return any(cell and set(_words(cell)) <= _CLASS_HEADER for cell in cells) and at < 4
-        # Further down, "label" may be a class. A title is set off by an empty row, or is a phrase.
-        return at == 0 or (at < 4 and (lines[at][0] > lines[at - 1][0] + 1 or " " in names[0]))
-
-    first = next((at + 1 for at in range(min(len(names), 4)) if is_header(at)), 0)
-    header, lines, names = lines[first - 1][1] if first else "", lines[first:], names[first:]
-    are_names = bool(labels) and set(labels) <= set(names)
-    numbered = None if are_names else _numbered_classes(path, header, lines, labels)
-    if numbered is None and not are_names:
-        numbered = _described_classes(path, names, labels)
-    if numbered is None:
-        return classes_in_order(names, path)._replace(differs_from_lines=bool(first))
-    return numbered
-
-
-def _described_classes(
-    path: Location, lines: list[str], labels: Collection[str]
-) -> ClassList | None:
-    """Return the classes of lines such as `n01440764 tench, Tinca tinca`, if labels use the codes.
-
-    A code has a letter and a digit, so that the label `tiger` is not taken for `tiger shark`.
-    """
-    rows = [re.split(r'"?[\s,;|:]+"?', line, maxsplit=2) for line in lines]
-    codes = [row[0] for row in rows]
-    is_code = re.compile(r"(?=.*\d).*[^\W\d]").match
-    if set(codes).isdisjoint(labels) or not all(map(is_code, codes)):
-        return None
-    if all(len(row) > 1 and is_number(row[1]) for row in rows):
-        return _with_numbers(path, codes, [row[1] for row in rows])
-    return classes_in_order(codes, path)
-
-
-def _with_numbers(path: Location, names: list[str], numbers: list[str]) -> ClassList:
-    by_name: dict[str, int] = {}
-    taken = set()
-    for name, number in zip(names, numbers, strict=True):
-        if not name or not is_number(number) or name in by_name or int(number) in taken:
-            raise InputError(
-                f"{path} has the class {name[:80]} with the number {number[:80]}. Each class needs "
-                "a name and a number of its own."
-            )
-        by_name[name] = int(number)
-        taken.add(int(number))
-    return ClassList(by_name, is_numbered=True)
-
-
-def _classes_of_json(
-    path: Location, value: list[Any] | dict[str, Any], labels: Collection[str]
-) -> ClassList:
-    """Return the classes of an array of names or records, or of a map between names and numbers."""
-    header: list[str] = []
-    if isinstance(value, dict) and not any(isinstance(each, dict) for each in value.values()):
-        rows = [
-            list(map(cell, [key, *each] if isinstance(each, list) else [key, each]))
-            for key, each in value.items()
-        ]
-    else:
-        header, *rows = json_table(path, value)
-    if len(set(map(len, rows))) == 1:
-        columns = [
-            [_clean(path, n, _plain_number(text), "record") for n, text in enumerate(column, 1)]
-            for column in zip(*rows, strict=True)
-        ]
-        words = [set(_words(name)) for name in header or [""] * len(columns)]
-        numeric = [at for at, c in enumerate(columns) if 2 * sum(map(is_number, c)) > len(c)]
-        named = [at for at in range(len(columns)) if at not in numeric]
-        numbers = {tuple(columns[at]) for at in numeric if words[at] <= _CLASS_HEADER}
-        if len(columns) == 1:
-            return classes_in_order(columns[0], path)
-        if named and len(numbers) < 2:
-            used = {at: sum(name in labels for name in columns[at]) for at in named}
-            best = max(named, key=lambda at: (used[at], "name" in words[at]))
-            if numbers:
-                return _with_numbers(path, columns[best], list(numbers.pop()))
-            if isinstance(value, list):  # the order of a map's keys means nothing
-                return classes_in_order(columns[best], path)
-    raise InputError(
-        f"{path} doesn't give each class one name and one number. Write an array of names in the "
-        'order of their labels, or a map such as {"cat": 0, "dog": 1}.'
-    )
-
-
-def _numbered_classes(
-    path: Location, header: str, lines: Lines, labels: Collection[str]
-) -> ClassList | None:
-    """Return the classes of a file with several columns, or None if it has only names."""
-    for separator in (*_SEPARATORS, " "):
-        rows = [(n, _class_cells(line, separator)) for n, line in lines]
-        columns = [_words(cell) for cell in split_cells(header, separator)]
-        if len(columns) < 2:
-            columns = []
-            titles = next((at for at, (_, cells) in enumerate(rows) if _has_number(cells)), 0)
-            if titles > min(_MOST_TITLE_LINES, len(rows) - titles):
-                continue
-            if titles and not {"0", "1"}.intersection(rows[titles][1]):
-                continue
-            rows = rows[titles:]
-            if 2 * sum(_has_number(cells) for _, cells in rows) <= len(rows):
-                continue
-        if not rows or len(rows[0][1]) < 2:
-            continue
-        first = rows[0][1]
-        words = [set(each) for each in [*columns, *[[]] * len(first)]]
-        numeric = [at for at, cell in enumerate(first) if is_number(cell)]
-        texts = [at for at, cell in enumerate(first) if cell and at not in numeric]
-        if not texts:
-            continue
-        cells_of = [[*cells, *[""] * len(first)] for _, cells in rows]
-        name_column = max(
-            texts,
-            key=lambda at: (sum(c[at] in labels for c in cells_of), "name" in words[at]),
-        )
-        names = [cells[name_column] for cells in cells_of]
-        numeric = [at for at in numeric if words[at] <= _CLASS_HEADER]  # and not a count
-        numeric = [at for at in numeric if words[at]] or numeric
-        if not numeric:
-            return classes_in_order(names, path)
-        found = {tuple(cells[at] for cells in cells_of) for at in numeric}
-        numbers = min(found)
-        # The names "Boeing 737" and "type 1" end in a number too.
-        if separator == " " and numeric[0] > name_column:
-            is_used = not {"0", "1", *labels}.isdisjoint(numbers)
-            if len(set(names)) < len(names) or not is_used:
-                continue
-        if len(found) > 1:
-            raise InputError(f"{path} has several columns of numbers. Keep only the labels' one.")
-        by_name: dict[str, int] = {}
-        taken = set()
-        for (line, _), name, number in zip(rows, names, numbers, strict=True):
-            if not name or not is_number(number) or name in by_name or int(number) in taken:
-                raise InputError(
-                    f"{path}, line {line}: each class needs a name and a number of its own."
-                )
-            by_name[name] = int(number)
-            taken.add(int(number))
-        return ClassList(by_name, is_numbered=True)
-    return None
-
-
-def _class_cells(line: str, separator: str) -> list[str]:
-    """Split a class file's line. Spaces part only a number at either end from the name."""
-    if separator == " ":
-        line = line.strip('\t,;|"')
-        match = re.fullmatch(r"(\d+)(?::\s*|[.)]?\s+)(.+)", line)
-        match = match or re.fullmatch(r"(.+?):?\s+(\d+)", line)
-        return [cell.strip("\"'") for cell in match.groups()] if match else [line]
-    return list(map(_plain_number, split_cells(line, separator)))
-
-
-def _has_number(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) > 1 and any(map(is_number, cells))

@@ -11,17 +11,10 @@ from typing import NamedTuple, overload
 import numpy as np
 import pyarrow as pa
 
+from harness.loading.data.class_list import ClassList, classes_in_order, read_class_file
 from harness.loading.data.config import VisualConfig
-from harness.loading.data.label_list import (
-    SPLIT_WORDS,
-    ClassList,
-    LabelList,
-    Row,
-    classes_in_order,
-    is_number,
-    read_class_file,
-    read_label_list,
-)
+from harness.loading.data.label_list import SPLIT_WORDS, LabelList, Row, read_label_list
+from harness.loading.data.label_text import is_number
 from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
 from harness.storage.listing import empty_folders, list_files

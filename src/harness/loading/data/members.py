@@ -16,7 +16,8 @@ import pyarrow.compute as pc
 import xxhash
 
 from harness.loading.data.config import VisualConfig
-from harness.loading.data.label_list import SPLIT_WORDS, is_number
+from harness.loading.data.label_list import SPLIT_WORDS
+from harness.loading.data.label_text import is_number
 from harness.loading.data.labels import Labels, LabelSource, StoredLabels
 from harness.loading.plan import Ids, Integers
 from harness.loading.shuffle import subset
