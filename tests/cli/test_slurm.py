@@ -64,16 +64,16 @@ def test_a_sweep_of_two_node_jobs_delivers_every_clip_once(tmp_path, h264):
 BOTH_NODES_BUILD = """
 import fcntl, os, pathlib, sys, time
 if "SLURMD_NODENAME" in os.environ and "harness.trials.rank" not in sys.orig_argv:
-    from harness.loading.data import copies
+    from harness.loading.data import copy_builder
     fcntl.flock = lambda *_: None  # as between the nodes of GPFS
-    fill = copies.Builder._fill
+    fill = copy_builder.Builder._fill
     def together(builder, *arguments):
         log = pathlib.Path({log!r})
         (log / f"{{builder.layout}}-{{os.environ['SLURMD_NODENAME']}}").touch()
         while len(list(log.glob(f"{{builder.layout}}-*"))) < 2:
             time.sleep(0.05)
         return fill(builder, *arguments)
-    copies.Builder._fill = together
+    copy_builder.Builder._fill = together
 """
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from harness import HarnessError
-from harness.loading.data import copies, copy_shards
+from harness.loading.data import copy_builder, copy_shards
 from tests.support.caches import make_old
 from tests.support.command import ONE_EPOCH, Command, run, wait_for, with_startup_code
 from tests.support.images import by_path, images, photos, write_files
@@ -54,7 +54,7 @@ def videos(tmp_path):
 
 @pytest.fixture
 def _a_shard_for_each_file(monkeypatch):
-    monkeypatch.setattr(copies, "_LEAST_PIXELS", 1)
+    monkeypatch.setattr(copy_builder, "_LEAST_PIXELS", 1)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -173,14 +173,14 @@ def slow_builds(folder, host="one"):
         f"""
 import socket, sys, time
 if "harness.trials.rank" not in sys.orig_argv:
-    from harness.loading.data import copies
-    copies._LEAST_PIXELS, store = 1, copies.Builder._store
+    from harness.loading.data import copy_builder
+    copy_builder._LEAST_PIXELS, store = 1, copy_builder.Builder._store
     socket.gethostname = lambda: {host!r}
     def slowly(*arguments):
         print({host!r}, file=open({str(folder.parent / "stored.txt")!r}, "a"), flush=True)
         time.sleep(1.5)
         return store(*arguments)
-    copies.Builder._store = slowly
+    copy_builder.Builder._store = slowly
 """,
     )
 

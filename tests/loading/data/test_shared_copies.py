@@ -17,7 +17,7 @@ import pytest
 
 from harness import HarnessError
 from harness.config.compose import compose
-from harness.loading.data import copies, copy_shards
+from harness.loading.data import copies, copy_builder, copy_shards
 from harness.loading.media.view import View
 from harness.storage import leases
 from harness.system.progress import Progress
@@ -45,8 +45,8 @@ def open_copy(folder, config, version=0, files=FILES, on_frame=lambda: None):
 
     facts = {"size": 1, "mtime": version, "frames": FRAMES, "height": SIDE, "width": SIDE}
     table = pa.Table.from_pylist([facts | {"name": b"%d" % file} for file in range(files)])
-    originals = copies.Originals(
-        folder / "videos", table, lambda file, *_: copies.Original(SIDE, SIDE, frames(file))
+    originals = copy_builder.Originals(
+        folder / "videos", table, lambda file, *_: copy_builder.Original(SIDE, SIDE, frames(file))
     )
     return copies.Copy(config, originals, folder / "cache", Progress())
 
@@ -63,9 +63,9 @@ def is_right(copy, file, version=0):
 
 @pytest.fixture(autouse=True)
 def _a_shard_for_each_file_and_no_workers(monkeypatch):
-    monkeypatch.setattr(copies, "_LEAST_PIXELS", 1)
+    monkeypatch.setattr(copy_builder, "_LEAST_PIXELS", 1)
     monkeypatch.setattr(
-        copies, "in_parallel", lambda work, items, *_, **__: (work(i) for i in items)
+        copy_builder, "in_parallel", lambda work, items, *_, **__: (work(i) for i in items)
     )
 
 
@@ -144,7 +144,7 @@ def job(folder, config, seed):
 
     sys.modules["fcntl"].flock = step  # so a lock always succeeds
     os.fsync = step
-    copies.socket.gethostname = lambda: str(seed % 3)
+    copy_builder.socket.gethostname = lambda: str(seed % 3)
     if is_cleaner := seed % 4 == 0:  # to whom all is old, even the others' leases
         leases._is_old = lambda path: path.suffix != ".part"
     version = chance.randrange(3)

@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.loading.data.config import VisualConfig
-from harness.loading.data.copies import Copy, Originals
+from harness.loading.data.copies import Copy
+from harness.loading.data.copy_builder import Originals
 from harness.loading.data.indexing import FileIndex, Row, index_schema
 from harness.loading.data.labels import Labels, LabelSource
 from harness.loading.data.members import Members

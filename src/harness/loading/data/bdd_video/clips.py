@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.index import INFO_FIELDS
-from harness.loading.data.copies import Copy, Original, Resolution
+from harness.loading.data.copies import Copy
+from harness.loading.data.copy_builder import Original, Resolution
 from harness.loading.media.video_decode import all_frames
 from harness.loading.media.video_file import Timeline, VideoInfo
 from harness.loading.plan import Catalog, Ids, Locality

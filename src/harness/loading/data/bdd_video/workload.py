@@ -17,7 +17,8 @@ from harness.loading.data.bdd_video.config import BddVideoConfig
 from harness.loading.data.bdd_video.dali_graphs import CODECS, video_graphs
 from harness.loading.data.bdd_video.index import EXTENSIONS, index_members, index_videos
 from harness.loading.data.bdd_video.samples import sample_videos
-from harness.loading.data.copies import Copy, Originals
+from harness.loading.data.copies import Copy
+from harness.loading.data.copy_builder import Originals
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
 from harness.loading.data.members import Members
 from harness.loading.data.pictures import PictureWorkload

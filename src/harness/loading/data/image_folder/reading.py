@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from harness.loading.data.copies import Copy, Original, Resolution
+from harness.loading.data.copies import Copy
+from harness.loading.data.copy_builder import Original, Resolution
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.media.image import (
     ImageInfo,

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from harness.loading.data.copies import Copy, Originals
+from harness.loading.data.copies import Copy
+from harness.loading.data.copy_builder import Originals
 from harness.loading.data.image_folder.config import ImageFolderConfig
 from harness.loading.data.image_folder.dali_graphs import DecodeStage, ImageGraphs, why_not_dali
 from harness.loading.data.image_folder.index import (
