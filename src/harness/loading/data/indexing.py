@@ -35,6 +35,21 @@ def name_array(names: Sequence[str]) -> pa.Array:
     return pa.array(list(map(os.fsencode, names)), pa.binary())
 
 
+def name_list(names: pa.Array | pa.ChunkedArray) -> list[str]:
+    """Return a column of binary names as strings."""
+    return list(map(os.fsdecode, names.to_pylist()))
+
+
+def versions_of(files: pa.Table) -> Ids:
+    """Return each file's size and modification time, which are -1 if it has not been read."""
+    return np.column_stack([files[key].fill_null(-1).to_numpy() for key in ("size", "mtime")])
+
+
+def take_rows(values: Any, rows: Ids) -> Any:
+    """Return these ascending rows of a table or an array, without a copy if they are all."""
+    return values if len(rows) == len(values) else values.take(rows)
+
+
 @dataclass(frozen=True)
 class FileIndex:
     """An incremental index: an Arrow file in the cache, with a row for each data file.
@@ -92,8 +107,7 @@ class FileIndex:
 
     def _is_stale(self, table: pa.Table, versions: Ids) -> NDArray[np.bool_]:
         """Return a mask of the rows that are incomplete, or whose files are new or changed."""
-        stored = np.column_stack([table[key].fill_null(-1).to_numpy() for key in ("size", "mtime")])
-        is_stale: NDArray[np.bool_] = np.any(stored != versions, axis=1)
+        is_stale: NDArray[np.bool_] = np.any(versions_of(table) != versions, axis=1)
         return is_stale | self.is_incomplete(table) if self.is_incomplete else is_stale
 
     def _retry_bad_files(self, table: pa.Table, rows: Ids, versions: Ids) -> list[Row]:

@@ -1,7 +1,6 @@
 """The labels of videos and images, from their folders or from a list, and their numbering."""
 
 import hashlib
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -13,6 +12,7 @@ import pyarrow as pa
 
 from harness.loading.data.class_list import ClassList, classes_in_order, read_class_file
 from harness.loading.data.config import VisualConfig
+from harness.loading.data.indexing import name_list
 from harness.loading.data.label_list import SPLIT_WORDS, LabelList, Row, read_label_list
 from harness.loading.data.label_text import is_number
 from harness.loading.plan import Ids, Integers
@@ -128,7 +128,7 @@ class LabelSource:
         """Return, as bad files, the listed files that the folder lacks or that have no label."""
         if self.chosen is None:
             return {}
-        missing = self.chosen - set(map(file_key, _names(index)))
+        missing = self.chosen - set(map(file_key, name_list(index["name"])))
         if len(missing) == len(self.chosen):
             raise InputError(
                 f"No file of {self._config.labels}, such as {min(missing)}, is in {self._root}. "
@@ -142,7 +142,7 @@ class LabelSource:
 
     def label(self, index: pa.Table, folders: Sequence[str]) -> Labels:
         """Number the files of an index. `folders` are those at the top that hold any such file."""
-        names = _names(index)
+        names = name_list(index["name"])
         if (self._config.labels or "").lower() == "none":
             return Labels(np.zeros(len(names), np.int64), [], [], renumbered=False)
         if self._listed is None:
@@ -408,10 +408,6 @@ def _splits_among(folders: Sequence[str]) -> list[str]:
 def top_folders(names: Sequence[str]) -> list[str]:
     """Return the folders at the top of these files' paths, sorted."""
     return sorted({name.partition("/")[0] for name in names if "/" in name})
-
-
-def _names(index: pa.Table) -> list[str]:
-    return list(map(os.fsdecode, index["name"].to_pylist()))
 
 
 def _alike(classes: Sequence[str]) -> list[str]:

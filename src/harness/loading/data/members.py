@@ -4,7 +4,6 @@ There may be ten million, so they stay in Arrow and NumPy arrays. Only a label l
 list turns their names into Python strings.
 """
 
-import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from harness.loading.data.config import VisualConfig
+from harness.loading.data.indexing import name_list, take_rows
 from harness.loading.data.label_list import SPLIT_WORDS
 from harness.loading.data.label_text import is_number
 from harness.loading.data.labels import Labels, LabelSource, StoredLabels
@@ -59,9 +59,9 @@ class Members:
         excluded = config.excluded().files_among(bad, root) if bad else set()
         self.bad = {str(root / name): bad[name] for name in bad if name not in excluded}
         if self._source.chosen is not None:
-            self.bad |= self._source.absent(pa.table({"name": _take(self._list_names, rows)}))
+            self.bad |= self._source.absent(pa.table({"name": take_rows(self._list_names, rows)}))
         columns = {"name": index.names, "size": index.sizes, "mtime": index.mtimes}
-        files = pa.table({key: _take(values, rows) for key, values in columns.items()})
+        files = pa.table({key: take_rows(values, rows) for key, values in columns.items()})
         self.files = config.excluded().drop_files(files.append_column("row", [rows]), root)
 
     def _choose(self, extensions: Collection[str], seed: int) -> tuple[LabelSource, Ids]:
@@ -70,10 +70,10 @@ class Members:
         errors = []
         for names in self._spellings():
             try:
-                source = LabelSource(config, self.root, extensions, seed, partial(_decoded, names))
+                source = LabelSource(config, self.root, extensions, seed, partial(name_list, names))
                 if source.chosen is None:
                     return source, self._limited(seed)
-                keys = list(map(file_key, _decoded(names)))
+                keys = list(map(file_key, name_list(names)))
                 rows = np.flatnonzero([key in source.chosen for key in keys])
                 source.absent(pa.table({"name": names.take(rows)}))  # raises if all are
             except InputError as error:
@@ -130,7 +130,7 @@ class Members:
         if (self._config.labels or "").lower() == "none":
             labels = Labels(np.zeros(len(rows), np.int64), [], [], renumbered=False)
         elif source.has_listed_labels:
-            labels = source.label(pa.table({"name": _take(self._list_names, rows)}), [])
+            labels = source.label(pa.table({"name": take_rows(self._list_names, rows)}), [])
         elif self._stored:
             labels = self._stored.labels
             labels = labels._replace(numbers=labels.numbers[self._codes[rows]])
@@ -266,15 +266,6 @@ def _slices(values: pa.ChunkedArray) -> Iterator[pa.Array]:
         yield from (chunk.slice(start, _SLICE) for start in range(0, len(chunk), _SLICE))
 
 
-def _take(values: pa.ChunkedArray | Integers, rows: Ids) -> pa.ChunkedArray | Integers:
-    """Return these ascending rows, without a copy if they are all."""
-    return values if len(rows) == len(values) else values.take(rows)
-
-
-def _decoded(names: pa.ChunkedArray) -> list[str]:
-    return list(map(os.fsdecode, names.to_pylist()))
-
-
 def _has_folders(names: pa.ChunkedArray) -> bool:
     return any(pc.any(pc.match_substring(part, "/")).as_py() for part in _slices(names))
 
@@ -283,7 +274,7 @@ def _encode(values: pa.ChunkedArray) -> tuple[Integers, Sequence[str]]:
     """Return each value's position among the distinct values, or -1 for null, and those values."""
     encoded = values.dictionary_encode().combine_chunks()
     pa.default_memory_pool().release_unused()  # else Arrow keeps the memory of the parts
-    distinct = list(map(os.fsdecode, encoded.dictionary.to_pylist()))
+    distinct = name_list(encoded.dictionary)
     return encoded.indices.fill_null(-1).to_numpy(), distinct
 
 

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from harness.loading.data.config import VisualConfig
 from harness.loading.data.copies import Copy
 from harness.loading.data.copy_builder import Originals
-from harness.loading.data.indexing import FileIndex, Row, index_schema
+from harness.loading.data.indexing import FileIndex, Row, index_schema, name_list, versions_of
 from harness.loading.data.labels import Labels, LabelSource
 from harness.loading.data.members import Members
 from harness.loading.media.source import MediaError, open_source
@@ -35,7 +36,7 @@ from harness.system.progress import Progress
 if TYPE_CHECKING:
     from harness.loading.data.transformed import Transform
 
-CHECKSUMS = index_schema({"checksum": pa.int64()})
+_CHECKSUMS = index_schema({"checksum": pa.int64()})
 _HASHED_BYTES = 1 << 16
 _SLICE = 1 << 20  # files that are hashed at once
 _PROBES, _MOST_PROBES = 16, 1024  # files whose first bytes go into the content fingerprint
@@ -177,17 +178,9 @@ class PictureWorkload(SampleWorkload):
         # Unlike `take`, slices don't join the chunks of a large table first.
         files = pa.concat_tables([self._files.slice(row, 1) for row in rows.tolist()])
         names = files["name"].combine_chunks()
-        paths = [self._root / os.fsdecode(name) for name in names.to_pylist()]
         name = digest(str(self._root.resolve()), names.to_pylist(), self.config.media_column)
-        table = FileIndex(
-            self._context.cache_dir / self.config.name / f"{purpose}-v1-{name}.arrow",
-            CHECKSUMS,
-            self._context,
-            "Indexing files",
-            read=lambda file: checksum(paths[file]),
-            location=paths.__getitem__,
-        ).update(names, np.column_stack([files[key].to_numpy() for key in ("size", "mtime")]))
-        return list(table["checksum"].to_pylist())
+        entry = self._context.cache_dir / self.config.name / f"{purpose}-v1-{name}.arrow"
+        return cached_checksums(entry, self._root, names, versions_of(files), self._context)
 
     def files(self) -> list[Location]:
         if self._copy:
@@ -195,7 +188,7 @@ class PictureWorkload(SampleWorkload):
         if self._members:
             used = self._members.shards_of(self._files["row"].to_numpy())
             return [self._members.root.index.shards[number].location for number in used]
-        return [self._root / os.fsdecode(name) for name in self._files["name"].to_pylist()]
+        return [self._root / name for name in name_list(self._files["name"])]
 
     def suspects(self) -> dict[str, str]:
         damage = self._copy.damage() if self._copy else {}
@@ -203,8 +196,23 @@ class PictureWorkload(SampleWorkload):
         return {str(self._root / os.fsdecode(names[n].as_py())): why for n, why in damage.items()}
 
 
-def checksum(path: Location) -> Row:
-    """Return a file's row in an index of `CHECKSUMS`. The checksum is -1 if it can't be read."""
+def cached_checksums(
+    entry: Path, root: Location, names: pa.Array, versions: ArrayLike, context: IndexContext
+) -> list[int]:
+    """Return a checksum of each file's first bytes, or -1 if it can't be read."""
+    paths = [root / name for name in name_list(names)]
+    table = FileIndex(
+        entry,
+        _CHECKSUMS,
+        context,
+        "Indexing files",
+        read=lambda file: _checksum(paths[file]),
+        location=paths.__getitem__,
+    ).update(names, versions)
+    return list(table["checksum"].to_pylist())
+
+
+def _checksum(path: Location) -> Row:
     try:
         with open_source(path) as file:
             return {"checksum": zlib.crc32(file.read(_HASHED_BYTES))}

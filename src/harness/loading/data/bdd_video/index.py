@@ -12,7 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
+from harness.loading.data.indexing import (
+    FileIndex,
+    Row,
+    index_schema,
+    name_array,
+    take_rows,
+    versions_of,
+)
 from harness.loading.data.members import Members
 from harness.loading.media.source import MediaError
 from harness.loading.media.video_file import read_timeline
@@ -90,7 +97,7 @@ def index_videos(
         trusted = read_table(entry, _SCHEMA)
         if len(trusted):
             names = trusted["name"]
-            rows = _take(trusted, choose(names if only is None else names.to_pylist()))
+            rows = take_rows(trusted, choose(names if only is None else names.to_pylist()))
             if not rows["size"].null_count and not (timed and _lacks_timeline(rows).any()):
                 return data_root(path), rows, names
 
@@ -102,7 +109,7 @@ def index_videos(
     versions = [listing.version(listing.names[file]) for file in chosen.tolist()]
     index = _file_index(entry, listing.root, listing.names, context, timed)
     table = index.update(name_array(listing.names), versions, chosen)
-    return listing.root, _take(table, chosen), table["name"]
+    return listing.root, take_rows(table, chosen), table["name"]
 
 
 def index_members(
@@ -114,11 +121,11 @@ def index_members(
     """
     root, files = members.root, members.files
     rows = files["row"].to_numpy()
-    versions = np.column_stack([files[key].to_numpy() for key in ("size", "mtime")])
+    versions = versions_of(files)
     entry = _entry(context, str(path.resolve()), "shards", column)
     index = _file_index(entry, root, root.index, context, timed)
     table = index.update(root.index.names.combine_chunks(), versions, rows)
-    return _take(table, rows).append_column("row", files["row"])
+    return take_rows(table, rows).append_column("row", files["row"])
 
 
 def _entry(context: IndexContext, *key: object) -> Path:
@@ -138,10 +145,6 @@ def _file_index(
         is_incomplete=_lacks_timeline if timed else None,
         holds_gil=isinstance(stored_in(root), Path),  # from S3, the time goes to waiting
     )
-
-
-def _take(table: pa.Table, rows: Ids) -> pa.Table:
-    return table if len(rows) == len(table) else table.take(rows)
 
 
 def _lacks_timeline(table: pa.Table) -> Any:

@@ -19,6 +19,7 @@ from harness.loading.data.bdd_video.index import EXTENSIONS, index_members, inde
 from harness.loading.data.bdd_video.samples import sample_videos
 from harness.loading.data.copies import Copy
 from harness.loading.data.copy_builder import Originals
+from harness.loading.data.indexing import name_list
 from harness.loading.data.labels import NO_CLASS, Labels, LabelSource, top_folders
 from harness.loading.data.members import Members
 from harness.loading.data.pictures import PictureWorkload
@@ -142,7 +143,7 @@ class VideoClips(PictureWorkload):
         absent = source.absent(index)
 
         def label(files: pa.Table) -> Labels:
-            return source.label(files, top_folders(list(map(os.fsdecode, names.to_pylist()))))
+            return source.label(files, top_folders(name_list(names)))
 
         index = config.excluded().drop_files(index, root)
         return _Found(root, index, len(names), source.share_kept(len(names)), absent, label)

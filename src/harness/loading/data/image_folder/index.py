@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from harness.loading.data.bdd_video.samples import scene
 from harness.loading.data.image_folder.config import ImageFolderConfig
-from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array
+from harness.loading.data.indexing import FileIndex, Row, index_schema, name_array, versions_of
 from harness.loading.data.labels import top_folders
-from harness.loading.data.pictures import CHECKSUMS, checksum
+from harness.loading.data.pictures import cached_checksums
 from harness.loading.media.image import EXTENSIONS, is_plain, probe_opened
 from harness.loading.media.source import MediaError, open_source
 from harness.loading.plan import Integers, Locality
@@ -75,20 +75,15 @@ def index_images(
     def checksums() -> dict[str, int]:
         """Return the checksums of a few files, which their names alone pick."""
         _, names, versions = listed()
-        root = data_root(path)
         hashed = heapq.nsmallest(
             HASHED_FILES, range(len(names)), key=lambda n: zlib.crc32(os.fsencode(names[n]))
         )
-        paths = [root / names[n] for n in hashed]
-        table = FileIndex(
-            _entry("checksums", path, config, context, only),
-            CHECKSUMS,
-            context,
-            "Indexing images",
-            read=lambda file: checksum(paths[file]),
-            location=paths.__getitem__,
-        ).update(name_array([names[n] for n in hashed]), [versions[n] for n in hashed])
-        return dict(zip((names[n] for n in hashed), table["checksum"].to_pylist(), strict=True))
+        chosen = [names[n] for n in hashed]
+        entry = _entry("checksums", path, config, context, only)
+        values = cached_checksums(
+            entry, data_root(path), name_array(chosen), [versions[n] for n in hashed], context
+        )
+        return dict(zip(chosen, values, strict=True))
 
     def build() -> Iterator[pa.RecordBatch]:
         all_names, names, versions = listed()
@@ -139,7 +134,6 @@ def vet_images(
     This reads only an image's first and last bytes. Without it, DALI would decode a decompression
     bomb, and fill a file that is cut short with grey.
     """
-
     names = index["name"].combine_chunks()
 
     def path(file: int) -> Location:
@@ -152,7 +146,7 @@ def vet_images(
         "Checking images",
         read=lambda file: _header(path(file)),
         location=path,
-    ).update(names, np.column_stack([index[key].to_numpy() for key in ("size", "mtime")]))
+    ).update(names, versions_of(index))
 
 
 def _entry(
