@@ -21,7 +21,6 @@ from harness.adapters.batch_contents import is_array
 from harness.adapters.batch_size import are_alike, count_samples, length_of
 from harness.adapters.inspection import (
     FIELDS,
-    IGNORE_INDEX,
     LABELS,
     NOT_FINITE,
     NOT_FINITE_LEVEL,
@@ -30,6 +29,7 @@ from harness.adapters.inspection import (
     MadeBatch,
 )
 from harness.loading.batch_tree import KeyPath, is_sequence, leaves, path_name
+from harness.loading.plan import IGNORE_INDEX
 
 _MOST_FIELDS = 32
 _LONGEST_TUPLE = 16  # of fields; a longer list of numbers or strings is one field

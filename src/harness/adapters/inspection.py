@@ -9,9 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-# The kinds of report on what batches hold, and two values that their readers must know.
+# The kinds of report on what batches hold, and a value that their readers must know.
 FIELDS, LABELS, NOT_FINITE, PICTURES = "fields", "labels", "not_finite", "pictures"
-IGNORE_INDEX = -100  # the label that torch's losses pass over
 NOT_FINITE_LEVEL = 255  # in a thumbnail
 
 

@@ -25,6 +25,7 @@ import xxhash
 from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
 
 from harness.adapters.batch_contents import quick_hashes
+from harness.adapters.dataset_state import names_in
 from harness.adapters.hugging_face_internals import is_table_dataset, table_blocks, table_rows
 from harness.adapters.index_flow import Read, Steps, are_same_steps, is_frame, reads_of
 from harness.adapters.reports import Basis
@@ -130,7 +131,8 @@ def _with_reader(identity: Identity, dataset: Any, reads: list[Read]) -> Identit
         for base in kind.__mro__
         for method, function in vars(base).items()
         if method not in ("__init__", "__len__")
-        for name in _names_in(getattr(function, "__code__", None))
+        if isinstance(code := getattr(function, "__code__", None), CodeType)
+        for name in names_in(code)
     }
     # An offset only chooses the row, and the keys already follow it.
     offsets = {step for read in reads for step in read.steps if type(step) is int}
@@ -142,12 +144,6 @@ def _with_reader(identity: Identity, dataset: Any, reads: list[Read]) -> Identit
         if not (type(value) is int and value in offsets)
     ]
     return identity._replace(readers=frozenset([_token(kind.__qualname__, settings)]))
-
-
-def _names_in(code: Any) -> list[str]:
-    if not isinstance(code, CodeType):
-        return []
-    return [*code.co_names, *(name for inner in code.co_consts for name in _names_in(inner))]
 
 
 def _is_column(value: Any) -> bool:

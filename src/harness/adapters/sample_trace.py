@@ -16,10 +16,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 
-from harness.loading.batch_tree import leaves_of_type
+from harness.adapters.batch_contents import arrays_in, is_array
 from harness.system import profile, usage
 from harness.system.signal_handlers import is_from_signal_handler, suppress_ours
 from harness.system.stack_sampler import frames_below
@@ -147,28 +146,24 @@ def _is_pillow(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | torch.Tensor)
-
-
 def _picture_size(value: Any) -> tuple[int, int] | None:
     """Return the width and height of a picture, with its channels first or last."""
     if _is_pillow(value):
         return value.width, value.height
-    if not _is_array(value) or value.ndim < 2:
+    if not is_array(value) or value.ndim < 2:
         return None
     shape = value.shape[:-1] if value.ndim > 2 and value.shape[-1] <= 4 else value.shape
     return int(shape[-1]), int(shape[-2])
 
 
-def _arrays_in(value: Any) -> list[Any]:
+def _pictures_and_arrays(value: Any) -> list[Any]:
     """Return the pictures and arrays near the top of a value."""
     waiting = [(value, 0)]
     for each, depth in waiting:
         if depth < 3 and isinstance(each, dict | list | tuple):
             parts = list(dict.values(each)) if isinstance(each, dict) else each
             waiting += [(part, depth + 1) for part in parts[:16]]
-    return [each for each, _ in waiting if _is_pillow(each) or _is_array(each)]
+    return [each for each, _ in waiting if _is_pillow(each) or is_array(each)]
 
 
 def _size(value: Any) -> str | None:
@@ -177,13 +172,13 @@ def _size(value: Any) -> str | None:
         (len(each.getbands()) * each.width * each.height, f"{each.width}×{each.height}")
         if _is_pillow(each)
         else (math.prod(each.shape), f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}")
-        for each in _arrays_in(value)
+        for each in _pictures_and_arrays(value)
     ]
     return max(found)[1] if found else None
 
 
 def _note_sample(sample: Any) -> None:
-    if sizes := list(filter(None, map(_picture_size, _arrays_in(sample)))):
+    if sizes := list(filter(None, map(_picture_size, _pictures_and_arrays(sample)))):
         note("kept", max(map(math.prod, sizes)))
 
 
@@ -229,7 +224,7 @@ def _note_video(frame: FrameType) -> None:
 
 def note_batch(batch: Any) -> None:
     """Note a batch's bytes, its number of arrays, and how much of it is pictures of floats."""
-    arrays = leaves_of_type((np.ndarray, torch.Tensor), batch)
+    arrays = arrays_in(batch)
     floats = [each for each in arrays if each.ndim > 3 and "float" in str(each.dtype)]
     pixels = sum(each.nbytes // each.itemsize for each in floats)
     dtype = str(max(arrays, key=lambda each: each.nbytes).dtype) if arrays else ""

@@ -292,3 +292,11 @@ def first_gaps(sorted_keys: Ids, size: int, limit: int) -> Ids:
         if len(gaps) >= limit:
             break
     return np.array(gaps[:limit], np.int64)
+
+
+def reports_of(epochs: Epochs, kind: str) -> Iterator[tuple[EpochLog, Report]]:
+    """Yield each report of this kind with its log, oldest epoch first."""
+    for logs in epochs:
+        for log in logs:
+            for report in log.reports.get(kind, ()):
+                yield log, report

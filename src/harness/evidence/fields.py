@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
 from harness.adapters.inspection import FIELDS, LABELS, PICTURES
-from harness.evidence.epoch_log import MOST_REPORTS, Epochs, Report
+from harness.evidence.epoch_log import MOST_REPORTS, Epochs, reports_of
 from harness.evidence.samples import SampleEvidence
 from harness.results.details import BatchField
 
@@ -96,13 +96,6 @@ class SeenLabels(NamedTuple):
     values: set[int]
     samples: int  # that were read, at least
     is_whole: bool  # every batch of an epoch was read, on every rank
-
-
-def reports_of(epochs: Epochs, kind: str) -> Iterator[tuple[int, Report]]:
-    """Yield each report of this kind, with its rank."""
-    for log in chain(*epochs):
-        for report in log.reports.get(kind, ()):
-            yield log.rank, report
 
 
 def field_figures(epochs: Epochs) -> dict[str, FieldFigures]:

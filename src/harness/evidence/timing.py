@@ -272,3 +272,8 @@ class LoaderSettings:
     dali_works: bool = False  # DALI's threads do more than carry what the workers made
     dali_pipelines: int | None = None  # None under sampler=native, which always has one
     uses_nvdec: bool = False  # the GPU decodes its videos
+
+    @property
+    def persistent_setting(self) -> str:
+        """The setting that keeps the workers between epochs, as advice writes it."""
+        return "persistent_workers=True" if self.as_is else "backend.persistent=true"

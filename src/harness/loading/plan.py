@@ -29,6 +29,7 @@ Integers: TypeAlias = NDArray[np.signedinteger[Any]]
 Shape: TypeAlias = tuple[int, int, int]  # frames, height, width
 
 PADDING = -1  # the id of a position that holds no sample
+IGNORE_INDEX = -100  # the label that torch's losses ignore
 PLAN_BYTES_PER_SAMPLE = 32  # about what it takes to shuffle an epoch
 
 # The id of a stream's sample is `(piece << PLACE_BITS) + its position in that piece`.

@@ -1,6 +1,6 @@
 """A timer that signals the main thread as it uses CPU time, and never interrupts a system call.
 
-Linux 5.16 and later raise such a signal only as the thread returns to its own code. Each tick also
+Recent Linux kernels raise such a signal only as the thread returns to its own code. Each tick also
 writes a byte to a pipe, so that another thread can answer it while native code runs.
 """
 

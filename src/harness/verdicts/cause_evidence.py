@@ -84,9 +84,9 @@ class Evidence:
     def setting_workers(self, workers: int) -> tuple[str, str | None]:
         """Return the cure of this many workers, and its code."""
         setting = f"{self.workers_key}={workers}"
-        if not self.loader.as_is:
-            return f"Set {setting}.", None
         cure = f"Set {setting}."
+        if not self.loader.as_is:
+            return cure, None
         if self.restarts_each_step:
             cure += " Call iter(loader) only once, or each step will start them anew."
         if self.loader.is_stream:

@@ -134,7 +134,7 @@ def worker_restarts(e: Evidence) -> Found | None:
         )
     if not e.restarting_ms:
         return None
-    key = "persistent_workers=True" if e.loader.as_is else "backend.persistent=true"
+    key = e.loader.persistent_setting
     start_s = statistics.fmean(trial.turnover_s for trial in e.trials if trial.turnover_s)
     return Found(
         f"Each epoch waits {figure(start_s)} s for new workers to give its first batch, which is "

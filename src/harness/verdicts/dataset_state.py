@@ -1,7 +1,6 @@
 """The checks of the state that a dataset keeps: `wrong_sample`, `stale_epoch` and memory leaks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from harness.adapters.reports import (
     UnseenChanges,
     WorkerMemory,
 )
-from harness.evidence.epoch_log import EpochLog, Epochs
+from harness.evidence.epoch_log import EpochLog, Epochs, reports_of
 from harness.results.result import Finding
 from harness.verdicts.assessment import Assessment
 from harness.verdicts.findings import MAX_EXAMPLES, make_finding
@@ -43,14 +42,6 @@ _PASSES = 1.5  # over all the data, after which a cache grows at under half its 
 _HUGE_GROWTH = 2 * 10**9  # bytes in one worker, which are worth a warning even in a cache
 
 
-def _reports(epochs: Epochs, kind: str) -> Iterator[tuple[EpochLog, int, Any]]:
-    """Yield the log, the worker and the content of each report of a kind, oldest epoch first."""
-    for logs in epochs:
-        for log in logs:
-            for report in log.reports.get(kind, ()):
-                yield log, report.worker, report.content
-
-
 def _names(names: Any) -> str:
     return ", ".join(f"`{name}`" for name in list(dict.fromkeys(names))[:MAX_EXAMPLES])
 
@@ -63,8 +54,8 @@ def check_wrong_sample(evidence: Assessment) -> list[Finding]:
 
 def _check_workers_agree(evidence: Assessment) -> list[Finding]:
     shared = [
-        (log.rank, worker, SharedFile(*content))
-        for log, worker, content in _reports(evidence.epochs, SHARED_FILE)
+        (log.rank, report.worker, SharedFile(*report.content))
+        for log, report in reports_of(evidence.epochs, SHARED_FILE)
     ]
     files = _names(file.name for _, _, file in shared)
     sharing = f"The workers share one offset in {files}, which was opened before they were forked"
@@ -107,8 +98,8 @@ def drifting_rows(epochs: Epochs) -> list[DriftingRow]:
     results = defaultdict[DriftingRow, set[int]](set)  # the hashes that reads left behind
     originals = defaultdict[str, set[int]](set)
     drifting = set()
-    for log, _, rows in _reports(epochs, CHANGED_ROWS):
-        for name, index, before, after in map(ChangedRow._make, rows):
+    for log, report in reports_of(epochs, CHANGED_ROWS):
+        for name, index, before, after in map(ChangedRow._make, report.content):
             row = DriftingRow(name, index, log.rank)
             if row not in results:
                 originals[name].add(before)
@@ -138,8 +129,8 @@ def _check_changed_data(evidence: Assessment) -> list[Finding]:
 def check_stale_epoch(evidence: Assessment) -> list[Finding]:
     """`stale_epoch`: the dataset was changed after its persistent workers had copied it."""
     seen = [
-        (log.rank, UnseenChanges(*content))
-        for log, _, content in _reports(evidence.epochs, UNSEEN_CHANGES)
+        (log.rank, UnseenChanges(*report.content))
+        for log, report in reports_of(evidence.epochs, UNSEEN_CHANGES)
     ]
     if not seen:
         return []
@@ -169,8 +160,8 @@ class _Leak(NamedTuple):
 def check_memory_leak(evidence: Assessment) -> list[Finding]:
     """`memory_growth`: a worker's memory grows with every sample, and does not level off."""
     latest: dict[int, WorkerMemory] = {}  # by rank: the report of the worker that lived longest
-    for log, _, content in _reports(evidence.epochs, WORKER_MEMORY):
-        memory = WorkerMemory(*content)
+    for log, report in reports_of(evidence.epochs, WORKER_MEMORY):
+        memory = WorkerMemory(*report.content)
         if log.rank not in latest or memory.batches[-1] >= latest[log.rank].batches[-1]:
             latest[log.rank] = memory
     found = (_leak(evidence, log, latest[log.rank]) for log in evidence.logs if log.rank in latest)

@@ -127,8 +127,7 @@ def _slow_startup(share: float, times: TimeBreakdown, loader: LoaderSettings) ->
     if not is_idle and (stage_ms := times.stage_ms):
         evidence += f"; {_stage_evidence(max(stage_ms, key=stage_ms.__getitem__), times)}"
     if is_idle and loader.persistent is False and times.workers:
-        key = "persistent_workers=True" if loader.as_is else "backend.persistent=true"
-        advice = f"Keep the workers between epochs, with {key}."
+        advice = f"Keep the workers between epochs, with {loader.persistent_setting}."
     elif not is_idle or not loader.runs_user_code:
         advice = "Use longer epochs, with more data: these end before the loader is up to speed."
     else:

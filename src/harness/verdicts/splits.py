@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.adapters.reports import REPEATS, Basis
-from harness.evidence.epoch_log import Epochs, concatenate, is_in, split_repeats
+from harness.evidence.epoch_log import Epochs, concatenate, is_in, reports_of, split_repeats
 from harness.evidence.samples import SampleEvidence, SkippedCheck
 from harness.evidence.splits import Split, SplitPair, Variation
 from harness.results.result import Finding
@@ -246,9 +246,7 @@ def _has_own_samples(pair: SplitPair) -> bool:
 
 def _variation_in(epochs: Epochs, split: Split) -> Variation:
     """Compare the samples that were hashed in both of a loader's first passes."""
-    reports = [
-        each.content for logs in epochs for log in logs for each in log.reports.get(REPEATS, ())
-    ]
+    reports = [each.content for _, each in reports_of(epochs, REPEATS)]
     streams = [[log.random_streams for log in logs] for logs in epochs]
     draws = any(report["draws"] for report in reports) or any(
         stream > 0
@@ -263,14 +261,13 @@ def _variation_in(epochs: Epochs, split: Split) -> Variation:
         return Variation(draws=draws)
     passes: list[dict[tuple[int, int], Hashes]] = [{}, {}]
     for hashes, logs in zip(passes, epochs, strict=False):
-        for log in logs:
-            for report in log.reports.get(REPEATS, ()):
-                hashes |= {(log.rank, index): each for index, each in report.content["samples"]}
+        for log, report in reports_of([logs], REPEATS):
+            hashes |= {(log.rank, index): each for index, each in report.content["samples"]}
     first, second = passes
     both = sorted(first.keys() & second.keys())
     variation = compare_readings([(key[1], first[key], second[key]) for key in both], draws)
     setups = [
-        {each.content.get("setup") for log in logs for each in log.reports.get(REPEATS, ())}
+        {each.content.get("setup") for _, each in reports_of([logs], REPEATS)}
         for logs in epochs[:2]
     ]
     if variation.indices and not draws and setups[0] - {None} != setups[1] - {None}:

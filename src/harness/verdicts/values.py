@@ -9,16 +9,17 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from harness.adapters.inspection import IGNORE_INDEX, NOT_FINITE
+from harness.adapters.inspection import NOT_FINITE
+from harness.evidence.epoch_log import reports_of
 from harness.evidence.fields import (
     FieldFigures,
     SeenLabels,
     attention_masks,
     field_figures,
-    reports_of,
     seen_labels,
 )
 from harness.evidence.samples import SampleEvidence, SkippedCheck
+from harness.loading.plan import IGNORE_INDEX
 from harness.results.result import Finding
 from harness.verdicts.assessment import Assessment
 from harness.verdicts.findings import make_finding
@@ -43,9 +44,9 @@ def check_not_finite(evidence: Assessment) -> list[Finding]:
     by_field: dict[str, list[tuple[int, int, dict[str, Any]]]] = defaultdict(list)
     for logs in evidence.epochs:  # one epoch for each field, so that no sample counts twice
         earlier = set(by_field)
-        for rank, report in reports_of([logs], NOT_FINITE):
+        for log, report in reports_of([logs], NOT_FINITE):
             for name in report.content.keys() - earlier:
-                by_field[name].append((rank, report.step, report.content[name]))
+                by_field[name].append((log.rank, report.step, report.content[name]))
     if not by_field:
         return []
 

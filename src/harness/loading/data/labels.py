@@ -15,13 +15,13 @@ from harness.loading.data.config import VisualConfig
 from harness.loading.data.indexing import name_list
 from harness.loading.data.label_list import SPLIT_WORDS, LabelList, Row, read_label_list
 from harness.loading.data.label_text import is_number
-from harness.loading.plan import Ids, Integers
+from harness.loading.plan import IGNORE_INDEX, Ids, Integers
 from harness.loading.shuffle import subset
 from harness.storage.listing import empty_folders, list_files
 from harness.storage.location import Location, file_key, locate
 from harness.system.errors import InputError
 
-NO_CLASS = -100  # the label that torch's losses ignore
+NO_CLASS = IGNORE_INDEX
 _MOST_CLASSES = 10_000_000
 _MOST_UNNAMED_IN_LIST = 100_000
 # What tables have in the place of a missing label, and numbers that can't be one.

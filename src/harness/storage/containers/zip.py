@@ -55,9 +55,10 @@ def scan_zip(shard: Shard, wanted: Wanted) -> Scan:
         (name for name, is_folder in names if name and is_folder),
         (name for name, is_folder in names if name and not is_folder),
     )
-    for info in infos:
-        name = None if info.filename.endswith("/") else member_name(_stored_name(info))
-        if not name or not (name.lower().endswith(wanted.extensions) or holds_label(name, wanted)):
+    for info, (name, is_folder) in zip(infos, names, strict=True):
+        if is_folder or not name:
+            continue
+        if not (name.lower().endswith(wanted.extensions) or holds_label(name, wanted)):
             continue
         if info.flag_bits & _ENCRYPTED:
             raise InputError(

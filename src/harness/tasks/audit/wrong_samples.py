@@ -21,7 +21,7 @@ from harness.adapters.batch_contents import content_hash
 from harness.adapters.observing import observe_new_loaders
 from harness.adapters.probe import Probe, Probing, install_probe_hook
 from harness.adapters.reports import SHARED_FILE, UNSEEN_CHANGES, SharedFile, WrongSamples
-from harness.evidence.epoch_log import DETAILED_SAMPLES, EpochLog
+from harness.evidence.epoch_log import DETAILED_SAMPLES, EpochLog, reports_of
 from harness.evidence.samples import SkippedCheck
 from harness.loading.batch_tree import is_sequence, leaves, path_name
 from harness.loading.global_generators import seed_global_generators
@@ -59,7 +59,7 @@ def _compare(
     logs: Sequence[EpochLog], size: int, setup: WorkerSetup, workers: int, budget: TimeBudget
 ) -> WrongSamples | None:
     logged = _logged_hashes(logs)
-    files = [SharedFile(*each.content) for log in logs for each in log.reports.get(SHARED_FILE, ())]
+    files = [SharedFile(*each.content) for _, each in reports_of([logs], SHARED_FILE)]
     # The third read has another seed, and shows whether the sample is random.
     reads = dict(_read(setup, _suspects(logged, size), 1, budget, seeds=(0, 0, 1)))
     alone = {index: each[0] for index, each in reads.items() if all(each)}

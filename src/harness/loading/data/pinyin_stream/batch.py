@@ -17,7 +17,7 @@ from harness.loading.data.pinyin_stream.vocabulary import (
     readable,
     syllables,
 )
-from harness.loading.plan import PLACE_BITS, Ids
+from harness.loading.plan import IGNORE_INDEX, PLACE_BITS, Ids
 from harness.loading.shuffle import uniform
 from harness.loading.workload import Block
 
@@ -193,7 +193,7 @@ def join_parts(parts: Sequence[dict[str, Any]], size: int) -> dict[str, NDArray[
             "token_type_ids": np.zeros((missing, _ROW_LENGTH), np.int64),
             "attention_mask": np.zeros((missing, _ROW_LENGTH), bool),
             "history": np.zeros((missing, _HISTORY_LENGTH), np.int64),
-            "labels": np.full(missing, -100),
+            "labels": np.full(missing, IGNORE_INDEX),
         }
         parts = [*parts, padding]
     if len(parts) == 1:

@@ -17,13 +17,11 @@ from harness.loading.data.stacking import column, empty, stack, stack_ragged
 from harness.loading.data.zoe_mix.config import NORMALISATIONS, ZoeMixConfig
 from harness.loading.data.zoe_mix.layout import AUDIO_SLOT, LABELLED, SHRUNK, TILE_START, Tiling
 from harness.loading.data.zoe_mix.reading import RowReader
-from harness.loading.plan import Shape
+from harness.loading.plan import IGNORE_INDEX, Shape
 from harness.loading.workload import Counters, Reader, Slots, Tensors
 from harness.system.errors import InputError
 from harness.system.notes import Notes
 from harness.system.resources import require_memory
-
-IGNORED = -100  # the label that torch's cross-entropy ignores
 
 
 def collate(
@@ -93,7 +91,7 @@ def _sequences(slots: Slots, config: ZoeMixConfig) -> tuple[dict[str, NDArray[An
     shape = len(slots), width
     ids = np.zeros(shape, np.int64)
     flags = np.zeros(shape, np.int8)
-    labels = np.full(shape, IGNORED)
+    labels = np.full(shape, IGNORE_INDEX)
     positions = np.zeros(shape, np.int64)
     row_numbers = np.zeros(shape, np.int32)  # each token's row in its sequence, from 1; 0 pads
     shift = int(config.shift_token)
@@ -107,7 +105,7 @@ def _sequences(slots: Slots, config: ZoeMixConfig) -> tuple[dict[str, NDArray[An
             flags[sequence, start:end] = row_flags
             row_numbers[sequence, start:end] = number + 1
             # Labels shift within the row: its last token must not predict the next row's first.
-            row_labels = np.where(row_flags & LABELLED, row_ids, IGNORED)
+            row_labels = np.where(row_flags & LABELLED, row_ids, IGNORE_INDEX)
             labels[sequence, start : end - shift] = row_labels[shift:]
             if config.position_ids:
                 origin = start if config.reset_position_ids else 0
@@ -126,7 +124,7 @@ def _sequences(slots: Slots, config: ZoeMixConfig) -> tuple[dict[str, NDArray[An
     if config.position_ids:
         arrays["position_ids"] = positions
     if config.loss_mask:
-        arrays["loss_mask"] = labels != IGNORED
+        arrays["loss_mask"] = labels != IGNORE_INDEX
     if config.cu_seqlens:
         arrays["cu_seqlens"] = bounds.astype(np.int32)
     tokens = int(lengths.sum())
