@@ -43,8 +43,8 @@ def locate(name: str, access: Access, folder: Location | None = None) -> Locatio
     return folder / path if isinstance(folder, Path) else path.absolute()
 
 
-def require_path(path: Location, key: str = "data.path", may_be_pattern: bool = True) -> None:
-    """Raise an InputError that names the setting `key` unless there is data at `path`.
+def require_path(path: Location, may_be_pattern: bool = True) -> None:
+    """Raise an InputError that names `data.path` unless there is data at `path`.
 
     Of a pattern, only the folder must exist.
     """
@@ -58,8 +58,8 @@ def require_path(path: Location, key: str = "data.path", may_be_pattern: bool = 
             _require_objects(path)
     except OSError as error:
         raise InputError(
-            f"{key}: can't open {path}: {error.strerror}. Give the path of the "
-            f"data, or leave {key} out to use generated samples."
+            f"data.path: can't open {path}: {error.strerror}. Give the path of the "
+            "data, or leave data.path out to use generated samples."
         ) from None
 
 
