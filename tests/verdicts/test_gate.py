@@ -47,7 +47,9 @@ def test_a_gate_fails_on_whatever_is_not_accepted(findings, seen, strict, accept
     ("skipped", "files", "verdict"),
     [
         ([f"{number}.mp4" for number in range(99)], 1, "unchecked"),
+        ([f"assembly line 3/{number}.mp4" for number in range(99)], 1, "unchecked"),
         (["0.mp4"], 99, "pass"),
+        (["a.txt line 7 of those after byte 4096"], 1, "pass"),
         ([f"a.jsonl line {number}" for number in range(5)], 1, "pass"),
         ([f"a.jsonl line {number}" for number in range(500)], 1, "unchecked"),
     ],

@@ -6,7 +6,7 @@ from harness.config.settings import AuditConfig
 from harness.results.result import Audit, Result
 
 _MOST_SKIPPED = 0.1  # of the files or samples, in an audit that passes
-_ROW = re.compile(r" (line|row|record) \d+")
+_ROW = re.compile(r" (line|row) \d+( of those after byte \d+)?$")
 
 
 def apply_gate(audit: Audit, options: AuditConfig) -> None:
