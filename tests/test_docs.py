@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 TEXT = "\n".join(text for _, text in sorted(PAGES.items()))
-COMMAND = re.compile(r"(?m)(?:^|\| `)((?:srun )?(?:python|torchrun) [^`\n]*=[^`\n]*)")
+COMMAND = re.compile(r"(?:harness|python|torchrun|srun) ")
 BRIEFLY = ["measure.seconds=0.2", "measure.repeats=1", "tune.budget_s=20", "watch.steps=20"]
 # What a command may ask for that the tests' machine lacks, with the exit status and the cause.
 REFUSALS = {
@@ -29,6 +29,26 @@ REFUSALS = {
     "backend=dali_gpu": (2, "needs an NVIDIA GPU"),
     "task=workspace": (2, "saved on W&B's server"),
 }
+
+
+def shell_lines(text):
+    """Return the lines of `sh` blocks and the table cells that are all code, in order."""
+    parts = re.findall(r"(?s)```sh\n(.*?)```|\| `([^`\n]*)`(?= \|)", text)
+    return [line for block, cell in parts for line in (block or cell).splitlines()]
+
+
+def commands(page):
+    return [line for line in shell_lines(PAGES[page]) if COMMAND.match(line)]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_no_command_is_written_where_it_would_not_be_run(page):
+    """Such as inside a sentence, or behind a variable. Only a sample of output may quote one."""
+    text = re.sub(r"(?s)```text\n.*?```", "", PAGES[page])
+    written = re.findall(r"(?:^|[`\s])((?:harness|torchrun|srun)(?: --?[\w-]+| [\w.]+=).*)", text)
+    run_here = "\n".join(commands(page))
+    starts = [each.partition("`")[0] for each in written]
+    assert [each for each in starts if "=" in each and each not in run_here] == []
 
 
 @pytest.mark.parametrize("arguments", re.findall(r"-m harness ([^`\n]*=[^`\n]*)", TEXT))
@@ -68,25 +88,23 @@ def places(tmp_path_factory):
 
 def where_it_runs(page):
     """Only a page that needs the cluster waits for it, since its tests run one at a time."""
-    commands = " ".join(COMMAND.findall(PAGES[page]))
-    mark = pytest.mark.slurm if re.search("srun |launcher=", commands) else pytest.mark.slow
+    needs_slurm = re.search("srun |launcher=", " ".join(commands(page)))
+    mark = pytest.mark.slurm if needs_slurm else pytest.mark.slow
     return pytest.param(page, marks=mark, id=page.name)
 
 
-@pytest.mark.parametrize(
-    "page", [where_it_runs(p) for p in sorted(PAGES) if COMMAND.search(PAGES[p])]
-)
+@pytest.mark.parametrize("page", [where_it_runs(page) for page in sorted(PAGES) if commands(page)])
 def test_a_pages_commands_run_in_order(page, places, tmp_path):
     """As written, but briefly. One that needs a GPU or W&B's server must say so, and fail."""
     paths, env = places
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     write_result(tmp_path / "outputs/earlier")
-    for line in COMMAND.findall(PAGES[page]):
+    for line in commands(page):
         for written, real in paths.items():
             line = line.replace(written, real)
         words = shlex.split(line, comments=True)
         at = words.index("--") if "--" in words else len(words)
-        words[at:at] = BRIEFLY * ("-m harness" in line)
+        words[at:at] = BRIEFLY * ("harness" in words and "--version" not in words)
         command = Command(tmp_path, *words, launcher=(), env=env, default_folder=True).finish()
         assert "Traceback" not in command.output, (line, command.output)
         code, cause = expected_ending(line, command.output)
@@ -112,7 +130,9 @@ def test_links_lead_to_files_and_headings():
 
     links = [
         (path.parent / (file or path.name), heading)
-        for path, text in (PAGES | {CONTRIBUTING: CONTRIBUTING.read_text("utf-8")}).items()
+        for path, text in (
+            PAGES | {path: path.read_text("utf-8") for path in ROOT.glob("*.md")}
+        ).items()
         for file, heading in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", text)
     ]
     assert links
