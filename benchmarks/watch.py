@@ -115,9 +115,8 @@ def record_ranks(folder, is_sharded):
 def conclude(folder):
     """Make the result, trace and page. Return the verdict, the seconds and the peak GB."""
     from harness.config.secrets import without_secrets
-    from harness.report.comparison import compare
-    from harness.report.page import write_page
-    from harness.results.result import RESULT_FILE, Result
+    from harness.report.job_page import write_job_page
+    from harness.results.result import Result
     from harness.tasks.watch.figures import add_figures, write_trace
     from harness.tasks.watch.files import read_figures
 
@@ -125,7 +124,7 @@ def conclude(folder):
     processes = read_figures(folder, 0)
     add_figures(result, processes, folder)
     write_trace(processes, folder, folder / "trace.json")
-    write_page(compare({folder / RESULT_FILE: without_secrets(result)}), folder / "report.html")
+    write_job_page(without_secrets(result), folder, folder / "report.html")
     without_secrets(result).write(folder)
     assert [loader.ranks for loader in result.details.watch.loaders] == [RANKS]
     return result.audit.verdict, time.perf_counter() - began, peak_bytes() / 1e9

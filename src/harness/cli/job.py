@@ -25,6 +25,7 @@ from harness.config.compose import drop_unknown_keys, resolved, to_settings
 from harness.config.schema import Config
 from harness.config.secrets import redact, secret_values, typed_command, without_secrets
 from harness.config.settings import SHOWING_TASKS, WandbConfig
+from harness.report.job_page import page_path, write_job_page
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import TerminalProgress, print_error
 from harness.report.wandb.publish import publish_result
@@ -214,14 +215,28 @@ def sweep_name(folder: Path) -> str:
 
 
 def save_and_show(result: Result, folder: Path) -> Result:
-    """Write and print a copy of the result without its secrets, and return that copy."""
+    """Write the result without its secrets, write its page, print it, and return that copy."""
     result = without_secrets(result)
     try:
         folder.mkdir(parents=True, exist_ok=True)  # the user's code may have deleted it
-        result.write(folder)
+        page = page_path(result, folder)
+        _name_page(result, str(page))
+        result.write(folder)  # first, since the job may be about to be killed
+        try:
+            write_job_page(result, folder, page)
+        except Exception as error:  # the result and the exit status must stand
+            _name_page(result, None)
+            result.warnings.append(f"The page could not be written: {error!r}.")
+            result.write(folder)
     finally:  # the figures of a long job must not be lost to a full disk
         print_summary(result, folder, typed_command(result))
     return result
+
+
+def _name_page(result: Result, path: str | None) -> None:
+    result.details.page = path
+    if watch := result.details.watch:
+        watch.report = path
 
 
 def wandb_settings(result: Result) -> WandbConfig:

@@ -116,7 +116,8 @@ def other_loaders(result: Result) -> list[str]:
 
 def page(result: Result) -> list[str]:
     watch = result.details.watch
-    return [watch.report] if watch and watch.report else []
+    path = result.details.page or (watch.report if watch else None)
+    return [path] if path else []
 
 
 def files(result: Result) -> list[str]:

@@ -68,11 +68,11 @@ def cure(result: Result) -> list[str]:
     """Give the best cause with its code to paste, and name the others. Or say that all is well."""
     if _is_fed(result):
         return ["This loader keeps up with the step, so nothing needs changing for speed."]
-    if not (causes := _untried_causes(result)):
+    if not (causes := untried_causes(result)):
         return []
     best, *others = causes
     lines = [best.message, *(best.code or "").splitlines()]
-    return [*lines, f"Other causes: {', '.join(map(_named, others))}"] if others else lines
+    return [*lines, f"Other causes: {', '.join(map(named, others))}"] if others else lines
 
 
 def best_cure(loader: WatchedLoader) -> str | None:
@@ -81,7 +81,7 @@ def best_cure(loader: WatchedLoader) -> str | None:
         return loader.diagnosis.advice if loader.diagnosis and loader.bottleneck != "none" else None
     best = loader.causes[0]
     place = f" at {best.place}" if best.place and best.place not in best.cure else ""
-    return f"{_named(best)}{place}: {best.cure}"
+    return f"{named(best)}{place}: {best.cure}"
 
 
 def bottleneck(result: Result) -> list[str]:
@@ -173,7 +173,7 @@ def _is_fed(result: Result) -> bool:
     return result.details.bottleneck == "none" and not (is_waiting or result.details.causes)
 
 
-def _untried_causes(result: Result) -> list[Cause]:
+def untried_causes(result: Result) -> list[Cause]:
     """Return the causes, without those whose cure a tuning run has just tried."""
     details = result.details
     return [each for each in details.causes or [] if not (details.tune and each.cause in TUNABLE)]
@@ -202,7 +202,8 @@ def _kind(cause: Cause) -> str:
     return cause.cause.replace("_", " ")
 
 
-def _named(cause: Cause) -> str:
+def named(cause: Cause) -> str:
+    """Give a cause's kind with its gain, as in "few workers (1.80×)"."""
     if not cause.gain:
         return _kind(cause)
     return f"{_kind(cause)} ({'up to ' if cause.is_upper_bound else ''}{times(cause.gain)})"

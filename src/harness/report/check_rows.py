@@ -34,10 +34,7 @@ def audit_verdict(result: Result) -> list[str]:
     for fault, count in {"missing": audit.missing, "repeated": audit.duplicated}.items():
         counts += f", {at_least}{count:,} {fault}" if count else ""
 
-    warnings = sum(each.severity == "warning" and not each.accepted for each in audit.findings)
-    verdict: str = "FAIL" if audit.verdict == "fail" else audit.verdict
-    if warnings:
-        verdict += f" with {counted(warnings, 'warning')}"
+    verdict = verdict_with_warnings(result)
     if audit.verdict == "pass":
         line = f"{verdict}: {counts}{'' if audit.missing or audit.duplicated else ', each once'}"
     elif audit.verdict == "partial":
@@ -53,6 +50,14 @@ def audit_verdict(result: Result) -> list[str]:
     if audit.not_checked and task != "audit":  # whose own rows say so
         line += f". Not checked: {_checks(audit.not_checked)}"
     return [line, *findings]
+
+
+def verdict_with_warnings(result: Result) -> str:
+    """Give the audit's verdict, so that a plain "pass" hides no warning."""
+    audit = result.audit
+    warnings = sum(each.severity == "warning" and not each.accepted for each in audit.findings)
+    verdict = "FAIL" if audit.verdict == "fail" else audit.verdict
+    return f"{verdict} with {counted(warnings, 'warning')}" if warnings else verdict
 
 
 def _checks(kinds: list[str]) -> str:

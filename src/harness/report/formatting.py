@@ -10,6 +10,7 @@ from harness.results.result import RESULT_FILE, Interval, Result
 from harness.results.settings import flatten, launched_ranks
 
 _MOST_LISTED = 10
+_MACHINE_KEYS = ("host", "cpu", "usable_cores", "memory_mb", "gpus", "platform")
 _UNTYPABLE = re.compile("[\x01-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]+")
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 _DURATIONS = (("h", 3600), ("min", 60), ("s", 1))
@@ -119,6 +120,18 @@ def title_parts(result: Result) -> list[str]:
     elif task not in ("scan", "watch"):
         parts += [settings.get("sampler"), settings.get("backend")]
     return [str(part) for part in parts]
+
+
+def machine_facts(result: Result) -> dict[str, str]:
+    """Return the hardware and the versions of packages that a run had."""
+    versions = result.env.get("versions")
+    facts = {key: result.env.get(key) for key in _MACHINE_KEYS}
+    facts |= versions if isinstance(versions, dict) else {}
+    return {
+        key: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+        for key, value in facts.items()
+        if value
+    }
 
 
 def setting_text(value: Any) -> str:

@@ -100,6 +100,16 @@ def page_rows(result: Result) -> tuple[list[tuple[str, str]], list[tuple[str, st
     return above, _lines(result, _FURTHER_ROWS, [label for label, _ in above])
 
 
+def all_rows(result: Result) -> dict[str, list[str]]:
+    """Return the lines of each row by its label, for a job's page. Charts replace `Slowest`."""
+    if not (_has_figures(result) or result.trials or result.details.scan):
+        return {}
+    rows = {label: describe(result) for label, describe in (_ROWS | _FURTHER_ROWS).items()}
+    return {
+        label: rows[label] for label in rows if rows[label] and label not in ("Slowest", "Page")
+    }
+
+
 def _lines(result: Result, rows: _Rows, left_out: Collection[str]) -> list[tuple[str, str]]:
     if not _has_figures(result):
         return []

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from harness.config.secrets import without_secrets
 from harness.report.formatting import figure
+from harness.report.job_page import page_path, write_job_page
 from harness.report.terminal import console, plain
+from harness.results.result import Result
 from harness.tasks.job import Job
 from harness.tasks.watch.ending import open_wait_s
 from harness.tasks.watch.figures import add_figures
@@ -25,12 +27,13 @@ _NO_LOADER_S = 60
 _SOONEST_S = 2  # between two readings of the processes' files, or two saves
 _READING_SHARE = 0.005  # of one core, at most, goes to each of those, unless a line is due
 _LINE_SHARE = 0.05  # of one core, at most, goes to saving the result along with each line
+_PAGE_EVERY_S = 30  # at the soonest
 _NOTED_WAIT_S = 5
 _STALLS_A_MINUTE = 4  # that are printed whole, since a dead file server stalls every rank at once
 
 
 class LiveReport:
-    """Prints the progress lines and stalls, and keeps result.json current.
+    """Prints the progress lines and stalls, and keeps result.json and the page current.
 
     Times are `time.monotonic` readings.
     """
@@ -42,6 +45,7 @@ class LiveReport:
         self._at_last_line: list[ProcessFigures] = []
         self._read_at = self._save_at = began + min(_SOONEST_S, self._every_s)
         self._line_at, self._notice_at = began + self._every_s, began + _NO_LOADER_S
+        self._page_at = began + _PAGE_EVERY_S
         self._stalls_printed_at: list[float] = []
 
     def update(self, now: float) -> None:
@@ -71,11 +75,21 @@ class LiveReport:
             result = self._job.result.model_copy(deep=True)
             add_figures(result, self.processes, self._folder)
             result.status = "running"
-            without_secrets(result).write(self._job.folder)
+            result = without_secrets(result)
+            result.write(self._job.folder)
         finally:
             cpu_s = time.thread_time() - cpu_s
             usual_s = max(cpu_s / _READING_SHARE, (now - self._began) / 4, _SOONEST_S)
             self._save_at = now + max(min(usual_s, self._every_s, 60), cpu_s / _LINE_SHARE)
+        if now >= self._page_at:
+            self._save_page(result, now)
+
+    def _save_page(self, result: Result, now: float) -> None:
+        cpu_s, folder = time.thread_time(), self._job.folder
+        try:
+            write_job_page(result, folder, page_path(result, folder))
+        finally:
+            self._page_at = now + max(_PAGE_EVERY_S, (time.thread_time() - cpu_s) / _READING_SHARE)
 
     def _print_stalls(self, now: float) -> None:
         unprinted = 0

@@ -15,18 +15,14 @@ from typing import NamedTuple
 
 from harness.adapters.config import CustomConfig
 from harness.config.schema import Config
-from harness.config.secrets import without_secrets
 from harness.loading.backends.config import TorchConfig
 from harness.loading.component import ComponentConfig
-from harness.report.comparison import compare
-from harness.report.page import write_page
-from harness.results.result import RESULT_FILE, Result
+from harness.results.result import Result
 from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_AUDIT_FAILED, DeadlineError, InputError, UnsupportedError
 from harness.system.placement import Placement, launcher_placement
 from harness.system.script import attaching_environment, require_command
 from harness.tasks.job import Job
-from harness.tasks.report import PAGE_FILE
 from harness.tasks.speedscope import write_speedscope
 from harness.tasks.watch.ending import (
     GRACE_S,
@@ -206,13 +202,11 @@ def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
             result.details.causes = [c for c in result.details.causes or [] if c.cause == "stall"]
             for loader in details.loaders:
                 loader.bottleneck = loader.diagnosis = None
-        trace, page = free_path(job.folder / TRACE_FILE), free_path(job.folder / PAGE_FILE)
+        trace = free_path(job.folder / TRACE_FILE)
         write_trace(processes, folder, trace)
         result.details.speedscope = write_speedscope(profiles, job.folder)
         details.was_stopped = ending.was_stopped
-        details.trace, details.report = str(trace), str(page)
-        results = {job.folder / RESULT_FILE: without_secrets(result)}
-        write_page(compare(results), page)
+        details.trace = str(trace)
     else:
         result.warnings.append(f"No loader was seen to give a batch. {NO_LOADER_REMEDY}")
     shutil.rmtree(folder, ignore_errors=True)
