@@ -8,6 +8,7 @@ import pytest
 from harness.config.compose import compose
 from harness.report import page
 from harness.report.comparison import compare
+from harness.report.job_page import render_job_page
 from harness.report.table import print_comparison, ranking_rows
 from harness.results.reading import read_result, read_results
 from harness.tasks.report import report
@@ -56,6 +57,7 @@ def test_every_field_may_be_edited(tmp_path):
         print_comparison(comparison)
         assert len(ranking_rows(comparison)) == 2
         assert "</html>" in page.render_page(comparison)
+        assert "</html>" in render_job_page(*results.values(), tmp_path)
 
 
 def test_a_result_that_is_cut_anywhere_is_passed_over(tmp_path):

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from harness.report.comparison import compare
+from harness.report.job_page import render_job_page
 from harness.report.page import write_page
 from harness.report.shareable import own_words, shareable, shareable_comparison
 from harness.results.reading import read_result, read_results
-from harness.results.result import Result
+from harness.results.result import RankWaits, Result
 from harness.verdicts.findings import make_finding
 from tests.support.command import Command
 from tests.support.results import SAMPLE, with_causes, write_job, write_mixed, write_result
@@ -126,6 +127,7 @@ def test_the_page_holds_no_text_of_the_data(tmp_path):
     problem = f"{tmp_path}/b/result.json is damaged: details.bad_files.{MARK}"
     write_page(compare({path: read_result(path)}, [problem]), tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text("utf-8")
+    assert MARK not in render_job_page(read_result(path), tmp_path)
     assert MARK not in page + shareable(read_result(path)).model_dump_json()
     assert f"{tmp_path}/b/result.json" in page
 
@@ -134,12 +136,19 @@ def test_causes_lines_and_transforms_are_shared_without_source_text_or_folders(t
     changes = with_causes(folder=f"/home/{MARK}", code=f"key = '{MARK}'")
     changes["details__transforms"][2]["size_out"] = f"{MARK}: uint8[9]"
     changes["details__causes"][2] |= {"message": f"Unblur {MARK}", "code": f"open('{MARK}')"}
+    call = {"depth": 0, "function": "load", "file": "pictures.py", "line": 31, "ms": 60}
+    changes["details__call_tree"] = [call | {"file": f"/home/{MARK}/pictures.py", "code": MARK}]
     result = read_result(write_result(tmp_path, **changes))
+    waits = {"first_rank": 0, "last_rank": 1, "shares": [0.5]}
+    result.trials[0].timeline.rank_waits = [RankWaits(**waits, new=MARK)]
     result.details.watch = read_result(SAMPLE.with_name("watch-v1") / "result.json").details.watch
     for key in ("lines", "transforms", "causes"):
         setattr(result.details.watch.loaders[0], key, getattr(result.details, key))
     shared = shareable(result)
     assert MARK not in shared.model_dump_json()
+    assert MARK not in render_job_page(result, tmp_path)
+    assert shared.details.call_tree[0].model_dump() == call
+    assert shared.trials[0].timeline.rank_waits[0].model_dump() == waits
     best = result.details.causes[0]
     for loader in (shared.details, shared.details.watch.loaders[0]):
         line = {"file": "pictures.py", "line": 31, "ms": 60, "function": "__getitem__"}
@@ -245,8 +254,12 @@ def test_no_task_sends_marked_text_to_wandb_or_the_page(tmp_path):
         assert MARK in (runs / folder / "result.json").read_text("utf-8"), folder
         assert any((runs / folder).glob("wandb/offline-run-*/*.wandb")), folder
     assert any(runs.glob("sweep/wandb/offline-run-*/files/media/table/ranking*"))
-    pages = [runs / name / "report.html" for name in ("watch", "sweep", "report")]
-    shared = [*pages, *(path for path in runs.glob("**/wandb/**/*") if path.is_file())]
+    pages = [runs / name / "report.html" for name in ("scan", "audit", "watch", "report")]
+    assert all(map(Path.is_file, pages))
+    shared = [
+        *runs.rglob("*.html"),
+        *(path for path in runs.glob("**/wandb/**/*") if path.is_file()),
+    ]
     assert [path for path in shared if MARK.encode() in path.read_bytes()] == []
     uploads = [path.read_bytes() for path in shared if "staging" in path.parts]
     assert sum(b'"schema"' in upload for upload in uploads) == 7  # the copies of result.json

@@ -26,6 +26,10 @@ def write_result(folder, rate=100.0, margin=0.02, rates=None, rounds=None, **cha
     ]
     if changes.get("status", "ok") != "ok":
         result |= {"metrics": {}, "trials": [], "audit": {}, "details": {}, "warnings": []}
+    return _write_changed(folder, result, changes)
+
+
+def _write_changed(folder, result, changes):
     for path, value in changes.items():
         *parents, key = path.split("__")
         node = result
@@ -180,3 +184,40 @@ def write_mixed(folder):
             **diagnosed(read=1000 / rate - 0.3, decode=0.2, transform=0.1),
         )
     return folder
+
+
+def write_slow_job(folder, **changes):
+    """Write a watched job on two ranks that has slow code, a stall and two findings."""
+    result = json.loads(SAMPLE.with_name("watch-v1").joinpath("result.json").read_text("utf-8"))
+    watch, trial = result["details"]["watch"], result["trials"][0]
+    (main,) = (loader for loader in watch["loaders"] if loader["number"] == watch["main"])
+    stall = {"at_s": 20, "time": "", "seconds": 10, "lost_s": 9, "rank": 1, "ranks": 1}
+    main |= {"wait_share": 0.78, "step_ms": 20, "stalls": [stall]}
+    trial["timeline"] = {
+        "seconds": [10, 20, 30, 40],
+        "samples_per_s": [100, 100, 10, 100],
+        "wait_ms": [5, 5, 300, 5],
+        "rank_waits": [
+            {"first_rank": rank, "last_rank": rank, "shares": [0, 0, rank, 0]} for rank in (0, 1)
+        ],
+    }
+    calls = [(0, "__getitem__", 31, 60), (1, "convert", None, 45), (0, "__getitem__", 33, 40)]
+    fix = "Your files may have come from the page cache."  # any wording of ours
+    changes = {
+        **with_causes(),
+        "metrics__utilization": 0.22,
+        "config__data__command": "python train.py --name first",
+        "audit__verdict": "pass",
+        "audit__findings": [
+            {"kind": kind, "severity": "warning", "message": fix}
+            for kind in ("same_order_every_epoch", "same_random_across_workers")
+        ],
+        "details__call_tree": [
+            {"depth": depth, "function": function, "file": "pictures.py", "line": line, "ms": ms}
+            for depth, function, line, ms in calls
+        ],
+        "details__fields": [
+            {"name": "image", "shape": [4, 3, 8, 8], "dtype": "uint8", "samples": 4}
+        ],
+    } | changes
+    return _write_changed(folder, result, changes)

@@ -54,3 +54,14 @@ def test_the_timeline_of_a_thinned_tally_shows_when_the_loader_slowed():
     assert (timeline.samples_per_s[0], timeline.samples_per_s[-1]) == (100, 25)
     assert (timeline.wait_ms[0], timeline.wait_ms[-1]) == (10, 130)
     assert (trial.wait_p50_ms, trial.wait_p99_ms) == pytest.approx((10, 130), rel=0.02)
+
+
+def test_the_one_rank_that_waits_stands_out_in_few_rows():
+    fed = tally_of(40, wait_s=lambda step: 0, step_s=0.04)
+    late = tally_of(40, wait_s=lambda step: 0.06 * (step >= 20), step_s=0.01)
+    rows = trial_of(*[fed] * 700, late, *[fed] * 323).timeline.rank_waits
+    assert len(rows) == 32 and (rows[0].first_rank, rows[-1].last_rank) == (0, 1023)
+    (waiting,) = (row for row in rows if any(row.shares))
+    assert (waiting.first_rank, waiting.last_rank) == (672, 703)
+    assert (waiting.shares[0], waiting.shares[-1]) == (0, pytest.approx(6 / 7, abs=0.06))
+    assert trial_of(late).timeline.rank_waits == []

@@ -22,6 +22,7 @@ from harness.config.hydra_private import expand_sweep, submit_through
 from harness.config.secrets import redact, refuse_literal_secrets, secret_values, typed_command
 from harness.report.comparison import Comparison, compare
 from harness.report.formatting import setting_text
+from harness.report.html import PAGE_FILE
 from harness.report.summary import print_summary, print_wandb, print_warnings
 from harness.report.terminal import console, plain
 from harness.report.wandb.publish import publish_ranking
@@ -39,7 +40,7 @@ from harness.results.settings import (
 from harness.storage.outputs import is_replaceable, is_run_folder
 from harness.system.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.system.placement import launcher_placement
-from harness.tasks.report import PAGE_FILE, show_comparison
+from harness.tasks.report import show_comparison
 
 
 @dataclass(frozen=True, eq=False)

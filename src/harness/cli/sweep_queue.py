@@ -16,11 +16,11 @@ from harness.cli.slurm import Cluster, NoAnswerError
 from harness.cli.sweep_jobs import PlannedJob, collect_result, conclude, say, submit
 from harness.config.compose import quote
 from harness.config.hydra_private import slurm_executor
+from harness.report.html import PAGE_FILE
 from harness.results.result import RESULT_FILE
 from harness.storage.outputs import free_path, remove_if_ours
 from harness.system.errors import HarnessError, InputError
 from harness.system.placement import launcher_placement
-from harness.tasks.report import PAGE_FILE
 
 # The report's job takes these from the sweep's jobs. They say where it runs, not how large it is.
 _SITE_SETTINGS = ("partition", "account", "qos", "constraint", "exclude", "comment", "setup")

@@ -54,10 +54,14 @@ def audit_verdict(result: Result) -> list[str]:
 
 def verdict_with_warnings(result: Result) -> str:
     """Give the audit's verdict, so that a plain "pass" hides no warning."""
-    audit = result.audit
-    warnings = sum(each.severity == "warning" and not each.accepted for each in audit.findings)
-    verdict = "FAIL" if audit.verdict == "fail" else audit.verdict
+    verdict = "FAIL" if result.audit.verdict == "fail" else result.audit.verdict
+    warnings = open_warnings(result)
     return f"{verdict} with {counted(warnings, 'warning')}" if warnings else verdict
+
+
+def open_warnings(result: Result) -> int:
+    """Count the findings that fail nothing, and that `audit.accept` does not name."""
+    return sum(each.severity == "warning" and not each.accepted for each in result.audit.findings)
 
 
 def _checks(kinds: list[str]) -> str:

@@ -158,7 +158,7 @@ def plain_overrides(result: Result) -> list[str]:
 def command_line(result: Result, arguments: list[str]) -> str:
     """Return the shell command that runs the harness with these arguments, on a run's ranks."""
     ranks = launched_ranks(result)
-    if script := _script_words(result):  # whose own launcher starts the ranks
+    if script := script_words(result):  # whose own launcher starts the ranks
         ours = [word for word in arguments if word != "data=custom"]
         return _shell_line(result, ["python", "-m", "harness", *ours, "--", *script])
     launcher = ["torchrun", f"--nproc-per-node={ranks}"] if ranks else ["python"]
@@ -167,10 +167,10 @@ def command_line(result: Result, arguments: list[str]) -> str:
 
 def watch_command(result: Result, arguments: list[str]) -> str:
     """Return the shell command that trains with a run's script under `task=watch`."""
-    return _shell_line(result, ["harness", "task=watch", *arguments, "--", *_script_words(result)])
+    return _shell_line(result, ["harness", "task=watch", *arguments, "--", *script_words(result)])
 
 
-def _script_words(result: Result) -> list[str]:
+def script_words(result: Result) -> list[str]:
     """Return the command that followed `--`, or nothing if a run had none."""
     return shlex.split(str(flatten(result.config).get("data.command") or ""))
 

@@ -13,6 +13,7 @@ import jinja2
 
 from harness.storage.atomic import replacing
 
+PAGE_FILE = "report.html"
 _ASSETS = Path(__file__).with_name("assets")
 
 

@@ -15,12 +15,13 @@ from harness.report.formatting import (
     counted,
     figure,
     machine_facts,
+    script_words,
     setting_text,
     times,
     title_parts,
     unit_of,
 )
-from harness.report.html import render, write_html
+from harness.report.html import PAGE_FILE, render, write_html
 from harness.report.job_charts import TimeCharts, flame_graph, time_charts
 from harness.report.runs import used_settings
 from harness.report.shareable import shareable
@@ -31,12 +32,17 @@ from harness.results.settings import flatten
 from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_INTERRUPTED
 
-PAGE_FILE = "report.html"
 _TUNING_PAGE_FILE = "job.html"  # a tuning run's report.html ranks its trials
+_VERDICTS = {
+    "pass": "The audit passed",
+    "fail": "The audit failed",
+    "partial": "The audit passed on part of an epoch",
+}
 
 # The page hides most of a script's arguments, so a command is offered only up to its `--`.
 _SCRIPT = "YOUR_COMMAND"
 _COMMAND = re.compile(rf"(.*?)\b((?:cd|python|harness) .* --) {_SCRIPT}")
+_CODE = re.compile(r"[^-+<\d]")  # a shared word that is no option, hidden value or number
 
 
 class Line(NamedTuple):
@@ -73,7 +79,7 @@ def render_job_page(result: Result, folder: Path) -> str:
         scripts=["flame.js"],
         result=result,
         task=task,
-        name=" · ".join([task, *(p for p in title_parts(result) if p not in (task, "None"))]),
+        name=_name(result, task),
         facts={name: value for name, value in facts.items() if value},
         headline=headline(result),
         ending=_ending(result),
@@ -104,7 +110,8 @@ def headline(result: Result) -> str:
         return "The time lost to waiting is not known"
     if scan := details.scan:
         if scan.bad:
-            return f"The scan found {scan.bad:,} bad {'file or row' if scan.bad == 1 else 'files or rows'}"
+            what = "file or row" if scan.bad == 1 else "files or rows"
+            return f"The scan found {scan.bad:,} bad {what}"
         return f"The scan found no bad {'file' if scan.decoded else 'header'}"
     if tune := details.tune:
         if not tune.gain:
@@ -115,9 +122,17 @@ def headline(result: Result) -> str:
     if rate is not None:
         but = ", but fails its audit" if result.audit.verdict == "fail" else ""
         return f"The loader delivers {figure(rate)} {unit_of(result)}/s{but}"
-    if result.audit.verdict != "unchecked":
-        return f"The audit's verdict is {check_rows.verdict_with_warnings(result)}"
+    if verdict := _VERDICTS.get(result.audit.verdict):
+        warnings = check_rows.open_warnings(result)
+        return f"{verdict}, with {counted(warnings, 'warning')}" if warnings else verdict
     return f"The {'rate' if task in ('bench', None) else 'outcome'} is not known"
+
+
+def _name(result: Result, task: str) -> str:
+    """Name the task and what it ran. Of a command, only the programs and the script are kept."""
+    if words := script_words(result):
+        return f"{task} · {' '.join(filter(_CODE.match, words))}"
+    return " · ".join([task, *(part for part in title_parts(result) if part not in (task, "None"))])
 
 
 def _ending(result: Result) -> str | None:

@@ -5,6 +5,8 @@ from pathlib import Path
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import Comparison, compare
+from harness.report.html import PAGE_FILE
+from harness.report.job_page import render_job_page, write_job_page
 from harness.report.page import render_page, write_page
 from harness.report.table import print_comparison, ranking_rows, write_csv
 from harness.report.terminal import console, plain
@@ -17,8 +19,6 @@ from harness.storage.outputs import (
     require_replaceable,
 )
 from harness.system.errors import InputError
-
-PAGE_FILE = "report.html"
 
 
 def report(task: ComponentConfig, config: Config, folder: Path) -> None:
@@ -63,6 +63,7 @@ def _why_not_shown(path: Path, result: Result) -> str | None:
         alone = compare({path: result})
         ranking_rows(alone)
         render_page(alone)
+        render_job_page(result, path.parent)
     except Exception as error:
         return f"{path} can't be shown ({error!r:.200}). If it was edited, run that job again."
     return None
@@ -78,7 +79,11 @@ def show_comparison(comparison: Comparison, page: Path) -> None:
     try:
         page, table = paths = [free_path(path) for path in usual_paths]
         page.parent.mkdir(parents=True, exist_ok=True)
-        write_page(comparison, page)
+        if len(comparison.results) == 1:
+            ((path, result),) = comparison.results.items()
+            write_job_page(result, path.parent, page)
+        else:
+            write_page(comparison, page)
         write_csv(comparison, table)
     except OSError as error:
         raise InputError(f"Can't write {page}: {error.strerror}. Set another report.out.") from None

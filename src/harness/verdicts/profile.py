@@ -142,7 +142,7 @@ class CodeTimes:
                 for frame in spot.stack.frames
             )
             times.update({calls[: depth + 1]: spot.ms for depth in range(len(calls))})
-        # A caller has at least its callee's time and was counted first, so no call loses its caller.
+        # A caller has at least its callee's time and was counted first, so it is kept too.
         places = {
             path: place
             for place, (path, ms) in enumerate(times.most_common(_MOST_CALLS))

@@ -94,10 +94,10 @@ def check_same_random_across_workers(evidence: Assessment) -> list[Finding]:
     across_ranks = any(len({w.rank for w in workers}) > 1 for workers in groups)
     across_epochs = any(len({w.epoch for w in workers}) > 1 for workers in groups)
     scopes = {"worker": in_one_rank, "rank": across_ranks, "epoch": across_epochs}
-    who = " and ".join(f"every {scope}" for scope, is_alike in scopes.items() if is_alike)
+    who = " and every ".join(scope for scope, is_alike in scopes.items() if is_alike)
     finding = make_finding(
         "same_random_across_workers",
-        f"{who.capitalize()} draws the same random numbers from a generator",
+        f"Every {who} draws the same random numbers from a generator",
         _FIX_WORKERS if in_one_rank or across_epochs else _FIX_RANKS,
         fails=False,
         count=max(len({w[1:] for w in workers}) for workers in groups),

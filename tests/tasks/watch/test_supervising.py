@@ -93,6 +93,7 @@ def test_a_job_without_a_loader_is_told_so_once_after_a_minute(tmp_path, capsys)
         live.update(now)
         told.append("watch.function" in capsys.readouterr().err)
     assert told == [False, True, False]
+    assert "The job was still running" in (tmp_path / "report.html").read_text("utf-8")
     with pytest.raises(InputError, match="has not ended"):
         load_baseline(str(tmp_path))
 

@@ -8,6 +8,7 @@ from harness.loading.backends.config import OUT_OF_ORDER_WARNING, TorchConfig
 from harness.loading.component import ComponentConfig
 from harness.report.comparison import compare
 from harness.report.formatting import counted
+from harness.report.html import PAGE_FILE
 from harness.report.page import write_page
 from harness.results.details import Details, TuneDetails
 from harness.results.reading import read_results
@@ -16,7 +17,6 @@ from harness.storage.outputs import free_path
 from harness.system.errors import EXIT_AUDIT_FAILED, HarnessError, UnsupportedError
 from harness.system.notes import Notes
 from harness.tasks.job import Job
-from harness.tasks.report import PAGE_FILE
 from harness.tasks.tune.confirmation import Confirmation, Contender
 from harness.tasks.tune.search import AS_GIVEN, Score, Search, Setting
 from harness.tasks.tune.trials import TrialRunner
