@@ -77,7 +77,7 @@ def test_what_the_index_calls_bad_can_be_excluded(tmp_path, write, spoil):
         *options,
         "batch_size=4",
     ]
-    workload = compose([*options, "data.on_error=skip"]).open_workload(
+    workload = compose([*options, "data.on_error=skip"]).index_workload(
         Progress(), True, scanning=True
     )
     assert {kind for kind, remark in workload.remarks().items() if remark.places} == kinds

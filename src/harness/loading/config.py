@@ -73,9 +73,9 @@ class LoaderConfig:
     def _bucketed(self) -> bool:
         return isinstance(self.sampler, FlopBalanceConfig) and bool(self.sampler.buckets)
 
-    def open_workload(self, progress: Progress, refresh: bool, scanning: bool = False) -> Workload:
+    def open_workload(self, progress: Progress, refresh: bool) -> Workload:
         """Return a built-in workload that is ready to be read."""
-        workload = self.index_workload(progress, refresh, scanning)
+        workload = self.index_workload(progress, refresh, scanning=False)
         workload.open_copy(cache_folder(self.cache_dir), progress)
         return workload
 

@@ -4,10 +4,8 @@ A job can't afford to hash every sample. So samples are known by their indices, 
 the hashes of the first few from each worker.
 """
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +34,7 @@ from harness.tasks.watch.files import (
     fields_path,
     indices_path,
     read_integers,
+    read_json_lines,
     reports_path,
     sampled_path,
 )
@@ -174,12 +173,8 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
         is_excerpt=True,
         hashes_by_index={int(i): SampleHashes(*pair) for i, pair in epoch.hashes_by_index.items()},
     )
-    with suppress(FileNotFoundError, ValueError):  # the last line may be only half written
-        for line in (
-            reports_path(folder, process.name, loader.number, number).read_bytes().splitlines()
-        ):
-            kind, *report = json.loads(line)
-            log.add_report(kind, Report(*report))
+    for kind, *report in read_json_lines(reports_path(folder, process.name, loader.number, number)):
+        log.add_report(kind, Report(*report))
     if loader.traits["is_stream"]:
         log.key_kind = "content"
         fields = _read_fields(fields_path(folder, process.name, loader.number, number))
@@ -200,10 +195,8 @@ def _epoch_log(rank: RankLoader, number: int, folder: Path) -> EpochLog:
 def _read_fields(path: Path) -> dict[int, list[dict[str, int]]]:
     """Return the field hashes of each of a stream's hashed samples, by worker."""
     fields: dict[int, list[dict[str, int]]] = {}
-    with suppress(FileNotFoundError, ValueError):  # the last line may be only half written
-        for line in path.read_bytes().splitlines():
-            worker, samples = json.loads(line)
-            fields.setdefault(worker, []).extend(samples)
+    for worker, samples in read_json_lines(path):
+        fields.setdefault(worker, []).extend(samples)
     return fields
 
 

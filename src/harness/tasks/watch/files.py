@@ -187,6 +187,15 @@ def read_integers(path: Path) -> Ids:
     return np.empty(0, np.int64)
 
 
+def read_json_lines(path: Path) -> list[Any]:
+    """Return the values in a JSON Lines file, without a last line that is only half written."""
+    values = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in path.read_bytes().splitlines():
+            values.append(json.loads(line))
+    return values
+
+
 def as_json(figures: ProcessFigures) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, array):

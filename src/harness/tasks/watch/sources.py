@@ -105,10 +105,8 @@ def _has_gradients() -> bool:
 
 def _count_calls(name: str) -> int:
     """Count the places that call a function of this name, in the user's files on the stack."""
-    paths, count = (
-        {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())},
-        0,
-    )
+    paths = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
+    count = 0
     for path in (path for path in paths if not is_library(path)):
         with suppress_ours(OSError, SyntaxError, ValueError):
             nodes = ast.walk(ast.parse(Path(path).read_bytes()))
