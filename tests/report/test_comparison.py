@@ -1,8 +1,13 @@
+from pathlib import Path
+
 import pytest
 
+import harness
 from harness.report.comparison import compare
+from harness.report.doubts import DOUBTS
+from harness.report.shareable import shareable_comparison
 from harness.results.reading import read_results
-from tests.support.results import write_job, write_result
+from tests.support.results import write_job, write_result, write_watched, write_watched_jobs
 
 SWEEP = {"details__sweep": {"name": "day/sweep", "label": ""}}
 IN_TURNS = {"details__sweep": SWEEP["details__sweep"] | {"looks": 6}, "rounds": [0, 1, 2]}
@@ -53,6 +58,76 @@ def users_loader(target, shape="float32[4, 3]", **arguments):
 def test_the_answer(tmp_path, runs, answer):
     (sentence,) = compared(tmp_path, *runs).answers
     assert answer in sentence
+
+
+@pytest.mark.parametrize(
+    ("runs", "headline"),
+    [
+        ([{}, {"rate": 750}], "backend.workers=1 wins, 7.5× as fast as the next"),
+        ([{}, {"rate": 125}], "backend.workers=1 wins, 25% faster than the next"),
+        (
+            [{"rate": 110, "margin": 0.5}, {}],
+            "Undecided: backend.workers=0 leads, 10% faster than the next",
+        ),
+        (
+            [{"margin": None}, {"rate": 300, "margin": None}],
+            "Undecided: backend.workers=1 leads, 3.0× as fast as the next",
+        ),
+        ([{}, {"rate": 101}], "backend.workers=1 ties with 1 other run, within 5%"),
+        (
+            [{"config__seed": f"{n}" * 99, "details__workers": 0, "rate": 9 / n} for n in (1, 2)],
+            "Run 0 wins, 2.0× as fast as the next",
+        ),
+    ],
+)
+def test_the_headline_is_short_and_has_the_margin(tmp_path, runs, headline):
+    assert compared(tmp_path, *runs).groups[0].answer.headline == headline
+
+
+def test_watched_jobs_are_listed_by_their_time_lost_and_none_is_best(tmp_path):
+    comparison = compare(*read_results([write_watched_jobs(tmp_path)]))
+    (group,) = comparison.groups
+    assert [(run.label, run.verdict, run.why_not_ranked) for run in group.runs] == [
+        ("python crashes.py", None, "failed"),
+        ("python slow.py", None, "watched"),
+        ("python fed.py", None, "watched"),
+    ]
+    assert comparison.answers == [
+        "python crashes.py waits for data 78% of the time. That is the most of 3 watched jobs, of "
+        "which 2 lose over 5%."
+    ]
+
+
+def test_watched_runs_of_one_command_are_still_ranked(tmp_path):
+    for name in "ab":
+        write_watched(tmp_path / name, "train.py", 0.3)
+    assert [run.place for run in compare(*read_results([tmp_path])).runs] == [1, 2]
+
+
+def test_a_run_that_is_undecided_in_its_sweep_is_not_slower_beside_its_leaders_twin(tmp_path):
+    for number, rates in enumerate([[100, 104, 96], [92, 88, 90], [50, 54, 46], [40, 36, 44]]):
+        write_job(tmp_path / "sweep" / str(number), rates, workers=number)
+    write_result(tmp_path / "again", rates=[101, 102, 100], details__sweep=None)
+    for folder in (tmp_path / "sweep", tmp_path):
+        verdicts = [run.verdict for run in compare(*read_results([folder])).runs]
+        assert verdicts[-3:] == ["undecided", "slower", "slower"]
+    write_result(tmp_path / "far better", rate=900, details__sweep=None)
+    second = compare(*read_results([tmp_path])).runs[-3]
+    assert (second.verdict, second.verdict_in_sweep) == ("slower", "undecided")
+
+
+@pytest.mark.parametrize("doubt", DOUBTS, ids=lambda doubt: doubt.name)
+def test_each_doubt_is_a_warning_that_a_run_can_give(doubt):
+    sources = (p for p in Path(harness.__file__).parent.rglob("*.py") if p.name != "doubts.py")
+    assert any(doubt.phrase in path.read_text("utf-8") for path in sources)
+
+
+def test_a_warning_that_undermines_the_answer_stands_beside_it(tmp_path):
+    busy = {"warnings": ["The machine was shared: other programs took 1.1 of a rank's 2 cores"]}
+    (group,) = shareable_comparison(compared(tmp_path, busy, busy, {"warnings": ["Odd."]})).groups
+    assert group.doubts == [
+        "Other programs took cores during 2 of 3 runs, which may have lowered the rate."
+    ]
 
 
 def test_a_run_that_failed_its_audit_never_wins(tmp_path):
@@ -132,7 +207,9 @@ def test_versions_of_a_users_loader_are_ranked_together_only_in_a_sweep(tmp_path
     runs = users_loader("/code/a.py:v1"), users_loader("/code/a.py:v2", "uint8[4, 3]", fast=True)
     assert len(compared(tmp_path / "apart", *runs).groups) == 2
     (group,) = compared(tmp_path / "sweep", runs[0] | SWEEP, runs[1] | SWEEP | {"rate": 300}).groups
-    assert group.answer.startswith("a.py:v2 wins at 300 samples/s, 3.0× the rate of a.py:v1")
+    assert group.answer.sentence.startswith(
+        "a.py:v2 wins at 300 samples/s, 3.0× the rate of a.py:v1"
+    )
     assert "x is uint8[4, 3] in a.py:v2 and float32[4, 3] in a.py:v1" in group.cautions[-1]
 
 
@@ -151,6 +228,10 @@ def test_advice_to_raise_the_workers_gives_way_to_what_the_sweep_measured(tmp_pa
         "This sweep measured backend.workers=1 at 0.80× this rate. Its best setting is this one."
     )
     assert more.advice is None
+    undecided, _ = compared(tmp_path, run | {"margin": 0.5}, run | {"rate": 90}).runs
+    assert undecided.advice.endswith(
+        "0.90× this rate. It has not decided which setting is fastest."
+    )
     assert fewer.result.details.diagnosis.advice == "Raise them."
 
 

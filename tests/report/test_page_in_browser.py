@@ -1,6 +1,7 @@
 """The page, as a person uses it. No test may cause an error, a dialog or a request."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -17,9 +18,11 @@ from tests.support.results import (
     diagnosed,
     with_causes,
     write_job,
+    write_layouts,
     write_mixed,
     write_result,
     write_sweep,
+    write_watched_jobs,
 )
 
 pytestmark = pytest.mark.browser
@@ -27,6 +30,10 @@ MARKUP = "<script>alert(1)<\\script><img src=x onerror=alert(2)><b>bold"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 LAPTOP, PHONE = 1366, 390
 RED, GREEN = "rgb(179, 38, 30)", "rgb(20, 104, 60)"
+IS_ON_TOP = """nodes => nodes.every(node => {
+    const box = node.getBoundingClientRect(), y = box.top + box.height / 2;
+    return [box.left + 3, box.right - 3].every(x => document.elementFromPoint(x, y) === node);
+})"""
 
 
 def page_of(folder):
@@ -39,6 +46,11 @@ def mixed(tmp_path_factory):
     folder = write_mixed(tmp_path_factory.mktemp("mixed"))
     shutil.copytree(SAMPLE.with_name("results-v1"), folder / "stored")
     return page_of(folder)
+
+
+@pytest.fixture(scope="module")
+def layouts(tmp_path_factory):
+    return page_of(write_layouts(tmp_path_factory.mktemp("day") / "layouts"))
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +94,7 @@ def row(page, name):
 
 
 def chart(page, title):
-    return page.locator(f"figure:has(h3:text-matches('^{title}'))")
+    return page.locator(f"figure:has(h3:text-matches('^{title}'))").last  # the first is unfiltered
 
 
 def style_of(locator, name):
@@ -104,17 +116,145 @@ def pasted(page):
 def test_it_opens_with_the_answers_and_the_failed_audits(visit, mixed):
     page, comparison = visit(mixed), compare(*read_results([mixed.parent]))
     answers = page.locator("h1, .answer:visible").all_inner_texts()
-    assert answers == [group.answer for group in comparison.groups]
+    assert answers == [group.answer.headline for group in comparison.groups]
     cautions = [caution for group in comparison.groups for caution in group.cautions]
     assert all(text in page.inner_text("header") for text in cautions + comparison.caveats)
 
     banner = page.locator("#failed-audits")
     assert "workers=8: 96 deliveries repeated a sample." in banner.inner_text()
     assert style_of(banner, "color") == [RED]
-    assert banner.bounding_box()["y"] < 300
+    assert banner.bounding_box()["y"] < 500
     badges = page.locator("#runs .badge")
     colours = zip(badges.all_inner_texts(), style_of(badges, "color"), strict=True)
     assert {verdict for verdict, colour in colours if colour == GREEN} == {"best"}
+
+
+@pytest.mark.parametrize(("width", "top"), [(LAPTOP, 160), (PHONE, 270)])
+def test_a_short_headline_and_a_chart_are_on_the_first_screen(visit, mixed, width, top):
+    page = visit(mixed, width)
+    assert len(page.inner_text("h1")) < 100
+    box = page.locator("#lead figure").bounding_box()
+    assert box["y"] < top and box["y"] + box["height"] < 768
+    assert page.locator("#lead li").count() == 6
+
+
+def test_the_page_names_its_data_machine_date_and_folder(visit, tmp_path):
+    facts = {"env__host": "node7", "started": "2026-03-04T05:06:07+00:00"}
+    for workers in (1, 2):
+        rates = [100 * workers + n for n in range(3)]
+        folder = tmp_path / "day/sweep" / str(workers)
+        write_job(folder, rates, workers=workers, config__data__path="/mnt/clips", **facts)
+    page = visit(page_of(tmp_path))
+    subject = "bdd_video (clips) · node7 · 2026-03-04 · day/sweep"
+    assert page.inner_text("#subject") == f"2 runs · {subject}"
+    assert page.title() == f"{page.inner_text('h1')} · {subject}"
+
+
+def test_nothing_stays_light_in_dark_mode(visit, mixed):
+    page = visit(mixed, fragment="#run=sweep/5&run=sweep/4")
+    page.emulate_media(color_scheme="dark")
+    parts = page.locator("body, #runs :is(td, th), dialog, dialog .bar, mark, select, .caution")
+    for colour in set(style_of(parts, "backgroundColor")):
+        scale = 1 if colour.startswith("color(") else 255
+        assert max(map(float, re.findall(r"[\d.]+", colour)[:3])) / scale < 0.4, colour
+
+
+def test_a_busy_machine_is_named_beside_the_answer_and_in_its_row(visit, tmp_path):
+    write_job(tmp_path / "0", [100, 101, 99], warnings=["The machine was shared"])
+    write_job(tmp_path / "1", [200, 202, 198], workers=2)
+    page = visit(page_of(tmp_path))
+    assert "Other programs took cores during run 0" in page.inner_text("header .caution")
+    assert "busy machine" in row(page, "0").inner_text()
+
+
+def test_a_failed_jobs_message_is_whole(visit, tmp_path):
+    error = "Your files may have come from the page cache. " * 6 + "The command exited."
+    write_result(tmp_path, status="failed", error=error)
+    reason = visit(page_of(tmp_path)).locator(".reason")
+    assert reason.evaluate("node => node.scrollHeight <= node.clientHeight")
+    assert reason.inner_text().count("page cache") == 6
+
+
+def test_watched_jobs_show_their_time_lost_even_after_a_crash(visit, tmp_path):
+    page = visit(page_of(write_watched_jobs(tmp_path)))
+    assert page.inner_text("h1") == "python crashes.py waits for data 78% of the time"
+    losses = page.locator("#lead .value").all_inner_texts()
+    assert [text.split() for text in losses] == [["78%", "failed"], ["40%"], ["1%"]]
+    assert "78%" in row(page, "c").inner_text() and row(page, "c").locator(".rate b").inner_text()
+    assert not re.search("best|None|Not measured", page.inner_text("main"))
+
+
+@pytest.mark.parametrize("is_users_argument", [False, True])
+def test_the_chart_of_scaling_has_every_count_of_workers(visit, tmp_path, is_users_argument):
+    for workers, rate in enumerate([300, 100, 200]):
+        changes = {
+            "config__data": {"name": "custom", "target": "a.py:f", "args": {"workers": workers}},
+            "details__as_is": True,
+            "details__persistent": workers > 0,
+        }
+        changes = changes if is_users_argument else {}
+        write_job(tmp_path / str(workers), [rate, rate + 1], workers=workers, **changes)
+    scaling = chart(visit(page_of(tmp_path)), "Scaling with workers")
+    assert scaling.locator(".plot .line").count() == 1
+    assert scaling.locator("circle").count() == 3
+
+
+def test_layouts_have_their_own_colours_and_a_chart_of_size(visit, layouts):
+    page = visit(layouts)
+    assert len(set(style_of(page.locator("#lead .track i"), "backgroundColor"))) == 3
+    labels = chart(page, "Rate against size").locator(".dot-label").all_text_contents()
+    assert labels == ["raw", "h264", "source"]
+    page.click("th[data-key='layout_psnr_db'] button")
+    assert shown(page) == ["2", "0", "1"]
+    assert "lossless" in row(page, "2").inner_text()
+
+
+def test_two_layouts_side_by_side_have_their_costs_and_their_ratio(visit, layouts):
+    page = visit(layouts, fragment="#run=0&run=1")
+    assert page.inner_text("#pair-ratio") == (
+        "data.layout=h264 has 8.0× the rate of data.layout=source"
+    )
+
+    def line(name):
+        return page.locator(f".pair tr:has(th:text-is('{name}'))")
+
+    assert line("size").locator("td").all_inner_texts() == ["29.0 MB", "2.00 MB", "0.069×"]
+    assert line("PSNR").locator("td").all_inner_texts() == ["lossless", "33.7 dB", ""]
+    assert line("build").locator("td").all_inner_texts() == ["–", "9.00 s", ""]
+    marks = [style_of(line(n).locator("mark"), "fontWeight") for n in ("peak memory", "CPU time")]
+    assert marks == [[], ["400", "400"]]  # they differ by 1% and by 10%
+    assert style_of(line("rate").locator("mark"), "fontWeight") == ["600", "600"]
+
+
+def test_the_filter_takes_the_end_of_a_key_and_explains_an_unknown_one(visit, tmp_path):
+    page = visit(page_of(write_sweep(tmp_path, ["torch_loader"], (1, 12, 16), [1])))
+    for text, names in {"workers=1": ["0"], "ranks=1": ["2", "1", "0"], "workers=7": []}.items():
+        page.fill("#filter", text)
+        assert shown(page) == names and not page.is_visible("#hint")
+    page.fill("#filter", "wrokers=1")
+    assert re.match('No column is called "wrokers".*backend.workers', page.inner_text("#hint"))
+
+
+def test_the_table_fits_a_wide_screen(visit, tmp_path):
+    write_layouts(write_mixed(tmp_path) / "sweep" / "more")
+    page = visit(page_of(tmp_path / "sweep"), 1920)
+    assert page.evaluate("scroller.scrollWidth <= scroller.clientWidth")
+    assert page.evaluate("document.documentElement.scrollWidth <= 1920")
+
+
+@pytest.mark.parametrize("width", [LAPTOP, PHONE])
+def test_no_focused_heading_hides_under_the_fixed_columns(visit, mixed, width):
+    page = visit(mixed, width)
+    page.locator("#runs th button").last.focus()
+    for _ in range(page.locator("#runs th button:visible").count() - 1):
+        page.keyboard.press("Shift+Tab")
+        assert page.locator(":focus").evaluate_all(IS_ON_TOP), page.inner_text(":focus")
+
+
+def test_on_a_phone_the_columns_that_scroll_have_the_whole_width(visit, mixed):
+    best = row(visit(mixed, PHONE), "sweep/5")
+    verdict, further = (best.locator("td").nth(n).bounding_box() for n in (3, 4))
+    assert further["x"] < 20 and further["y"] >= verdict["y"] + verdict["height"] - 1
 
 
 @pytest.mark.parametrize("has_clipboard_api", [True, False])
@@ -212,13 +352,9 @@ def test_name_rate_ratio_and_verdict_stay_in_view(visit, mixed, width):
     spins.evaluate("row => row.scrollIntoView({block: 'center'})")
     essentials = spins.locator("a, .rate b, .ratio b, .ratio small, .badge")
     assert essentials.all_inner_texts() == ["a.py:spins", "49.0", "0.18×", "0.070–0.44", "slower"]
-    is_on_top = """nodes => nodes.every(node => {
-        const box = node.getBoundingClientRect(), y = box.top + box.height / 2;
-        return [box.left + 3, box.right - 3].every(x => document.elementFromPoint(x, y) === node);
-    })"""
     for left in (0, 300, 10**5):
         page.locator("#scroller").evaluate("(node, left) => node.scrollLeft = left", left)
-        assert essentials.evaluate_all(is_on_top), left
+        assert essentials.evaluate_all(IS_ON_TOP), left
     assert page.locator("#scroller").evaluate("node => node.scrollLeft") > 300
 
 

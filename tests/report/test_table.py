@@ -10,7 +10,14 @@ from rich.cells import cell_len
 from harness.report.comparison import compare
 from harness.report.table import print_comparison, ranking_rows
 from harness.results.reading import read_results
-from tests.support.results import FAILED_AUDIT, write_job, write_mixed, write_result
+from tests.support.results import (
+    FAILED_AUDIT,
+    write_job,
+    write_layouts,
+    write_mixed,
+    write_result,
+    write_watched_jobs,
+)
 
 RED, GREEN = "\x1b[31m", re.compile(r"\x1b\[(?:1;)?32m(\w+)")
 
@@ -118,6 +125,28 @@ def test_rows_hold_the_verdict_the_ratio_and_the_settings_that_were_used(tmp_pat
     )
     assert spins["ratio"] == pytest.approx(147 / 838)
     assert spins["ratio_low"] < spins["ratio"] < spins["ratio_high"] < 1
+
+
+def test_a_failed_job_shows_its_exception_and_no_frames(tmp_path, printed):
+    error = (
+        "Your code raised KeyError.\nTraceback (most recent call last):\n"
+        '  File "a.py", line 3, in get\n    row[key]\n    ~~~^^^^^\n'
+        "  File \"b.py\", line 9, in row\n    raise KeyError(key)\nKeyError: 'label'"
+    )
+    write_result(tmp_path, status="failed", error=error)
+    assert printed(tmp_path)[-2].endswith("failed: Your code raised KeyError. KeyError: 'label'")
+
+
+def test_a_crashed_watch_keeps_its_figures_and_says_why_it_ended(tmp_path, printed):
+    text = "\n".join(printed(write_watched_jobs(tmp_path)))
+    assert re.search(r"python crashes.py +[\d,.]+ +failed +78%", text)
+    assert "failed: The command exited with status 1." in text and "Not measured" not in text
+
+
+def test_a_lossless_layout_says_so_and_has_no_psnr_in_the_csv_file(tmp_path, printed):
+    assert "lossless" in printed(write_layouts(tmp_path))[3]
+    rows = ranking_rows(compare(*read_results([tmp_path])))
+    assert [row["layout_psnr_db"] for row in rows] == [None, 33.7, None]
 
 
 def test_rows_have_the_verdict_columns_when_nothing_is_ranked(tmp_path):

@@ -16,7 +16,7 @@ from harness.report.wandb import client, publish
 from harness.report.wandb.client import with_agent_overrides
 from harness.results.reading import read_result
 from tests.support.command import ONE_EPOCH, run
-from tests.support.results import write_result
+from tests.support.results import FAILED_AUDIT, with_causes, write_result, write_watched
 
 KEY = "0123456789abcdef" * 2 + "01234567"
 SECRET = "hunter2-0123456789"
@@ -112,6 +112,34 @@ def test_variables_of_the_users_own_run_are_not_inherited(tmp_path, monkeypatch)
     (log,) = Path(notes.details["wandb"].folder).glob("*.wandb")
     assert b"their-team" in log.read_bytes()
     assert b"theirrun" not in log.read_bytes()
+
+
+@pytest.mark.slow
+def test_causes_lines_and_findings_are_tables_of_shareable_text(tmp_path):
+    changes = with_causes(folder=f"/home/{SECRET}", code=f"key = '{SECRET}'") | FAILED_AUDIT
+    changes["details__causes"][2]["message"] = f"Unblur {SECRET}"
+    write_result(tmp_path, **changes)
+    notes = publish.publish_result(WandbConfig("offline", "project", None, None), tmp_path)
+    tables = {}
+    for path in Path(notes.details["wandb"].folder).glob("files/media/table/*.json"):
+        assert SECRET not in path.read_text()
+        table = json.loads(path.read_text())
+        tables[path.name.partition("_")[0]] = dict(
+            zip(table["columns"], table["data"][0], strict=True)
+        )
+    line = {"loader": None, "file": "pictures.py", "line": 31, "function": "__getitem__", "ms": 60}
+    assert tables["lines"] == line
+    assert (tables["causes"]["gain"], tables["causes"]["place"]) == (2.5, "pictures.py:31")
+    assert tables["transforms"]["size_out"] == "12000×3000"
+    assert tables["findings"]["message"] == "96 deliveries repeated a sample."
+
+
+def test_the_tables_of_a_watch_have_each_loader_once(tmp_path):
+    result = read_result(write_watched(tmp_path, "train.py", 0.5))
+    main = result.details.watch.loaders[0]
+    result.details.lines = main.lines = with_causes()["details__lines"]
+    result.details.watch.loaders = [main, main.model_copy(update={"number": 7})]
+    assert [row["loader"] for row in publish.tables(result)["lines"]] == [0, 0, 0, 7, 7, 7]
 
 
 def test_a_client_that_hangs_is_ended(tmp_path, monkeypatch):

@@ -122,6 +122,43 @@ FAILED_AUDIT = {
 }
 
 
+def write_layouts(folder):
+    """Write a sweep over three layouts, of which `raw` is the fastest and `h264` the smallest."""
+    layouts = [("source", 50, 29e6, 0, None), ("h264", 400, 2e6, 9, 33.7)]
+    layouts += [("raw", 800, 600e6, 12, None)]
+    for number, (name, rate, size, build_s, psnr_db) in enumerate(layouts):
+        layout = {"name": name, "bytes": size, "source_bytes": 29e6, "build_s": build_s}
+        write_job(
+            folder / str(number),
+            [0.99 * rate, rate, 1.01 * rate],
+            config__data__layout=name,
+            details__layout=layout | {"psnr_db": psnr_db, "folder": "/copy" if build_s else None},
+            metrics__peak_pss_mb=500 + 5 * number,
+            metrics__cpu_ms_per_sample=10 + number,
+        )
+    return folder
+
+
+def write_watched(folder, script, wait_share, **changes):
+    """Write the result of a watched job. `changes` replace its top-level keys."""
+    result = json.loads((SAMPLE.with_name("watch-v1") / "result.json").read_text("utf-8"))
+    result["config"]["data"]["command"] = f"python {script}"
+    result["metrics"]["utilization"] = 1 - wait_share
+    result["details"]["watch"]["loaders"][0]["wait_share"] = wait_share
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "result.json").write_text(json.dumps(result | changes))
+    return folder / "result.json"
+
+
+def write_watched_jobs(folder):
+    """Write three watched jobs. The one that waited most crashed."""
+    write_watched(folder / "a", "fed.py", 0.01)
+    write_watched(folder / "b", "slow.py", 0.4)
+    error = "The command exited with status 1."
+    write_watched(folder / "c", "crashes.py", 0.78, status="failed", error=error)
+    return folder
+
+
 def write_mixed(folder):
     """Write a folder as an engineer might have after a week.
 

@@ -1,7 +1,9 @@
 """Putting a ranking into words: who wins, what each layout costs, and what to run next."""
 
 import math
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from harness.report.formatting import (
     command_line,
@@ -15,53 +17,116 @@ from harness.report.formatting import (
     size_text,
     times,
 )
-from harness.report.runs import Run, differing
+from harness.report.runs import Run, differing, is_workers_key
 from harness.results.details import LayoutDetails
 from harness.results.ratios import SAME_WITHIN, Ratio
 from harness.results.settings import flatten
+from harness.results.statistics import FED_UTILIZATION
 
 _MOST_NAMED = 4
+_LONGEST_NAME = 44  # characters of a run's name in a headline
 _REPEAT_KEYS = ("measure.repeats", "measure.max_repeats")
 
 
-def answer(ranked: Sequence[Run], unit: str) -> str:
-    """Say in one sentence which run wins, by how much, and how sure that is."""
+class Answer(NamedTuple):
+    """Which run wins, by how much, and how sure that is."""
+
+    sentence: str  # complete in itself, for the terminal and W&B
+    headline: str  # the page's short form
+    evidence: str = ""  # what the page says under that headline
+
+
+def answer(ranked: Sequence[Run], unit: str) -> Answer:
     if not ranked:
-        return "Every run failed its audit, so none wins."
+        return Answer("Every run failed its audit, so none wins.", "Every run failed its audit")
     best, *others = ranked
     rate = f"{figure(best.rate.mean or 0)} {unit}"
     others = [run for run in others if not _is_same_measurement(run, best)]
     if not others:
-        return f"{best.label} delivers {rate}, with no other run to compare."
-    if not differing([run.settings for run in ranked]):
-        latest = max(ranked, key=lambda run: run.result.started)
-        return (
-            f"{len(ranked)} runs of one setting deliver {figure(ranked[-1].rate.mean or 0)} to "
-            f"{rate}, and the latest delivers {figure(latest.rate.mean or 0)}."
+        return Answer(
+            f"{best.label} delivers {rate}, with no other run to compare.",
+            f"{_short_name(best)} delivers {rate}",
+            "There is no other run to compare.",
         )
+    if not differing([run.settings for run in ranked]):
+        latest = figure(max(ranked, key=lambda run: run.result.started).rate.mean or 0)
+        lowest = figure(ranked[-1].rate.mean or 0)
+        span = f"{len(ranked)} runs of one setting deliver {lowest} to {rate}"
+        return Answer(
+            f"{span}, and the latest delivers {latest}.",
+            f"The latest run delivers {latest} {unit}",
+            f"{span}.",
+        )
+    return _contest(best, others, rate)
 
+
+def _contest(best: Run, others: Sequence[Run], rate: str) -> Answer:
+    """Answer for runs with different settings. `rate` is the best's, with its unit."""
     slower = [run for run in others if run.verdict == "slower"]
     undecided = [run for run in others if run.verdict == "undecided"]
     same = [run for run in others if run.verdict == "same"]
+    name, rival = _short_name(best), (undecided or same or slower)[0]
+    evidence = f"It delivers {rate}, {_lead(best, rival, _short_name(rival))}"
+    lead, margin = _lead(best, rival, rival.label), _margin(others[0])
     if not undecided and not same:
-        return f"{best.label} wins at {rate}, {_lead(best, slower[0])}."
-    if undecided and _ratio(undecided[0]).low is None:
-        return (
-            f"{best.label} leads at {rate}, {_lead(best, undecided[0])}, but one repeat gives no "
-            "interval, so that may be noise."
-        )
+        sentence = f"{best.label} wins at {rate}, {lead}."
+        return Answer(sentence, f"{name} wins, {margin}", f"{evidence}.")
     if undecided:
-        sentence = f"Undecided: {best.label} leads at {rate}, {_lead(best, undecided[0])}"
+        headline = f"Undecided: {name} leads, {margin}"
+        if _ratio(rival).low is None:
+            doubt = ", but one repeat gives no interval, so that may be noise."
+            return Answer(
+                f"{best.label} leads at {rate}, {lead}{doubt}", headline, evidence + doubt
+            )
+        sentence = f"Undecided: {best.label} leads at {rate}, {lead}"
         if as_fast := [*undecided[1:], *same]:
             sentence += f", and {_listed(as_fast, 'or')} may be as fast too"
+            evidence += f". {counted(len(as_fast), 'other run')} may be as fast too"
     else:
+        headline = f"{name} ties with {counted(len(same), 'other run')}, within {SAME_WITHIN:.0%}"
         sentence = (
             f"{best.label} ({rate}) and {_listed(same, 'and')} are the same, within "
             f"{SAME_WITHIN:.0%} at 95% confidence"
         )
     if slower:
         sentence += f"; {slower[0].label} is slower, at {times(_ratio(slower[0]).value)} that rate"
-    return f"{sentence}."
+    return Answer(f"{sentence}.", headline, f"{evidence}.")
+
+
+def watched_answer(jobs: Sequence[Run]) -> Answer:
+    """Say which of these watched jobs loses the greatest share of its time to its loader."""
+    known = [job for job in jobs if job.wait_share is not None]
+    if not known:
+        headline = "The time lost to waiting for data is not known"
+        return Answer(f"{headline}.", headline)
+    worst = max(known, key=lambda job: job.wait_share or 0)
+    loss = f"waits for data {worst.wait_share:.0%} of the time"
+    evidence = ""
+    if jobs[1:]:
+        waiting = sum(1 - (job.wait_share or 0) < FED_UTILIZATION for job in known)
+        evidence = (
+            f"That is the most of {len(jobs):,} watched jobs, of which {waiting:,} "
+            f"{'loses' if waiting == 1 else 'lose'} over {1 - FED_UTILIZATION:.0%}."
+        )
+        if unknown := len(jobs) - len(known):
+            evidence += f" For {unknown:,}, the time lost is not known."
+    sentence = f"{worst.label} {loss}. {evidence}".strip()
+    return Answer(sentence, f"{_short_name(worst)} {loss}", evidence)
+
+
+def _short_name(run: Run) -> str:
+    """Return the label if it fits a headline, else without its keys' sections, else the folder."""
+    bare = re.sub(r"(?<!\S)(\w+\.)+(?=\w+=)", "", run.label)
+    fitting = (name for name in (run.label, bare) if len(name) <= _LONGEST_NAME)
+    folder = run.name if len(run.name) <= _LONGEST_NAME else f"…{run.name[-_LONGEST_NAME:]}"
+    return next(fitting, f"Run {folder}")
+
+
+def _margin(runner_up: Run) -> str:
+    lead = 1 / _ratio(runner_up).value
+    if lead >= 1.5:
+        return f"{times(lead)} as fast as the next"
+    return f"{'under 1%' if lead < 1.01 else f'{lead - 1:.0%}'} faster than the next"
 
 
 def _is_same_measurement(first: Run, second: Run) -> bool:
@@ -75,9 +140,9 @@ def _ratio(run: Run) -> Ratio:
     return run.ratio
 
 
-def _lead(best: Run, rival: Run) -> str:
+def _lead(best: Run, rival: Run, rival_name: str) -> str:
     lead = _ratio(rival).inverse()
-    text = f"{times(lead.value)} the rate of {rival.label}"
+    text = f"{times(lead.value)} the rate of {rival_name}"
     if lead.low is None or lead.high is None:
         return text
     repeats = counted(min(len(best.result.trials), len(rival.result.trials)), "repeat")
@@ -149,18 +214,21 @@ def advice_in_sweep(run: Run, ranked: Sequence[Run]) -> str | None:
         for other in ranked
         if other.sweep == run.sweep
         and (other.result.details.workers or 0) > workers
-        and all(map(_is_workers_key, differing([run.settings, other.settings])))
+        and all(map(is_workers_key, differing([run.settings, other.settings])))
     ]
     if not with_more:
         return None
     tried = with_more[0]
     gain = times(_ratio(tried).value / _ratio(run).value)
-    choice = "this one" if run is ranked[0] else ranked[0].label
-    return f"This sweep measured {tried.label} at {gain} this rate. Its best setting is {choice}."
-
-
-def _is_workers_key(key: str) -> bool:
-    return any(word in key for word in ("workers", "prefetch", "persistent"))
+    measured = f"This sweep measured {tried.label} at {gain} this rate."
+    leader, *rivals = (other for other in ranked if other.sweep == run.sweep)
+    verdicts = {rival.verdict_in_sweep for rival in rivals}
+    if "undecided" in verdicts:
+        return f"{measured} It has not decided which setting is fastest."
+    choice = "this one" if run is leader else leader.label
+    if "same" in verdicts:
+        return f"{measured} Several settings tie for first place, among them {choice}."
+    return f"{measured} Its best setting is {choice}."
 
 
 def compare_layouts(ranked: Sequence[Run]) -> list[str]:

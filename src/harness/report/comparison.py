@@ -10,7 +10,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from harness.report.answers import advice_in_sweep, answer, compare_layouts, more_repeats_command
+from harness.report.answers import (
+    Answer,
+    advice_in_sweep,
+    answer,
+    compare_layouts,
+    more_repeats_command,
+    watched_answer,
+)
+from harness.report.doubts import doubt_cautions
 from harness.report.formatting import unit_of
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
 from harness.results.ratios import SAME_WITHIN, Ratio, ratios_to_best
@@ -20,11 +28,15 @@ from harness.results.settings import HARDWARE, shape_change, work_of, works_of
 
 @dataclass
 class Group:
-    """Runs that did the same work. The ranked ones come first, fastest first."""
+    """Runs that did the same work. The ranked ones come first, fastest first.
+
+    Watched jobs that can't be ranked form one group too, with the greatest loss of time first.
+    """
 
     runs: list[Run]
+    answer: Answer
     title: str = ""
-    answer: str = ""  # one sentence
+    doubts: list[str] = field(default_factory=list)  # from the runs' own warnings
     cautions: list[str] = field(default_factory=list)  # what qualifies that answer
     layouts: list[str] = field(default_factory=list)  # what each `data.layout` costs
     more_repeats: str | None = None  # the command that may settle what is undecided
@@ -78,9 +90,9 @@ class Comparison:
     @property
     def answers(self) -> list[str]:
         if len(self.groups) > 1:
-            return [f"{group.title}: {group.answer}" for group in self.groups]
+            return [f"{group.title}: {group.answer.sentence}" for group in self.groups]
         if self.groups:
-            return [self.groups[0].answer]
+            return [self.groups[0].answer.sentence]
         finished = any(run.result.status == "ok" for run in self.unmeasured)
         return [f"No run {'was timed' if finished else 'finished'}, so none wins."]
 
@@ -97,16 +109,33 @@ def compare(results: dict[Path, Result], problems: Sequence[str] = ()) -> Compar
     for sweep in {run.sweep for run in runs} - {None}:  # so that a failed job reads like the rest
         if len(jobs := [run for run in runs if run.sweep == sweep]) > 1:
             label_runs(jobs)
-    by_work = sorted(_by_work(list(filter(_is_timed, runs))), key=len, reverse=True)
-    groups = [_rank(members, runs) for members in by_work]
+    by_work = _by_work(list(filter(_is_timed, runs)))
+    rivals = [members for members in by_work if members[1:] or not members[0].result.details.watch]
+    groups = [_rank(members, runs) for members in rivals]
     _title(groups)
-    untimed = [run for run in runs if not _is_timed(run)]
+    grouped = set(chain.from_iterable(rivals))
+    # A job that crashed or is still running has figures too.
+    if jobs := [run for run in runs if run not in grouped and _has_watched_figures(run)]:
+        groups.append(_watched_jobs(jobs))
+        grouped.update(jobs)
+    groups.sort(key=lambda group: -len(group.runs))
+    untimed = [run for run in runs if run not in grouped]
     keys = differing([run.settings for run in runs])
     return Comparison(groups, untimed, keys, results, list(problems))
 
 
 def _is_timed(run: Run) -> bool:
     return run.result.status == "ok" and (run.rate.mean or 0) > 0
+
+
+def _has_watched_figures(run: Run) -> bool:
+    return run.result.details.watch is not None and (run.rate.mean or 0) > 0
+
+
+def _watched_jobs(jobs: list[Run]) -> Group:
+    label_runs(jobs)
+    jobs = sorted(jobs, key=lambda job: (job.failed_audit, -(job.wait_share or 0)))
+    return Group(jobs, watched_answer(jobs), "watched jobs, not ranked", doubt_cautions(jobs))
 
 
 def _sweep_of(result: Result, folder: Path) -> Path | None:
@@ -171,11 +200,17 @@ def _rank(runs: list[Run], all_runs: Sequence[Run]) -> Group:
     ranked = sorted(ratios, key=lambda run: -ratios[run].value)
     for place, run in enumerate(ranked, 1):
         run.place, run.ratio = place, ratios[run]
+    for jobs in _by_sweep(ranked):
+        is_all = len(jobs) == len(ranked)
+        for run, ratio in (ratios if is_all else _ratios(jobs)).items():
+            verdict = "undecided" if ratio.verdict == "faster" else ratio.verdict
+            run.verdict_in_sweep = "best" if run is jobs[0] else verdict
     for run in ranked:
         run.advice = advice_in_sweep(run, ranked)
 
-    group = Group(ranked + [run for run in runs if run.failed_audit])
-    group.answer = answer(ranked, group.unit)
+    unit = f"{unit_of(runs[0].result)}/s"
+    group = Group(ranked + [run for run in runs if run.failed_audit], answer(ranked, unit))
+    group.doubts = doubt_cautions(ranked)
     group.cautions = _cautions(ranked)
     group.layouts = compare_layouts(ranked)
     if group.contenders:
@@ -185,11 +220,16 @@ def _rank(runs: list[Run], all_runs: Sequence[Run]) -> Group:
 
 def _ratios(runs: Sequence[Run]) -> dict[Run, Ratio]:
     """Return each run's rate over the best's. Only the jobs of one sweep pool their noise."""
+    together = _by_sweep(runs)
+    ratios = ratios_to_best([[job.result for job in jobs] for jobs in together])
+    return dict(zip(chain.from_iterable(together), ratios, strict=True))
+
+
+def _by_sweep(runs: Sequence[Run]) -> list[list[Run]]:
     together: dict[object, list[Run]] = {}
     for run in runs:
         together.setdefault(_measured_with(run), []).append(run)
-    ratios = ratios_to_best([[job.result for job in jobs] for jobs in together.values()])
-    return dict(zip(chain.from_iterable(together.values()), ratios, strict=True))
+    return list(together.values())
 
 
 def _measured_with(run: Run) -> object:

@@ -12,6 +12,9 @@ from harness.results.settings import flatten, launched_ranks
 _MOST_LISTED = 10
 _MACHINE_KEYS = ("host", "cpu", "usable_cores", "memory_mb", "gpus", "platform")
 _UNTYPABLE = re.compile("[\x01-\x09\x0b-\x1f\x7f-\x9f\udc80-\udcff]+")
+_FRAMES = re.compile(
+    r'^(?:Traceback \(.*\n)?(?: +File ".*\n(?: {3,}.*\n| +\[Prev.*\n)*)+', re.MULTILINE
+)
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 _DURATIONS = (("h", 3600), ("min", 60), ("s", 1))
 # A plain absolute path needs no quotes, and the command line puts them back for these keys.
@@ -97,6 +100,12 @@ def abridged(lines: list[str], details_key: str) -> list[str]:
         return lines
     rest = f"and {left_out:,} more (details.{details_key} in {RESULT_FILE})"
     return [*lines[:_MOST_LISTED], rest]
+
+
+def error_line(error: str) -> str:
+    """Write an error as one line. Of a traceback in it, only the final exception is kept."""
+    first, *rest = _FRAMES.split(error)
+    return " ".join(" ".join([first, *rest[-1:]]).split())
 
 
 def unit_of(result: Result) -> str:

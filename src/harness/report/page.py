@@ -5,23 +5,34 @@ panels from `_page_data`, where all text is worded, so that they only place it.
 """
 
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-import jinja2
-
 from harness.report import cause_rows, table
 from harness.report.comparison import Comparison, Group
-from harness.report.formatting import command_of, counted, figure, interval, setting_text, unit_of
-from harness.report.runs import Run, differing, pairs
+from harness.report.doubts import doubts_of
+from harness.report.formatting import (
+    command_of,
+    counted,
+    error_line,
+    figure,
+    interval,
+    ratio_interval,
+    setting_text,
+    unit_of,
+)
+from harness.report.html import render, write_html
+from harness.report.runs import Run, differing, is_workers_key, pairs
 from harness.report.shareable import shareable_comparison
 from harness.report.summary import page_rows
 from harness.report.table import (
+    LAYOUT_COLUMNS,
     Column,
     detail_columns,
+    full_name,
     rate_text,
     ratio_interval_text,
     ratio_text,
@@ -30,22 +41,17 @@ from harness.report.table import (
 )
 from harness.report.terminal import printable
 from harness.results.result import Result
-from harness.storage.atomic import replacing
 
-_ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("shared.js", "plots.js", "charts.js", "table.js", "panels.js", "navigation.js")
 _WIDEST_COLUMN = 48
+_MOST_NAMED = 2  # of the datasets and of the machines, above the headline
 
-# Runs that differ in nothing but an axis's settings make one line along that axis.
-_AXES = {"workers": ("backend.workers",), "ranks": ("ranks", "nodes"), "started": ()}
 _CHARTED_METRICS = {"cpu_ms_per_sample", "peak_pss_mb", "wait_p50_ms", "wait_p99_ms"}
 _MACHINE_KEYS = ("host", "cpu", "usable_cores", "memory_mb", "gpus", "platform")
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
-    page = render_page(comparison)
-    with replacing(path) as draft:
-        draft.write_text(page, "utf-8", errors="backslashreplace")
+    write_html(render_page(comparison), path)
 
 
 def render_page(comparison: Comparison) -> str:
@@ -54,31 +60,64 @@ def render_page(comparison: Comparison) -> str:
     details, settings = detail_columns(runs), list(map(setting_column, _setting_keys(comparison)))
     verdict = Column("verdict", "verdict", verdict_text)
     filterable = [verdict, *details, *settings]
-    return _template().render(
+    return render(
+        "report.html.jinja",
+        styles=["report.css"],
+        scripts=_SCRIPTS,
         comparison=comparison,
+        subject=_subject(runs),
         columns=[*details, *settings],
         menus=_menus([column for column in filterable if not column.numeric], runs),
         data=_page_data(comparison, filterable),
-        style=(_ASSETS / "report.css").read_text("utf-8"),
-        scripts=[(_ASSETS / name).read_text("utf-8") for name in _SCRIPTS],
         wording=table,
         counted=counted,
+        error_line=error_line,
+        remarks_on=_remarks_on,
         width_of=_width_on_phone,
         printable=printable,
     )
 
 
-@cache
-def _template() -> jinja2.Template:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ASSETS),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # and keys stay in order
-    return templates.get_template("report.html.jinja")
+def _subject(runs: Sequence[Run]) -> list[str]:
+    """Name the data, the machine, the date and the folder of these runs."""
+
+    def few(names: Iterable[object], noun: str) -> str:
+        distinct = list(dict.fromkeys(str(name) for name in names if name))
+        return ", ".join(distinct) if len(distinct) <= _MOST_NAMED else counted(len(distinct), noun)
+
+    days = sorted({run.result.started[:10] for run in runs})
+    folder = PurePath(os.path.commonpath([run.folder for run in runs] or [""]))
+    parts = [
+        few(map(_data_name, runs), "dataset"),
+        few((run.result.env.get("host") for run in runs), "machine"),
+        " to ".join(dict.fromkeys(days[:1] + days[-1:])),
+        str(PurePath(*folder.parts[-2:])),
+    ]
+    return [part for part in parts if part]
+
+
+def _data_name(run: Run) -> str | None:
+    """Name a run's workload and its folder, or the file of the user's that loads the data."""
+    settings = run.settings
+    if target := settings.get("data.target"):
+        return PurePath(str(target).rpartition(":")[0] or str(target)).name
+    if command := settings.get("data.command"):
+        scripts = (word for word in str(command).split() if word.endswith((".py", ".sh")))
+        return PurePath(next(scripts, str(command).partition(" ")[0])).name
+    path = settings.get("data.path")
+    where = "sample data" if run.result.details.sample_data else PurePath(str(path or "")).name
+    return f"{settings.get('data')} ({where})" if where else settings.get("data")
+
+
+def _remarks_on(run: Run) -> list[str]:
+    """Return the small print under a run's name."""
+    findings, warnings = run.result.audit.findings, run.result.warnings
+    remarks = [f"run {run.name}"] if full_name(run) != run.label else []
+    if run.verdict == "slower" and run.verdict_in_sweep == "undecided":
+        remarks.append("undecided in its own sweep")
+    remarks += [doubt.name for doubt in doubts_of(run)]
+    remarks += [counted(len(findings), "finding")] if findings else []
+    return [*remarks, counted(len(warnings), "warning")] if warnings else remarks
 
 
 def _setting_keys(comparison: Comparison) -> list[str]:
@@ -113,8 +152,11 @@ def _page_data(comparison: Comparison, columns: Sequence[Column]) -> dict[str, A
     """Describe the runs in the table's order. `columns` are those that the filter can name."""
     runs = []
     for number, group in enumerate(comparison.groups):
-        keys = differing([run.settings for run in group.ranked])
-        runs += [_describe(run, columns, number) | _chart_point(run, keys) for run in group.runs]
+        lines, colours = _line_keys(group.ranked), _colour_keys(group.runs)
+        runs += [
+            _describe(run, columns, number) | _chart_point(run, lines, colours)
+            for run in group.runs
+        ]
     runs += [_describe(run, columns, None) for run in comparison.unmeasured]
     return {"works": list(map(_describe_work, comparison.groups)), "runs": runs}
 
@@ -148,26 +190,51 @@ def _describe(run: Run, columns: Sequence[Column], work: int | None) -> dict[str
         "warnings": result.warnings,
         "command": command_of(result),
         "figures": _figures(run),
+        "amounts": _amounts(run),
         "settings": {key: setting_text(value) for key, value in run.settings.items()},
         "machine": _machine(result),
         "started": result.started,
     }
 
 
-def _chart_point(run: Run, differing_keys: list[str]) -> dict[str, Any]:
-    result = run.result
-    keys = [key for key in differing_keys if key != "measure.repeats"]
-    target = PurePath(str(run.settings.get("data.target"))).name
+def _line_keys(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Return, for each axis, the settings in which the runs on one line along it must agree."""
+    keys = [key for key in differing([run.settings for run in runs]) if key != "measure.repeats"]
+    return {
+        "workers": [key for key in keys if not _follows_workers(key, runs)],
+        "ranks": [key for key in keys if key not in ("ranks", "nodes")],
+        "started": keys,
+    }
+
+
+def _follows_workers(key: str, runs: Sequence[Run]) -> bool:
+    """Say whether a setting is the number of workers under another name, or follows from it."""
+    seen = {(run.result.details.workers, setting_text(run.settings.get(key))) for run in runs}
+    if all(text == str(workers) for workers, text in seen):
+        return True
+    return is_workers_key(key) and len(seen) == len({workers for workers, _ in seen})
+
+
+def _colour_keys(runs: Sequence[Run]) -> list[str]:
+    varying = differing([run.settings for run in runs])
+    return [key for key in ("backend", "data.layout") if key in varying] or ["backend"]
+
+
+def _chart_point(run: Run, lines: dict[str, list[str]], colours: list[str]) -> dict[str, Any]:
+    result, layout = run.result, run.result.details.layout
+    series = ", ".join(str(run.settings[key]) for key in colours if run.settings.get(key))
+    lead = run.ratio.inverse() if run.ratio else None
     return {
         "rate": run.rate.model_dump(include={"mean", "low", "high"}),
-        "backend": str(run.settings.get("backend", target)),  # a user's loader may have none
+        "ratio": run.ratio and run.ratio.value,
+        "bestsLead": lead and lead.low and lead.high and ratio_interval(lead.low, lead.high),
+        "waitShare": run.wait_share,
+        "series": series or result.details.loader or "your loader",  # which has no backend
         "workers": result.details.workers,
         "ranks": result.world_size,
-        "lines": {
-            axis: pairs(run, [key for key in keys if key not in axis_keys])
-            for axis, axis_keys in _AXES.items()
-        },
-        "metrics": result.metrics.model_dump(include=_CHARTED_METRICS),
+        "lines": {axis: pairs(run, keys) for axis, keys in lines.items()},
+        "metrics": result.metrics.model_dump(include=_CHARTED_METRICS)
+        | {"size_mb": layout.bytes / 1e6 if layout else None},
         "stages": _stage_times(result),
         "timeline": result.trials[0].timeline.model_dump() if result.trials else None,
     }
@@ -178,31 +245,56 @@ def _stage_times(result: Result) -> dict[str, float]:
     return {stage: ms for stage, ms in stage_ms.items() if math.isfinite(ms) and ms > 0}
 
 
-def _figures(run: Run) -> dict[str, str]:
-    """Return the figures that two runs are compared by, side by side."""
+def _quantities(run: Run) -> dict[str, tuple[float, str]]:
+    """Return the figures that can be divided by another run's, each with its text."""
     result, metrics = run.result, run.result.metrics
 
-    def amount(value: float | None, unit: str) -> str:
-        return "" if value is None else f"{figure(value)} {unit}"
+    def in_unit(unit: str) -> Callable[[float], str]:
+        return lambda value: f"{figure(value)} {unit}"
+
+    percent, stages = "{:.1%}".format, _stage_times(result)
+    quantities: dict[str, tuple[float | None, Callable[[float], str]]] = {
+        "rate": (run.rate.mean, in_unit(f"{unit_of(result)}/s")),
+        "waiting": (run.wait_share, percent),
+        **{column.title: (column.value(run), column.show) for column in LAYOUT_COLUMNS},
+        **{f"{stage} time": (ms, in_unit("ms")) for stage, ms in stages.items()},
+        "step fed": (None if result.details.watch else metrics.utilization, percent),
+        "CPU time": (metrics.cpu_ms_per_sample, in_unit("ms")),
+        "peak memory": (metrics.peak_pss_mb, in_unit("MB")),
+        "peak GPU memory": (metrics.peak_gpu_mb, in_unit("MB")),
+        "median wait": (metrics.wait_p50_ms, in_unit("ms")),
+        "p99 wait": (metrics.wait_p99_ms, in_unit("ms")),
+        "first batch": (metrics.first_batch_s, in_unit("s")),
+    }
+    return {
+        name: (value, show(value))
+        for name, (value, show) in quantities.items()
+        if value is not None
+    }
+
+
+def _amounts(run: Run) -> dict[str, float]:
+    numbers = {name: value for name, (value, _) in _quantities(run).items()}
+    numbers |= {"ratio to the best": run.ratio.value} if run.ratio else {}
+    return {name: float(f"{value:.4g}") for name, value in numbers.items() if math.isfinite(value)}
+
+
+def _figures(run: Run) -> dict[str, str]:
+    """Return the figures that two runs are compared by, side by side."""
+    result = run.result
+    texts = {name: text for name, (_, text) in _quantities(run).items()}
 
     def with_interval(value: str, span: str) -> str:
         return f"{value} ({span})" if span else value
 
     figures = {
-        "rate": with_interval(amount(run.rate.mean, f"{unit_of(result)}/s"), interval(run.rate)),
+        "rate": with_interval(texts.pop("rate", ""), interval(run.rate)),
         "ratio to the best": with_interval(ratio_text(run), ratio_interval_text(run)),
         "verdict": verdict_text(run),
         "repeats": str(len(result.trials) or ""),
         "audit": result.audit.verdict,
         "bottleneck": result.details.bottleneck,
-        **{f"{stage} time": amount(ms, "ms") for stage, ms in _stage_times(result).items()},
-        "step fed": "" if metrics.utilization is None else f"{metrics.utilization:.1%}",
-        "CPU time": amount(metrics.cpu_ms_per_sample, "ms"),
-        "peak memory": amount(metrics.peak_pss_mb, "MB"),
-        "peak GPU memory": amount(metrics.peak_gpu_mb, "MB"),
-        "median wait": amount(metrics.wait_p50_ms, "ms"),
-        "p99 wait": amount(metrics.wait_p99_ms, "ms"),
-        "first batch": amount(metrics.first_batch_s, "s"),
+        **texts,
         **{f"shape of {key}": shape for key, shape in (result.details.batch_shapes or {}).items()},
     }
     return {name: text for name, text in figures.items() if text}

@@ -13,6 +13,7 @@ from harness.results.settings import is_loader_setting, keys_of, launched_ranks,
 from harness.system.errors import EXIT_INTERRUPTED
 
 _LABELLED_SETTINGS = 4
+_CODE_KEYS = ("data.target", "data.command")  # a label shows only their values
 _PATH_KEYS = ("data.target", "data.path", "data.collate", "sampler.target", "measure.step")
 
 
@@ -28,12 +29,19 @@ class Run:
     label: str = ""  # what sets it apart in its group
     place: int | None = None  # None if it is not ranked
     ratio: Ratio | None = None  # its rate over the best's
+    verdict_in_sweep: str | None = None  # against the fastest job of its own sweep
     advice: str | None = None  # replaces its diagnosis's, which its sweep has already tried
     payback_epochs: float | None = None  # after which its copy has saved the time to build it
 
     @property
     def rate(self) -> Interval:
         return self.result.metrics.samples_per_s
+
+    @property
+    def wait_share(self) -> float | None:
+        """The share of a watched job's loop that went to waiting for data."""
+        utilization = self.result.metrics.utilization
+        return 1 - utilization if self.result.details.watch and utilization is not None else None
 
     @property
     def failed_audit(self) -> bool:
@@ -56,9 +64,11 @@ class Run:
             sweep = self.result.details.sweep
             was_stopped = sweep and sweep.unfinished and self.result.exit_code == EXIT_INTERRUPTED
             return "unfinished" if was_stopped else self.result.status
-        if self.place is None:
-            return "failed its audit" if self.failed_audit else "not timed"
-        return None
+        if self.place is not None:
+            return None
+        if self.failed_audit:
+            return "failed its audit"
+        return "watched" if self.result.details.watch and self.rate.mean else "not timed"
 
 
 def used_settings(result: Result) -> dict[str, Any]:
@@ -103,6 +113,11 @@ def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
     return [key for key, seen in values.items() if len(seen) > 1 and key != "backend.device"]
 
 
+def is_workers_key(key: str) -> bool:
+    """Say whether a setting is the number of workers, or one that often changes with it."""
+    return any(word in key for word in ("workers", "prefetch", "persistent"))
+
+
 def pairs(run: Run, keys: Sequence[str]) -> str:
     """Write these settings of a run as overrides."""
     return " ".join(
@@ -118,10 +133,10 @@ def label_runs(runs: Sequence[Run]) -> None:
         texts = {n: setting_text(r.settings[key]) for n, r in enumerate(runs) if key in r.settings}
         short = _shortened(set(texts.values())) if key in _PATH_KEYS else {}
         for number, text in texts.items():
-            if key not in _PATH_KEYS or runs[number].settings[key] is not None:
+            if key not in (*_PATH_KEYS, *_CODE_KEYS) or runs[number].settings[key] is not None:
                 shown[number][key] = short.get(text, text)
     labels = [
-        " ".join(text if key == "data.target" else f"{key}={text}" for key, text in texts.items())
+        " ".join(text if key in _CODE_KEYS else f"{key}={text}" for key, text in texts.items())
         or _what_ran(run)
         for run, texts in zip(runs, shown, strict=True)
     ]
@@ -134,7 +149,7 @@ def _telling_keys(runs: Sequence[Run]) -> list[str]:
     """Return the differing keys, without those that only follow from swept or other keys."""
     keys: list[str] = []
     kinds = 1
-    first = ("data", "data.target", "backend")
+    first = ("data", *_CODE_KEYS, "backend")
     labels = (run.result.details.sweep.label for run in runs if run.result.details.sweep)
     swept = keys_of(word for label in labels for word in label.split())
     candidates = differing([run.settings for run in runs])

@@ -4,6 +4,7 @@ The page and W&B use the same columns.
 """
 
 import csv
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from harness.report.comparison import Comparison
 from harness.report.formatting import (
     command_of,
     duration_text,
+    error_line,
     figure,
     ratio_interval,
     setting_text,
@@ -70,6 +72,7 @@ def _audit_verdict(run: Run) -> str | None:
 
 # The most useful come first, because a narrow terminal drops them from the end.
 _DETAIL_COLUMNS = (
+    Column("wait_share", "waiting", lambda run: run.wait_share, _percent, numeric=True),
     Column("audit", "audit", _audit_verdict),
     Column("bottleneck", "bottleneck", lambda run: run.result.details.bottleneck),
     _metric_column("utilization", "fed", _percent),
@@ -91,10 +94,20 @@ def _layout_column(key: str, title: str, show: Callable[[Any], str]) -> Column:
     )
 
 
-_LAYOUT_COLUMNS = (
+def _psnr_db(run: Run) -> float | None:
+    """Return the PSNR of a run's layout, which is infinite if it loses nothing."""
+    layout = run.result.details.layout
+    return layout and (math.inf if layout.psnr_db is None else layout.psnr_db)
+
+
+def _psnr_text(psnr_db: float) -> str:
+    return "lossless" if psnr_db == math.inf else f"{psnr_db:.1f} dB"
+
+
+LAYOUT_COLUMNS = (
     _layout_column("bytes", "size", size_text),
     _layout_column("build_s", "build", duration_text),
-    _layout_column("psnr_db", "PSNR", "{:.1f} dB".format),
+    Column("layout_psnr_db", "PSNR", _psnr_db, _psnr_text, numeric=True),
     Column(
         "payback_epochs",
         "pays after",
@@ -108,7 +121,7 @@ _LAYOUT_COLUMNS = (
 def detail_columns(runs: list[Run]) -> list[Column]:
     """Return the columns that follow the verdict, without those that none of these runs has."""
     has_copy = any(getattr(run.result.details.layout, "folder", None) for run in runs)
-    columns = (*_LAYOUT_COLUMNS, *_DETAIL_COLUMNS) if has_copy else _DETAIL_COLUMNS
+    columns = (*LAYOUT_COLUMNS, *_DETAIL_COLUMNS) if has_copy else _DETAIL_COLUMNS
     return [c for c in columns if any(c.value(run) is not None for run in runs)]
 
 
@@ -209,8 +222,8 @@ def _ratio_with_interval(run: Run) -> str:
 
 def _closing_lines(comparison: Comparison) -> Iterator[Text]:
     """Yield what follows the tables. These lines are not wrapped, so a command can be pasted."""
-    for run in comparison.unmeasured:
-        if reason := " ".join((run.result.error or "").split()):
+    for run in comparison.runs:
+        if reason := error_line(run.result.error or ""):
             yield plain(f"{full_name(run)}, {run.why_not_ranked}: {reason}", "dim")
     for run in comparison.failed_audits:
         yield plain(" ".join([f"{full_name(run)} failed its audit.", *audit_failures(run)]), "red")
@@ -224,7 +237,7 @@ def _closing_lines(comparison: Comparison) -> Iterator[Text]:
     for prefix, group in zip(prefixes, groups, strict=False):
         for sentence in group.layouts:
             yield plain(prefix + sentence)
-        for caution in group.cautions:
+        for caution in [*group.doubts, *group.cautions]:
             yield plain(prefix + caution, "yellow")
     for prefix, group in zip(prefixes, groups, strict=False):
         if group.more_repeats:
@@ -256,7 +269,7 @@ def ranking_rows(comparison: Comparison) -> list[dict[str, Any]]:
             "ratio_high": run.ratio.high if run.ratio else None,
             "verdict": run.verdict,
             "not_ranked": run.why_not_ranked,
-            **{column.key: column.value(run) for column in columns},
+            **{column.key: _finite(column.value(run)) for column in columns},
             "error": run.result.error,
             "warnings": " ".join(run.result.warnings),
             "command": command_of(run.result),
@@ -265,6 +278,11 @@ def ranking_rows(comparison: Comparison) -> list[dict[str, Any]]:
     ]
     omitted = {key for key in _OMITTED_IF_EMPTY if all(row[key] is None for row in rows)}
     return [{key: value for key, value in row.items() if key not in omitted} for row in rows]
+
+
+def _finite(value: Any) -> Any:
+    """Leave out infinity, which neither JSON nor a spreadsheet can hold."""
+    return None if value == math.inf else value
 
 
 def write_csv(comparison: Comparison, path: Path) -> None:

@@ -105,11 +105,28 @@ def ratios_to_best(sweeps: Sequence[Sequence[Result]]) -> list[Ratio]:
         within.append(ratios)
         leaders.append(jobs[int(np.argmax([ratio.value for ratio in ratios]))])
     best = int(np.argmax([leader.metrics.samples_per_s.mean or 0 for leader in leaders]))
-    return [
-        ratio if number == best else compare_unpaired(job, leaders[best])
-        for number, jobs in enumerate(sweeps)
-        for job, ratio in zip(jobs, within[number], strict=True)
-    ]
+    to_best = []
+    for number, (jobs, ratios) in enumerate(zip(sweeps, within, strict=True)):
+        if number == best:
+            to_best += ratios
+            continue
+        leader = compare_unpaired(leaders[number], leaders[best])
+        for job, in_sweep in zip(jobs, ratios, strict=True):
+            to_best.append(_no_surer_than(compare_unpaired(job, leaders[best]), in_sweep, leader))
+    return to_best
+
+
+def _no_surer_than(ratio: Ratio, in_sweep: Ratio, leader: Ratio) -> Ratio:
+    """Widen the interval of a job that may be as fast as its leader, which may be the fastest.
+
+    An unpaired interval does not allow for the sweep's many comparisons, so it alone could call a
+    job slower that its own sweep left undecided.
+    """
+    if ratio.verdict != "slower" or in_sweep.verdict != "undecided" or leader.verdict == "slower":
+        return ratio
+    if in_sweep.high is None or leader.high is None:
+        return Ratio(ratio.value)
+    return ratio._replace(high=in_sweep.high * max(leader.high, 1))
 
 
 def _repeats_of(result: Result) -> Repeats:

@@ -137,7 +137,7 @@ def test_a_stall_is_explained_once_while_the_job_runs_and_goes_on(tmp_path, work
         wait_for(lambda: "50 batches" in command.output.partition("sample 201")[2], 60)
         wait_for(lambda: (command.folder / "result.json").exists() and command.result["trials"], 60)
         assert (command.result["status"], command.result["error"]) == ("running", None)
-        (shown,) = compare(read_results([command.folder])[0]).unmeasured
+        (shown,) = compare(read_results([command.folder])[0]).runs
         assert shown.why_not_ranked == "running"
     finally:
         (tmp_path / "mounted").touch()

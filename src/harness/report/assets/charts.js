@@ -1,17 +1,21 @@
 // The charts of one kind of work. Each takes its ranked runs, fastest first, and returns
 // { title, note, draw(width) }, or null if these runs have nothing to show in it.
 const MOST_BARS = 20;
+const MOST_LEAD_BARS = 6;
 const MOST_LINES = 6;
 const MOST_LABELS = 40;
 const DAY_MS = 86_400_000;
-// Green and red are left out, because they stand for verdicts.
-const BACKEND_COLOURS = ["#2f6fc4", "#e08a1e", "#8b5cc7", "#4fb0dd", "#d671ab", "#8a6748", "#59636f"];
-const STAGE_COLOURS = ["#d9b56c", "#33415c", "#7d8fb3", "#c5cede", "#9a7b4f", "#b49ac6"];
+// Green comes late, because it also stands for a verdict.
+const SERIES_COLOURS = [1, 2, 4, 6, 5, 7, 3, 8].map((number) => `var(--series-${number})`);
+const STAGE_COLOURS = ["#d9b56c", "#566a94", "#8fa1c4", "#c5cede", "#9a7b4f", "#b49ac6"];
 
-const ranked = runs.filter((run) => run.place);
-const backends = distinct(ranked.map((run) => run.backend));
-const stages = distinct(["read", "decode", "transform", "collate", ...ranked.flatMap((run) => Object.keys(run.stages))]);
-const backendColour = (backend) => BACKEND_COLOURS[backends.indexOf(backend) % BACKEND_COLOURS.length];
+// A watched job is charted even if it has no rival or has crashed.
+const isWatched = (run) => typeof run.waitShare === "number";
+const chartable = runs.filter((run) => run.place || isWatched(run));
+const stages = distinct(["read", "decode", "transform", "collate", ...chartable.flatMap((run) => Object.keys(run.stages))]);
+// A series is a backend, a layout, or both. It keeps its colour whatever the filter.
+const seriesOfWork = works.map((_, work) => distinct(chartable.filter((run) => run.work === work).map((run) => run.series)));
+const colourOf = (run) => SERIES_COLOURS[seriesOfWork[run.work].indexOf(run.series) % SERIES_COLOURS.length];
 const stageColour = (stage) => STAGE_COLOURS[stages.indexOf(stage) % STAGE_COLOURS.length];
 
 const fastest = (most, all, noun) => (all.length > most ? ` The fastest ${most} of ${figure(all.length)} ${noun}.` : "");
@@ -24,18 +28,38 @@ function rateAxis(points, unit) {
   return axisUpTo(Math.min(Math.max(...points.map((point) => point.high ?? point.y)), 1.5 * top), unit);
 }
 
-function rateChart(all, unit) {
+function rateChart(all, unit, most = MOST_BARS) {
+  if (!all.length) return null;
   const row = (run) => ({
     run,
-    parts: [{ value: run.rate.mean, colour: backendColour(run.backend), name: rateTip(run) }],
+    parts: [{ value: run.rate.mean, colour: colourOf(run), name: rateTip(run) }],
     whisker: run.rate.high && [run.rate.low, run.rate.high],
     text: [`${run.rateText} `, badge(run)],
   });
   return {
     title: `Rate, in ${unit}`,
-    note: `Whiskers are each rate's 95% interval. Verdicts come from the ratio's interval, which may be narrower.${fastest(MOST_BARS, all, "runs")}`,
+    note: `Whiskers are each rate's 95% interval.${fastest(most, all, "runs")}`,
     wide: true,
-    draw: () => barRows(all.slice(0, MOST_BARS).map(row)),
+    draw: () => barRows(all.slice(0, most).map(row)),
+  };
+}
+
+function lossChart(all, most = MOST_BARS) {
+  const jobs = all.filter(isWatched).sort((a, b) => b.waitShare - a.waitShare);
+  if (!jobs.length) return null;
+  const row = (run) => ({
+    run,
+    parts: [
+      { value: run.waitShare, colour: "var(--series-2)", name: "waiting" },
+      { value: 1 - run.waitShare, colour: "var(--line)", name: "the rest of the loop" },
+    ],
+    text: [`${run.fields.waiting} `, run.verdict !== "watched" && badge(run)],
+  });
+  return {
+    title: "Time lost waiting for data",
+    note: `The share of each job's loop that a perfect loader would save.${jobs.length > most ? ` The worst ${most} of ${figure(jobs.length)} jobs.` : ""}`,
+    wide: true,
+    draw: () => barRows(jobs.slice(0, most).map(row)),
   };
 }
 
@@ -61,13 +85,13 @@ function stageChart(all) {
 // Group runs into lines along an axis, and keep the lines that have several places on it.
 function linesAlong(all, axis, position) {
   const members = new Map();
-  for (const run of all.filter((run) => position(run) > 0)) {
+  for (const run of all.filter((run) => Number.isFinite(position(run)))) {
     if (!members.has(run.lines[axis])) members.set(run.lines[axis], []);
     members.get(run.lines[axis]).push(run);
   }
   const line = ([name, ofLine]) => ({
-    name: name || ofLine[0].backend,
-    colour: backendColour(ofLine[0].backend),
+    name: name || ofLine[0].series,
+    colour: colourOf(ofLine[0]),
     points: ofLine.map((run) => ratePoint(run, position(run))).sort((a, b) => a.x - b.x),
   });
   return [...members].map(line).filter(({ points }) => points[0].x < points.at(-1).x);
@@ -99,9 +123,10 @@ function scalingChart(all, unit, key) {
   const ticks = distinct(points.map((point) => point.x)).sort((a, b) => a - b);
   const [xAxis, yAxis] = [{ ...axisUpTo(ticks.at(-1), key), ticks }, rateAxis(points, unit)];
   const withIdeal = (line) => {
-    const slope = line.points[0].y / line.points[0].x;
+    const start = line.points.find((point) => point.x > 0); // nothing grows in proportion to 0
+    const slope = start.y / start.x;
     const end = Math.min(line.points.at(-1).x, yAxis.high / slope);
-    return { ...line, ideal: [line.points[0], { x: end, y: end * slope }] };
+    return { ...line, ideal: [start, { x: end, y: end * slope }] };
   };
   return {
     title: `Scaling with ${key}`,
@@ -113,11 +138,11 @@ function scalingChart(all, unit, key) {
 function costChart(all, unit, metric, what, axisTitle) {
   const dot = (run, index) => ({
     ...ratePoint(run, run.metrics[metric]),
-    colour: backendColour(run.backend),
-    labels: index < MOST_LABELS ? [run.label.replace(/(^| )backend[=.]/g, "$1"), `#${run.place}`] : [],
+    colour: colourOf(run),
+    labels: index < MOST_LABELS ? [run.label.replace(/(^| )(?:backend[=.]|data\.layout=)/g, "$1"), `#${run.place}`] : [],
   });
   const dots = all.filter((run) => run.metrics[metric] !== null).map(dot);
-  if (dots.length < 2) return null;
+  if (distinct(dots.map((each) => each.x)).length < 2) return null;
   const most = (axis) => 1.08 * Math.max(...dots.map((each) => each[axis]));
   return {
     title: `Rate against ${what}`,
@@ -131,13 +156,13 @@ function waitChart(all) {
   if (!timed.length) return null;
   const row = (run) => {
     const { wait_p50_ms: median, wait_p99_ms: p99 } = run.metrics;
-    const colour = backendColour(run.backend);
-    const parts = [{ value: median, colour, name: "median" }, { value: p99 - median, colour: `${colour}44`, name: "p99" }];
+    const colour = colourOf(run);
+    const parts = [{ value: median, colour, name: "median" }, { value: p99 - median, colour: `color-mix(in srgb, ${colour} 30%, transparent)`, name: "p99" }];
     return { run, parts, text: `${figure(median)} / ${figure(p99)} ms` };
   };
   return {
     title: "Wait for a batch",
-    note: `The median is dark and the 99th percentile light. A wide gap means stalls.${fastest(MOST_BARS, timed, "runs")}`,
+    note: `The median is solid and the 99th percentile faint. A wide gap means stalls.${fastest(MOST_BARS, timed, "runs")}`,
     wide: true,
     draw: () => barRows(timed.slice(0, MOST_BARS).map(row)),
   };
@@ -148,7 +173,7 @@ function timelineChart(all, key, title, unit) {
   if (!timed.length) return null;
   const lines = timed.slice(0, MOST_LINES).map((run) => ({
     name: run.label,
-    colour: backendColour(run.backend),
+    colour: colourOf(run),
     points: run.timeline[key].map((y, index) => ({ x: run.timeline.seconds[index] ?? 0, y })),
   }));
   const most = (axis) => Math.max(...lines.flatMap((line) => line.points.map((point) => point[axis])));
@@ -159,24 +184,47 @@ function timelineChart(all, key, title, unit) {
   };
 }
 
-function chartsOf(all, unit) {
+// The page opens with the first work's rates, or with the time that its watched jobs lost.
+const leadRuns = chartable.filter((run) => run.work === 0);
+const isLeadRanked = leadRuns.some((run) => run.place);
+
+function chartsOf(shown, unit) {
+  const all = shown.filter((run) => run.place);
+  const isInLead = shown.length <= MOST_LEAD_BARS && shown.length === leadRuns.length && shown[0].work === 0;
   return [
-    rateChart(all, unit),
-    stageChart(all),
+    !(isInLead && isLeadRanked) && rateChart(all, unit),
+    !(isInLead && !isLeadRanked) && lossChart(shown),
+    stageChart(shown),
     historyChart(all, unit),
     scalingChart(all, unit, "workers"),
     scalingChart(all, unit, "ranks"),
+    costChart(all, unit, "size_mb", "size", "MB of data"),
     costChart(all, unit, "cpu_ms_per_sample", "CPU", "ms of CPU a sample"),
     costChart(all, unit, "peak_pss_mb", "memory", "peak MB"),
     timelineChart(all, "samples_per_s", "Rate during a run", unit),
     timelineChart(all, "wait_ms", "Wait during a run", "ms a batch"),
-    waitChart(all),
+    waitChart(shown),
   ].filter(Boolean);
 }
 
-// Chart the wanted work, or else the first that has a ranked run among those shown.
+const card = (chart, ...content) =>
+  html(
+    "figure",
+    { class: chart.wide ? "wide" : "" },
+    html("figcaption", {}, html("h3", {}, chart.title), html("p", { class: "note" }, chart.note)),
+    content,
+  );
+
+function drawLead() {
+  const chart = isLeadRanked
+    ? rateChart(leadRuns.filter((run) => run.place), works[0].unit, MOST_LEAD_BARS)
+    : lossChart(leadRuns, MOST_LEAD_BARS);
+  if (chart) byId("lead").append(card(chart, chart.draw()));
+}
+
+// Chart the wanted work, or else the first that has something to chart among the runs shown.
 function drawCharts(shownRuns, wantedWork) {
-  const candidates = shownRuns.filter((run) => run.place);
+  const candidates = shownRuns.filter((run) => run.place || isWatched(run));
   const choices = distinct(candidates.map((run) => run.work));
   const work = choices.includes(wantedWork) ? wantedWork : choices[0];
   const option = (index) => new Option(`Work ${index + 1}: ${works[index].title}`, index + 1, false, index === work);
@@ -184,25 +232,18 @@ function drawCharts(shownRuns, wantedWork) {
   byId("work").hidden = works.length < 2 || !choices.length;
 
   const charted = candidates.filter((run) => run.work === work);
-  const shownBackends = distinct(charted.map((run) => run.backend));
-  byId("legend").replaceChildren(...shownBackends.map((backend) => swatch(backendColour(backend), backend)));
+  const series = new Map(charted.map((run) => [run.series, colourOf(run)]));
+  byId("legend").replaceChildren(...(series.size > 1 ? [...series] : []).map(([name, colour]) => swatch(colour, name)));
   if (!charted.length) {
-    byId("charts").replaceChildren(html("p", { class: "note" }, "Only ranked runs are charted, and none passes the filter."));
+    byId("charts").replaceChildren(html("p", { class: "note" }, "Only ranked runs and watched jobs are charted, and none passes the filter."));
     return;
   }
 
   const charts = chartsOf(charted, works[work].unit);
   const areas = charts.map(() => html("div", {}));
-  const card = (chart, index) =>
-    html(
-      "figure",
-      { class: chart.wide ? "wide" : "" },
-      html("figcaption", {}, html("h3", {}, chart.title), html("p", { class: "note" }, chart.note)),
-      areas[index],
-    );
   // Measuring the empty cards lays the page out, which would scroll it if it had become shorter.
   byId("charts").style.minHeight = `${byId("charts").offsetHeight}px`;
-  byId("charts").replaceChildren(...charts.map(card));
+  byId("charts").replaceChildren(...charts.map((chart, index) => card(chart, areas[index])));
   const widths = areas.map((area) => area.clientWidth);
   charts.forEach((chart, index) => fill(areas[index], {}, [chart.draw(widths[index])]));
   byId("charts").style.minHeight = "";

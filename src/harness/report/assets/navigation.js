@@ -92,7 +92,6 @@ document.addEventListener("click", (event) => {
     openPanel([link.dataset.run]);
   } else if (heading) change({ sort: nextOrder(heading, view.get("sort")) });
   else if (target.matches(".pick")) pick(runs.find((run) => run.row.contains(target)));
-  else if (target.matches(".copy")) copyCommand(target);
   else if (target.matches("#close")) closePanel();
   else if (target.matches("#to-charts")) {
     byId("charts-heading").focus();
@@ -105,9 +104,14 @@ document.addEventListener("click", (event) => {
 for (const control of [...controls, byId("work")]) {
   control.addEventListener("input", () => change({ [control.name]: control.value }));
 }
+// A browser leaves a focused heading where it is if any of it is in the scroller, even under a fixed column.
+table.tHead.addEventListener("focusin", ({ target }) => {
+  if (target.matches(":focus-visible")) target.scrollIntoView({ block: "nearest", inline: "nearest" });
+});
 // Escape closes the panel without the script's help, so the address has to follow.
 panel.addEventListener("close", () => !panel.open && view.has("run") && closePanel());
 addEventListener("popstate", showAddress);
 addEventListener("scroll", debounced(remember), { capture: true, passive: true });
 addEventListener("resize", debounced(() => byId("charts").clientWidth !== chartsWidth && redrawCharts()));
+drawLead();
 showAddress();

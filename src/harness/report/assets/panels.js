@@ -1,5 +1,10 @@
 // The panel over the page: one run's details, or two runs side by side.
 const panel = byId("panel");
+// Two figures are marked lightly from the first of these factors on, and strongly from the second.
+const SLIGHT = 1.05;
+const LARGE = 1.25;
+const UNDIVIDED = ["PSNR", "ratio to the best"]; // their quotient would say nothing
+const times = (ratio) => `${ratio >= 2 && ratio < 100 ? ratio.toFixed(1) : ratio >= 0.1 && ratio < 2 ? ratio.toFixed(2) : figure(ratio)}×`;
 
 const commandOf = (run) =>
   html(
@@ -45,25 +50,47 @@ function runDetails(run) {
   ];
 }
 
+// Say how the rates of two ranked runs of one work compare. Only the best's lead has an interval.
+function pairRatio(pair) {
+  const [faster, slower] = [...pair].sort((a, b) => a.place - b.place);
+  const interval = faster.place === 1 && slower.bestsLead;
+  return [
+    html("p", { id: "pair-ratio" }, `${faster.label} has ${times(faster.ratio / slower.ratio)} the rate of ${slower.label}`),
+    html("p", { class: "note" }, interval ? `The 95% interval is ${interval}×.` : "This ratio has no interval, so a small difference may be noise."),
+  ];
+}
+
 function sideBySide(pair) {
+  const areRivals = pair.every((run) => run.place) && pair[0].work === pair[1].work;
   const rowsOf = (part) =>
     distinct(pair.flatMap((run) => Object.keys(run[part]))).map((key) => {
       const values = pair.map((run) => (Object.hasOwn(run[part], key) ? run[part][key] : "–"));
       const differs = values[0] !== values[1];
-      const cells = values.map((value) => html("td", {}, differs ? html("mark", {}, value) : value));
-      return html("tr", { class: differs ? "differs" : "equal" }, html("th", { scope: "row" }, key), cells);
+      const [first, second] = pair.map((run) => (part === "figures" ? run.amounts[key] : undefined));
+      const quotient = first > 0 && second > 0 ? second / first : null;
+      const factor = quotient ? Math.max(quotient, 1 / quotient) : Infinity;
+      const shown = (value) => (differs && factor >= SLIGHT ? html("mark", { class: factor < LARGE ? "slight" : "" }, value) : value);
+      const isDivided = quotient && !UNDIVIDED.includes(key) && (areRivals || key !== "rate");
+      return html(
+        "tr",
+        { class: differs ? "differs" : "equal" },
+        html("th", { scope: "row" }, key),
+        values.map((value) => html("td", {}, shown(value))),
+        html("td", { class: "change" }, isDivided && times(quotient)),
+      );
     });
   const section = (title, rows) =>
-    rows.length && html("tbody", {}, html("tr", { class: "section" }, html("th", { colspan: 3 }, title)), rows);
+    rows.length && html("tbody", {}, html("tr", { class: "section" }, html("th", { colspan: 4 }, title)), rows);
   const column = (run) => html("th", { scope: "col" }, run.label, html("small", {}, `run ${run.name}`));
-  const tableOf = (...sections) =>
-    html("table", { class: "pair" }, html("thead", {}, html("tr", {}, html("td", {}), pair.map(column))), sections);
+  const head = () => html("tr", {}, html("td", {}), pair.map(column), html("th", { scope: "col", class: "change" }, "right ÷ left"));
+  const tableOf = (...sections) => html("table", { class: "pair" }, html("thead", {}, head()), sections);
   const [settings, machine] = [rowsOf("settings"), rowsOf("machine")];
   const only = (kind, rows) => rows.filter((row) => row.className === kind);
   const areOtherWork = pair.every((run) => run.work !== null) && pair[0].work !== pair[1].work;
   return [
     pair.filter((run) => run.fields.audit === "fail").map((run) => html("p", { class: "error" }, `${run.label} failed its audit, so its rate is not valid.`)),
     areOtherWork && html("p", { class: "caution" }, "These runs did different work, so their rates can't be compared."),
+    areRivals && pairRatio(pair),
     tableOf(
       section("Settings that differ", only("differs", settings)),
       section("Machine and versions that differ", only("differs", machine)),
@@ -82,18 +109,4 @@ function showPanel(shown) {
   fill(byId("panel-body"), {}, shown.length > 1 ? sideBySide(shown) : runDetails(shown[0]));
   if (!panel.open) panel.showModal();
   panel.scrollTop = 0;
-}
-
-async function copyCommand(button) {
-  const code = button.previousElementSibling;
-  let isCopied = true;
-  try {
-    await navigator.clipboard.writeText(code.textContent);
-  } catch {
-    // Browsers withhold that API from pages on plain HTTP and from some previews.
-    getSelection().selectAllChildren(code);
-    isCopied = document.execCommand("copy");
-  }
-  button.textContent = isCopied ? "Copied" : "Press Ctrl+C";
-  setTimeout(() => (button.textContent = "Copy"), 2000);
 }

@@ -25,7 +25,7 @@ function barRows(rows) {
     html(
       "li",
       {},
-      html("span", { class: "label" }, html("span", { class: "place" }, `${row.run.place}`), row.run.label),
+      html("span", { class: "label" }, row.run.place && html("span", { class: "place" }, `${row.run.place}`), row.run.label),
       html("span", { class: "track" }, row.parts.map(part), row.whisker && whisker(row.whisker)),
       html("span", { class: "value" }, row.text),
     );
@@ -82,7 +82,7 @@ function linePlot(width, xAxis, yAxis, lines) {
   const path = (points) => `M${points.map((point) => `${x(point.x)},${y(point.y)}`).join("L")}`;
   const legend = html("p", { class: "legend" });
   lines.forEach((line, index) => {
-    // A colour stands for a backend, so the lines of one backend differ in their dashes.
+    // A colour stands for a series, so the lines of one series differ in their dashes.
     const earlier = lines.slice(0, index).filter((other) => other.colour === line.colour).length;
     const stroke = { stroke: line.colour, "stroke-dasharray": DASHES[earlier % DASHES.length] };
     const marks = line.points.map((point) => [

@@ -5,10 +5,19 @@ const menus = [...byId("filters").querySelectorAll("select")];
 const collator = new Intl.Collator("en", { numeric: true });
 const TEXT_FIELDS = menus.map((menu) => menu.name);
 
-// The text filter takes a column by its heading, with "_" for a space.
+// The text filter takes a column by its heading, with "_" for a space, or a setting by its key.
 const filterName = (title) => title.toLowerCase().replaceAll(" ", "_");
-const titlesByName = new Map(runs.flatMap((run) => Object.keys(run.fields)).map((title) => [filterName(title), title]));
-titlesByName.set("limit", "bottleneck"); // its name in a run's summary
+const columnTitles = distinct(runs.flatMap((run) => Object.keys(run.fields)));
+const settingKeys = distinct(runs.flatMap((run) => Object.keys(run.settings)));
+
+// Return the columns, or else the settings, that a name means. "workers" is enough for "backend.workers".
+function titlesFor(name) {
+  if (name === "limit" && !columnTitles.includes("data.limit")) return ["bottleneck"]; // as in a run's summary
+  const isWhole = (title) => filterName(title) === name;
+  const isEnd = (title) => filterName(title).endsWith(`.${name}`);
+  const matches = [columnTitles, settingKeys].flatMap((titles) => [titles.filter(isWhole), titles.filter(isEnd)]);
+  return matches.find((titles) => titles.length) ?? [];
+}
 
 table.querySelectorAll("tr.run").forEach((row, index) => {
   const run = runs[index];
@@ -17,15 +26,19 @@ table.querySelectorAll("tr.run").forEach((row, index) => {
   run.searchable = [run.label, run.name, title, ...TEXT_FIELDS.map((field) => run.fields[field])].join("\n").toLowerCase();
 });
 
-// Return the test for one word of the text filter.
+// Return the test for one word of the text filter. It has a `hint` if the word names no column.
 function wordTest(word) {
-  const [, name, wanted] = word.match(/^([^=]+)=(.*)$/) ?? [];
-  const title = titlesByName.get(name);
-  if (!title) return (run) => run.searchable.includes(word);
-  const valueOf = (run) => run.fields[title]?.toLowerCase();
+  const [, name, wanted] = word.match(/^\+?([^=]+)=(.*)$/) ?? [];
+  const titles = name ? titlesFor(name) : [];
+  if (!titles.length) {
+    const test = (run) => run.searchable.includes(word);
+    if (name && !runs.some(test)) test.hint = `No column is called "${name}". Use one of: ${columnTitles.map(filterName).join(", ")}.`;
+    return test;
+  }
+  const valuesOf = (run) => titles.flatMap((title) => (run.fields[title] ?? run.settings[title])?.toLowerCase() ?? []);
   // "workers=1" must not find 16 workers, but "backend=dali" may find both DALI backends.
-  const isWhole = /^[\d.,]+$/.test(wanted) || runs.some((run) => valueOf(run) === wanted);
-  return (run) => (isWhole ? valueOf(run) === wanted : valueOf(run)?.includes(wanted));
+  const isWhole = /^[\d.,]+$/.test(wanted) || runs.some((run) => valuesOf(run).includes(wanted));
+  return (run) => valuesOf(run).some((value) => (isWhole ? value === wanted : value.includes(wanted)));
 }
 
 // Show only the rows that pass the text filter and the menus, and return their runs.
@@ -38,6 +51,8 @@ function filterTable() {
   for (const menu of menus) menu.classList.toggle("chosen", Boolean(menu.value));
   const shown = runs.filter((run) => !run.row.hidden);
   byId("count").textContent = `${figure(shown.length)} of ${figure(runs.length)}`;
+  byId("hint").textContent = tests.find((test) => test.hint)?.hint ?? "";
+  byId("hint").hidden = !byId("hint").textContent;
   byId("clear").hidden = !tests.length;
   return shown;
 }

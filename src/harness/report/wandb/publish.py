@@ -9,7 +9,7 @@ from harness.report.formatting import title_parts
 from harness.report.shareable import shareable_comparison
 from harness.report.table import ranking_rows
 from harness.report.wandb.client import agent_variables, choose_mode, run_in_child
-from harness.results.details import WandbRun
+from harness.results.details import Details, WandbRun, WatchedLoader
 from harness.results.reading import read_result
 from harness.results.result import RESULT_FILE, RankFigures, Result
 from harness.system.errors import HarnessError
@@ -19,6 +19,9 @@ _MODES_TO_TRY = {"online": ["online", "offline"], "offline": ["offline"], "disab
 
 TIME_AXIS = "timeline/seconds"
 RANKS_TABLE = "ranks"
+CAUSES_TABLE = "causes"
+LINES_TABLE = "lines"
+FINDINGS_TABLE = "findings"
 RANKING_TABLE = "ranking"  # of a sweep
 _NAME_LENGTH = 120
 
@@ -130,7 +133,7 @@ def history(result: Result) -> list[dict[str, float]]:
 
 
 def tables(result: Result) -> dict[str, list[dict[str, Any]]]:
-    """Return the rows of each table, by name. Empty tables are left out."""
+    """Return the rows of each table of a shareable result, by name. Empty tables are left out."""
     ranks = [
         {"repeat": trial.repeat} | {key: getattr(rank, key) for key in RankFigures.model_fields}
         for trial in result.trials
@@ -138,5 +141,37 @@ def tables(result: Result) -> dict[str, list[dict[str, Any]]]:
     ]
     tune = result.details.tune
     tune_trials = [trial.model_dump() for trial in tune.trials] if tune else []
-    named = {RANKS_TABLE: ranks, "tune_trials": tune_trials}
+    findings = [
+        _row(finding, "kind severity accepted count message fix")
+        for finding in result.audit.findings
+    ]
+    named = {
+        RANKS_TABLE: ranks,
+        "tune_trials": tune_trials,
+        CAUSES_TABLE: _of_loaders(result, "causes", "cause gain is_upper_bound place message code"),
+        LINES_TABLE: _of_loaders(result, "lines", "file line function ms"),
+        "transforms": _of_loaders(result, "transforms", "name ms size_in size_out"),
+        FINDINGS_TABLE: findings,
+    }
     return {name: rows for name, rows in named.items() if rows}
+
+
+def _of_loaders(result: Result, key: str, columns: str) -> list[dict[str, Any]]:
+    """Return a row for each entry of one list in the details, for the main loader and the others.
+
+    `loader` is a watched loader's number, and None for any other task.
+    """
+    watch = result.details.watch
+    loaders: dict[int | None, Details | WatchedLoader] = {}
+    loaders[watch.main if watch else None] = result.details
+    for loader in watch.loaders if watch else ():
+        loaders.setdefault(loader.number, loader)
+    return [
+        {"loader": number} | _row(entry, columns)
+        for number, loader in loaders.items()
+        for entry in getattr(loader, key) or ()
+    ]
+
+
+def _row(entry: object, columns: str) -> dict[str, Any]:
+    return {column: getattr(entry, column) for column in columns.split()}

@@ -8,7 +8,14 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from harness.report.wandb.publish import RANKING_TABLE, RANKS_TABLE, TIME_AXIS
+from harness.report.wandb.publish import (
+    CAUSES_TABLE,
+    FINDINGS_TABLE,
+    LINES_TABLE,
+    RANKING_TABLE,
+    RANKS_TABLE,
+    TIME_AXIS,
+)
 
 
 def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
@@ -29,7 +36,14 @@ def comparison_workspace(entity: str, project: str) -> workspaces.Workspace:
             bars("Its 95% interval", "samples_per_s_low", "samples_per_s_high"),
             bars("Share of the time that the step is fed", "utilization"),
         ],
-        "Is it right": [bars("Samples", "audit/missing", "audit/duplicated", "audit/skipped")],
+        "Why it is slow": [
+            panels.WeavePanelSummaryTable(table_name=CAUSES_TABLE),
+            panels.WeavePanelSummaryTable(table_name=LINES_TABLE),
+        ],
+        "Is it right": [
+            bars("Samples", "audit/missing", "audit/duplicated", "audit/skipped"),
+            panels.WeavePanelSummaryTable(table_name=FINDINGS_TABLE),
+        ],
         "Scaling and cost": [
             rate_against("workers", "workers"),
             rate_against("ranks", "world_size"),
