@@ -115,8 +115,11 @@ def watched_answer(jobs: Sequence[Run]) -> Answer:
 
 
 def _short_name(run: Run) -> str:
-    """Return the label if it fits a headline, else without its keys' sections, else the folder."""
-    bare = re.sub(r"(?<!\S)(\w+\.)+(?=\w+=)", "", run.label)
+    """Name a run in a headline. A long label loses its keys' sections and its paths' folders.
+
+    If it is still too long, the run's folder names it.
+    """
+    bare = re.sub(r"(?<!\S)(\w+\.)+(?=\w+=)|[^\s=]*/(?=[^\s/])", "", run.label)
     fitting = (name for name in (run.label, bare) if len(name) <= _LONGEST_NAME)
     folder = run.name if len(run.name) <= _LONGEST_NAME else f"…{run.name[-_LONGEST_NAME:]}"
     return next(fitting, f"Run {folder}")

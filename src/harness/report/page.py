@@ -85,10 +85,11 @@ def _subject(runs: Sequence[Run]) -> list[str]:
         distinct = list(dict.fromkeys(str(name) for name in names if name))
         return ", ".join(distinct) if len(distinct) <= _MOST_NAMED else counted(len(distinct), noun)
 
+    are_scripts = all(run.settings.get("data.command") for run in runs)
     days = sorted({run.result.started[:10] for run in runs})
     folder = PurePath(os.path.commonpath([run.folder for run in runs] or [""]))
     parts = [
-        few(map(_data_name, runs), "dataset"),
+        few(map(_data_name, runs), "script" if are_scripts else "dataset"),
         few((run.result.env.get("host") for run in runs), "machine"),
         " to ".join(dict.fromkeys(days[:1] + days[-1:])),
         str(PurePath(*folder.parts[-2:])),

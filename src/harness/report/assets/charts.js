@@ -38,7 +38,7 @@ function rateChart(all, unit, most = MOST_BARS) {
   });
   return {
     title: `Rate, in ${unit}`,
-    note: `Whiskers are each rate's 95% interval.${fastest(most, all, "runs")}`,
+    note: `Whiskers are 95% intervals. Verdicts use the ratio's, which may be narrower.${fastest(most, all, "runs")}`,
     wide: true,
     draw: () => barRows(all.slice(0, most).map(row)),
   };
