@@ -252,8 +252,9 @@ def test_under_an_agent_the_result_is_the_agents_run(tmp_path, h264):
 def test_the_workspace_names_only_metrics_that_we_log(tmp_path):
     from harness.report.wandb.workspace import comparison_workspace
 
-    result = read_result(write_result(tmp_path, metrics__utilization=0.9))
-    logged = {*publish.summary(result), *publish.history(result)[0], publish.RANKS_TABLE}
+    changes = with_causes() | FAILED_AUDIT
+    result = read_result(write_result(tmp_path, metrics__utilization=0.9, **changes))
+    logged = {*publish.summary(result), *publish.history(result)[0], *publish.tables(result)}
     logged.add(publish.RANKING_TABLE)
     workspace = comparison_workspace("team", "project")
     settings = workspace.runset_settings

@@ -87,7 +87,7 @@ def _subject(runs: Sequence[Run]) -> list[str]:
 
     are_scripts = all(run.settings.get("data.command") for run in runs)
     days = sorted({run.result.started[:10] for run in runs})
-    folder = PurePath(os.path.commonpath([run.folder for run in runs] or [""]))
+    folder = PurePath(os.path.commonpath([run.folder for run in runs] or [Path()]))
     parts = [
         few(map(_data_name, runs), "script" if are_scripts else "dataset"),
         few((run.result.env.get("host") for run in runs), "machine"),

@@ -96,8 +96,9 @@ def _layout_column(key: str, title: str, show: Callable[[Any], str]) -> Column:
 
 def _psnr_db(run: Run) -> float | None:
     """Return the PSNR of a run's layout, which is infinite if it loses nothing."""
-    layout = run.result.details.layout
-    return layout and (math.inf if layout.psnr_db is None else layout.psnr_db)
+    if (layout := run.result.details.layout) is None:
+        return None
+    return math.inf if layout.psnr_db is None else layout.psnr_db
 
 
 def _psnr_text(psnr_db: float) -> str:
