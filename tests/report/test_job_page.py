@@ -35,6 +35,14 @@ def test_a_stored_result_opens_with_its_tasks_answer(name, line):
     assert f"<h1>{line}</h1>" in page
 
 
+def test_a_failed_baseline_shows_beside_the_headline(tmp_path):
+    result = read_result(STORED / "bench-baseline-profile/result.json")
+    for is_slower in (False, True):
+        result.details.baseline.slower = is_slower
+        header = render_job_page(result, tmp_path).partition("</header>")[0]
+        assert ("Slower than the baseline" in header) == is_slower
+
+
 def test_a_headline_claims_no_more_than_is_known(tmp_path):
     blind = read_result(write_slow_job(tmp_path, metrics__utilization=None))
     assert headline(blind) == "The time lost to waiting is not known"

@@ -24,7 +24,7 @@ from harness.report.formatting import (
 from harness.report.html import PAGE_FILE, render, write_html
 from harness.report.job_charts import TimeCharts, flame_graph, time_charts
 from harness.report.runs import used_settings
-from harness.report.shareable import shareable
+from harness.report.shareable import OMITTED, shareable
 from harness.report.summary import all_rows
 from harness.report.terminal import printable
 from harness.results.result import Result
@@ -153,9 +153,14 @@ def _rows(result: Result) -> dict[str, list[Line]]:
         config = result.config | {"data": data | {"command": _SCRIPT}}
         result = result.model_copy(update={"config": config})
     return {
-        label: [Line(*m.groups()) if (m := _COMMAND.fullmatch(t)) else Line(t) for t in lines]
+        # Of advice in an earlier release's wording, nothing may be left to share.
+        label: [_line(text) for text in lines if text.rstrip(".") != OMITTED]
         for label, lines in all_rows(result).items()
     }
+
+
+def _line(text: str) -> Line:
+    return Line(*match.groups()) if (match := _COMMAND.fullmatch(text)) else Line(text)
 
 
 def _stages(result: Result) -> list[Table]:
