@@ -20,6 +20,7 @@ from harness.report.formatting import (
     error_line,
     figure,
     interval,
+    machine_facts,
     ratio_interval,
     setting_text,
     unit_of,
@@ -47,7 +48,6 @@ _WIDEST_COLUMN = 48
 _MOST_NAMED = 2  # of the datasets and of the machines, above the headline
 
 _CHARTED_METRICS = {"cpu_ms_per_sample", "peak_pss_mb", "wait_p50_ms", "wait_p99_ms"}
-_MACHINE_KEYS = ("host", "cpu", "usable_cores", "memory_mb", "gpus", "platform")
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
@@ -193,7 +193,7 @@ def _describe(run: Run, columns: Sequence[Column], work: int | None) -> dict[str
         "figures": _figures(run),
         "amounts": _amounts(run),
         "settings": {key: setting_text(value) for key, value in run.settings.items()},
-        "machine": _machine(result),
+        "machine": machine_facts(result),
         "started": result.started,
     }
 
@@ -299,15 +299,3 @@ def _figures(run: Run) -> dict[str, str]:
         **{f"shape of {key}": shape for key, shape in (result.details.batch_shapes or {}).items()},
     }
     return {name: text for name, text in figures.items() if text}
-
-
-def _machine(result: Result) -> dict[str, str]:
-    """Return the hardware and the versions of packages that a run had."""
-    versions = result.env.get("versions")
-    facts = {key: result.env.get(key) for key in _MACHINE_KEYS}
-    facts |= versions if isinstance(versions, dict) else {}
-    return {
-        key: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-        for key, value in facts.items()
-        if value
-    }
