@@ -105,9 +105,10 @@ def test_a_watched_script_may_write_to_the_same_folder(tmp_path):
     assert is_kept() and command.result == json.loads(THEIRS)
     (result,) = command.results
     assert "Another program wrote" in command.output
-    for key, name in (("trace", "trace-2.json"), ("report", "report-2.html")):
-        assert result["details"]["watch"][key] == str(command.folder / name)
-        assert is_ours(command.folder / name)
+    (moved,) = command.folder.glob("harness-*")
+    paths = {"trace": command.folder / "trace-2.json", "report": moved / "report.html"}
+    for key, path in paths.items():
+        assert result["details"]["watch"][key] == str(path) and is_ours(path)
 
 
 def test_a_sweeps_job_takes_no_folder_that_holds_anything_to_lose(tmp_path):

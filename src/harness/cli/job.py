@@ -130,6 +130,7 @@ class JobRun:
     def _avoid_users_result(self) -> None:
         """Move to a subfolder if the user's code has written its own result.json meanwhile."""
         if not is_replaceable(theirs := self._folder / RESULT_FILE):
+            remove_if_ours(page_path(self.result, self._folder))  # it says that the job is running
             self._folder = Path(tempfile.mkdtemp(prefix="harness-", dir=self._folder))
             self._folder.chmod(theirs.parent.stat().st_mode)
             self.result.warnings.append(
