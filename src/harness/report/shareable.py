@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from harness.report.comparison import Comparison, compare
+from harness.results.command import program_and_script
 from harness.results.details import Details, WatchedLoader
 from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import flatten
@@ -34,11 +35,6 @@ _Rule = Callable[[Any], Any] | dict[str, "_Rule"]
 # Enough for 64, 0.95 and 3e-4, and too short for a key.
 _SMALL_NUMBER = re.compile(r"[-+]?(\d{1,4}(\.\d{0,2})?|\d?\.0{0,8}\d{1,4})([eE][-+]?\d\d?)?")
 _LONG_OPTION = re.compile(r"--[A-Za-z][\w.-]*", re.ASCII)
-_PLAIN_PATH = re.compile(r"[\w./~][\w./~+ -]*")
-_PYTHON = re.compile(r"python[\d.]*(\.exe)?")
-_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
-# Options of Python and torchrun that take no value, so that a script may follow.
-_FLAGS = ("-u", "-B", "-O", "-OO", "-I", "-E", "-s", "--standalone", "--use-env", "--")
 _CONFIG_FLAGS = ("--config-dir", "--config-path", "--config-name")
 _URL = re.compile(r"(\w+://)(.*@)?([^?#]*)([?#].*)?", re.DOTALL)
 _POSITION = re.compile(r"index \d+|[\d,]+ on rank \d+")  # examples that hold nothing of a sample
@@ -167,6 +163,14 @@ class _Sharing:
             "was_passed_over": bool,
             "stalls": _as_is("at_s time seconds lost_s rank ranks"),
         }
+        time_change = _as_is("names ms function is_clear")  # and not its `code`
+        changes = _as_is("samples_per_s wait_share step_ms verdict report")
+        changes |= _as_is("ratio ratio_low ratio_high loader_ratio") | {
+            "lines": time_change,
+            "transforms": time_change,
+            "findings": _as_is("kind state number loader") | {"why": words},
+            "cautions": words,
+        }
         tune_trial = _as_is("role setting samples_per_s utilization peak_pss_mb")
         tune = _as_is(
             "gain finished speedup speedup_low speedup_high verdict reason rounds start target "
@@ -197,6 +201,7 @@ class _Sharing:
             "batch_shapes": lambda shapes: self._renamed(shapes, "field"),
             "cache": _as_is("mode resident_share verified"),
             "baseline": _as_is("path samples_per_s ratio ratio_low ratio_high verdict slower"),
+            "changes": changes,
             "told_apart_by": words,
             "simulation": _as_is("ranks steps idle_share"),
             "against": _as_is("backend steps greatest_pixel_gap contact_sheet"),
@@ -262,7 +267,7 @@ class _Sharing:
             words = shlex.split(command)
         except ValueError:
             return self._hidden(command)
-        code, shared = _program_and_script(words), []
+        code, shared = program_and_script(words), []
         for number, word in enumerate(words):
             name, equals, value = word.partition("=")
             if number in code or word == "--":
@@ -374,37 +379,6 @@ def _is_composed(word: str) -> bool:
 def _size(size: str) -> str:
     """Return a size with its dimensions and dtypes, but without any key of the sample."""
     return own_words(size, list(filter(_SIZE_WORD.fullmatch, words_of(size))))
-
-
-def _program_and_script(words: list[str]) -> set[int]:
-    """Return the positions of the words that name code: programs, a script, or -m and a module.
-
-    The search ends wherever the next word might be an argument of the script's.
-    """
-    positions: set[int] = set()
-    in_python = in_torchrun = False
-    for number, word in enumerate(words):
-        before, name = words[number - 1] if number else "", PurePath(word).name
-        is_value = before.startswith("-") and "=" not in before and before not in _FLAGS
-        is_path = bool(_PLAIN_PATH.fullmatch(word))
-        if before == "-m" and is_path and (in_python or in_torchrun):
-            positions |= {number - 1, number}
-            if word not in _TORCHRUN_MODULES:
-                break
-            in_python, in_torchrun = False, True
-        elif in_python:
-            if word in (*_FLAGS, "-m", "-W", "-X") or before in ("-W", "-X"):
-                continue
-            return positions | {number} if is_path else positions
-        elif is_path and not is_value:
-            if word.endswith((".py", ".sh")):
-                return positions | {number}
-            in_python = bool(_PYTHON.fullmatch(name))
-            in_torchrun |= name == "torchrun"
-            is_program = all("=" in earlier for earlier in words[:number])
-            if is_program or in_python or name == "torchrun":
-                positions.add(number)
-    return positions
 
 
 @cache

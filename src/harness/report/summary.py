@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from harness.report import advice_rows, cause_rows, check_rows, tuning_rows
+from harness.report import advice_rows, cause_rows, change_rows, check_rows, tuning_rows
 from harness.report.formatting import (
     abridged,
     counted,
@@ -24,7 +24,7 @@ from harness.report.formatting import (
     unit_of,
 )
 from harness.report.terminal import console, plain, print_error
-from harness.results.details import SourceRows, WandbRun
+from harness.results.details import Changes, SourceRows, WandbRun
 from harness.results.result import RESULT_FILE, Result
 from harness.system.errors import bad_place
 
@@ -54,13 +54,44 @@ def print_summary(result: Result, folder: Path, typed_command: str | None = None
             result.cwd = None  # so that its commands need no `cd`
         if typed_command and out.file.isatty():
             result.config["data"]["command"] = typed_command
-        for label, text in summary_rows(result):
-            out.print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))
+        print_rows([*summary_rows(result), *_baseline_hint(result, folder)])
         print_warnings(result.warnings)
     if result.status in _ERROR_LABELS:
         print_error(result.error or "", _ERROR_LABELS[result.status])
     out.print(plain(f"Result: {folder / RESULT_FILE}", "dim"))
     print_wandb(result.details.wandb)
+
+
+def print_changes(
+    before: tuple[Path, Result], after: tuple[Path, Result], changes: Changes
+) -> None:
+    """Print what changed between two watched runs, which are given with their files."""
+    rows = {
+        label: [f"{title_parts(result)[-1]} ({path})"]
+        for label, (path, result) in (("Before", before), ("After", after))
+    }
+    rows["Rate"] = change_rows.rate_lines(changes)
+    rows["Changed"] = change_rows.code_lines(changes)
+    rows["Findings"] = change_rows.finding_lines(changes)
+    print_rows([("" if n else label, text) for label in rows for n, text in enumerate(rows[label])])
+
+
+def print_rows(rows: list[tuple[str, str]]) -> None:
+    for label, text in rows:
+        console().print(plain(f"  {label:<10}", "dim") + plain(text, _style(label, text)))
+
+
+def _baseline_hint(result: Result, folder: Path) -> list[tuple[str, str]]:
+    """Name the page of a before and after, or say how to get one if there is a repair to make."""
+    details = result.details
+    if details.changes:
+        return [("Compared", details.changes.report)] if details.changes.report else []
+    has_finding = any(not finding.accepted for finding in result.audit.findings)
+    if not (details.watch and (details.causes or has_finding)) or details.sweep:
+        return []
+    if any(_is_current_folder(str(parent)) for parent in folder.parents):
+        folder = folder.relative_to(Path.cwd())
+    return [("Then", f"After your repair, watch again with {shlex.quote(f'baseline={folder}')}")]
 
 
 def _has_figures(result: Result) -> bool:
@@ -142,6 +173,9 @@ def _rate(result: Result) -> list[str]:
 
 def _baseline(result: Result) -> list[str]:
     baseline = result.details.baseline
+    if changes := result.details.changes:
+        first, *others = change_rows.rate_lines(changes)
+        return [f"FAIL. {first}" if baseline and baseline.slower else first, *others]
     if baseline is None:
         return []
     if baseline.slower:
@@ -299,6 +333,8 @@ _ROWS: _Rows = {
     "Stalls": advice_rows.stalls,
     "Rate": _rate,
     "Baseline": _baseline,
+    "Changed": change_rows.changed_code,
+    "Findings": change_rows.changed_findings,
     "Feeds": advice_rows.step_fed,
     "Slowest": cause_rows.slowest_code,
     "Cure": cause_rows.cure,

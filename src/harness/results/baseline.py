@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.results.changes import changes_between, is_loader_slower
 from harness.results.details import BaselineVerdict
 from harness.results.ratios import compare_unpaired
 from harness.results.reading import read_result
@@ -14,7 +15,7 @@ from harness.system.notes import Notes
 
 @dataclass(frozen=True)
 class Baseline:
-    """The result of an earlier run that passed, and the file that it came from."""
+    """The result of an earlier run, and the file that it came from."""
 
     path: Path
     result: Result
@@ -68,9 +69,29 @@ class Baseline:
             notes.warnings.append("The baseline was measured on other hardware.")
         return notes
 
+    def judge_watch(self, result: Result, tolerance: float) -> Notes:
+        """Say what changed in a watched run, and whether its loader surely made it slower."""
+        changes = changes_between(self.result, result)
+        notes = Notes({"changes": changes})
+        if changes.ratio:
+            notes.details["baseline"] = BaselineVerdict(
+                path=str(self.path),
+                samples_per_s=changes.samples_per_s[0] or 0,
+                ratio=changes.ratio,
+                ratio_low=changes.ratio_low,
+                ratio_high=changes.ratio_high,
+                verdict=changes.verdict,
+                slower=is_loader_slower(changes, tolerance),
+            )
+        return notes
 
-def load_baseline(location: str) -> Baseline:
-    """Read a result.json, or the one in a folder, and refuse that of a run that failed."""
+
+def load_baseline(location: str, for_watch: bool = False) -> Baseline:
+    """Read a result.json, or the one in a folder.
+
+    A benchmark's baseline must have passed. A watch's may have failed, since it is what the user
+    has set out to repair.
+    """
     path = Path(location).expanduser()
     path = path / RESULT_FILE if path.is_dir() else path
     try:
@@ -79,7 +100,17 @@ def load_baseline(location: str) -> Baseline:
         raise InputError(f"baseline: {error} Give the result.json of one earlier run.") from None
     if result.status == "running":
         raise InputError(f"baseline: {path} is of a run that has not ended. Give one that passed.")
-    if (
+    if for_watch:
+        if not result.details.watch:
+            raise InputError(
+                f"baseline: {path} holds no watched loader. Give an earlier result of task=watch."
+            )
+    elif result.details.watch:
+        raise InputError(
+            f"baseline: {path} is of a watched job, whose rate includes its training step. Use "
+            "task=watch, or give a benchmark's result."
+        )
+    elif (
         result.status != "ok"
         or result.audit.verdict == "fail"
         or not result.metrics.samples_per_s.mean

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler
 from pydantic_core import PydanticSerializationUnexpectedValue
 
 Number = int | float  # a plain `float` would write a stored 1 back as 1.0
+Pair = tuple[Number | None, Number | None]  # a figure before and after; null where it is not known
 Switch = bool | int  # DataLoader takes any true or false value, and we record the user's
 
 # The kinds of finding that `unchecked` lists if a loader's workers can't be seen.
@@ -102,6 +103,46 @@ class BaselineVerdict(_Section):
     ratio_high: Number | None = None
     verdict: str | None = None  # "slower", "faster", "same" or "undecided"
     slower: bool  # by more than noise and the tolerance allow, which fails the run
+
+
+class TimeChange(_Section):
+    """One line or transform in two watched runs. A run that does not list it has nulls."""
+
+    names: tuple[str | None, str | None]  # of a line, as in "data.py:31"
+    ms: Pair  # for one sample
+    is_clear: bool = False  # too great for the noise of sampling
+    function: str | None = None  # these two are of a line
+    code: str | None = None
+
+
+class FindingChange(_Section):
+    """What became of a finding between two watched runs."""
+
+    kind: str
+    # "new", "stays" or "gone". If the run without it could not have shown it, a new one is only
+    # "found", and one that went is "unchecked".
+    state: str
+    number: int  # in the findings of the later run, or of the earlier if only that has it
+    loader: int | None  # null for the main one
+    why: str | None  # that run could not have shown it
+
+
+class Changes(_Section):
+    """How a watched run differs from an earlier one, in its main loader and in its findings."""
+
+    samples_per_s: Pair
+    wait_share: Pair
+    step_ms: Pair
+    ratio: Number | None  # the later rate over the earlier; null if a run has none
+    ratio_low: Number | None  # its likely range; null if a run was too short
+    ratio_high: Number | None
+    verdict: str  # "slower", "faster" or "undecided"
+    loader_ratio: Number | None  # the part of the ratio that waiting explains, if that is known
+    lines: list[TimeChange]  # the greatest change first; empty if a run has no lines
+    transforms: list[TimeChange]
+    findings: list[FindingChange]
+    cautions: list[str]  # what else differs between the runs
+    report: str | None = None  # the path of the page
 
 
 class ProfiledFunction(_Section):
@@ -421,6 +462,7 @@ class Details(_Section):
 
     # task=watch
     watch: WatchDetails | None = None
+    changes: Changes | None = None  # since the baseline
     slow_samples: list[SlowSample] | None = None  # the slowest first
 
     # task=scan

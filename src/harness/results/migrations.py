@@ -3,8 +3,8 @@
 All knowledge of earlier releases' results is here, so that other code sees only today's form.
 """
 
-from harness.results.details import SweepJob
-from harness.results.result import Result
+from harness.results.details import WORKER_KINDS, SweepJob
+from harness.results.result import FINDING_KINDS, Result
 from harness.results.settings import default_settings, flatten, job_key, keys_of
 
 # The keys whose defaults have changed since each release. A job's key leaves defaults out, so a
@@ -14,6 +14,11 @@ _CHANGED_FOR_CUSTOM_DATA = {
     "0.1.0": ("backend.persistent", "backend.prefetch", "backend.pin_memory")
 }
 _FASTER_FROM = 1.05  # the speed-up that the tuner called faster when it stored no reason
+# All that a watch checked when it stored no `not_checked`.
+_FIRST_WATCH_KINDS = (
+    *("missing", "duplicated", "uneven_steps", "same_order_every_epoch", "poor_shuffle"),
+    *WORKER_KINDS,
+)
 
 
 def migrate(result: Result) -> None:
@@ -39,6 +44,16 @@ def migrate(result: Result) -> None:
 
     if details.sweep:
         _identify_job(result, details.sweep)
+
+
+def kinds_not_checked(watched: Result) -> list[str]:
+    """Return the kinds of finding that a watched run did not look for."""
+    audit = watched.audit
+    if audit.delivered is None:
+        return list(FINDING_KINDS)
+    if "not_checked" in audit.model_fields_set:
+        return audit.not_checked
+    return [kind for kind in FINDING_KINDS if kind not in _FIRST_WATCH_KINDS]
 
 
 def _identify_job(result: Result, sweep: SweepJob) -> None:

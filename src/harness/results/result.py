@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from harness.results.details import Details
+from harness.results.details import Details, WatchedLoader
 from harness.storage.atomic import replacing
 from harness.storage.outputs import require_replaceable
 from harness.system.errors import EXIT_FAILED, EXIT_INTERRUPTED, HarnessError
@@ -209,6 +209,12 @@ class Result(_Model):
         """The number of ranks. A run that failed before it knew counts as one."""
         size = self.env.get("world_size")
         return size if isinstance(size, int) else 1
+
+    @property
+    def main_loader(self) -> WatchedLoader | None:
+        """The loader whose figures a watched run reports, or None for any other run."""
+        watch = self.details.watch
+        return next(each for each in watch.loaders if each.number == watch.main) if watch else None
 
     def add(self, notes: Notes) -> None:
         """Validate the notes' details and merge them in, with any warnings that are new."""

@@ -15,6 +15,7 @@ import psutil
 import yaml
 
 from harness.loading.backends.config import dali_version
+from harness.results.command import script_of
 from harness.results.result import Result
 from harness.system.gpus import gpu_names
 from harness.system.resources import usable_cores
@@ -163,6 +164,8 @@ def work_of(result: Result, any_version: bool = False) -> dict[str, str]:
     work["measure.step"] = settings.get("measure.step")
     if settings.get("task") == "watch":  # and so does the script's own
         work["task"] = "watch"
+        if "data.command" in work:
+            work["data.command"] = script_of(result)
     work["sampler.buckets"] = settings.get("sampler.buckets")  # they set the shapes
     work["files"] = result.details.data_fingerprint or settings.get("data.path")
     return {key: _as_text(value) for key, value in sorted(work.items())}

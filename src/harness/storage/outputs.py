@@ -46,7 +46,7 @@ _BEGINNINGS[".htm"] = _BEGINNINGS[".html"]
 
 _DEFAULT_NAMES = (
     r"result\.json"
-    r"|(report|job|trace|profile\.speedscope|exclude|preview|contact_sheet)(-\d+)?\.(csv|html|json|txt|xlsx|png)"
+    r"|(report|job|changes|trace|profile\.speedscope|exclude|preview|contact_sheet)(-\d+)?\.(csv|html|json|txt|xlsx|png)"
     r"|samples(-\d+)?\.png"
 )
 # These are taken for ours by their place in a run's folder. W&B's client writes most of them.

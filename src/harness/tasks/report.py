@@ -1,15 +1,20 @@
 """`task=report`: compare any set of results, in the terminal, on a page and in a CSV file."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.config.schema import Config
 from harness.loading.component import ComponentConfig
+from harness.report.changes_page import write_changes_page
 from harness.report.comparison import Comparison, compare
 from harness.report.html import PAGE_FILE
 from harness.report.job_page import render_job_page, write_job_page
 from harness.report.page import render_page, write_page
+from harness.report.summary import print_changes, print_warnings
 from harness.report.table import print_comparison, ranking_rows, write_csv
 from harness.report.terminal import console, plain
+from harness.results.changes import changes_between
+from harness.results.command import is_one_script
 from harness.results.reading import read_results
 from harness.results.result import Result
 from harness.storage.outputs import (
@@ -44,7 +49,8 @@ def report(task: ComponentConfig, config: Config, folder: Path) -> None:
         message = f"No result.json can be read under {searched}. Check report.runs."
         raise InputError("\n  ".join([message, *problems]))
     try:
-        show_comparison(compare(results, problems), page)
+        pair = _before_and_after(results, are_named=len(paths) == 2)
+        show_comparison(compare(results, problems), page, pair)
     except InputError:
         raise
     except Exception:  # edited fields can contradict each other in more ways than reading checks
@@ -55,6 +61,21 @@ def report(task: ComponentConfig, config: Config, folder: Path) -> None:
         if not (others := {path: each for path, each in results.items() if path not in faults}):
             raise InputError("\n  ".join(problems)) from None
         show_comparison(compare(others, problems), page)
+
+
+def _before_and_after(results: dict[Path, Result], are_named: bool) -> list[Path]:
+    """Return the files of two watched runs to compare, the earlier first, or else none.
+
+    Runs of two scripts are compared only if the user named both. A sweep's jobs stay a ranking.
+    """
+    if len(results) != 2 or not all(result.details.watch for result in results.values()):
+        return []
+    first, second = results.values()
+    sweeps = first.details.sweep, second.details.sweep
+    is_sweep = sweeps[0] and sweeps[1] and sweeps[0].name == sweeps[1].name
+    if not are_named and (is_sweep or not is_one_script(first, second)):
+        return []
+    return sorted(results, key=lambda path: (results[path].started, path))
 
 
 def _why_not_shown(path: Path, result: Result) -> str | None:
@@ -69,17 +90,26 @@ def _why_not_shown(path: Path, result: Result) -> str | None:
     return None
 
 
-def show_comparison(comparison: Comparison, page: Path) -> None:
+def show_comparison(comparison: Comparison, page: Path, pair: Sequence[Path] = ()) -> None:
     """Print the comparison, and write it as a page with a CSV file beside it.
 
-    Each takes a numbered name if the user has a file of its usual one.
+    Each takes a numbered name if the user has a file of its usual one. With a `pair` of its
+    results, the terminal and the page show those two as a before and an after.
     """
-    print_comparison(comparison)
+    if pair:
+        before, after = (comparison.results[path] for path in pair)
+        changes = changes_between(before, after)
+        print_changes((pair[0], before), (pair[1], after), changes)
+        print_warnings(comparison.problems)
+    else:
+        print_comparison(comparison)
     usual_paths = page, page.with_suffix(".csv")
     try:
         page, table = paths = [free_path(path) for path in usual_paths]
         page.parent.mkdir(parents=True, exist_ok=True)
-        if len(comparison.results) == 1:
+        if pair:
+            write_changes_page(before, after, changes, page)
+        elif len(comparison.results) == 1:
             ((path, result),) = comparison.results.items()
             write_job_page(result, path.parent, page)
         else:

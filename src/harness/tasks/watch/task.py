@@ -17,9 +17,18 @@ from harness.adapters.config import CustomConfig
 from harness.config.schema import Config
 from harness.loading.backends.config import TorchConfig
 from harness.loading.component import ComponentConfig
+from harness.config.secrets import without_secrets
+from harness.report.changes_page import CHANGES_FILE, write_changes_page
+from harness.results.baseline import Baseline, load_baseline
 from harness.results.result import Result
 from harness.storage.outputs import free_path
-from harness.system.errors import EXIT_AUDIT_FAILED, DeadlineError, InputError, UnsupportedError
+from harness.system.errors import (
+    EXIT_AUDIT_FAILED,
+    EXIT_SLOWER,
+    DeadlineError,
+    InputError,
+    UnsupportedError,
+)
 from harness.system.placement import Placement, launcher_placement
 from harness.system.script import attaching_environment, require_command
 from harness.tasks.job import Job
@@ -63,6 +72,8 @@ def watch(task: ComponentConfig, job: Job) -> None:
     command, placement = require_command(), launcher_placement()
     folder = job.folder / _WORKING_FOLDER
     instructions = _instructions(job.config, placement, folder)
+    location = job.config.baseline
+    baseline = load_baseline(location, for_watch=True) if location else None
     if placement.world_size == 1:
         shutil.rmtree(folder, ignore_errors=True)
     EndingFolder(folder).create()
@@ -79,6 +90,8 @@ def watch(task: ComponentConfig, job: Job) -> None:
             if placement.rank == 0:
                 _wait_for_other_tasks(folder, placement.world_size)
                 _conclude(job, folder, since, ending)
+                if baseline:
+                    _compare_with_baseline(job, baseline)
         except Exception as error:  # the script's exit status must stand
             job.result.warnings.append(f"The figures could not be put together: {error!r}.")
 
@@ -91,8 +104,6 @@ def _instructions(config: Config, placement: Placement, folder: Path) -> Instruc
             "task=watch runs the command as it is. Leave ranks and nodes out, and start the ranks "
             "in it, as in: -- torchrun --nproc-per-node 8 train.py"
         )
-    if config.baseline:
-        raise InputError("task=watch takes no baseline. Compare its runs with task=report.")
     if not data.rebuild and config.backend.workers is not None:
         raise InputError("backend.workers changes the script's loader only with data.rebuild=true.")
     config.check_inputs()
@@ -210,3 +221,19 @@ def _conclude(job: Job, folder: Path, since: float, ending: Ending) -> None:
     else:
         result.warnings.append(f"No loader was seen to give a batch. {NO_LOADER_REMEDY}")
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _compare_with_baseline(job: Job, baseline: Baseline) -> None:
+    result = job.result
+    if not result.details.watch:
+        result.warnings.append("So there is nothing to compare with the baseline.")
+        return
+    redacted = without_secrets(result)  # as the baseline is, so that their lines match
+    result.add(baseline.judge_watch(redacted, job.config.baseline_tolerance))
+    verdict, changes = result.details.baseline, result.details.changes
+    if verdict and verdict.slower and not result.exit_code:
+        result.exit_code = EXIT_SLOWER
+    assert changes
+    page = free_path(job.folder / CHANGES_FILE)
+    write_changes_page(baseline.result, redacted, changes, page)
+    changes.report = str(page)
