@@ -19,7 +19,7 @@ class Files(torch.utils.data.Dataset):
         return 64
 
     def __getitem__(self, index):
-        time.sleep(0.002)
+        time.sleep(0.01)
         return torch.full([4], float(sys.argv[1]))
 
 for batch in torch.utils.data.DataLoader(Files(), 2, shuffle=True):
@@ -60,7 +60,8 @@ def test_runs_of_one_script_are_one_kind_of_work(tmp_path):
 def test_a_watch_names_the_baseline_that_shows_its_repair(tmp_path):
     def watch(folder, value, *arguments, expect=0):
         words = "task=watch", f"hydra.run.dir={folder}", *arguments
-        return run(tmp_path, *words, "--", sys.executable, "train.py", value, expect=expect).output
+        script = "--", sys.executable, "train.py", value
+        return run(tmp_path, *words, *script, expect=expect, default_folder=True).output
 
     (tmp_path / "train.py").write_text(SCRIPT)
     (hint,) = re.findall(r"watch again with (\S+)", watch("before", "nan"))

@@ -21,7 +21,7 @@ from harness.results.settings import HARDWARE
 from harness.results.statistics import student_t
 
 _DRIFT = 1.1  # between two runs of one script, on a quiet machine
-_STRETCHES, _LEAST_STRETCHES = 6, 3  # few and long, since neighbouring slices are correlated
+_STRETCHES, _LEAST_STRETCHES = 4, 3  # few and long, since neighbouring slices are correlated
 _PAUSE_FACTOR = 3  # over the usual step: a slice that holds validation or a checkpoint
 _NOTABLE = 1.1  # a factor between two steps
 _NOTABLE_SHARE = 0.1  # of a sample's time, or of a machine's cores
@@ -172,11 +172,13 @@ def _cautions(
         if (taken := _cores_taken(run)) >= _NOTABLE_SHARE:
             yield f"Other programs took {taken:.0%} of the cores in {name}, which widens the range."
     old_ms, new_ms = (_stage_ms(loader).get("read") for loader in (old, new))
-    if old_ms and new_ms is not None and old_ms - 2 * new_ms > _NOTABLE_SHARE * _sample_ms(old):
-        yield (
-            "Reading got much faster. If you did not change it, the earlier run may have filled "
-            "the page cache."
-        )
+    if old_ms is not None and new_ms is not None:
+        less, more = sorted([old_ms, new_ms])
+        if more - 2 * less > _NOTABLE_SHARE * max(_sample_ms(old), _sample_ms(new)):
+            yield (
+                "The time to read a sample changed greatly. If you did not change the reading, "
+                "only one run may have found its files in the page cache."
+            )
 
 
 def _have_other_shapes(old: WatchedLoader, new: WatchedLoader) -> bool:
@@ -257,12 +259,13 @@ def _transform_changes(old: WatchedLoader, new: WatchedLoader) -> list[TimeChang
 
 
 def _greatest(changes: list[TimeChange], sample_ms: float) -> list[TimeChange]:
-    """Return the greatest changes, and mark those that sampling and drift can't explain."""
+    """Return the changes that sampling and drift can't explain, and then the slowest others."""
 
-    def difference(change: TimeChange) -> float:
-        return abs((change.ms[1] or 0) - (change.ms[0] or 0))
+    def rank(change: TimeChange) -> tuple[bool, float]:
+        less, more = sorted(ms or 0 for ms in change.ms)
+        return change.is_clear, more - less if change.is_clear else more
 
     for change in changes:
         less, more = sorted(ms or 0 for ms in change.ms)
         change.is_clear = more - less >= _NOTABLE_SHARE * sample_ms and more > _CLEAR_FACTOR * less
-    return sorted(changes, key=lambda change: (not change.is_clear, -difference(change)))[:_LISTED]
+    return sorted(changes, key=rank, reverse=True)[:_LISTED]
