@@ -54,6 +54,7 @@ def test_runs_of_one_script_are_one_kind_of_work(tmp_path):
         write_watched(tmp_path / str(workers), 30 / workers, command=f"python train.py {workers}")
     (group,) = compare(*read_results([tmp_path])).groups
     assert [each.verdict for each in group.runs] == ["best", "undecided", "undecided"]
+    assert group.title == "/project/train.py"
 
 
 @pytest.mark.slow

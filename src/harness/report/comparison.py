@@ -21,6 +21,7 @@ from harness.report.answers import (
 from harness.report.doubts import doubt_cautions
 from harness.report.formatting import unit_of
 from harness.report.runs import Run, differing, label_runs, pairs, used_settings
+from harness.results.command import script_of
 from harness.results.ratios import SAME_WITHIN, Ratio, ratios_to_best
 from harness.results.result import RESULT_FILE, Result
 from harness.results.settings import HARDWARE, shape_change, work_of, works_of
@@ -184,7 +185,10 @@ def _title(groups: Sequence[Group]) -> None:
         varying = differing([run.settings for run in group.runs])
         settings = group.runs[0].settings
         fixed = [key for key in keys if key not in varying and not _is_unset(settings, key)]
-        titles.append(pairs(group.runs[0], fixed) or pairs(group.runs[0], ["data"]))
+        title = pairs(group.runs[0], fixed)
+        if "data.command" in varying and group.runs[0].result.details.watch:
+            title = f"{script_of(group.runs[0].result)} {title}".strip()
+        titles.append(title or pairs(group.runs[0], ["data"]))
     for group, title, work in zip(groups, titles, works, strict=True):
         group.title = title if titles.count(title) == 1 else f"{title}, files {work['files']}"
 

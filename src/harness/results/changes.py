@@ -208,13 +208,13 @@ def _sample_ms(loader: WatchedLoader) -> float:
 
 
 def _line_changes(old: Sequence[LineTime], new: Sequence[LineTime]) -> list[TimeChange]:
-    def place(line: LineTime) -> str:
-        return f"{PurePath(line.file).name}:{line.line}"
+    def place(line: LineTime | None) -> str | None:
+        return f"{PurePath(line.file).name}:{line.line}" if line else None
 
     return [
         TimeChange(
-            names=(first and place(first), second and place(second)),
-            ms=(first and first.ms, second and second.ms),
+            names=(place(first), place(second)),
+            ms=(first.ms if first else None, second.ms if second else None),
             function=line.function,
             code=line.code,
         )
