@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from harness.adapters.config import CustomConfig
 from harness.config.schema import Config
+from harness.config.secrets import without_secrets
 from harness.loading.backends.config import TorchConfig
 from harness.loading.component import ComponentConfig
-from harness.config.secrets import without_secrets
 from harness.report.changes_page import CHANGES_FILE, write_changes_page
 from harness.results.baseline import Baseline, load_baseline
 from harness.results.result import Result
