@@ -4,6 +4,7 @@ A benchmark that has `PARTS` can run just one of them, as in `tuner:pinyin_strea
 """
 
 import sys
+import time
 from importlib import import_module
 
 NAMES = (
@@ -28,7 +29,7 @@ if __name__ == "__main__":
     chosen = [word.partition(":")[::2] for word in sys.argv[1:] or NAMES]
     if unknown := {name for name, _ in chosen} - set(NAMES):
         sys.exit(f"No benchmark named {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
-    met = []
+    met, began = [], time.monotonic()
     for name, part in chosen:
         module = import_module(f"benchmarks.{name}")
         parts = getattr(module, "PARTS", {})
@@ -38,4 +39,5 @@ if __name__ == "__main__":
         for claim in parts[part]() if part else module.claims():
             met.append(claim.met)
             print(claim, flush=True)
+        print(f"        {(time.monotonic() - began) / 60:.1f} minutes so far", flush=True)
     sys.exit(0 if all(met) else 1)

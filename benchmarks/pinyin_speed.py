@@ -169,5 +169,7 @@ def claims():
     )
     yield Claim("one file / many files", ratio(rates, "one file", "torch_loader"), 0.9)
     for what, figure, unit in (("first batch", first_batch_s, "s"), ("memory", peak_mb, "MB")):
-        figures = alternate({"200 MB": (figure, one), "2 GB": (figure, huge)}, unit)
+        figures = alternate(
+            {"200 MB": (figure, one), "2 GB": (figure, huge)}, unit, start_method="spawn"
+        )
         yield Claim(f"{what}, 2 GB / 200 MB", ratio(figures, "2 GB", "200 MB"), 0.8, 1.2)

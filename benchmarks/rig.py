@@ -8,33 +8,77 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.loading.data.bdd_video.samples import write_drive
-from harness.results.ratios import Ratio, Repeats, compare_rates
+from harness.results.ratios import Repeats, compare_rates
 from harness.results.rounds import take_turns
 from harness.storage.cache import cache_folder
 from harness.system.resources import SINGLE_THREADED
 
 os.environ.update(SINGLE_THREADED, WANDB_MODE="disabled")
 ROUNDS = 3
+# A ratio whose interval holds its target gets more rounds, up to these limits.
+MOST_ROUNDS, MOST_EXTRA_S = 15, 30
 DATA = cache_folder(None) / "benchmarks"
 
 
 @dataclass
+class Turns:
+    """Contenders, each a function and its arguments, and their figures in each round so far."""
+
+    contenders: dict
+    figures: dict
+    start_method: str
+
+    def __getitem__(self, name):
+        return self.figures[name]
+
+    def __iter__(self):
+        return iter(self.figures)
+
+    def add_round(self):
+        done = min(map(len, self.figures.values()))
+        for _, name in take_turns([list(self.contenders)], first_round=done):
+            call = self.contenders[name]
+            self.figures[name].append(in_fresh_process(*call, start_method=self.start_method))
+
+
+@dataclass
 class Claim:
-    """A measured figure, and the bounds that it must lie within. A ratio shows its interval."""
+    """A measured figure, and the bounds that it must lie within.
+
+    The figure may be the `Turns` of two contenders. It then stands for their ratio, and gets more
+    rounds while its interval holds a bound.
+    """
 
     what: str
-    figure: float | Ratio
+    figure: float | Turns
     at_least: float = -math.inf
     at_most: float = math.inf
 
+    def __post_init__(self):
+        self.value, self.low, self.high = self.figure, None, None
+        if isinstance(self.figure, Turns):
+            deadline = time.monotonic() + MOST_EXTRA_S
+            self._estimate()
+            while self.is_near and self.rounds < MOST_ROUNDS and time.monotonic() < deadline:
+                self.figure.add_round()
+                self._estimate()
+
+    def _estimate(self):
+        repeats = [Repeats(each, range(len(each))) for each in self.figure.figures.values()]
+        self.rounds = len(repeats[0].rates)
+        looks = max(1, self.rounds - ROUNDS + 1)
+        self.value, self.low, self.high, _ = compare_rates(repeats, 1, looks)[0]
+
     @property
-    def value(self):
-        return self.figure.value if isinstance(self.figure, Ratio) else self.figure
+    def is_near(self):
+        bounds = self.at_least, self.at_most
+        return self.low is not None and any(self.low < bound < self.high for bound in bounds)
 
     @property
     def met(self):
@@ -43,42 +87,46 @@ class Claim:
     def __str__(self):
         bounds = [(">=", self.at_least), ("<=", self.at_most)]
         target = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds if math.isfinite(bound))
-        remarks = f"target {target}"
-        if isinstance(self.figure, Ratio) and self.figure.low is not None:
-            low, high = self.figure.low, self.figure.high
-            remarks = f"95% interval {low:.3f}–{high:.3f}; {remarks}"
-            if any(low < bound < high for _, bound in bounds):
-                remarks += ", which lies inside the interval"
+        remarks = f"target {target}" + ", which lies inside the interval" * self.is_near
+        if self.low is not None:
+            remarks = (
+                f"95% interval {self.low:.3f}–{self.high:.3f} in {self.rounds} rounds; {remarks}"
+            )
         return f"  {'met ' if self.met else 'MISS'}  {self.what}: {self.value:.3f} ({remarks})"
 
 
-def in_fresh_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+def in_fresh_process(function, *args, start_method="spawn"):
+    """Return what the function gives in a process of its own.
 
-
-def alternate(contenders, unit, rounds=ROUNDS):
-    """Run each contender once a round, and return their figures by name.
-
-    A contender is a function and its arguments. They take turns, in reverse order every other
-    round, so that a drift in the machine's speed hits all alike.
+    With "forkserver" that process has already imported torch, which saves seconds. So "spawn" is
+    for a function whose figure includes its imports, in time or in memory.
     """
-    figures = {name: [] for name in contenders}
-    for _, name in take_turns([list(contenders)] * rounds):
-        figures[name].append(in_fresh_process(*contenders[name]))
-    for name, values in figures.items():
+    context = multiprocessing.get_context(start_method)
+    context.set_forkserver_preload(["torch", "harness.api", "benchmarks.rig"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_call_with_environment, dict(os.environ), function, *args).result()
+
+
+def _call_with_environment(environment, function, *args):
+    os.environ.update(environment)  # the fork server's is that of its start
+    return function(*args)
+
+
+def alternate(contenders, unit, rounds=ROUNDS, start_method="forkserver"):
+    """Let the contenders take turns for so many rounds, and print and return their figures."""
+    turns = Turns(contenders, {name: [] for name in contenders}, start_method)
+    for _ in range(rounds):
+        turns.add_round()
+    for name, values in turns.figures.items():
         each = ", ".join(f"{value:.4g}" for value in values)
         print(f"        {name}: {statistics.fmean(values):.4g} {unit} ({each})", flush=True)
-    return figures
+    return turns
 
 
-def ratio(figures, above, below):
-    """Return one contender's figure over another's, with its interval, paired by round.
-
-    Only these two are passed on, since other contenders' noise may be quite unlike theirs.
-    """
-    repeats = [Repeats(figures[name], range(len(figures[name]))) for name in (above, below)]
-    return compare_rates(repeats, reference=1)[0]
+def ratio(turns, above, below):
+    """Return the turns of just these two, since other contenders' noise may be unlike theirs."""
+    contenders = {name: turns.contenders[name] for name in (above, below)}
+    return Turns(contenders, {name: list(turns[name]) for name in contenders}, turns.start_method)
 
 
 def run_command(*overrides):

@@ -108,7 +108,9 @@ def claims():
     few, many = collection(200), collection(20_000)
     for backend in ("torch_loader", "dali_cpu"):
         times = alternate(
-            {"200": (first_batch_s, few, backend), "20,000": (first_batch_s, many, backend)}, "s"
+            {"200": (first_batch_s, few, backend), "20,000": (first_batch_s, many, backend)},
+            "s",
+            start_method="spawn",
         )
         what = f"{backend}: first batch from 20,000 files / from 200"
         yield Claim(what, ratio(times, "20,000", "200"), at_most=2)

@@ -45,7 +45,7 @@ def fastest(folder, kind):
         f"torchcodec, resizing in {by}": (rate, folder, by, kind) for by in ("torch", "decoder")
     }
     rates = alternate(ways, "clips/s", rounds=1)
-    return ways[max(ways, key=rates.get)]
+    return ways[max(ways, key=rates.figures.get)]
 
 
 def first_clip(folder, resizer):
