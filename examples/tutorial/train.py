@@ -1,41 +1,48 @@
 """The tutorial's training script. It learns, and nothing in it raises an error."""
 
-import os
 import time
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from photos import CLASSES, photo_files
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
 
 
-class Pictures(Dataset):
-    def __init__(self):
-        self.random = np.random.default_rng(0)
+class Photos(Dataset):
+    def __init__(self, files):
+        self.files = files
 
     def __len__(self):
-        return 4096
+        return len(self.files)
 
     def __getitem__(self, index):
-        time.sleep(0.003)  # stands in for reading a file over the network
-        label = index % 2
-        picture = torch.rand(64, generator=torch.Generator().manual_seed(index)) + label
-        brightness = self.random.uniform(0.8, 1.2)
-        return picture * brightness, label
+        path = self.files[index]
+        image = Image.open(path)
+        image = image.convert("RGB").resize((96, 96))
+        pixels = torch.from_numpy(np.array(image)) / 255
+        return pixels, CLASSES.index(path.parent.name)
 
 
-rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-dataset = Pictures()
-sampler = DistributedSampler(dataset, world_size, rank)
-loader = DataLoader(dataset, batch_size=32, sampler=sampler, num_workers=2)
+def main():
+    files = photo_files()
+    training, validation = Photos(files), Photos(files[-32:])
+    options = {"batch_size": 8, "num_workers": 2, "persistent_workers": True}
+    training_loader = DataLoader(training, shuffle=True, **options)
+    validation_loader = DataLoader(validation, **options)
+
+    model = torch.nn.Linear(3, len(CLASSES))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    for epoch in range(4):
+        for pixels, labels in training_loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(pixels.mean((1, 2))), labels).backward()
+            optimizer.step()
+            time.sleep(0.03)  # stands in for a real model's step on a GPU
+        with torch.no_grad():
+            right = [model(x.mean((1, 2))).argmax(1) == y for x, y in validation_loader]
+        print(f"epoch {epoch}: validation accuracy {torch.cat(right).float().mean():.0%}")
+
 
 if __name__ == "__main__":
-    model = torch.nn.Linear(64, 2)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for epoch in range(2):
-        for pictures, labels in loader:
-            optimizer.zero_grad()
-            loss = torch.nn.functional.cross_entropy(model(pictures), labels)
-            loss.backward()
-            optimizer.step()
-            time.sleep(0.02)  # stands in for a real model's step on a GPU
-        print(f"epoch {epoch}: loss {loss.item():.2f}")
+    main()
