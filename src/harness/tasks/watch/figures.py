@@ -79,7 +79,8 @@ def add_figures(
     result.add(Notes(main.details.model_dump(), main.warnings))
     for summary, other in zip(summaries, results, strict=True):
         for finding in other.audit.findings if other is not main else ():
-            finding.message = f"In loader {summary.number}: {finding.message}"
+            if f" of loader {summary.number} " not in finding.message:
+                finding.message = f"In loader {summary.number}: {finding.message}"
             result.audit.findings.append(finding)
         if other.audit.verdict == "fail":
             result.audit.verdict = "fail"
