@@ -26,6 +26,7 @@ $(READY): $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python -m harness --multirun data.layout=source,h264 measure.epochs=1 wandb.mode=disabled
+	$(BIN)/python -m harness task=watch wandb.mode=disabled -- $(BIN)/python examples/tutorial/train.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

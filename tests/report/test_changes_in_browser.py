@@ -4,7 +4,7 @@ import pytest
 
 from harness.report.changes_page import write_changes_page
 from harness.results.changes import changes_between
-from tests.report.test_page_in_browser import LAPTOP, MARKUP, PHONE, browser, visit  # noqa: F401
+from tests.support.pages import LAPTOP, MARKUP, PHONE
 from tests.support.watched import DECODE, FLIP, watched
 
 pytestmark = pytest.mark.browser
@@ -25,7 +25,7 @@ def repaired(tmp_path_factory):
 
 
 @pytest.mark.parametrize("width", [LAPTOP, PHONE])
-def test_the_first_screen_has_the_answer_and_what_weakens_it(visit, repaired, width):  # noqa: F811
+def test_the_first_screen_has_the_answer_and_what_weakens_it(visit, repaired, width):
     page = visit(repaired, width)
     assert page.inner_text("h1") == "Faster: 2.5× the earlier rate"
     assert "Waiting for data explains 1.88×" in page.inner_text("#certainty")
@@ -43,7 +43,7 @@ def test_the_first_screen_has_the_answer_and_what_weakens_it(visit, repaired, wi
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_findings_and_lines_show_what_changed(visit, repaired):  # noqa: F811
+def test_findings_and_lines_show_what_changed(visit, repaired):
     page = visit(repaired)
     states, kinds = (
         page.locator(f".finding {each}").all_inner_texts() for each in (".badge", "h3")

@@ -5,12 +5,10 @@ import pytest
 from harness.report.job_page import write_job_page
 from harness.results.reading import read_result
 from tests.compatibility.samples import FORMATS
-from tests.report import test_page_in_browser as sweep
-from tests.report.test_page_in_browser import LAPTOP, MARKUP, PHONE
+from tests.support.pages import LAPTOP, MARKUP, PHONE
 from tests.support.results import write_slow_job
 
 pytestmark = pytest.mark.browser
-browser, visit = sweep.browser, sweep.visit
 
 
 def pasted(page):

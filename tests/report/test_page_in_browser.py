@@ -1,6 +1,5 @@
 """The page, as a person uses it. No test may cause an error, a dialog or a request."""
 
-import os
 import re
 import shlex
 import shutil
@@ -12,6 +11,7 @@ from harness.report.comparison import compare
 from harness.report.page import write_page
 from harness.results.reading import read_results
 from tests.support.command import ONE_EPOCH, run
+from tests.support.pages import LAPTOP, MARKUP, PHONE
 from tests.support.results import (
     FAILED_AUDIT,
     SAMPLE,
@@ -26,9 +26,6 @@ from tests.support.results import (
 )
 
 pytestmark = pytest.mark.browser
-MARKUP = "<script>alert(1)<\\script><img src=x onerror=alert(2)><b>bold"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-LAPTOP, PHONE = 1366, 390
 RED, GREEN = "rgb(179, 38, 30)", "rgb(20, 104, 60)"
 IS_ON_TOP = """nodes => nodes.every(node => {
     const box = node.getBoundingClientRect(), y = box.top + box.height / 2;
@@ -51,37 +48,6 @@ def mixed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def layouts(tmp_path_factory):
     return page_of(write_layouts(tmp_path_factory.mktemp("day") / "layouts"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        executable = os.environ["HARNESS_TEST_BROWSER"]
-        yield playwright.chromium.launch(executable_path=executable, args=QUIET)
-
-
-@pytest.fixture
-def visit(browser):
-    """Return a function that opens a report's file."""
-    trouble, pages = [], []
-
-    def open_page(path, width=LAPTOP, fragment=""):
-        touch = {"is_mobile": width == PHONE, "has_touch": width == PHONE}
-        page = browser.new_page(viewport={"width": width, "height": 768}, **touch)
-        pages.append(page)
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda r: r.url.startswith(path.as_uri()) or trouble.append(r.url))
-        page.goto(path.as_uri() + fragment)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert trouble == []
 
 
 def shown(page):

@@ -93,6 +93,7 @@ def render_job_page(result: Result, folder: Path) -> str:
         settings={key: setting_text(value) for key, value in used_settings(result).items()},
         machine=machine_facts(result),
         command=command_of(result),
+        changes_page=details.changes and Path(details.changes.report or "").name,
         counted=counted,
     )
     return printable(page)

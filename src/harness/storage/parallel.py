@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
-from multiprocessing.pool import ThreadPool
+from multiprocessing.pool import Pool, ThreadPool
 from typing import Any, TypeVar
 
 from harness.storage.s3_path import S3Path
@@ -17,6 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 STALL_S = 600
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _work: Any = None  # set in each forked worker
 
 
@@ -41,8 +42,7 @@ def in_parallel(
     may_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     forking = holds_gil and may_fork and len(items) > 1
     if forking:
-        workers = min(len(items), usable_cores())
-        pool = multiprocessing.get_context("fork").Pool(workers, _start_worker, (work,))
+        pool = _forked_pool(work, min(len(items), usable_cores()))
     elif isinstance(near, S3Path):
         pool = ThreadPool(near.access.concurrency)
     else:
@@ -59,6 +59,15 @@ def in_parallel(
                 ) from None
 
 
+def _forked_pool(work: Any, workers: int) -> Pool:
+    # The pool may be ended while a worker still starts, and so still has our signal handlers.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        return multiprocessing.get_context("fork").Pool(workers, _start_worker, (work,))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 def _start_worker(work: Any) -> None:
     """Set up a forked worker. It inherits `work`, which therefore need not be picklable."""
     global _work
@@ -68,6 +77,7 @@ def _start_worker(work: Any) -> None:
     limit_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
