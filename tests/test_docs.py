@@ -150,7 +150,7 @@ def test_the_tutorials_repairs_remove_its_faults(tmp_path):
     for script in scripts:
         audit = run(tmp_path, "task=watch", "--", sys.executable, script).result["audit"]
         found.append({finding["kind"] for finding in audit["findings"]})
-    assert found == [{"same_order_every_epoch", "same_random_across_workers"}, set()]
+    assert found == [{"split_overlap"}, set()]
 
 
 def test_the_guides_to_the_code_name_real_files():

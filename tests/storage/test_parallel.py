@@ -20,5 +20,5 @@ print(list(in_parallel(abs, [-1, -2], str, holds_gil=True)))
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_a_worker_that_is_still_starting_ends_without_a_traceback():
     command = [sys.executable, "-c", SLOW_SECOND_WORKER]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     assert (done.stdout, done.stderr) == ("[1, 2]\n", "")

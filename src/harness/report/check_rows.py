@@ -45,8 +45,8 @@ def audit_verdict(result: Result) -> list[str]:
             line += "; the loader goes on past its epoch's end"
         elif task == "audit":
             line += "; raise audit.budget_s to see the whole epoch"
-    else:
-        line = f"{verdict}: {counts}"
+    else:  # "FAIL: 480 of 480 samples" alone would read as if all were faulty
+        line = f"{verdict}: {'' if audit.missing or audit.duplicated else 'saw '}{counts}"
     if audit.not_checked and task != "audit":  # whose own rows say so
         line += f". Not checked: {_checks(audit.not_checked)}"
     return [line, *findings]
