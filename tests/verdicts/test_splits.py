@@ -118,7 +118,8 @@ def split(name, *by_rank, is_sharded=False):
     for rank, each in enumerate(by_rank):
         loader = each if isinstance(each, DataLoader) else DataLoader(each)
         keys = keys_of(loader, traits_of(loader).indices, rank, len(by_rank))
-        ranks.append(RankKeys(rank, keys.facts, Column(np.hstack([*keys.chunks()])), keys.indices))
+        column = Column(np.hstack([*keys.chunks()]))
+        ranks.append(RankKeys(rank, keys.facts, column, keys.indices, keys.contents()))
     return Split(name, name == "training", ranks, is_sharded=is_sharded)
 
 
@@ -270,6 +271,48 @@ def test_links_are_matched_by_their_real_files(tmp_path):
     assert overlap(training, linked("val", range(15, 30))) == (FAILS, 5)
     assert overlap(training, Listed(files(range(18, 30), tmp_path))) == (FAILS, 2)
     assert overlap(training, linked("test", range(20, 30))) == (CLEAN, None)
+
+
+def stored(folder, contents):
+    folder.mkdir()
+    for number, content in enumerate(contents):
+        (folder / f"{number}.jpg").write_text(str(content))
+    return Listed(files(range(len(contents)), folder))
+
+
+def test_copied_files_are_found_by_their_bytes(tmp_path):
+    training = stored(tmp_path / "train", [*range(20), "blank", "blank"])
+    copied = stored(tmp_path / "val", range(17, 30))
+    assert overlap(training, copied) == (WARNS, 3)
+    assert overlap(ConcatDataset([Subset(training, range(19))]), copied) == (WARNS, 2)
+    assert overlap(training, stored(tmp_path / "test", [*range(20, 30), "blank"])) == (CLEAN, None)
+
+
+COPIES = """
+import glob, torch
+from torch.utils.data import DataLoader
+
+class Files:
+    def __init__(self, folder): self.files = sorted(glob.glob(f"{folder}/*.jpg"))
+    def __len__(self): return len(self.files)
+    def __getitem__(self, i): return int(open(self.files[i]).read())
+
+train, val = DataLoader(Files("train"), 4, shuffle=True), DataLoader(Files("val"), 4)
+for batch in train: pass
+with torch.no_grad():
+    for batch in val: pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["watch", "audit"])
+def test_a_script_that_validates_on_copies(tmp_path, task):
+    stored(tmp_path / "train", range(20))
+    stored(tmp_path / "val", range(15, 30))
+    (tmp_path / "train.py").write_text(COPIES)
+    result = run(tmp_path, f"task={task}", "--", sys.executable, "train.py").result
+    found = [(each["kind"], each["count"]) for each in result["audit"]["findings"]]
+    assert found == [("split_overlap", 5)]
 
 
 def test_another_fixed_transform_for_each_pass_is_not_random():

@@ -1,7 +1,7 @@
 """The keys of the samples that one rank's DataLoader draws from, a chunk at a time."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from harness.system.signal_handlers import suppress_ours
 
 _MOST_KEYS = 12_000_000  # of one loader, on all ranks together
 _CHUNK = 4096  # a chunk of file names takes a few milliseconds
+_FILES_CHUNK, _CONTENTS_BUDGET_S = 32, 2
 _KNOWN_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "pytorch_lightning.")
 
 
@@ -38,7 +39,7 @@ class LoaderKeys:
             signature=_signature(loader, identity),
             preparers=list(identity.preparers) or [id(_innermost(dataset))],
             reaches_all=_reaches_all(loader, indices is not None),
-            has_files=identity.has_files,
+            has_files=identity.contents_at is not None,
             readers=sorted(identity.readers),
             random_transforms=random_transforms(dataset),
             began_at=time.time(),
@@ -46,13 +47,27 @@ class LoaderKeys:
 
     def chunks(self) -> Iterator[Ids]:
         """Yield the keys in the order of `indices`. They end early if the dataset has shrunk."""
+        return self._look_up(self._identity.keys_at, _CHUNK)
+
+    def contents(self) -> Ids:
+        """Return the content keys of as many of the first samples as can be read quickly."""
+        found = [np.empty(0, np.int64)]
+        if contents_at := self._identity.contents_at:
+            deadline = time.monotonic() + _CONTENTS_BUDGET_S
+            for chunk in self._look_up(contents_at, _FILES_CHUNK):
+                found.append(chunk)
+                if time.monotonic() > deadline:
+                    break
+        return np.concatenate(found)
+
+    def _look_up(self, lookup: Callable[[Ids], Ids], chunk: int) -> Iterator[Ids]:
         with suppress_ours(Exception):
-            for start in range(0, len(self.indices), _CHUNK):
-                part = self.indices[start : start + _CHUNK]
+            for start in range(0, len(self.indices), chunk):
+                part = self.indices[start : start + chunk]
                 rows = (
                     np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part
                 )
-                yield self._identity.keys_at(rows)
+                yield lookup(rows)
 
 
 def keys_of(loader: Any, indices: Ids | None, rank: int, world_size: int) -> LoaderKeys | None:

@@ -88,6 +88,7 @@ class Probe:
         self._untimed_left = 0  # batches before the next timed one
         self._last_counters: dict[str, int] = {}
         self._first_states: dict[str, GeneratorState] = {}
+        self._makes_generators = False
         self._first_memory: tuple[int, int] | None = None
         self._copied_bytes, self._memory_checked_at = 0, 0.0
 
@@ -224,13 +225,16 @@ class Probe:
         """Make the batch, and note the generators that it drew from and the memory it copied."""
         self._check_memory(dataset)
         # A stream's first batch may shuffle it, which all workers must do alike.
-        watched_batch = 2 if is_stream else 1
+        watched_batch = 2 if is_stream or self._makes_generators else 1
         before = self._generator_states(dataset) if self._batches <= watched_batch else {}
         if self._batches == 1:
             self._first_states = before
         self._record.batch = make_batch()
         if self._batches == watched_batch:
             after = self._generator_states(dataset)
+            # Whether a generator that the first sample made is drawn from shows in the next batch.
+            if self._batches == 1 and not after.keys() <= before.keys():
+                self._makes_generators, self._first_states = True, after | before
             with usage.uncharged():
                 self._record.random_streams = {
                     name: stream_id(state, self._first_states.get(name), self._is_quick)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,6 +122,8 @@ def _spare_twister() -> Any:
 
 
 def _state_of(value: Any) -> GeneratorState | None:
+    if isinstance(value, MethodType | BuiltinMethodType):  # as in `noise = generator.normal`
+        value = value.__self__
     if isinstance(value, np.random.Generator):
         return _of_numpy(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):

@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from numbers import Integral, Real
 from pathlib import PurePath
 from types import CodeType
@@ -36,7 +36,7 @@ _DEEPEST = 12  # of wrappers around wrappers
 _MOST_PARTS = 512  # of a ConcatDataset or a table, since each takes time to identify
 _LOOKS = 16  # rows or blocks by which a column is judged
 _REPEAT_LOOKS = 128
-_BLOCK_BYTES = 512
+_BLOCK_BYTES, _FILE_BLOCK_BYTES = 512, 1 << 14
 _LINKS_BUDGET_S = 5  # for following the symbolic links of one list of files
 _FILE_NAME = re.compile(r"[^\n]{1,1000}\.[A-Za-z]\w{0,7}|/[^\n ]{1,1000}")
 _SPLIT_NAME = re.compile(r"train|val|test")
@@ -57,7 +57,8 @@ class Identity(NamedTuple):
     sources: frozenset[int]
     basis: Basis
     preparers: tuple[int, ...] = ()  # the `id` of each dataset in it that transforms samples
-    has_files: bool = False
+    # For files: keys from their bytes in the place of their paths, which are equal for copies.
+    contents_at: Callable[[Ids], Ids] | None = None
     readers: frozenset[int] = frozenset()  # a hash of each way in which stored rows are read
 
 
@@ -205,25 +206,31 @@ def _followed(steps: Steps, rows: Ids) -> Ids:
 
 
 def _after(steps: Steps, inner: Identity) -> Identity:
-    return inner._replace(keys_at=lambda rows: inner.keys_at(_followed(steps, rows)))
+    def following(lookup: Callable[[Ids], Ids]) -> Callable[[Ids], Ids]:
+        return lambda rows: lookup(_followed(steps, rows))
+
+    contents_at = following(inner.contents_at) if inner.contents_at else None
+    return inner._replace(keys_at=following(inner.keys_at), contents_at=contents_at)
 
 
 def _joined(parts: Sequence[Identity], ends: Sequence[int]) -> Identity:
     starts = np.array([0, *ends])
 
-    def keys_at(rows: Ids) -> Ids:
+    def look_up(lookups: Sequence[Callable[[Ids], Ids]], rows: Ids) -> Ids:
         keys, owners = np.empty_like(rows), np.searchsorted(starts, rows, "right") - 1
         for owner in np.flatnonzero(np.bincount(owners)).tolist():
             is_own = owners == owner
-            keys[is_own] = parts[owner].keys_at(rows[is_own] - starts[owner])
+            keys[is_own] = lookups[owner](rows[is_own] - starts[owner])
         return keys
 
+    keys_at, contents_at = partial(look_up, [part.keys_at for part in parts]), None
+    if any(part.contents_at for part in parts):
+        contents_at = partial(look_up, [part.contents_at or part.keys_at for part in parts])
     sources = frozenset(source for part in parts for source in part.sources)
     preparers = tuple(each for part in parts for each in part.preparers)
-    has_files = any(part.has_files for part in parts)
     readers = frozenset(each for part in parts for each in part.readers)
     basis = min(part.basis for part in parts)
-    return Identity(keys_at, sources, basis, preparers, has_files, readers)
+    return Identity(keys_at, sources, basis, preparers, contents_at, readers)
 
 
 def _token(*facts: object) -> int:
@@ -361,9 +368,11 @@ def _file_keys(column: Any, field: Any, beside: list[Any], folder: _Folder) -> I
         links.follow(path) != os.path.normpath(path) for path in paths_at(spread(len(column)))[0]
     )
 
-    def keys_at(rows: Ids) -> Ids:
+    def keys_at(rows: Ids, by_content: bool = False) -> Ids:
         texts, records = paths_at(rows)
-        if has_links:
+        if by_content:
+            texts = list(map(_content_of, texts))
+        elif has_links:
             texts = links.follow_all(texts)
         extras = [[record[name] for record in records] for name in others]
         for values in [*extras, *(_take(each, rows) for each in beside)]:
@@ -374,7 +383,22 @@ def _file_keys(column: Any, field: Any, beside: list[Any], folder: _Folder) -> I
     # Records of different forms would never match, even where their files do.
     source = _token(len(others) + len(beside), None if folder.is_known else real)
     basis = Basis.DATA if folder.is_known else Basis.NAMES
-    return Identity(keys_at, frozenset([source]), basis, has_files=True)
+    return Identity(
+        keys_at, frozenset([source]), basis, contents_at=partial(keys_at, by_content=True)
+    )
+
+
+def _content_of(path: str) -> str:
+    """Return a file's size and a hash of three of its blocks, or its path if it has no content."""
+    with suppress_ours(OSError, ValueError):
+        if os.path.isfile(path) and (size := os.path.getsize(path)):
+            state = xxhash.xxh3_64()
+            with open(path, "rb", buffering=0) as file:
+                for start in (0, size // 2, max(0, size - _FILE_BLOCK_BYTES)):
+                    file.seek(start)
+                    state.update(file.read(_FILE_BLOCK_BYTES))
+            return f"{size} {state.hexdigest()}"
+    return path
 
 
 # Rows of arrays, lists and tables

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.adapters.reports import KeyFacts
-from harness.evidence.epoch_log import Column, Epochs, count_keys, is_in
+from harness.evidence.epoch_log import NO_KEYS, Column, Epochs, count_keys, is_in
 from harness.loading.plan import Ids
 
 
@@ -19,6 +19,7 @@ class RankKeys(NamedTuple):
     facts: KeyFacts
     keys: Column
     indices: Ids | range  # the sampler's index of each key
+    contents: Ids = NO_KEYS  # keys of the first few files' bytes, only on rank 0
 
     def among(self, epochs: Epochs) -> "RankKeys":
         """Keep the samples that this rank was seen to get, where its sampler may leave some out."""
@@ -33,7 +34,9 @@ class RankKeys(NamedTuple):
         is_whole = bool(logs) and logs[0].ended and len(self.keys) == len(self.indices)
         facts = replace(self.facts, size=int(is_kept.sum()) * self.facts.stride)
         facts.is_excerpt = not is_whole or facts.stride > 1
-        return RankKeys(self.rank, facts, Column(self.keys.load()[is_kept]), indices[is_kept])
+        keys, read = Column(self.keys.load()[is_kept]), min(len(self.contents), len(is_kept))
+        contents = self.contents[:read][is_kept[:read]]
+        return RankKeys(self.rank, facts, keys, indices[is_kept], contents)
 
 
 class Variation(NamedTuple):

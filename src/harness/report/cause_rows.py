@@ -45,7 +45,7 @@ def slowest_code(result: Result) -> list[str]:
     if details.bottleneck == "none" and not details.causes:
         return []
     entries = [
-        (f"{PurePath(line.file).name}:{line.line}", line.ms, _cut(line.code or line.function))
+        (f"{PurePath(line.file).name}:{line.line}", line.ms, cut_code(line.code or line.function))
         for line in (details.lines or [])[:_LINES_SHOWN]
     ] + [
         (transform.name, transform.ms, _sizes(transform))
@@ -193,7 +193,7 @@ def _sizes(transform: TransformTime) -> str:
     return f"{transform.size_in or ''} → {transform.size_out or ''}".strip()
 
 
-def _cut(code: str) -> str:
+def cut_code(code: str) -> str:
     code = code.strip()
     return code if len(code) <= _LONGEST_CODE else f"{code[: _LONGEST_CODE - 1]}…"
 

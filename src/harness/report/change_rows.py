@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from harness.report.cause_rows import cut_code
 from harness.report.formatting import figure, ratio_interval, times
 from harness.results.details import Changes, FindingChange, Pair, TimeChange
 from harness.results.result import Result
@@ -9,8 +10,8 @@ from harness.results.result import Result
 NOT_SEEN = "–"
 
 _LINES_SHOWN, _TRANSFORMS_SHOWN = 3, 2
-_LONGEST_CODE = 60  # characters
 _ALIKE = 1.1  # a factor between the whole ratio and the loader's part of it
+_WIDE = 2  # a range whose ends lie further apart could hide a large change
 _STATES = {"stays": "still there", "unchecked": "not known"}
 
 
@@ -20,8 +21,14 @@ def headline(changes: Changes) -> str:
         return "The rates can't be compared"
     if changes.verdict in ("faster", "slower"):
         return f"{changes.verdict.capitalize()}: {times(changes.ratio)} the earlier rate"
-    doubt = "No clear change" if changes.ratio_low else "Too short to tell"
+    doubt = "Too short to tell"
+    if changes.ratio_low:
+        doubt = "Too noisy to tell" if _is_wide(changes) else "No clear change"
     return f"{doubt}: {times(changes.ratio)} the earlier rate"
+
+
+def _is_wide(changes: Changes) -> bool:
+    return (changes.ratio_high or 0) > _WIDE * (changes.ratio_low or 0)
 
 
 def certainty(changes: Changes) -> str:
@@ -32,7 +39,7 @@ def certainty(changes: Changes) -> str:
         return "How much of that is noise is not known. Watch more steps."
     text = f"Likely {ratio_interval(changes.ratio_low, changes.ratio_high)}×, from one run each."
     if changes.verdict not in ("faster", "slower"):
-        return text
+        return f"{text} Watch both for longer, on a quiet machine." if _is_wide(changes) else text
     if not changes.loader_ratio:
         return f"{text} The loader's part in it is not known."
     if 1 / _ALIKE < changes.loader_ratio / changes.ratio < _ALIKE:
@@ -86,7 +93,7 @@ def code_lines(changes: Changes) -> list[str]:
     name_width = max((len(name) for name, _, _ in entries), default=0)
     ms_width = max((len(ms) for _, ms, _ in entries), default=0)
     return [
-        f"{name:<{name_width}}  {ms:>{ms_width}} ms a sample  {code[:_LONGEST_CODE]}".rstrip()
+        f"{name:<{name_width}}  {ms:>{ms_width}} ms a sample  {cut_code(code)}".rstrip()
         for name, ms, code in entries
     ] or ["no line's or transform's time clearly changed"]
 

@@ -160,7 +160,7 @@ def _cautions(
     if not is_one_script(before, after):
         yield "The scripts differ in name or folder, and are taken for two versions of one."
     if old.dataset != new.dataset or before.details.samples != after.details.samples:
-        yield "The datasets differ in class or length, so the work may differ."
+        yield "The datasets differ in type or length, so the work may differ."
     elif _have_other_shapes(old, new):
         yield "The samples have other shapes, so the work may differ."
     if old.step_ms and new.step_ms and not 1 / _NOTABLE < new.step_ms / old.step_ms < _NOTABLE:

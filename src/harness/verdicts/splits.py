@@ -9,6 +9,7 @@ from harness.adapters.reports import REPEATS, Basis
 from harness.evidence.epoch_log import Epochs, concatenate, is_in, reports_of, split_repeats
 from harness.evidence.samples import SampleEvidence, SkippedCheck
 from harness.evidence.splits import Split, SplitPair, Variation
+from harness.loading.plan import Ids
 from harness.results.result import Finding
 from harness.verdicts.findings import MAX_EXAMPLES, make_finding
 
@@ -51,6 +52,8 @@ def _check_overlap(pair: SplitPair) -> Outcomes:
         return not_made("they share neither a list of files nor a dataset")
     overlap = _overlap(training, validation)
     if not overlap.shared:
+        if copies := _copied_files(training, validation):
+            return [copies]
         if not all(map(_is_whole, (training, validation))):
             return not_made(
                 "only some of their samples were identified, and none of those is shared"
@@ -112,6 +115,29 @@ def _overlap_finding(pair: SplitPair, overlap: _Overlap, may_be_meant: bool) -> 
         count=overlap.shared,
         examples=[f"index {index}" for index in overlap.indices],
         ranks=overlap.ranks if len(training.ranks) > 1 else (),
+    )
+
+
+def _copied_files(training: Split, validation: Split) -> Finding | None:
+    """Find validation files that have the bytes of a training file, under another path."""
+    own, trained = validation.ranks[0], training.ranks[0].contents
+
+    def occurs_once(contents: Ids) -> Ids:  # unlike a blank picture or an empty mask
+        values, counts = np.unique(contents, return_counts=True)
+        return np.asarray(values[counts == 1])
+
+    shared = np.intersect1d(occurs_once(own.contents), occurs_once(trained))
+    found = np.flatnonzero(np.isin(own.contents, shared))
+    if not len(found):
+        return None
+    return make_finding(
+        "split_overlap",
+        f"{len(found):,} of the {len(own.contents):,} validation files of {validation.name} that "
+        f"were compared are copies of training files of {training.name}",
+        "This inflates the validation score. Take the copies out of one of the two.",
+        fails=False,  # only parts of the files were compared
+        count=len(found),
+        examples=[f"index {own.indices[at]}" for at in found[:MAX_EXAMPLES]],
     )
 
 

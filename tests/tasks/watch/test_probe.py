@@ -163,3 +163,24 @@ def test_a_guessed_size_follows_a_short_last_batch():
     guess = SizeGuesser()
     batches = [{"x": torch.zeros(rows, 3), "y": torch.zeros(rows)} for rows in [8] * 6 + [5]]
     assert list(map(guess, batches)) == [8] * 6 + [5]
+
+
+class Noisy:
+    def __init__(self, way):
+        self.way, self.generator = way, None
+        self.noise = np.random.default_rng(0).normal if way == "method" else None
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        if not (self.noise or self.generator):
+            seed = torch.utils.data.get_worker_info().seed if self.way == "seeded" else 0
+            self.generator = np.random.default_rng(seed)
+        return index + (self.noise or self.generator.normal)()
+
+
+@pytest.mark.parametrize("way", ["method", "made in the worker", "seeded"])
+def test_a_generator_is_found_behind_a_method_or_when_a_worker_makes_it(watch, way):
+    result = watch(DataLoader(Noisy(way), 4, shuffle=True, num_workers=2))
+    assert kinds(result) == (set() if way == "seeded" else {"same_random_across_workers"})

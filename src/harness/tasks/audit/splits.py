@@ -50,7 +50,8 @@ def _split(built: BuiltLoader, placement: Placement, budget: TimeBudget, is_audi
             if budget.is_spent():
                 break
         if listed.facts.reaches_all or is_audited:
-            ranks.append(RankKeys(placement.rank, listed.facts, keys, listed.indices))
+            own = RankKeys(placement.rank, listed.facts, keys, listed.indices)
+            ranks.append(own if placement.rank else own._replace(contents=listed.contents()))
     variation = None
     if not (is_training or is_audited):
         variation = Variation()

@@ -165,6 +165,11 @@ def keys_path(folder: Path, process: str, loader: int) -> Path:
     return folder / f"{process}.{loader}.keys"
 
 
+def contents_path(folder: Path, process: str, loader: int) -> Path:
+    """Return the file of the keys of the bytes of a loader's first files."""
+    return folder / f"{process}.{loader}.contents"
+
+
 def trace_path(folder: Path, process: str) -> Path:
     return folder / f"{process}.trace"
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
+from harness.adapters.loader_keys import LoaderKeys
 from harness.adapters.reports import KeyFacts
 from harness.evidence.epoch_log import Column
 from harness.evidence.samples import SampleEvidence
@@ -20,6 +21,7 @@ from harness.loading.plan import Ids
 from harness.tasks.watch.files import (
     JobLoader,
     ProcessFigures,
+    contents_path,
     keys_path,
     read_integers,
     sampled_path,
@@ -28,6 +30,7 @@ from harness.tasks.watch.jobs import WatchedJob
 
 _FIRST_BUDGET_S, _BUDGET_SHARE = 0.01, 0.002  # of CPU time, while the job runs
 _LAST_BUDGET_S = 30
+_MOST_READ = 4  # loaders whose files are read, which delays the end of the job
 
 
 class KeyWriter:
@@ -36,11 +39,14 @@ class KeyWriter:
     def __init__(self, folder: Path, process: ProcessFigures) -> None:
         self._folder, self.process = folder, process
         self._pending: deque[tuple[Path, Iterator[Ids]]] = deque()
+        self._of_files: dict[int, LoaderKeys] = {}  # the loaders to look for copied files in
         self._began, self._spent_s = time.monotonic(), 0.0
         self._lock = threading.Lock()
 
-    def add(self, loader: int, chunks: Iterator[Ids]) -> None:
-        path = keys_path(self._folder, self.process.name, loader)
+    def add(self, loader: int, keys: LoaderKeys) -> None:
+        path, chunks = keys_path(self._folder, self.process.name, loader), keys.chunks()
+        if keys.facts.has_files and not self.process.rank and len(self._of_files) < _MOST_READ:
+            self._of_files[loader] = keys
         # A small dataset is done at once, before the script can change its lists.
         self._pending.append((path, chain(list(islice(chunks, 1)), chunks)))
 
@@ -51,6 +57,10 @@ class KeyWriter:
         # Another rank may have the validation loader that this one lacks.
         if len(self.process.loaders) > 1 or self.process.world_size > 1:
             self._write(self._spent_s + _LAST_BUDGET_S)
+        loaders, self._of_files = self._of_files, {}
+        for loader, keys in loaders.items() if len(loaders) > 1 else ():
+            with suppress(OSError):
+                keys.contents().tofile(contents_path(self._folder, self.process.name, loader))
 
     def _write(self, budget_s: float) -> None:
         with self._lock:
@@ -109,7 +119,9 @@ def _split_of(ranks: JobLoader, evidence: SampleEvidence, is_training: bool, fol
         drawn = (
             lists.setdefault(hash(listed.tobytes()), listed) if len(listed) else range(facts.size)
         )
-        own = RankKeys(process.rank, facts, Column(keys), drawn[facts.first :: facts.stride])
+        contents = read_integers(contents_path(folder, process.name, loader.number))
+        indices = drawn[facts.first :: facts.stride]
+        own = RankKeys(process.rank, facts, Column(keys), indices, contents)
         found.append(own if facts.reaches_all else own.among(evidence.epochs))
     return Split(
         evidence.name,

@@ -188,7 +188,7 @@ class Watcher(LoaderObserver):
         log.figures.is_named_validation = says_validation(user_statement())
         if keys := keys_of(loader, description.traits.indices, process.rank, process.world_size):
             log.figures.keys = asdict(keys.facts)
-            recording.keys.add(numbered.number, keys.chunks())
+            recording.keys.add(numbered.number, keys)
         return log
 
     def _note_rebuilding(self, log: LoaderLog, loader: Any) -> None:
