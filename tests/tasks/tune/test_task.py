@@ -252,7 +252,7 @@ def test_a_loader_with_a_state_keeps_its_order_and_its_other_gains(tuned):
     loader = HeldUpLoader("too_many_threads", "slow_samples")
     loader.has_state = True
     result = tuned(loader)
-    assert "backend.in_order" not in result.details.best
+    assert result.details.best["backend.in_order"] is None
     assert result.details.best["backend.threads"] == 1
     assert any("has a state_dict" in outcome for outcome in outcomes(result))
 
