@@ -122,6 +122,19 @@ def test_lists_as_datasets_publish_them(tmp_path, text, expected):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("#1.png cat\n#2.png dog\n2.png cow", {"#1.png": "cat", "2.png": "cow"}),
+        ("#path,label\n#1.png,cat\n#\n2.png,cow", {"#1.png": "cat", "2.png": "cow"}),
+        ("id,label\n#1,cat\n#2,dog\n2,cow", {"#1.png": "cat", "2.png": "cow"}),
+        ("id,label\n#NAME?,cat\n2,cow", {"#NAME?": "cat", "2.png": "cow"}),
+    ],
+)
+def test_a_row_whose_name_starts_with_a_hash_is_no_comment(tmp_path, text, expected):
+    assert read(tmp_path, text.encode(), ["#1.png", "2.png"]) == expected
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("id,label\n9,cat", "9 could be y/9.png or z/9.png"),

@@ -50,7 +50,7 @@ def read_class_file(path: Location, labels: Collection[str]) -> ClassList:
     """Read a class file. The `labels` that the data has tell a name from a header or a number."""
     if is_json(path):
         return _classes_of_json(path, read_json(path), labels)
-    lines = [(n, clean_name(path, n, line)) for n, line in content_lines(path, comment="# ")]
+    lines = [(n, clean_name(path, n, line)) for n, line in content_lines(path)]
     names = [line.strip(" \t,;|").strip('"') for _, line in lines]
 
     def is_header(at: int) -> bool:

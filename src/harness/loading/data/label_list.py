@@ -131,7 +131,7 @@ def read_label_list(
     if is_json(path):
         table = _table_of_json(path, endings, ids)
     else:
-        lines = content_lines(path, comment="#")
+        lines = [each for each in content_lines(path) if not _is_comment(each[1], endings, ids)]
         table = _table_of_paths(lines, endings) or _table_of_ids(path, lines, ids)
     if table is None:
         raise InputError(
@@ -206,6 +206,18 @@ def _find_files(
             )
         files.append(found[0] if found else key + "".join(f"_{time:g}" for time in span or ()))
     return files
+
+
+def _is_comment(line: str, extensions: tuple[str, ...], ids: FileIds) -> bool:
+    """Return whether a line starts with a `#` that is no part of a file's name or id."""
+    if not line.startswith("#"):
+        return False
+    name = re.split(r"[,;|\t]", line)[0].strip()
+    # A spreadsheet takes an id that starts with "-" for a formula, and saves it as this error.
+    if name == "#NAME?":
+        return False
+    names = name, name.split()[0]
+    return not any((n.rpartition(".")[0] if _is_file(n, extensions) else n) in ids for n in names)
 
 
 def _is_file(text: str, extensions: tuple[str, ...]) -> bool:

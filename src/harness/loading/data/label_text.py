@@ -20,13 +20,13 @@ def is_number(label: str) -> bool:
     return label.isascii() and label.isdecimal() and len(label) <= 18
 
 
-def content_lines(path: Location, comment: str) -> Lines:
-    """Return the lines that are neither empty rows nor comments."""
+def content_lines(path: Location) -> Lines:
+    """Return the lines that are neither empty rows nor comments that start with `# `."""
     lines = [(n, line.strip("\r ")) for n, line in enumerate(read_lines(path), 1)]
     for number, line in lines:
         if len(line) > _LONGEST_LINE or "\0" in line:
             raise InputError(f"{path}, line {number}: this is no list. Save it as CSV.")
-    skipped = re.compile(rf'{comment}|sep=.$|[ \t,;|"]*$')
+    skipped = re.compile(r'# |sep=.$|[ \t,;|"]*$')
     return [(n, line) for n, line in lines if not skipped.match(line)]
 
 
