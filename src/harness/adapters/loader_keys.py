@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from torch.utils.data import IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
-from harness.adapters.loader_settings import samplers_of
+from harness.adapters.loader_settings import is_known_sampler, samplers_of
 from harness.adapters.random_transforms import random_transforms
 from harness.adapters.reports import KeyFacts
 from harness.adapters.sample_keys import Identity, identify, spread
@@ -18,7 +18,6 @@ from harness.system.signal_handlers import suppress_ours
 _MOST_KEYS = 12_000_000  # of one loader, on all ranks together
 _CHUNK = 4096  # a chunk of file names takes a few milliseconds
 _FILES_CHUNK, _CONTENTS_BUDGET_S = 32, 2
-_KNOWN_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "pytorch_lightning.")
 
 
 class LoaderKeys:
@@ -105,7 +104,7 @@ def _innermost(dataset: Any) -> Any:
 def _reaches_all(loader: Any, has_list: bool) -> bool:
     """Say whether the samplers are known to draw from every index, or from every listed one."""
     *outer, last = samplers_of(loader)
-    if not all(type(each).__module__.startswith(_KNOWN_SAMPLERS) for each in outer):
+    if not all(map(is_known_sampler, outer)):
         return False
     if has_list:
         return True
@@ -113,4 +112,4 @@ def _reaches_all(loader: Any, has_list: bool) -> bool:
         return False
     attributes = getattr(last, "__dict__", {})
     source = attributes.get("data_source", attributes.get("dataset"))
-    return source is loader.dataset and type(last).__module__.startswith(_KNOWN_SAMPLERS)
+    return source is loader.dataset and is_known_sampler(last)

@@ -39,6 +39,9 @@ from harness.system.signal_handlers import suppress_ours
 from harness.system.torch_internals import set_loader_attributes
 
 _MOST_SAMPLERS = 8
+_KNOWN_MODULES = (
+    "builtins", "torch.", "torchdata.", "accelerate.", "lightning", "pytorch_lightning.",
+)  # fmt: skip
 _TRIAL_BATCH_S = 60
 # The attributes that hold a replica's number, and those that may hold the number of replicas.
 _REPLICA_NAMES = (
@@ -64,6 +67,11 @@ def samplers_of(loader: Any) -> list[Any]:
             break
         samplers.append(inner)
     return samplers
+
+
+def is_known_sampler(sampler: Any) -> bool:
+    """Say whether a sampler is from a library whose samplers we have read, and not a user's."""
+    return type(sampler).__module__.startswith(_KNOWN_MODULES)
 
 
 def batch_size_of(loader: Any) -> Any:

@@ -25,6 +25,7 @@ from harness.adapters.loader_settings import (
     apply_settings,
     epoch_numbers,
     epoch_setters,
+    is_known_sampler,
     needs_cuda,
     samplers_of,
     settings_of,
@@ -49,7 +50,6 @@ from harness.tasks.watch.probe import WatchProbe
 from harness.tasks.watch.recording import Recording
 from harness.tasks.watch.sources import Source, Sources, is_inside_loader
 
-_TRUSTED_SAMPLERS = ("torch.", "torchdata.", "accelerate.", "lightning", "builtins")
 _MOST_REBUILDS = 100  # of one loader, that are compared with its first object
 
 
@@ -310,7 +310,7 @@ def _hook_builtin(sources: Sources, module: Any) -> None:
 
 def _length_if_harmless(samplers: list[Any]) -> int | None:
     """Return the steps in an epoch, unless a user's sampler might shuffle in order to tell."""
-    if all(type(each).__module__.startswith(_TRUSTED_SAMPLERS) for each in samplers):
+    if all(map(is_known_sampler, samplers)):
         with suppress_ours(TypeError, ValueError):
             return len(samplers[0])
     return None
