@@ -1,14 +1,13 @@
 """Measure balance and packing, and the time and memory for mixes of millions of rows."""
 
 import json
-import resource
 import time
 from itertools import islice
 
 import numpy as np
 import psutil
 
-from benchmarks.rig import DATA, Claim, in_fresh_process
+from benchmarks.rig import DATA, Claim, in_fresh_process, peak_bytes
 from harness.config.compose import compose
 from harness.loading.plan import PADDING, Catalog, Packing, Sharding
 from harness.loading.samplers.choose import build_sampler
@@ -44,7 +43,7 @@ def plan_50_million():
     sampler = build_sampler(config, catalog, Sharding(BATCH, rank=17, world_size=64))
     for _ in sampler.plan(0).walk(0):
         pass
-    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return time.perf_counter() - began, peak_bytes() / 1e9
 
 
 def mix_of(rows, ratio=1):

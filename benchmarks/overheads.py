@@ -2,7 +2,6 @@
 
 import operator
 import os
-import resource
 import statistics
 import tempfile
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.rig import Claim, alternate, in_fresh_process
+from benchmarks.rig import Claim, alternate, in_fresh_process, peak_bytes
 from harness import open_loader
 from harness.adapters.opening import open_adapter
 from harness.config.compose import compose
@@ -143,10 +142,10 @@ def audit_mb():
         ["data=custom", "data.target=benchmarks.overheads:Shuffled", "data.id_key=id", "device=cpu"]
     )
     context = RankContext(Placement(0, 1, 0, 1, 1), Heartbeat(Path(tempfile.mkdtemp())))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_bytes()
     audit = audit_rank(context, config, config.audit, None).audit
     assert (audit.verdict, audit.delivered) == ("pass", SAMPLES)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+    return (peak_bytes() - before) / 1e6
 
 
 PARTS = {"probe": probe_claims}

@@ -4,6 +4,7 @@ import json
 import math
 import multiprocessing
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -110,6 +111,11 @@ def in_fresh_process(function, *args, start_method="spawn"):
 def _call_with_environment(environment, function, *args):
     os.environ.update(environment)  # the fork server's is that of its start
     return function(*args)
+
+
+def peak_bytes():
+    """Return this process's peak resident memory. `ru_maxrss` would start at its parent's."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def alternate(contenders, unit, rounds=ROUNDS, start_method="forkserver"):

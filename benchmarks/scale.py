@@ -1,7 +1,6 @@
 """Scale: time and memory on large collections, and how soon the command answers."""
 
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -10,7 +9,7 @@ from functools import partial
 import av
 import numpy as np
 
-from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, ratio
+from benchmarks.rig import DATA, Claim, alternate, in_fresh_process, peak_bytes, ratio
 from harness.config.compose import compose
 from harness.loading.plan import Catalog, Locality, Sharding
 from harness.loading.resizing import resized_plan
@@ -74,7 +73,7 @@ def plan_epoch(sampler):
     began = time.perf_counter()
     for _ in config.build(catalog, Sharding(32, rank=17, world_size=64)).plan(0).walk(0):
         pass
-    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return time.perf_counter() - began, peak_bytes() / 1e9
 
 
 def resize_s(sampler):

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import tempfile
 import time
 from itertools import chain
@@ -11,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.rig import DATA, Claim, in_fresh_process
+from benchmarks.rig import DATA, Claim, in_fresh_process, peak_bytes
 from harness import open_loader
 from harness.storage.containers import index
 from harness.system.processes import memory_bytes, process_tree
@@ -104,7 +103,7 @@ def read_collection(folder):
         batches = iter(loader)
         next(batches)
         seconds = time.perf_counter() - began
-        gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        gigabytes = peak_bytes() / 1e9
         assert loader.workload.catalog.size == SHARDS * MEMBERS
         peaks = [0] * 4
         for step, _ in zip(range(STEPS), batches, strict=False):

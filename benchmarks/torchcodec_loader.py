@@ -19,6 +19,7 @@ from torchcodec.decoders import VideoDecoder
 from torchcodec.transforms import Resize
 
 SIZE, SHORT_SIDE, BATCH = 224, 256, 8
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Clips(Dataset):
@@ -27,6 +28,7 @@ class Clips(Dataset):
     def __init__(self, folder, resizer, is_dense):
         self.paths = sorted(path for path in Path(folder).iterdir() if path.suffix != ".part")
         self.resizer, self.is_dense, self.decoders = resizer, is_dense, {}
+        self.first_place = random.random()
 
     def __len__(self):
         return 10**6
@@ -34,7 +36,10 @@ class Clips(Dataset):
     def __getitem__(self, index):
         decoder = self.decoder(self.paths[index % len(self.paths)])
         length, stride = (4, 1) if self.is_dense else (16, 4)
-        start = random.randrange(len(decoder) - length * stride + 1)
+        # A clip's cost depends on how far it lies from a keyframe. Steps of the golden ratio spread
+        # the starts evenly, so that a few dozen clips give a steady mean.
+        place = (self.first_place + index * GOLDEN_RATIO) % 1
+        start = int(place * (len(decoder) - length * stride + 1))
         return self.clip(decoder, start, length, stride, random.random(), random.random())
 
     def decoder(self, path):

@@ -3,7 +3,6 @@
 import gc
 import json
 import operator
-import resource
 import statistics
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.rig import Claim, alternate, in_fresh_process
+from benchmarks.rig import Claim, alternate, in_fresh_process, peak_bytes
 
 STEP_S = 0.02
 SHORT_STEP_S = 0.01
@@ -169,11 +168,6 @@ def train_and_validate(kind, steps):
         for _ in DataLoader(validation, BATCH_SIZE):
             pass
     print(json.dumps({"ms": ms, "mb": peak_bytes() / 1e6, "ended": time.time()}))
-
-
-def peak_bytes():
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def overlap_of(folder):
