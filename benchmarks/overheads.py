@@ -57,7 +57,8 @@ def timers_share(*overrides):
     chunk_s = seconds_per_use(usage.working)
     clock = time.thread_time_ns = CountedCalls(time.thread_time_ns)
     batches = 200 if "data=pinyin_stream" in overrides else 6
-    with open_loader(*overrides, "backend.workers=0", "device=cpu") as loader:
+    in_process = "data.generated=true", "backend.workers=0", "device=cpu"
+    with open_loader(*overrides, *in_process) as loader:
         read_chunk = loader.workload.read = CountedCalls(loader.workload.read)
         began = time.process_time()
         assert sum(1 for _ in islice(loader, batches))
