@@ -55,7 +55,8 @@ _SCHEMA = pa.schema(
     }
 )
 
-_opened: WeakValueDictionary[tuple[Any, ...], ShardIndex] = WeakValueDictionary()
+# By the name of its file. Paths as keys can no longer be compared while Python exits.
+_opened: WeakValueDictionary[str, ShardIndex] = WeakValueDictionary()
 
 
 class _Rows:
@@ -96,7 +97,7 @@ class ShardIndex(Sequence[str]):
         filled = (number for number, count in enumerate(self._counts) if count)
         self._batches = dict(zip(filled, table.to_batches(), strict=True))
         self._viewed: dict[int, _Rows] = {}
-        _opened[self._file, base] = self
+        _opened[str(self._file)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._file, self.base)
@@ -196,7 +197,7 @@ class ShardIndex(Sequence[str]):
 
 
 def _reopen(file: Path, base: Path | S3Path) -> ShardIndex:
-    if (index := _opened.get((file, base))) is not None:
+    if (index := _opened.get(str(file))) is not None and index.base == base:
         return index
     try:
         return ShardIndex(base, map_table(file))
