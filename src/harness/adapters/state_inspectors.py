@@ -265,7 +265,7 @@ def _inner_dataset(
                 index - first,
                 end - first,
             )
-        indices = attributes.get("indices")
+        indices: Any = attributes.get("indices")
         if type(indices) in (list, tuple, range) or plain_array(indices) is not None:
             inner = attributes["dataset"]
             return ".dataset", inner, int(indices[index]), len(inner)
