@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from harness.adapters.loader_keys import LoaderKeys
 from harness.adapters.reports import KeyFacts
 from harness.evidence.epoch_log import Column
 from harness.evidence.samples import SampleEvidence
@@ -27,6 +27,9 @@ from harness.tasks.watch.files import (
     sampled_path,
 )
 from harness.tasks.watch.jobs import WatchedJob
+
+if TYPE_CHECKING:  # it imports torch, which the supervisor and some scripts do without
+    from harness.adapters.loader_keys import LoaderKeys
 
 _FIRST_BUDGET_S, _BUDGET_SHARE = 0.01, 0.002  # of CPU time, while the job runs
 _LAST_BUDGET_S = 30
@@ -43,7 +46,7 @@ class KeyWriter:
         self._began, self._spent_s = time.monotonic(), 0.0
         self._lock = threading.Lock()
 
-    def add(self, loader: int, keys: LoaderKeys) -> None:
+    def add(self, loader: int, keys: "LoaderKeys") -> None:
         path, chunks = keys_path(self._folder, self.process.name, loader), keys.chunks()
         if keys.facts.has_files and not self.process.rank and len(self._of_files) < _MOST_READ:
             self._of_files[loader] = keys
