@@ -53,6 +53,8 @@ _SEVERAL_VALUES = re.compile(
 # One or more objects, each a class and its box. A number in the class's place may be a coordinate.
 _OBJECTS = re.compile(rf"(?:[^\W\d]\S*(?:\s+{_DECIMAL}){{4}}(?:\s+|$))+")
 _PLACEHOLDER = re.compile(r"\[[^][]*\]")
+# A spreadsheet takes an id that starts with "-" for a formula, and saves it as this error.
+_LOST_ID = "#NAME?"
 _SAMPLED_ROWS = 100
 _LEAST_ROWS_TO_REPEAT = 20  # in a list this long, some class has two files
 
@@ -213,8 +215,7 @@ def _is_comment(line: str, extensions: tuple[str, ...], ids: FileIds) -> bool:
     if not line.startswith("#"):
         return False
     name = re.split(r"[,;|\t]", line)[0].strip()
-    # A spreadsheet takes an id that starts with "-" for a formula, and saves it as this error.
-    if name == "#NAME?":
+    if name == _LOST_ID:
         return False
     names = name, name.split()[0]
     return not any((n.rpartition(".")[0] if _is_file(n, extensions) else n) in ids for n in names)
@@ -287,7 +288,8 @@ def _table_of_ids(path: Location, lines: Lines, ids: FileIds) -> _Table | None:
 
 
 def _is_id_column(name: str) -> bool:
-    return bool(words := words_in(name)) and bool(_FILE_ID.fullmatch("".join(words)))
+    words = [] if name == _LOST_ID else words_in(name)
+    return bool(words) and bool(_FILE_ID.fullmatch("".join(words)))
 
 
 def _is_header_of_ids(cells: list[str], ids: FileIds) -> bool:
