@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.results.details import WORKER_KINDS
 from tests.libraries import loaders
 from tests.support.command import run
 from tests.support.ranks import audit, bench, custom
@@ -61,7 +62,7 @@ def test_a_librarys_loader(name, target):
     counts = report.audit.expected, report.audit.delivered
     assert counts == (loaders.SIZE, loaders.SIZE), report
     assert report.audit.verdict in ("pass", "fail") and not report.audit.duplicated
-    assert ("unchecked" not in report.notes.details) == shows_workers
+    assert set(WORKER_KINDS).isdisjoint(report.notes.details["unchecked"]) == shows_workers
 
     assert failures(audit(*target(name, fault=True), ranks=2)) == kinds
 
