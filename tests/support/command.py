@@ -2,12 +2,14 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from itertools import islice
 
 import psutil
 
@@ -110,9 +112,15 @@ def wait_for(condition, timeout=120):
 
 
 def free_ports(count):
-    with ExitStack() as stack:  # all are held at once, so that no two are the same
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """Return unused ports. They lie below those that the kernel may give to another connection."""
+    candidates = random.SystemRandom().sample(range(17000, 20000), 100)
+    return list(islice(filter(_is_free, candidates), count))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def free_port():
