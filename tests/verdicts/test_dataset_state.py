@@ -234,3 +234,31 @@ class Keeping:
 def test_a_watch_names_the_list_that_leaks(watch, how):
     found = watch(DataLoader(Keeping(how), 4, num_workers=1), epochs=1)
     assert ["`dataset.frames`" in each.fix for each in found.values()] == [True] * (how == "list")
+
+
+class Augmenter:
+    def weak(self, index):
+        return index
+
+    def strong(self, index):
+        return -index
+
+
+class Augmented:
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.transform(index)
+
+
+def test_a_bound_method_has_changed_only_once_it_is_replaced():
+    augmenter = Augmenter()
+    loader = DataLoader(Augmented(augmenter.weak), num_workers=1, persistent_workers=True)
+    copy = WorkersCopy(loader)
+    assert [copy.begin_epoch(loader) for _ in range(2)] == [None, None]
+    loader.dataset.transform = augmenter.strong
+    assert copy.begin_epoch(loader).names == ["dataset.transform"]

@@ -229,6 +229,8 @@ def _summary(value: Any, depth: int = 2) -> Any:
         return [_summary(each, 0) for each in islice(value.values(), 4)] if depth else kind
     if kind is FunctionType:
         return value.__code__
+    if kind is MethodType:
+        return _summary(value.__func__)
     if package_of(kind) == "pathlib":
         return str(value)
     return id(value) if package_of(kind) in ("pandas", "pyarrow") else kind
@@ -240,7 +242,9 @@ class WorkersCopy:
     def __init__(self, loader: Any) -> None:
         self._began, self._spent_s = time.monotonic(), 0.0
         self._epoch, self._finds = -1, 0
-        self._copied = {part.name: _summary(part.value) for part in self._state(loader).parts}
+        self._copied: dict[str, list[Any]] = {}  # a bound method and its object share a name
+        for part in self._state(loader).parts:
+            self._copied.setdefault(part.name, []).append(_summary(part.value))
 
     @classmethod
     def of(cls, loader: Any) -> "WorkersCopy | None":
@@ -270,7 +274,7 @@ class WorkersCopy:
             for part in state.parts
             # accelerate's wrapper passes the epoch on, and seldom reads its own copy.
             if part.name in self._copied and package_of(part.owner) != "accelerate"
-            if _summary(part.value) not in (None, self._copied[part.name])
+            if _summary(part.value) not in (None, *self._copied[part.name])
         ]
         if not changed:
             return []
